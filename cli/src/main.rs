@@ -1,0 +1,3 @@
+//! The `bittile` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The tile language of bittile and its compiler to PTX.

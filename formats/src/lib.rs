@@ -1,0 +1,1 @@
+//! Number types, quantization schemes, weight packing and checkpoint readers for bittile.

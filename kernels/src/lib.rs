@@ -1,0 +1,1 @@
+//! The kernels and layers that ship with bittile.

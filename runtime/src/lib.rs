@@ -1,0 +1,1 @@
+//! Devices, launches, caching and tuning for bittile.

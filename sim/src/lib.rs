@@ -1,0 +1,1 @@
+//! A PTX simulator that checks values, ordering and hardware limits.

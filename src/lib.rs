@@ -1,0 +1,1 @@
+//! A tile language and compiler for quantized GEMM and MoE kernels.
