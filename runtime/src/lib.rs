@@ -1,1 +1,22 @@
 //! Devices, launches, caching and tuning for bittile.
+//!
+//! A [`Device`] is a CUDA GPU or the simulator. [`Buffer`]s and [`Tensor`]s hold its memory, a [`Module`] its code,
+//! and a [`Stream`] its queue of work. Nothing here needs CUDA to build, and the driver is loaded only when a GPU is
+//! opened.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `sim` (default) | The `sim:G` devices |
+//! | `jit` (default) | Compiling kernels at run time, through LLVM |
+
+mod backend;
+mod device;
+mod error;
+
+#[cfg(feature = "sim")]
+pub use bittile_sim::Profile as LaunchCounters;
+pub use device::{
+    Buffer, Device, DeviceInfo, DeviceSpec, Event, Function, Graph, Hazard, Launch, LaunchProfile, Module, Param,
+    Params, SourceMap, Stream, Swizzle, Tensor, TensorMap, TensorMapSpec, Version,
+};
+pub use error::{Error, Result};

@@ -1,0 +1,121 @@
+//! A CUDA context, made current for the length of each call and no longer.
+
+use std::ffi::{CStr, c_int};
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+
+use super::driver::{self, call};
+use crate::backend::Handle;
+use crate::{DeviceInfo, DeviceSpec, Error, Result, Version};
+
+pub(super) struct Context {
+    pub handle: Handle,
+    /// The device whose primary context this is, if the reference to it is ours to release.
+    retained: Option<sys::CUdevice>,
+}
+
+pub(super) fn device_count() -> Result<u32> {
+    driver::init()?;
+    let mut count = 0;
+    // SAFETY: `count` is a valid destination.
+    unsafe { call!(cuDeviceGetCount(&mut count)) }?;
+    Ok(count as u32)
+}
+
+impl Context {
+    pub fn primary(ordinal: u32) -> Result<Self> {
+        let count = device_count()?;
+        if ordinal >= count {
+            return Err(Error::NoGpu {
+                reason: format!("there is no cuda:{ordinal}; the driver shows {count} GPU(s)"),
+            });
+        }
+        let (mut device, mut context) = (0, ptr::null_mut());
+        // SAFETY: both are valid destinations.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal as c_int))?;
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        Ok(Self { handle: context as Handle, retained: Some(device) })
+    }
+
+    pub fn adopt(handle: Handle) -> Result<Self> {
+        driver::init()?;
+        if handle == 0 {
+            return Err(Error::invalid("the context to adopt is null"));
+        }
+        Ok(Self { handle, retained: None })
+    }
+
+    /// Runs `work` with this context current. The thread may be the caller's, with another GPU's context current.
+    #[inline]
+    pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut current = ptr::null_mut();
+        // SAFETY: `current` is a valid destination.
+        unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
+        if current as Handle == self.handle {
+            return work();
+        }
+        // SAFETY: the context is retained, or whoever adopted it keeps it alive.
+        unsafe { call!(cuCtxPushCurrent_v2(self.handle as sys::CUcontext)) }?;
+        let result = work();
+        // SAFETY: this undoes the push above.
+        let popped = unsafe { call!(cuCtxPopCurrent_v2(&mut current)) };
+        result.and_then(|value| popped.map(|()| value))
+    }
+
+    /// Releases a resource. A value can be dropped at any moment, and the driver would invalidate a capture in
+    /// progress on seeing the call, so the thread's capture mode is relaxed around it.
+    pub fn release(&self, release: impl FnOnce() -> Result<()>) {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: `mode` is a valid source and destination.
+        let mut exchange = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        let released = self.enter(|| {
+            exchange()?;
+            release().and(exchange())
+        });
+        if let Err(error) = released {
+            log::debug!("a CUDA resource was not released: {error}");
+        }
+    }
+
+    pub fn info(&self) -> Result<DeviceInfo> {
+        let driver = driver::init()?;
+        let (mut device, mut name, mut memory_bytes) = (0, [0u8; 256], 0);
+        // SAFETY: all are valid destinations, and the name's last byte stays zero.
+        unsafe {
+            self.enter(|| call!(cuCtxGetDevice(&mut device)))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device))?;
+            call!(cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+        }
+        let get = |attribute| {
+            let mut value = 0;
+            // SAFETY: `value` is a valid destination.
+            unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as u32)
+        };
+        Ok(DeviceInfo {
+            spec: DeviceSpec::Cuda(device as u32),
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            compute_capability: Version::new(
+                get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+            sm_count: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes_per_block: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            shared_bytes_per_sm: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
+            memory_bytes: memory_bytes as u64,
+            driver_version: Some(driver),
+            max_ptx_version: driver::max_ptx_version(driver),
+        })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Some(device) = self.retained {
+            // SAFETY: this is the reference that `primary` took.
+            let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(device)) };
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! What a device is and how much it holds, as plain data.
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+use super::DeviceSpec;
+
+/// A `major.minor` version: of PTX, of the CUDA driver, or a compute capability.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Version {
+    /// The number before the dot.
+    pub major: u32,
+    /// The number after the dot.
+    pub minor: u32,
+}
+
+impl Version {
+    /// The version `major.minor`.
+    pub const fn new(major: u32, minor: u32) -> Self {
+        Self { major, minor }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
+impl Serialize for Version {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// The model and limits of a [`Device`](super::Device).
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The name that opens this device.
+    #[serde(rename = "device")]
+    pub spec: DeviceSpec,
+    /// The GPU's model.
+    pub name: String,
+    /// 9.0 for sm_90.
+    pub compute_capability: Version,
+    /// The number of streaming multiprocessors.
+    pub sm_count: u32,
+    /// The most shared memory that one block can have, in bytes.
+    pub shared_bytes_per_block: u32,
+    /// The shared memory of one multiprocessor, in bytes.
+    pub shared_bytes_per_sm: u32,
+    /// The size of the GPU's memory, in bytes.
+    pub memory_bytes: u64,
+    /// The newest CUDA version that the driver supports. The simulator has no driver.
+    pub driver_version: Option<Version>,
+    /// The newest PTX version that the device loads.
+    pub max_ptx_version: Version,
+}
+
+impl DeviceInfo {
+    /// The compute capability as PTX writes it: 90 for sm_90.
+    pub fn sm(&self) -> u32 {
+        self.compute_capability.major * 10 + self.compute_capability.minor
+    }
+}
