@@ -1,0 +1,16 @@
+"""Installs conda-forge packages on a machine that has no conda: conda_install.py PREFIX PACKAGE..."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from rattler import VirtualPackage, install, solve
+
+
+async def create(prefix: Path, packages: list[str]) -> None:
+    records = await solve(["conda-forge"], packages, virtual_packages=VirtualPackage.detect())
+    await install(records, prefix, show_progress=sys.stderr.isatty())
+
+
+if __name__ == "__main__":
+    asyncio.run(create(Path(sys.argv[1]), sys.argv[2:]))

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Builds dist/bittile-VERSION-ARCH-linux.tar.xz, which runs on Ubuntu 22.04 or later with only the NVIDIA driver.
+# Run it through `make dist`, which provides conda-forge's LLVM.
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+cd "$root"
+
+newest_glibc=2.35
+max_bytes=40000000
+llvm=${LLVM_SYS_221_PREFIX:?run this through make dist}
+command -v xz >/dev/null || apt_install xz-utils
+
+# Its own target folder, because switching LLVM in the usual one would relink everything there.
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}/dist
+cargo rustc --locked --release -p bittile-cli --bin bittile -- -C 'link-arg=-Wl,-rpath,$ORIGIN/lib'
+
+version=$(cargo pkgid -p bittile-cli)
+name=bittile-${version##*[@#]}-$(uname -m)-linux
+stage=dist/$name
+rm -rf "$stage"
+mkdir -p "$stage/lib" "$stage/ptx-corpus"
+cp "$CARGO_TARGET_DIR/release/bittile" scripts/hardware-check.sh README.md LICENSE-* "$stage/"
+for corpus in tests/data/ptx-corpus ${BITTILE_SHARED:+"$BITTILE_SHARED/ptx-corpus"}; do
+    cp -r --no-preserve=mode "$corpus"/*/ "$stage/ptx-corpus/"
+done
+cp tests/data/ptx-corpus/README.md "$stage/ptx-corpus/"
+
+# LLVM is linked statically. The libraries that it needs beside glibc travel in lib/.
+LD_LIBRARY_PATH=$llvm/lib ldd "$stage/bittile" | while read -r library _ path; do
+    if [[ $path == "$llvm"/* ]]; then strip -o "$stage/lib/$library" "${path% (*}"; fi
+done
+
+outside=$(env -u LD_LIBRARY_PATH ldd "$stage/bittile" | grep -vF "$stage/lib/" |
+    grep -vE 'linux-vdso|ld-linux|\blib(c|m|dl|rt|pthread)\.so' || true)
+[ -z "$outside" ] || die "the archive would need libraries that it does not hold: $outside"
+glibc=$(objdump -p "$stage/bittile" "$stage"/lib/* | grep -oP '\bGLIBC_\K[0-9.]+' | sort -V | tail -n 1)
+printf '%s\n' "$glibc" "$newest_glibc" | sort -C -V ||
+    die "the archive would need glibc $glibc, and Ubuntu 22.04 has $newest_glibc; build on Debian 12 or Ubuntu 22.04"
+
+tar -C dist --owner=0 --group=0 -cJf "$stage.tar.xz" "$name"
+rm -r "$stage"
+bytes=$(stat -c %s "$stage.tar.xz")
+[ "$bytes" -lt "$max_bytes" ] || die "$stage.tar.xz has $bytes bytes; the limit is $max_bytes"
+say "wrote $stage.tar.xz ($((bytes / 1000000)) MB, glibc $glibc or later)"
