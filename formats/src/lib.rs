@@ -3,9 +3,22 @@
 mod code;
 mod dtype;
 mod error;
+mod input;
+mod layer;
+mod matrix;
+mod packed;
+pub mod reference;
 mod scheme;
+mod tensor;
+mod tensor_file;
 
 pub use code::{Code, Codebook, NF4};
 pub use dtype::DType;
 pub use error::{Error, Result};
+pub use input::{QuantizedInput, StaticInput};
+pub use layer::{Layer, Rank, Split};
+pub use matrix::{ColumnGroups, GlobalScale, MatrixBuilder, QuantizedMatrix, Regularized};
+pub use packed::{Encoding, GroupScales, PackedArray, PackedChunk, PackedLayout, Piece, Placement, Register, paired};
 pub use scheme::{Granularity, InputGranularity, InputScheme, Rounding, ScaleLayout, Scheme, WeightScheme};
+pub use tensor::HostTensor;
+pub use tensor_file::TensorFile;

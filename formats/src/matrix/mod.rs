@@ -1,0 +1,432 @@
+//! The host form of one quantized N × K weight. It knows nothing of kernels.
+//!
+//! A matrix is a cheap view: a stack of parts, each a selection of rows and columns from stored tensors that are
+//! usually borrowed from a memory map. Slicing, fusing and reordering only edit the selections.
+
+mod build;
+mod quantize;
+mod regularize;
+mod slice;
+pub(crate) mod storage;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+pub use build::MatrixBuilder;
+pub use regularize::Regularized;
+use storage::{StoredCodes, StoredScales};
+
+use crate::error::ensure;
+use crate::{Code, DType, HostTensor, Result, WeightScheme};
+
+/// The second-level scale of a row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum GlobalScale {
+    /// The effective scale is `scale × global`, as in ModelOpt.
+    Multiply(f32),
+    /// The effective scale is `scale / global`, as in compressed-tensors.
+    Divide(f32),
+}
+
+impl GlobalScale {
+    /// The effective scale, rounded as the checkpoint's library rounds it.
+    pub fn apply(self, scale: f32) -> f32 {
+        match self {
+            GlobalScale::Multiply(global) => scale * global,
+            GlobalScale::Divide(global) => scale / global,
+        }
+    }
+
+    /// The factor by which a kernel multiplies.
+    pub fn multiplier(self) -> f32 {
+        self.apply(1.0)
+    }
+}
+
+/// Which group of scales each column uses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ColumnGroups {
+    /// All columns share one group.
+    Single,
+    /// Column `k` is in group `(origin + k) / size`. The origin, below `size`, is 0 unless a shard starts inside a
+    /// group.
+    Uniform {
+        /// Columns in a whole group.
+        size: usize,
+        /// Columns of the first group that lie before column 0.
+        origin: usize,
+    },
+    /// Column `k` is in group `list[k]`, as with act-order. Groups may be uneven, or empty.
+    Listed(Arc<[u32]>),
+}
+
+impl ColumnGroups {
+    /// The group of column `col`.
+    pub fn of(&self, col: usize) -> usize {
+        match self {
+            ColumnGroups::Single => 0,
+            ColumnGroups::Uniform { size, origin } => (origin + col) / size,
+            ColumnGroups::Listed(list) => list[col] as usize,
+        }
+    }
+}
+
+/// The stored tensors of one whole weight.
+#[derive(Debug)]
+pub(crate) struct Source {
+    pub codes: StoredCodes,
+    pub scales: StoredScales,
+    /// Indexed like the scales.
+    pub zeros: Option<StoredCodes>,
+    /// None, one for all rows, or one per row.
+    pub globals: Vec<GlobalScale>,
+}
+
+/// Maps a matrix's columns or groups to those of a source.
+#[derive(Clone, Debug)]
+enum Select {
+    From(usize),
+    /// -1 is a padding column.
+    List(Arc<[i32]>),
+}
+
+impl Select {
+    fn get(&self, index: usize) -> Option<usize> {
+        match self {
+            Select::From(start) => Some(start + index),
+            Select::List(list) => usize::try_from(list[index]).ok(),
+        }
+    }
+}
+
+/// Consecutive rows of a matrix that come from one source.
+#[derive(Clone, Debug)]
+struct Part {
+    source: Arc<Source>,
+    /// The matrix's rows that this part holds.
+    rows: Range<usize>,
+    /// The source row of the first of them, and the distance to the next.
+    first: usize,
+    step: usize,
+    cols: Select,
+    groups: Select,
+}
+
+impl Part {
+    fn source_row(&self, row: usize) -> usize {
+        self.first + (row - self.rows.start) * self.step
+    }
+}
+
+/// One quantized weight of N rows (outputs) by K columns (inputs). Cloning is cheap.
+///
+/// `W[n, k] = (value(code[n, k]) - zero[n, g]) × global[n].apply(scale[n, g])`, where `g` is the group of column `k`.
+#[derive(Clone, Debug)]
+pub struct QuantizedMatrix {
+    scheme: WeightScheme,
+    cols: usize,
+    groups: ColumnGroups,
+    group_count: usize,
+    parts: Vec<Part>,
+}
+
+/// The smallest range that holds all of `indices`.
+fn extent(indices: impl Iterator<Item = usize> + Clone) -> Range<usize> {
+    indices.clone().min().unwrap_or(0)..indices.max().map_or(0, |last| last + 1)
+}
+
+impl QuantizedMatrix {
+    /// The most rows or columns that a matrix may have.
+    pub const MAX_EXTENT: usize = 1 << 24;
+
+    /// Refuses an empty or oversized shape.
+    pub(crate) fn check_shape(rows: usize, cols: usize) -> Result<()> {
+        ensure!(rows > 0 && cols > 0, "a weight cannot be empty, but its shape is {rows} x {cols}");
+        if rows.max(cols) > Self::MAX_EXTENT {
+            let limit = Self::MAX_EXTENT;
+            return Err(crate::Error::Limit(format!("a {rows} x {cols} weight is past the limit of {limit} a side")));
+        }
+        Ok(())
+    }
+
+    /// A whole stored weight, whose tensors the caller has checked against the shape.
+    pub(crate) fn new(
+        scheme: WeightScheme,
+        [rows, cols]: [usize; 2],
+        source: Source,
+        g_idx: Option<&[i32]>,
+    ) -> Result<Self> {
+        scheme.validate()?;
+        Self::check_shape(rows, cols)?;
+        let [_, group_count] = scheme.granularity.scale_shape(rows, cols);
+        let mut groups = match scheme.granularity.cols() {
+            None => ColumnGroups::Single,
+            Some(size) => ColumnGroups::Uniform { size: size as usize, origin: 0 },
+        };
+        if let Some(g_idx) = g_idx {
+            ensure!(g_idx.len() == cols, "g_idx has {} entries for {cols} columns", g_idx.len());
+            for (col, &group) in g_idx.iter().enumerate() {
+                let in_range = usize::try_from(group).is_ok_and(|group| group < group_count);
+                ensure!(in_range, "g_idx[{col}] = {group} is out of range: there are {group_count} groups");
+            }
+            if g_idx.iter().enumerate().any(|(col, &group)| groups.of(col) != group as usize) {
+                groups = ColumnGroups::Listed(g_idx.iter().map(|&group| group as u32).collect());
+            }
+        }
+        let (source, all) = (Arc::new(source), Select::From(0));
+        let parts = vec![Part { source, rows: 0..rows, first: 0, step: 1, cols: all.clone(), groups: all }];
+        Ok(QuantizedMatrix { scheme, cols, groups, group_count, parts })
+    }
+
+    /// How the weights are quantized.
+    pub fn scheme(&self) -> WeightScheme {
+        self.scheme
+    }
+
+    /// N, the number of outputs.
+    pub fn rows(&self) -> usize {
+        self.parts.last().map_or(0, |part| part.rows.end)
+    }
+
+    /// K, the number of inputs.
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    /// Which group each column uses.
+    pub fn column_groups(&self) -> &ColumnGroups {
+        &self.groups
+    }
+
+    /// How many scales each row has.
+    pub fn group_count(&self) -> usize {
+        self.group_count
+    }
+
+    /// The unsigned codes of `rows`, one per byte, row-major.
+    pub fn codes(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        self.check_rows(&rows)?;
+        let mut codes = vec![0; rows.len() * self.cols];
+        self.read_codes(rows, 0..self.cols, &mut codes, self.cols)?;
+        Ok(codes)
+    }
+
+    /// All codes as `I32 [N, ceil(K × bits / 32)]`, each row a dense little-endian bit stream.
+    pub fn packed_codes(&self) -> Result<HostTensor> {
+        let bits = self.scheme.code.bits();
+        let words = (self.cols * bits as usize).div_ceil(32);
+        let mut bytes = vec![0; self.rows() * words * 4];
+        bytes.par_chunks_mut(self.band() * words * 4).enumerate().try_for_each(|(band, out)| {
+            let codes = self.codes(self.band_rows(band))?;
+            let rows = codes.chunks(self.cols).zip(out.chunks_mut(words * 4));
+            rows.for_each(|(codes, out)| storage::write_dense(codes, bits, out));
+            Ok::<_, crate::Error>(())
+        })?;
+        HostTensor::new(DType::I32, &[self.rows(), words], bytes)
+    }
+
+    /// The scale of each group of each of `rows`, row-major, without the global scale. Exact.
+    pub fn scales(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        self.check_rows(&rows)?;
+        let bits = self.read_scales(rows, 0..self.group_count);
+        Ok(bits.into_iter().map(|bits| self.scheme.scale_type.decode(bits)).collect())
+    }
+
+    /// The unsigned zero point of each group of each of `rows`, if the scheme has them.
+    pub fn zeros(&self, rows: Range<usize>) -> Result<Option<Vec<u8>>> {
+        self.check_rows(&rows)?;
+        self.scheme.zero_point.then(|| self.read_zeros(rows, 0..self.group_count)).transpose()
+    }
+
+    /// The global scale of each row, if the scheme has them. Fused parts keep their own.
+    pub fn global_scales(&self) -> Option<Vec<GlobalScale>> {
+        self.scheme.global_scale.then(|| self.read_globals(0..self.rows()))
+    }
+
+    /// The whole weight in f32, row-major, exactly as the checkpoint's library decodes it.
+    pub fn dequantize(&self) -> Result<Vec<f32>> {
+        self.dequantize_rows(0..self.rows())
+    }
+
+    /// Some rows of [`QuantizedMatrix::dequantize`].
+    pub fn dequantize_rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        let values: [f32; 256] = std::array::from_fn(|code| self.scheme.code.value(code as u8));
+        self.map_weights(rows, |code, shift, scale| (values[usize::from(code)] + shift) * scale)
+    }
+
+    /// `weight(code, shift, scale)` for each element, where `shift` turns the default zero into the stored one.
+    pub(crate) fn map_weights(
+        &self,
+        rows: Range<usize>,
+        weight: impl Fn(u8, f32, f32) -> f32 + Sync,
+    ) -> Result<Vec<f32>> {
+        self.check_rows(&rows)?;
+        let group_of: Vec<usize> = (0..self.cols).map(|col| self.groups.of(col)).collect();
+        let mut out = vec![0.0; rows.len() * self.cols];
+        out.par_chunks_mut(self.band() * self.cols).enumerate().try_for_each(|(band, out)| {
+            let first = rows.start + band * self.band();
+            let band = first..first + out.len() / self.cols;
+            let (codes, factors) = (self.codes(band.clone())?, self.factors(band)?);
+            let inputs = codes.chunks(self.cols).zip(factors.chunks(self.group_count));
+            for (out, (codes, factors)) in out.chunks_mut(self.cols).zip(inputs) {
+                for ((out, &code), &group) in out.iter_mut().zip(codes).zip(&group_of) {
+                    *out = weight(code, factors[group].0, factors[group].1);
+                }
+            }
+            Ok::<_, crate::Error>(())
+        })?;
+        Ok(out)
+    }
+
+    /// The shift and the effective scale of each group of `rows`.
+    fn factors(&self, rows: Range<usize>) -> Result<Vec<(f32, f32)>> {
+        // Adding -0.0 changes nothing, not even the sign of a zero.
+        let mut factors: Vec<(f32, f32)> = self.scales(rows.clone())?.into_iter().map(|scale| (-0.0, scale)).collect();
+        for (factor, zero) in factors.iter_mut().zip(self.zeros(rows.clone())?.unwrap_or_default()) {
+            factor.0 = -self.scheme.code.value(zero);
+        }
+        for (row, global) in factors.chunks_mut(self.group_count).zip(self.read_globals(rows)) {
+            row.iter_mut().for_each(|factor| factor.1 = global.apply(factor.1));
+        }
+        Ok(factors)
+    }
+
+    /// How many rows make a task of useful size.
+    pub(crate) fn band(&self) -> usize {
+        ((1 << 18) / self.cols).clamp(1, 64)
+    }
+
+    pub(crate) fn band_rows(&self, band: usize) -> Range<usize> {
+        band * self.band()..self.rows().min((band + 1) * self.band())
+    }
+
+    fn check_rows(&self, rows: &Range<usize>) -> Result<()> {
+        ensure!(rows.start <= rows.end && rows.end <= self.rows(), "rows {rows:?} are not within 0..{}", self.rows());
+        Ok(())
+    }
+
+    /// The parts that hold some of `rows`, each with those rows.
+    fn parts_in(&self, rows: Range<usize>) -> impl Iterator<Item = (&Part, Range<usize>)> {
+        let first = self.parts.partition_point(|part| part.rows.end <= rows.start);
+        let overlap = move |part: &Part| part.rows.start.max(rows.start)..part.rows.end.min(rows.end);
+        self.parts[first..].iter().map(move |part| (part, overlap(part))).take_while(|(_, rows)| !rows.is_empty())
+    }
+
+    /// Which row of its source's scales a row uses.
+    fn scale_row(&self, part: &Part, row: usize) -> usize {
+        self.scheme.granularity.rows().map_or(0, |block| part.source_row(row) / block as usize)
+    }
+
+    /// Whether each aligned run of `count` rows takes its scales from one stored row.
+    pub(crate) fn rows_share_scales(&self, count: usize) -> bool {
+        let shared = |part: &Part, row: usize| {
+            self.scale_row(part, row) == self.scale_row(part, (row + count).min(part.rows.end) - 1)
+        };
+        self.scheme.granularity.rows().is_some_and(|block| (block as usize).is_multiple_of(count))
+            && self.parts.iter().all(|part| {
+                part.rows.start.is_multiple_of(count) && part.rows.clone().step_by(count).all(|row| shared(part, row))
+            })
+    }
+
+    /// Whether a few columns cost as much to read as whole rows.
+    pub(crate) fn gathers_columns(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part.cols, Select::List(_)))
+    }
+
+    /// The code that padding holds when there are no zero points.
+    pub(crate) fn padding_code(code: Code) -> u8 {
+        code.nearest(0.0)
+    }
+
+    /// Writes the code at `(rows.start + r, cols.start + c)` to `out[r * stride + c]`.
+    pub(crate) fn read_codes(
+        &self,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        out: &mut [u8],
+        stride: usize,
+    ) -> Result<()> {
+        for (part, own) in self.parts_in(rows.clone()) {
+            let out = &mut out[(own.start - rows.start) * stride..];
+            let source_rows = part.source_row(own.start)..part.source_row(own.end - 1) + 1;
+            match (&part.cols, part.step) {
+                (&Select::From(start), 1) => {
+                    part.source.codes.read(source_rows, start + cols.start..start + cols.end, out, stride)?;
+                }
+                _ => self.gather_codes(part, own, cols.clone(), out, stride)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn gather_codes(
+        &self,
+        part: &Part,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        out: &mut [u8],
+        stride: usize,
+    ) -> Result<()> {
+        let span = extent(cols.clone().filter_map(|col| part.cols.get(col)));
+        // Padding reads one byte past the span, which holds the padding code.
+        let width = span.len() + 1;
+        let from = |col| part.cols.get(col).map_or(span.len(), |col| col - span.start) as u32;
+        let from: Vec<u32> = cols.clone().map(from).collect();
+        let source_rows = part.source_row(rows.start)..part.source_row(rows.end - 1) + 1;
+        let mut stored = vec![Self::padding_code(self.scheme.code); source_rows.len() * width];
+        part.source.codes.read(source_rows, span, &mut stored, width)?;
+        for (stored, out) in stored.chunks(width).step_by(part.step).zip(out.chunks_mut(stride)) {
+            out.iter_mut().zip(&from).for_each(|(out, &from)| *out = stored[from as usize]);
+        }
+
+        let padding: Vec<usize> = cols.clone().filter(|&col| part.cols.get(col).is_none()).collect();
+        if !padding.is_empty()
+            && let Some(zeros) = self.zeros(rows)?
+        {
+            for (zeros, out) in zeros.chunks(self.group_count).zip(out.chunks_mut(stride)) {
+                padding.iter().for_each(|&col| out[col - cols.start] = zeros[self.groups.of(col)]);
+            }
+        }
+        Ok(())
+    }
+
+    /// The bits of the scales of `groups` in `rows`, row-major.
+    pub(crate) fn read_scales(&self, rows: Range<usize>, groups: Range<usize>) -> Vec<u32> {
+        let mut out = Vec::with_capacity(rows.len() * groups.len());
+        for (part, rows) in self.parts_in(rows) {
+            let groups: Vec<usize> = groups.clone().filter_map(|group| part.groups.get(group)).collect();
+            rows.for_each(|row| part.source.scales.read(self.scale_row(part, row), &groups, &mut out));
+        }
+        out
+    }
+
+    /// The zero points of `groups` in `rows`, row-major. Empty without zero points.
+    pub(crate) fn read_zeros(&self, rows: Range<usize>, groups: Range<usize>) -> Result<Vec<u8>> {
+        let mut out = Vec::with_capacity(rows.len() * groups.len());
+        for (part, rows) in self.parts_in(rows) {
+            let Some(zeros) = &part.source.zeros else { continue };
+            let groups: Vec<usize> = groups.clone().filter_map(|group| part.groups.get(group)).collect();
+            let span = extent(groups.iter().copied());
+            let scale_rows = self.scale_row(part, rows.start)..self.scale_row(part, rows.end - 1) + 1;
+            let mut stored = vec![0; scale_rows.len() * span.len()];
+            zeros.read(scale_rows.clone(), span.clone(), &mut stored, span.len())?;
+            for row in rows {
+                let stored = &stored[(self.scale_row(part, row) - scale_rows.start) * span.len()..];
+                out.extend(groups.iter().map(|group| stored[group - span.start]));
+            }
+        }
+        Ok(out)
+    }
+
+    /// The global scales of `rows`. Empty without them.
+    pub(crate) fn read_globals(&self, rows: Range<usize>) -> Vec<GlobalScale> {
+        let of_row = |part: &Part, row| match part.source.globals[..] {
+            [only] => Some(only),
+            ref each => each.get(part.source_row(row)).copied(),
+        };
+        self.parts_in(rows).flat_map(|(part, rows)| rows.filter_map(move |row| of_row(part, row))).collect()
+    }
+}

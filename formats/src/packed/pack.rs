@@ -1,0 +1,266 @@
+//! Repacks a regularized matrix into the device layout, on all cores, through one bounded staging buffer.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::shuffle::{PANEL, Shuffle, UNIT};
+use super::{GroupScales, PackedArray, PackedLayout, paired};
+use crate::error::ensure;
+use crate::{Code, ColumnGroups, DType, Error, QuantizedMatrix, Result};
+
+/// Rows of N in one task: a whole cache line in the checkpoints that pack along N.
+const TILE_ROWS: usize = 128;
+/// Units of K in one task, which keep its codes in the second-level cache.
+const TILE_UNITS: usize = 16;
+
+/// Some bytes of one packed array.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PackedChunk<'a> {
+    /// Which array, as an index into [`PackedLayout::arrays`].
+    pub array: usize,
+    /// Where the bytes start in it.
+    pub offset: usize,
+    /// The bytes.
+    pub bytes: &'a [u8],
+}
+
+/// The part of a packed array that one task fills.
+struct Tile<'a> {
+    /// Rows of the matrix. The last tile's may end inside a panel.
+    rows: Range<usize>,
+    /// Rows of the array: units or groups.
+    steps: Range<usize>,
+    /// The zeroed bytes of each step that belong to these rows.
+    out: Vec<&'a mut [u8]>,
+}
+
+impl PackedLayout {
+    /// The most host memory that packing stages at once, unless one row of an array is larger.
+    pub const STAGING_BYTES: usize = 16 << 20;
+
+    /// The layout of a regularized matrix whose codes decode to `operand`.
+    pub fn for_matrix(matrix: &QuantizedMatrix, operand: DType) -> Result<Self> {
+        let scheme = matrix.scheme();
+        let groups = match *matrix.column_groups() {
+            ColumnGroups::Single => None,
+            ColumnGroups::Uniform { size, origin: 0 } if size >= 16 && size.is_power_of_two() => Some(GroupScales {
+                size: size as u32,
+                dtype: scheme.scale_type,
+                per_panel: matrix.rows_share_scales(PANEL),
+            }),
+            _ => return Err(Error::Invalid(format!("the groups of this {scheme} matrix must be regularized first"))),
+        };
+        let row_scales = groups.is_none() || scheme.global_scale;
+        let layout = PackedLayout { code: scheme.code, operand, groups, zero_points: scheme.zero_point, row_scales };
+        layout.check()?;
+        Ok(layout)
+    }
+
+    /// Refuses a layout for which there is no placement table.
+    pub(super) fn check(&self) -> Result<()> {
+        let PackedLayout { code, operand, .. } = *self;
+        let granularity = crate::Granularity::Group(self.groups.map_or(16, |groups| groups.size));
+        let scheme = crate::WeightScheme::new(code, granularity, self.groups.map_or(DType::F32, |groups| groups.dtype));
+        crate::WeightScheme { zero_point: self.zero_points, ..scheme }.validate()?;
+        let float_fields = match operand {
+            DType::F16 => Some((5, 10)),
+            DType::Bf16 => Some((8, 7)),
+            DType::E4m3 => Some((4, 3)),
+            DType::E5m2 => Some((5, 2)),
+            DType::E2m1 => Some((2, 1)),
+            _ => None,
+        };
+        let fits = match code {
+            Code::Float { exponent, mantissa } => float_fields.is_some_and(|(e, m)| exponent <= e && mantissa <= m),
+            Code::Int { .. } | Code::Codebook(_) => {
+                (float_fields.is_some() || matches!(operand, DType::I8 | DType::I4)) && code.bits() <= operand.bits()
+            }
+        };
+        if fits { Ok(()) } else { Err(Error::Unsupported(format!("packing {code} weights for {operand} operands"))) }
+    }
+
+    /// Packs `matrix` and hands every byte of every array to `sink` once, in order.
+    ///
+    /// The layout must be the matrix's own, except that scales which could be stored per panel may be stored per row.
+    /// NaN or infinite codes and scales are refused. `sink` may have been called before such an error: to keep old
+    /// weights intact, run [`PackedLayout::check_values`] first.
+    pub fn pack<E: From<Error>>(
+        &self,
+        matrix: &QuantizedMatrix,
+        mut sink: impl FnMut(PackedChunk<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.check_matrix(matrix)?;
+        let packer = Packer { layout: self, matrix, shuffle: Shuffle::new(&self.placement()) };
+        let mut staging = Vec::new();
+        for (index, array) in self.arrays(matrix.rows(), matrix.cols()).into_iter().enumerate() {
+            let Some(array) = array else { continue };
+            let row_bytes = array.bytes() / array.rows;
+            let chunk_rows = (Self::STAGING_BYTES / row_bytes).max(1);
+            for first in (0..array.rows).step_by(chunk_rows) {
+                staging.clear();
+                staging.resize(chunk_rows.min(array.rows - first) * row_bytes, 0);
+                packer.fill(index, array, first, &mut staging)?;
+                sink(PackedChunk { array: index, offset: first * row_bytes, bytes: &staging })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The whole arrays of [`PackedLayout::pack`]. Those that the layout lacks are empty.
+    pub fn pack_to_vecs(&self, matrix: &QuantizedMatrix) -> Result<[Vec<u8>; 4]> {
+        let sizes = self.arrays(matrix.rows(), matrix.cols()).map(|array| array.map_or(0, |array| array.bytes()));
+        let mut arrays = sizes.map(Vec::with_capacity);
+        self.pack(matrix, |chunk| {
+            arrays[chunk.array].extend_from_slice(chunk.bytes);
+            Ok::<_, Error>(())
+        })?;
+        Ok(arrays)
+    }
+
+    /// Fails exactly when [`PackedLayout::pack`] would, and keeps nothing.
+    pub fn check_values(&self, matrix: &QuantizedMatrix) -> Result<()> {
+        self.pack(matrix, |_| Ok(()))
+    }
+
+    fn check_matrix(&self, matrix: &QuantizedMatrix) -> Result<()> {
+        let own = Self::for_matrix(matrix, self.operand)?;
+        let per_row =
+            PackedLayout { groups: own.groups.map(|groups| GroupScales { per_panel: false, ..groups }), ..own };
+        ensure!(*self == own || *self == per_row, "weights with the layout {own:?} cannot be packed as {self:?}");
+        Ok(())
+    }
+}
+
+struct Packer<'a> {
+    layout: &'a PackedLayout,
+    matrix: &'a QuantizedMatrix,
+    shuffle: Shuffle,
+}
+
+impl Packer<'_> {
+    fn per_panel(&self) -> bool {
+        self.layout.groups.is_some_and(|groups| groups.per_panel)
+    }
+
+    /// Fills `staging` with the rows of array `index` from `first` on.
+    fn fill(&self, index: usize, array: PackedArray, first: usize, staging: &mut [u8]) -> Result<()> {
+        let element = array.dtype.bytes_for(1);
+        let code_steps = if self.matrix.gathers_columns() { array.rows } else { TILE_UNITS };
+        let (panel_bytes, tile_steps, fill): (_, _, fn(&Self, Tile) -> Result<()>) = match index {
+            0 => (self.shuffle.unit_bytes(), code_steps, Self::codes),
+            1 => (if self.per_panel() { element } else { PANEL * element }, 64, Self::group_scales),
+            2 => (PANEL, 64, Self::zeros),
+            _ => (PANEL * element, 1, Self::row_scales),
+        };
+        let (rows, row_bytes) = (self.matrix.rows(), array.bytes() / array.rows);
+        let mut tiles = Vec::new();
+        for (band, bytes) in staging.chunks_mut(tile_steps * row_bytes).enumerate() {
+            let start = first + band * tile_steps;
+            let (steps, at) = (start..start + bytes.len() / row_bytes, tiles.len());
+            let tile = |row| Tile { rows: row..rows.min(row + TILE_ROWS), steps: steps.clone(), out: Vec::new() };
+            tiles.extend((0..rows).step_by(TILE_ROWS).map(tile));
+            for step in bytes.chunks_mut(row_bytes) {
+                let pieces = step.chunks_mut(TILE_ROWS / PANEL * panel_bytes);
+                tiles[at..].iter_mut().zip(pieces).for_each(|(tile, piece)| tile.out.push(piece));
+            }
+        }
+        // Neighbouring tasks then read on along the same rows.
+        tiles.sort_by_key(|tile| tile.rows.start);
+        tiles.into_par_iter().map(|tile| fill(self, tile)).find_first(Result::is_err).unwrap_or(Ok(()))
+    }
+
+    fn codes(&self, tile: Tile) -> Result<()> {
+        let matrix = self.matrix;
+        let cols = tile.steps.start * UNIT..matrix.cols().min(tile.steps.end * UNIT);
+        // The spare cache line keeps rows out of each other's cache sets.
+        let stride = (tile.steps.len() | 1) * UNIT;
+        let padding = if self.layout.zero_points { 0 } else { QuantizedMatrix::padding_code(self.layout.code) };
+        let mut codes = vec![padding; tile.rows.len().next_multiple_of(PANEL) * stride];
+        matrix.read_codes(tile.rows.clone(), cols.clone(), &mut codes, stride)?;
+        self.check_codes(&codes, stride, [tile.rows.start, cols.start])?;
+        if !cols.len().is_multiple_of(UNIT) {
+            let last = matrix.group_count() - 1;
+            for (row, zero) in codes.chunks_mut(stride).zip(matrix.read_zeros(tile.rows.clone(), last..last + 1)?) {
+                row[cols.len()..].fill(zero);
+            }
+        }
+        for (unit, out) in tile.out.into_iter().enumerate() {
+            for (panel, out) in out.chunks_mut(self.shuffle.unit_bytes()).enumerate() {
+                self.shuffle.pack(&codes[panel * PANEL * stride + unit * UNIT..], stride, out);
+            }
+        }
+        Ok(())
+    }
+
+    fn check_codes(&self, codes: &[u8], stride: usize, [row, col]: [usize; 2]) -> Result<()> {
+        let code = self.layout.code;
+        if code != Code::E4M3 && code != Code::E5M2 {
+            return Ok(());
+        }
+        let largest = code.nearest(f32::MAX);
+        if codes.iter().fold(0, |seen, byte| (byte & 0x7F).max(seen)) <= largest {
+            return Ok(());
+        }
+        let at = codes.iter().position(|byte| byte & 0x7F > largest).unwrap_or(0);
+        let (row, col, value) = (row + at / stride, col + at % stride, code.value(codes[at]));
+        Err(Error::Invalid(format!("the {code} weight at row {row}, column {col} is {value}")))
+    }
+
+    fn group_scales(&self, mut tile: Tile) -> Result<()> {
+        let dtype = self.matrix.scheme().scale_type;
+        let scales = self.matrix.read_scales(tile.rows.clone(), tile.steps.clone());
+        self.check_scales(&scales, &tile)?;
+        let rows = scales.chunks(tile.steps.len()).enumerate().step_by(if self.per_panel() { PANEL } else { 1 });
+        for (row, scales) in rows {
+            let at = if self.per_panel() { row / PANEL } else { paired(row) };
+            let pairs = tile.out.iter_mut().zip(scales);
+            match dtype.bits() {
+                8 => pairs.for_each(|(out, &bits)| out[at] = bits as u8),
+                16 => pairs.for_each(|(out, &bits)| out.as_chunks_mut().0[at] = (bits as u16).to_le_bytes()),
+                _ => pairs.for_each(|(out, &bits)| out.as_chunks_mut().0[at] = bits.to_le_bytes()),
+            }
+        }
+        Ok(())
+    }
+
+    fn check_scales(&self, scales: &[u32], tile: &Tile) -> Result<()> {
+        let dtype = self.matrix.scheme().scale_type;
+        // Block-scaled MMAs ignore the sign bit of an e4m3 scale.
+        let unsigned = dtype == DType::E8m0 || (dtype == DType::E4m3 && self.layout.operand == DType::E2m1);
+        let magnitude = u32::MAX >> (32 - dtype.bits() + u32::from(!unsigned));
+        let largest = dtype.encode(dtype.max_value());
+        let negative_zero = |bits: u32| dtype == DType::E4m3 && bits == 0x80;
+        let Some(at) = scales.iter().position(|&bits| bits & magnitude > largest && !negative_zero(bits)) else {
+            return Ok(());
+        };
+        let (row, group) = (tile.rows.start + at / tile.steps.len(), tile.steps.start + at % tile.steps.len());
+        let value = dtype.decode(scales[at]);
+        let why = if value.is_finite() { ", and block-scaled fp4 instructions take no negative scale" } else { "" };
+        Err(Error::Invalid(format!("the scale of row {row}, group {group} is {value}{why}")))
+    }
+
+    fn zeros(&self, mut tile: Tile) -> Result<()> {
+        let zeros = self.matrix.read_zeros(tile.rows, tile.steps.clone())?;
+        for (row, zeros) in zeros.chunks(tile.steps.len()).enumerate() {
+            tile.out.iter_mut().zip(zeros).for_each(|(out, &zero)| out[paired(row)] = zero);
+        }
+        Ok(())
+    }
+
+    fn row_scales(&self, mut tile: Tile) -> Result<()> {
+        let mut scales = match self.layout.groups {
+            Some(_) => vec![1.0; tile.rows.len()],
+            None => self.matrix.scales(tile.rows.clone())?,
+        };
+        for (scale, global) in scales.iter_mut().zip(self.matrix.read_globals(tile.rows.clone())) {
+            *scale = global.apply(*scale);
+        }
+        for ((row, scale), out) in tile.rows.zip(scales).zip(tile.out[0].as_chunks_mut().0) {
+            ensure!(scale.is_finite(), "the scale of row {row} is {scale}");
+            *out = scale.to_le_bytes();
+        }
+        Ok(())
+    }
+}

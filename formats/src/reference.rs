@@ -1,0 +1,67 @@
+//! The referee: layers computed in f64 from exactly dequantized weights. It shares no code with any kernel.
+
+use rayon::prelude::*;
+
+use crate::error::ensure;
+use crate::{Layer, QuantizedMatrix, Result};
+
+/// `x · Wᵀ` for a row-major M × K input, as M × N. Only a few rows of the weight are decoded at a time.
+pub fn matmul(x: &[f64], weights: &QuantizedMatrix) -> Result<Vec<f64>> {
+    let (n, k) = (weights.rows(), weights.cols());
+    ensure!(x.len().is_multiple_of(k), "an input of {} values is not whole rows of K = {k}", x.len());
+    let band = |band| {
+        let weights: Vec<f64> = weights.dequantize_rows(weights.band_rows(band))?.into_iter().map(f64::from).collect();
+        Ok(x.chunks(k).flat_map(|x| weights.chunks(k).map(|row| dot(x, row))).collect())
+    };
+    let bands: Vec<Vec<f64>> = (0..n.div_ceil(weights.band())).into_par_iter().map(band).collect::<Result<_>>()?;
+    let m = x.len() / k;
+    Ok((0..m)
+        .flat_map(|row| bands.iter().flat_map(move |band| &band[row * band.len() / m..][..band.len() / m]))
+        .copied()
+        .collect())
+}
+
+/// The layer's output for a row-major M × K input, as M × N: the input quantized as the scheme says, the product,
+/// and the bias. `x` is taken as it is, so round it to the model's type first.
+pub fn linear(layer: &Layer, x: &[f32]) -> Result<Vec<f64>> {
+    linear_f64(layer, &x.iter().copied().map(f64::from).collect::<Vec<_>>())
+}
+
+pub(crate) fn linear_f64(layer: &Layer, x: &[f64]) -> Result<Vec<f64>> {
+    layer.validate()?;
+    let mut y = match layer.scheme.input {
+        None => matmul(x, &layer.weights)?,
+        Some(scheme) => {
+            let x: Vec<f32> = x.iter().map(|&x| x as f32).collect();
+            let x = scheme.quantize(&x, layer.weights.cols(), &layer.input)?.dequantize();
+            matmul(&x.into_iter().map(f64::from).collect::<Vec<_>>(), &layer.weights)?
+        }
+    };
+    if let Some(bias) = &layer.bias {
+        y.iter_mut().zip(bias.iter().cycle()).for_each(|(y, &bias)| *y += f64::from(bias));
+    }
+    Ok(y)
+}
+
+/// `‖actual - expected‖ / ‖expected‖`. Infinite if the lengths differ or a value is not finite, so that it never
+/// passes a tolerance; 0 if the two are equal, even when both are zero.
+pub fn relative_l2<A: Copy + Into<f64>, B: Copy + Into<f64>>(actual: &[A], expected: &[B]) -> f64 {
+    let pairs = actual.iter().zip(expected).map(|(&a, &e)| (a.into(), e.into()));
+    let (error, norm) =
+        pairs.fold((0.0, 0.0), |(error, norm), (a, e): (f64, f64)| (error + (a - e) * (a - e), norm + e * e));
+    match error {
+        _ if actual.len() != expected.len() || !error.is_finite() => f64::INFINITY,
+        0.0 => 0.0,
+        _ => (error / norm).sqrt(),
+    }
+}
+
+/// Eight running sums, so that the additions do not wait for each other.
+pub(crate) fn dot(a: &[f64], b: &[f64]) -> f64 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let mut sums = [0.0; 8];
+    for (a, b) in a.iter().zip(b) {
+        (0..8).for_each(|i| sums[i] += a[i] * b[i]);
+    }
+    sums.iter().sum::<f64>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f64>()
+}
