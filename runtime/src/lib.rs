@@ -12,6 +12,7 @@
 mod backend;
 mod device;
 mod error;
+pub mod replay;
 
 #[cfg(feature = "sim")]
 pub use bittile_sim::Profile as LaunchCounters;

@@ -1,11 +1,11 @@
 //! Row-major matrices in device memory, and views of them.
 //!
 //! Rows start on byte boundaries. Two 4-bit elements share a byte, the even one in the low half, and an odd row ends
-//! with four bits of padding. Host data is always dense: `rows` runs of [`Tensor::row_bytes`].
+//! with four bits of padding. Host bytes are `rows` runs of [`Tensor::row_bytes`].
 
 use std::ops::{Bound, Range, RangeBounds};
 
-use bittile_formats::DType;
+use bittile_formats::{DType, HostTensor};
 
 use super::{Buffer, Device, Stream};
 use crate::backend::Rows;
@@ -36,19 +36,25 @@ impl Tensor {
     /// Allocates a copy of dense little-endian host data.
     pub fn from_bytes(device: &Device, dtype: DType, shape: [usize; 2], bytes: &[u8]) -> Result<Self> {
         Self::dense(dtype, shape, |len| {
-            expect_host_len(dtype, shape, len, bytes.len(), "bytes")?;
+            expect_host_len(dtype, shape, len, bytes.len())?;
             Buffer::from_bytes(device, bytes)
         })
     }
 
-    /// Allocates a matrix of row-major `values`, each rounded to `dtype`.
-    pub fn from_f32(device: &Device, dtype: DType, shape @ [rows, cols]: [usize; 2], values: &[f32]) -> Result<Self> {
-        expect_host_len(dtype, shape, rows.saturating_mul(cols), values.len(), "values")?;
-        let mut bytes = Vec::new();
-        for row in values.chunks(cols.max(1)) {
-            encode_row(dtype, row, &mut bytes);
+    /// Allocates a copy of a host tensor. Its last axis gives the columns, and all others together the rows.
+    pub fn from_host(device: &Device, host: &HostTensor) -> Result<Self> {
+        let (dtype, (&cols, outer)) = (host.dtype(), host.shape().split_last().unwrap_or((&1, &[])));
+        let rows = outer.iter().product();
+        if cols.is_multiple_of(per_byte(dtype)) {
+            return Self::from_bytes(device, dtype, [rows, cols], host.bytes());
         }
-        Self::from_bytes(device, dtype, shape, &bytes)
+        let padded: Vec<f32> = host.to_f32().chunks(cols).flat_map(|row| row.iter().copied().chain([0.0])).collect();
+        Self::from_bytes(device, dtype, [rows, cols], HostTensor::from_f32(dtype, &[rows, cols + 1], &padded)?.bytes())
+    }
+
+    /// Allocates a matrix of row-major `values`, each rounded to `dtype`.
+    pub fn from_f32(device: &Device, dtype: DType, shape: [usize; 2], values: &[f32]) -> Result<Self> {
+        Self::from_host(device, &HostTensor::from_f32(dtype, &shape, values)?)
     }
 
     /// Views part of a buffer. `row_stride` is in elements.
@@ -177,7 +183,7 @@ impl Tensor {
 
     /// Overwrites the elements with dense host data, after the stream's earlier work, and waits for it.
     pub fn upload(&self, stream: &Stream, bytes: &[u8]) -> Result<()> {
-        expect_host_len(self.dtype, self.shape(), self.rows * self.row_bytes(), bytes.len(), "bytes")?;
+        expect_host_len(self.dtype, self.shape(), self.rows * self.row_bytes(), bytes.len())?;
         stream.upload(self.runs(stream)?, bytes)
     }
 
@@ -188,11 +194,20 @@ impl Tensor {
         Ok(bytes)
     }
 
+    /// Reads the matrix, after the stream's earlier work.
+    pub fn to_host(&self, stream: &Stream) -> Result<HostTensor> {
+        let padded_cols = self.cols.next_multiple_of(per_byte(self.dtype));
+        let padded = HostTensor::new(self.dtype, &[self.rows, padded_cols], self.to_bytes(stream)?)?;
+        if padded_cols == self.cols {
+            return Ok(padded);
+        }
+        let values: Vec<f32> = padded.to_f32().chunks(padded_cols).flat_map(|row| &row[..self.cols]).copied().collect();
+        Ok(HostTensor::from_f32(self.dtype, &self.shape(), &values)?)
+    }
+
     /// Reads the elements as row-major values, after the stream's earlier work. Exact but for `i32` above 2^24.
     pub fn to_f32(&self, stream: &Stream) -> Result<Vec<f32>> {
-        let bytes = self.to_bytes(stream)?;
-        let rows = bytes.chunks(self.row_bytes().max(1));
-        Ok(rows.flat_map(|row| (0..self.cols).map(move |col| decode_element(self.dtype, row, col))).collect())
+        Ok(self.to_host(stream)?.to_f32())
     }
 
     fn runs(&self, stream: &Stream) -> Result<Rows> {
@@ -227,11 +242,11 @@ fn too_large(dtype: DType, [rows, cols]: [usize; 2]) -> Error {
     Error::invalid(format!("a {rows} x {cols} matrix of {dtype} is larger than any memory"))
 }
 
-fn expect_host_len(dtype: DType, [rows, cols]: [usize; 2], needed: usize, given: usize, unit: &str) -> Result<()> {
+fn expect_host_len(dtype: DType, [rows, cols]: [usize; 2], needed: usize, given: usize) -> Result<()> {
     if needed == given {
         return Ok(());
     }
-    Err(Error::invalid(format!("a {rows} x {cols} matrix of {dtype} needs {needed} {unit}, but {given} were given")))
+    Err(Error::invalid(format!("a {rows} x {cols} matrix of {dtype} needs {needed} bytes, but {given} were given")))
 }
 
 fn resolve(range: impl RangeBounds<usize>, len: usize, what: &str) -> Result<Range<usize>> {
@@ -249,17 +264,4 @@ fn resolve(range: impl RangeBounds<usize>, len: usize, what: &str) -> Result<Ran
         return Err(Error::invalid(format!("{what} {start}..{end} are not among the tensor's {len}")));
     }
     Ok(start..end)
-}
-
-fn encode_row(dtype: DType, row: &[f32], bytes: &mut Vec<u8>) {
-    for unit in row.chunks(per_byte(dtype)) {
-        let raw = unit.iter().rev().fold(0, |raw, &value| raw << 4 | dtype.encode(value));
-        bytes.extend_from_slice(&raw.to_le_bytes()[..dtype.bytes_for(1)]);
-    }
-}
-
-fn decode_element(dtype: DType, row: &[u8], col: usize) -> f32 {
-    let bit = col * dtype.bits() as usize;
-    let unit = row[bit / 8..][..dtype.bytes_for(1)].iter().rev().fold(0, |raw, &byte| raw << 8 | u32::from(byte));
-    dtype.decode(unit >> (bit % 8) & u32::MAX >> (32 - dtype.bits()))
 }

@@ -1,0 +1,74 @@
+//! The options that every command takes, and the device and the report that they decide.
+
+use std::cell::OnceCell;
+
+use anyhow::Result;
+use bittile_runtime::{Device, DeviceSpec, LaunchProfile};
+use serde::Serialize;
+
+use crate::output;
+
+/// The `version` of every JSON report. It changes only when a key is removed or changes its meaning.
+const REPORT_VERSION: u32 = 1;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Context {
+    /// cuda, cuda:N or sim:G, where G is t4, a100, rtx4090, h100, h200, b200 or rtx5090 [default: the first GPU, else
+    /// sim:a100]
+    #[arg(long, global = true)]
+    device: Option<DeviceSpec>,
+    /// Print the report as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// Also report each launch's instruction, memory and bank-conflict counts (simulator only)
+    #[arg(long, global = true)]
+    profile: bool,
+    #[arg(skip)]
+    opened: OnceCell<Device>,
+}
+
+impl Context {
+    /// The device that was asked for, else the default one. It is opened once.
+    pub fn device(&self) -> Result<&Device> {
+        self.device_or(Device::open_default)
+    }
+
+    /// As [`device`](Self::device), for a command that has a default of its own.
+    pub fn device_or(&self, default: impl FnOnce() -> bittile_runtime::Result<Device>) -> Result<&Device> {
+        if let Some(device) = self.opened.get() {
+            return Ok(device);
+        }
+        let device = self.device.as_ref().map_or_else(default, Device::from_spec)?;
+        if self.profile {
+            device.start_profile()?;
+        }
+        Ok(self.opened.get_or_init(|| device))
+    }
+
+    /// Prints a command's result, once: `report` under `--json`, which must serialise as an object, and else `text`.
+    pub fn report(&self, report: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        #[derive(Serialize)]
+        struct Document<'a, T> {
+            version: u32,
+            #[serde(flatten)]
+            report: &'a T,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            profile: Option<Vec<LaunchProfile>>,
+        }
+        let profile = self.opened.get().filter(|_| self.profile).map(Device::take_profile);
+        if self.json {
+            return output::print(serde_json::to_string_pretty(&Document {
+                version: REPORT_VERSION,
+                report,
+                profile,
+            })?);
+        }
+        output::print(text().trim_end())?;
+        #[cfg(feature = "sim")]
+        for launch in profile.iter().flatten() {
+            output::print(format_args!("\n{}", crate::profile::describe(launch)))?;
+        }
+        Ok(())
+    }
+}
