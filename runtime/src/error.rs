@@ -149,6 +149,18 @@ pub enum Error {
         /// What is wrong with it.
         message: String,
     },
+    /// The compiler refused a kernel: a mistake in its body, or a variant that the GPU cannot hold.
+    #[error(transparent)]
+    Compile(#[from] bittile_compiler::Diagnostic),
+    /// A build without the `jit` feature needs a variant that neither a bundle nor the cache holds.
+    #[error(
+        "this build has no compiler, and no loaded bundle holds {variant}; add it with \
+         `bittile cache export CHECKPOINT --gpu GPU --output FILE`"
+    )]
+    MissingVariant {
+        /// The kernel, the target and the tiling.
+        variant: String,
+    },
     /// A checkpoint, a scheme or host data is at fault.
     #[error(transparent)]
     Format(#[from] bittile_formats::Error),

@@ -10,14 +10,23 @@
 //! | `jit` (default) | Compiling kernels at run time, through LLVM |
 
 mod backend;
+mod cache;
 mod device;
 mod error;
+mod kernel;
 pub mod replay;
 
+pub use bittile_compiler::{Diagnostic, Ptx, Scheduled, Summary, Target, Tiling, Traced, lang, launch};
+pub use bittile_formats::DType;
+pub use bittile_macros::{device_fn, quant_kernel};
 #[cfg(feature = "sim")]
 pub use bittile_sim::Profile as LaunchCounters;
+pub use cache::{Cache, CacheCounts, EntryKind};
 pub use device::{
     Buffer, Device, DeviceInfo, DeviceSpec, Event, Function, Graph, Hazard, Launch, LaunchProfile, Module, Param,
     Params, SourceMap, Stream, Swizzle, Tensor, TensorMap, TensorMapSpec, Version,
 };
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use kernel::expansion;
+pub use kernel::{Argument, DeviceWeights, Family, QuantizedTensor, Variant};

@@ -48,6 +48,7 @@ struct Inner {
     /// Carries the copies that fill new buffers, so that they wait for none of the caller's streams.
     setup_stream: Handle,
     bytes_in_use: AtomicUsize,
+    cache: parking_lot::Mutex<Option<crate::Cache>>,
 }
 
 impl Device {
@@ -92,7 +93,7 @@ impl Device {
     fn new(backend: Box<dyn Backend>) -> Result<Self> {
         let info = backend.info()?;
         let setup_stream = backend.create_stream()?;
-        Ok(Self(Arc::new(Inner { backend, info, setup_stream, bytes_in_use: AtomicUsize::new(0) })))
+        Ok(Self(Arc::new(Inner { backend, info, setup_stream, bytes_in_use: AtomicUsize::new(0), cache: None.into() })))
     }
 
     /// What the device is, and its limits.
@@ -108,6 +109,16 @@ impl Device {
     /// Bytes held by the buffers allocated through this device. Adopted memory is not counted.
     pub fn memory_in_use(&self) -> usize {
         self.0.bytes_in_use.load(Ordering::Relaxed)
+    }
+
+    /// Where this device's kernels and tuning results are kept.
+    pub fn cache(&self) -> crate::Cache {
+        self.0.cache.lock().get_or_insert_with(crate::Cache::global).clone()
+    }
+
+    /// Uses `cache` from now on, in place of [`Cache::global`](crate::Cache::global).
+    pub fn set_cache(&self, cache: crate::Cache) {
+        *self.0.cache.lock() = Some(cache);
     }
 
     /// Turns the simulator's hazard checks off or on; they start on. A GPU has none, and ignores this.

@@ -1,0 +1,104 @@
+//! The options of `#[quant_kernel(..)]`.
+
+use proc_macro2::{Span, TokenStream};
+use quote::quote;
+use syn::meta::ParseNestedMeta;
+use syn::parse::Parser;
+use syn::{Error, Expr, ExprArray, Ident, Result};
+
+const AXES: [&str; 8] = ["m", "n", "k", "warps", "stages", "blocks", "split", "persistent"];
+
+#[derive(Default)]
+pub struct Options {
+    pub grid: Vec<Expr>,
+    /// Each field of the tiling that varies, with an array of its values.
+    pub tune: Vec<(Ident, Expr)>,
+    /// Something to iterate over.
+    pub bits: Option<TokenStream>,
+    /// Values of `expansion::Scales`.
+    pub scales: Option<Vec<TokenStream>>,
+}
+
+impl Options {
+    pub fn parse(tokens: TokenStream) -> Result<Self> {
+        let (mut options, mut seen) = (Self::default(), Vec::new());
+        let parser = syn::meta::parser(|meta| {
+            let name = once(&meta, &mut seen)?;
+            match name.to_string().as_str() {
+                "grid" => options.grid = grid(&meta.value()?.parse()?)?,
+                "tune" => options.tune = tune(&meta)?,
+                "bits" => options.bits = Some(bits(&meta.value()?.parse()?)),
+                "scales" => options.scales = Some(list(&meta.value()?.parse()?)?.map(scales).collect::<Result<_>>()?),
+                _ => return Err(meta.error("unknown option: expected `grid`, `tune`, `bits` or `scales`")),
+            }
+            Ok(())
+        });
+        parser.parse2(tokens)?;
+        if options.grid.is_empty() {
+            let message = "a kernel needs a grid, such as `grid = [out.rows().div_ceil(t.m)]`";
+            return Err(Error::new(Span::call_site(), message));
+        }
+        Ok(options)
+    }
+}
+
+fn once(meta: &ParseNestedMeta, seen: &mut Vec<Ident>) -> Result<Ident> {
+    let name = meta.path.require_ident()?;
+    if seen.contains(name) {
+        return Err(meta.error(format!("`{name}` is given twice")));
+    }
+    seen.push(name.clone());
+    Ok(name.clone())
+}
+
+fn list(array: &ExprArray) -> Result<impl Iterator<Item = &Expr>> {
+    if array.elems.is_empty() {
+        return Err(Error::new_spanned(array, "this list needs at least one entry"));
+    }
+    Ok(array.elems.iter())
+}
+
+fn grid(axes: &ExprArray) -> Result<Vec<Expr>> {
+    match axes.elems.get(3) {
+        Some(fourth) => Err(Error::new_spanned(fourth, "a grid has at most 3 axes")),
+        None => Ok(list(axes)?.cloned().collect()),
+    }
+}
+
+fn tune(meta: &ParseNestedMeta) -> Result<Vec<(Ident, Expr)>> {
+    let (mut axes, mut seen) = (Vec::new(), Vec::new());
+    meta.parse_nested_meta(|axis| {
+        let name = once(&axis, &mut seen)?;
+        if !AXES.iter().any(|known| name == known) {
+            return Err(axis.error(format!("a tiling has no `{name}`: expected one of {}", AXES.join(", "))));
+        }
+        let values = axis.value()?.parse()?;
+        if let Expr::Array(array) = &values {
+            drop(list(array)?);
+        }
+        axes.push((name, values));
+        Ok(())
+    })?;
+    Ok(axes)
+}
+
+fn bits(widths: &Expr) -> TokenStream {
+    if matches!(widths, Expr::Lit(_)) { quote!([#widths]) } else { quote!(#widths) }
+}
+
+fn scales(entry: &Expr) -> Result<TokenStream> {
+    let (name, sizes) = match entry {
+        Expr::Call(call) => (&*call.func, call.args.iter().collect()),
+        name => (name, Vec::new()),
+    };
+    let variant = match (quote!(#name).to_string().as_str(), sizes.as_slice()) {
+        // Packing turns a tensor's scale into one per channel, and a block's into one per group.
+        ("tensor" | "channel", []) => quote!(Channel),
+        ("group", []) => quote!(AnyGroup),
+        ("group", [columns]) | ("block", [_, columns]) => quote!(Group(#columns)),
+        _ => {
+            return Err(Error::new_spanned(entry, "expected `tensor`, `channel`, `group`, `group(G)` or `block(R, C)`"));
+        }
+    };
+    Ok(quote!(::bittile::expansion::Scales::#variant))
+}

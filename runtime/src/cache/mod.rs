@@ -1,0 +1,188 @@
+//! Compiled kernels, in memory and on disk.
+//!
+//! A kernel's key is a hash of its traced IR, which holds its tiling and target, and of the compiler's build. It has
+//! no path in it, so a copied cache hits, and a change to any code that the kernel runs misses.
+
+mod store;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use bittile_compiler::{BUILD, Ptx, Summary, Tiling, Traced, launch};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+pub use store::EntryKind;
+use store::{Key, Store, key};
+
+use crate::kernel::WeakVariant;
+use crate::{Device, Family, Module, Result, SourceMap, Variant};
+
+/// All that is kept of a compiled variant.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Compiled {
+    /// The kernel, target and tiling, for listings.
+    pub label: String,
+    pub launch: launch::Launch,
+    pub summary: Summary,
+    pub ptx: Ptx,
+}
+
+/// How many different variants a [`Cache`] has supplied in this process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct CacheCounts {
+    /// Those that it had to compile.
+    pub compiled: usize,
+    /// Those that it found on disk or in a bundle.
+    pub cached: usize,
+}
+
+/// Holds compiled kernels and tuning results. Clones are the same cache.
+///
+/// Every [`Device`] starts with [`Cache::global`]. A cache never fails a build: a damaged entry is a miss, and where
+/// nothing can be written it warns once and works from memory.
+#[derive(Clone)]
+pub struct Cache(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    store: Option<Store>,
+    /// Each kernel has its own lock, so that different ones compile side by side and none compiles twice.
+    kernels: Mutex<HashMap<Key, Arc<Mutex<Option<Arc<Compiled>>>>>>,
+    loaded: Mutex<HashMap<Key, Vec<WeakVariant>>>,
+    counts: Mutex<CacheCounts>,
+}
+
+impl Cache {
+    /// The process's cache: in `BITTILE_CACHE_DIR`, else in `bittile` under the user's cache directory.
+    pub fn global() -> Self {
+        static GLOBAL: LazyLock<Cache> = LazyLock::new(|| {
+            let chosen = std::env::var_os("BITTILE_CACHE_DIR").filter(|directory| !directory.is_empty());
+            let directory = chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("bittile")));
+            directory.map(Cache::in_directory).unwrap_or_else(|| {
+                log::warn!("there is no cache directory (set BITTILE_CACHE_DIR); working from memory");
+                Cache::in_memory()
+            })
+        });
+        GLOBAL.clone()
+    }
+
+    /// A cache in `directory`, which is created when the first entry is written.
+    pub fn in_directory(directory: impl Into<PathBuf>) -> Self {
+        Self(Arc::new(Shared { store: Some(Store::new(directory.into())), ..Shared::default() }))
+    }
+
+    /// A cache that touches no file.
+    pub fn in_memory() -> Self {
+        Self(Arc::default())
+    }
+
+    /// Where its files are.
+    pub fn directory(&self) -> Option<&Path> {
+        self.0.store.as_ref().map(|store| store.directory.as_path())
+    }
+
+    /// What it has compiled and found so far.
+    pub fn counts(&self) -> CacheCounts {
+        *self.0.counts.lock()
+    }
+
+    /// A variant on `device`. Equal layers share one module.
+    pub(crate) fn load(&self, device: &Device, family: &Family, tiling: Tiling) -> Result<Variant> {
+        let target = device.info().target()?;
+        let traced = family.trace(target, tiling)?;
+        let code = key(&[BUILD, &traced.to_string()]);
+        let identity = key(&[&family.key()?, &code.to_hex()]);
+        let on_device = |loaded: &WeakVariant| loaded.upgrade().filter(|variant| variant.device() == device);
+        if let Some(variant) = self.0.loaded.lock().get(&identity).and_then(|loaded| loaded.iter().find_map(on_device))
+        {
+            return Ok(variant);
+        }
+        let compiled = self.compiled(code, || compile(&traced, format!("{} {target} {tiling}", family.name())))?;
+        let line = |&(line, operation): &(u32, u32)| {
+            (
+                line,
+                traced.location(operation).map(|site| format!("{}:{}", site.file(), site.line())).unwrap_or_default(),
+            )
+        };
+        let source = if device.is_simulated() {
+            compiled.ptx.operations.iter().map(line).collect()
+        } else {
+            SourceMap::default()
+        };
+        let function = self.module(device, &compiled.ptx.text)?.function_with_source(&compiled.launch.entry, source)?;
+        let variant = Variant::new(family.clone(), tiling, compiled, function)?;
+        let mut loaded = self.0.loaded.lock();
+        let loaded = loaded.entry(identity).or_default();
+        loaded.retain(|variant| variant.upgrade().is_some());
+        loaded.push(variant.downgrade());
+        Ok(variant)
+    }
+
+    fn compiled(&self, code: Key, compile: impl FnOnce() -> Result<Compiled>) -> Result<Arc<Compiled>> {
+        let slot = self.0.kernels.lock().entry(code).or_default().clone();
+        let mut slot = slot.lock();
+        if let Some(compiled) = &*slot {
+            return Ok(compiled.clone());
+        }
+        let compiled = if let Some(stored) = self.read_json(EntryKind::Kernel, &code) {
+            self.0.counts.lock().cached += 1;
+            stored
+        } else {
+            let compiled = compile()?;
+            self.0.counts.lock().compiled += 1;
+            self.write_json(EntryKind::Kernel, &code, &compiled);
+            compiled
+        };
+        Ok(slot.insert(Arc::new(compiled)).clone())
+    }
+
+    /// Loads the driver's cubin where there is one, since assembling takes longer than all that comes before.
+    fn module(&self, device: &Device, ptx: &str) -> Result<Module> {
+        let info = device.info();
+        let (Some(store), Some(driver)) = (&self.0.store, info.driver_version) else {
+            return Module::load(device, ptx);
+        };
+        let key = key(&[&driver.to_string(), &info.compute_capability.to_string(), ptx]);
+        // SAFETY: a cubin comes from the driver, or from an entry whose hash ties it to this PTX and this driver.
+        let load = |cubin: &[u8]| unsafe { Module::load_cubin(device, ptx, cubin) };
+        if let Some(Ok(module)) = store.read(EntryKind::Cubin, &key).as_deref().map(load) {
+            return Ok(module);
+        }
+        let Some(cubin) = Module::assemble(device, ptx)? else { return Module::load(device, ptx) };
+        store.write(EntryKind::Cubin, &key, &cubin);
+        load(&cubin)
+    }
+
+    fn read_json<T: serde::de::DeserializeOwned>(&self, kind: EntryKind, key: &Key) -> Option<T> {
+        serde_json::from_slice(&self.0.store.as_ref()?.read(kind, key)?).ok()
+    }
+
+    fn write_json(&self, kind: EntryKind, key: &Key, value: &impl Serialize) {
+        if let Some(store) = &self.0.store {
+            store.write(kind, key, &serde_json::to_vec(value).expect("entries hold only plain data"));
+        }
+    }
+}
+
+#[cfg(feature = "jit")]
+fn compile(traced: &Traced, label: String) -> Result<Compiled> {
+    let scheduled = traced.schedule()?;
+    let (launch, summary) = (scheduled.launch().clone(), scheduled.summary().clone());
+    Ok(Compiled { label, launch, summary, ptx: scheduled.ptx()? })
+}
+
+#[cfg(not(feature = "jit"))]
+fn compile(traced: &Traced, label: String) -> Result<Compiled> {
+    traced.schedule()?;
+    Err(crate::Error::MissingVariant { variant: label })
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cache").field(&self.directory()).finish()
+    }
+}

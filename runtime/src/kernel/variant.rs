@@ -1,0 +1,149 @@
+//! One compiled variant on a device, and its launch.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use bittile_compiler::launch::{self, Formula, Parameter};
+use bittile_compiler::{Summary, Tiling};
+use smallvec::SmallVec;
+
+use super::{Argument, Family, call};
+use crate::cache::Compiled;
+use crate::{Buffer, Device, Error, Function, Launch, Result, Stream, TensorMap, TensorMapSpec};
+
+/// A kernel with one tiling, loaded on a device. Clones share it.
+#[derive(Clone)]
+pub struct Variant(Arc<Loaded>);
+
+struct Loaded {
+    family: Family,
+    tiling: Tiling,
+    compiled: Arc<Compiled>,
+    function: Function,
+    /// What the tensor map of an empty matrix points at: a map cannot be empty, and reads outside give zero too.
+    zeros: Option<Buffer>,
+}
+
+/// Finds a variant for as long as someone else keeps it loaded.
+pub(crate) struct WeakVariant(Weak<Loaded>);
+
+impl WeakVariant {
+    pub fn upgrade(&self) -> Option<Variant> {
+        self.0.upgrade().map(Variant)
+    }
+}
+
+impl Variant {
+    pub(crate) fn new(family: Family, tiling: Tiling, compiled: Arc<Compiled>, function: Function) -> Result<Self> {
+        let has_maps = compiled.launch.parameters.iter().any(|parameter| matches!(parameter, Parameter::TensorMap(_)));
+        let zeros = has_maps.then(|| Buffer::zeros(function.device(), 16)).transpose()?;
+        Ok(Self(Arc::new(Loaded { family, tiling, compiled, function, zeros })))
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakVariant {
+        WeakVariant(Arc::downgrade(&self.0))
+    }
+
+    /// The kernel and the specs that this is a variant of.
+    pub fn family(&self) -> &Family {
+        &self.0.family
+    }
+
+    /// The device that it is loaded on.
+    pub fn device(&self) -> &Device {
+        self.0.function.device()
+    }
+
+    /// The tiling that it was compiled with.
+    pub fn tiling(&self) -> Tiling {
+        self.0.tiling
+    }
+
+    /// The instructions that it uses, and estimates of its cost.
+    pub fn summary(&self) -> &Summary {
+        &self.0.compiled.summary
+    }
+
+    /// Its entry, grid, threads, shared memory and parameters.
+    pub fn description(&self) -> &launch::Launch {
+        &self.0.compiled.launch
+    }
+
+    /// Its PTX.
+    pub fn ptx(&self) -> &str {
+        &self.0.compiled.ptx.text
+    }
+
+    /// Checks the arguments and queues the kernel. On a GPU it does not allocate, compile or wait, except that the
+    /// first use of `Counters` on a stream makes [`Stream::counters`].
+    ///
+    /// `arguments` are in the order of the parameters, without counters, the tiling and trace-time values.
+    pub fn launch(&self, stream: &Stream, arguments: &[Argument]) -> Result<()> {
+        let (Loaded { family, function, .. }, description) = (&*self.0, self.description());
+        stream.device().expect_same(self.device(), "kernel")?;
+        let words = call::words(family.name(), family.slots(), stream, arguments)?;
+        if words.len() != description.words as usize {
+            return Err(self.refuse(format!("its code takes {} words, not {}", description.words, words.len())));
+        }
+        let mut grid = [0; 3];
+        for (blocks, formula) in grid.iter_mut().zip(&description.grid) {
+            *blocks = self.evaluate(formula, &words, "its grid")? as u32;
+        }
+        if grid.contains(&0) {
+            return Ok(());
+        }
+        let mut params = function.params();
+        for parameter in &description.parameters {
+            match parameter {
+                Parameter::Address(word) => params.push(self.word(&words, *word)?)?,
+                Parameter::Scalar(word) => params.push(self.word(&words, *word)? as u32)?,
+                Parameter::TensorMap(map) => params.push(&self.tensor_map(stream, map, &words)?)?,
+            };
+        }
+        let shape = Launch::new(grid, [description.threads, 1, 1]).shared_bytes(description.shared_bytes);
+        // SAFETY: every access in the language is masked to its view, and each view was checked above against a
+        // buffer. Freeing a buffer waits for the device.
+        unsafe { stream.launch(function, &shape.dependent(description.dependent_launch), params.as_bytes()) }
+    }
+
+    fn tensor_map(&self, stream: &Stream, map: &launch::TensorMap, words: &[u64]) -> Result<TensorMap> {
+        let evaluate = |formulas: &[Formula]| -> Result<SmallVec<[u64; 5]>> {
+            formulas.iter().map(|formula| self.evaluate(formula, words, "a tensor map")).collect()
+        };
+        let (mut dims, mut strides) = (evaluate(&map.dims)?, evaluate(&map.strides)?);
+        let mut address = self.word(words, map.address)?;
+        if let Some(zeros) = self.0.zeros.as_ref().filter(|_| dims.contains(&0)) {
+            stream.keep_alive(zeros);
+            address = zeros.address();
+            dims.fill(1);
+            strides.fill(16);
+        }
+        // The driver numbers u8, u16 and u32 from 0, and swizzles of 32, 64 and 128 bytes from 1.
+        let mut spec = TensorMapSpec::new(map.element_bytes.trailing_zeros(), address, &dims, &strides, &map.tile)?;
+        spec.swizzle = (map.swizzle_bytes / 16).checked_ilog2().unwrap_or(0);
+        TensorMap::encode(self.device(), &spec)
+    }
+
+    fn word(&self, words: &[u64], index: u32) -> Result<u64> {
+        words.get(index as usize).copied().ok_or_else(|| self.refuse(format!("a call has no word {index}")))
+    }
+
+    /// The device computes the same formulas in `i32`, so a value outside it would mean something else there.
+    fn evaluate(&self, formula: &Formula, words: &[u64], what: &str) -> Result<u64> {
+        match formula.evaluate(words) {
+            Some(value @ 0..=0x7FFF_FFFF) => Ok(value as u64),
+            Some(value) => Err(self.refuse(format!("{what} has a side of {value}, outside 0 to {}", i32::MAX))),
+            None => Err(self.refuse(format!("{what} divides by zero or overflows for these arguments"))),
+        }
+    }
+
+    fn refuse(&self, reason: String) -> Error {
+        Error::BadLaunch { kernel: self.family().name().to_owned(), reason }
+    }
+}
+
+impl fmt::Debug for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Variant({}, {}, on {})", self.family().name(), self.tiling(), self.device())
+    }
+}
