@@ -1,1 +1,26 @@
-//! The kernels and layers that ship with bittile.
+//! The kernels and layers that ship with bittile. They use nothing that another crate could not.
+//!
+//! A [`Plan`] says how a scheme runs on a GPU. A [`Linear`] holds one layer's packed weights, and launches the
+//! [`gemm`] and whatever its [`input`] needs first.
+
+extern crate bittile_runtime as bittile;
+
+pub mod gemm;
+pub mod input;
+mod linear;
+mod live;
+mod plan;
+mod repack;
+pub mod selftest;
+pub mod verify;
+
+pub use input::Quantizer;
+pub use linear::{Linear, LinearOptions, LinearPlan, TensorParallel};
+pub use live::LiveLayers;
+pub use plan::{InputPlan, Plan, RowRange};
+pub use repack::{CheckpointLayout, CheckpointTensors};
+
+/// An argument that breaks the rule which `message` states.
+fn invalid(message: impl Into<String>) -> bittile::Error {
+    bittile::Error::InvalidArgument { message: message.into() }
+}

@@ -1,0 +1,50 @@
+//! The order in which output tiles are handed out, chosen so that blocks which run together share operands in L2.
+
+use bittile::Tiling;
+use bittile::lang::*;
+
+/// About how many tiles a GPU works on at once.
+const WAVE: u32 = 128;
+
+/// Numbers the tiles of an output: band after band of columns, and row after row within a band.
+///
+/// A band's weights stay in L2 while the activations stream past them.
+#[derive(Clone, Copy, Debug)]
+pub struct TileOrder {
+    down: Scalar<i32>,
+    across: i32,
+    band: i32,
+    t: Tiling,
+}
+
+impl TileOrder {
+    /// The tiles of `rows` rows of activations times the weights `w`.
+    pub fn new(rows: Scalar<i32>, w: WeightsSpec, t: Tiling) -> Self {
+        let across = w.n.div_ceil(t.n as u32);
+        // A wave reads least when its weights and its activations are equally large.
+        let (x_bits, w_bits) = (t.m as u32 * w.layout.operand.bits(), t.n as u32 * w.layout.code.bits());
+        let ideal = (WAVE * x_bits / w_bits).isqrt().max(1);
+        // Short tiles are for few rows. One band then loses nothing, and needs no division at run time.
+        let bands = if t.m <= 32 { 1 } else { (across / ideal).max(1) };
+        Self { down: rows.div_ceil(t.m), across: across as i32, band: across.div_ceil(bands) as i32, t }
+    }
+
+    /// How many tiles there are.
+    pub fn tiles(&self) -> Scalar<i32> {
+        self.down * self.across
+    }
+
+    /// The first row and column of tile `index`.
+    pub fn corner(&self, index: Scalar<i32>) -> [Scalar<i32>; 2] {
+        let (down, across) = if self.band == self.across {
+            (index / self.across, index % self.across)
+        } else {
+            let per_band = (self.down * self.band).max(1);
+            let (first, within) = (index / per_band * self.band, index % per_band);
+            let width = (self.across - first).clamp(1, self.band);
+            // The clamp changes nothing, but tells the compiler that the tile lies inside.
+            (within / width, (first + within % width).clamp(0, self.across - 1))
+        };
+        [down * self.t.m, across * self.t.n]
+    }
+}

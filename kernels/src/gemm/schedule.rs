@@ -1,0 +1,228 @@
+//! Shares a GEMM's tiles, and the K steps of each, among blocks.
+//!
+//! | Tiling | Each block takes |
+//! |---|---|
+//! | plain | one tile |
+//! | `split` | one of that many slices of K, of one tile |
+//! | `persistent` | a whole tile of every full wave, then an even share of the K steps of the rest (stream-K) |
+//!
+//! Blocks that share a tile store f32 partial sums, and whichever arrives last adds them in the order of K. So no
+//! block waits for another, and the bits of the result do not depend on which one that is.
+
+use bittile::lang::*;
+use bittile::{Tiling, device_fn};
+
+use super::TileOrder;
+
+/// Batch-invariant slices are multiples of this many columns, so that they do not move with `t.k`.
+const INVARIANT_UNIT: i32 = 256;
+/// Stream-K gives a block no less than this fraction of a tile: the last one to arrive reads every part by itself.
+const MOST_PARTS: i32 = 8;
+
+/// The memory through which blocks add up shared tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Scratch {
+    /// Rows and columns of the f32 matrix of partial sums. Its earlier contents do not matter.
+    pub partials: [usize; 2],
+    /// How many counters are used.
+    pub counters: usize,
+}
+
+/// The work of one kernel launch, as each block sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Schedule {
+    order: TileOrder,
+    rows: Scalar<i32>,
+    w: WeightsSpec,
+    t: Tiling,
+}
+
+/// One output tile, and the part of K that this block sums for it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Work {
+    /// The tile's first row.
+    pub row: Scalar<i32>,
+    /// Its first column.
+    pub col: Scalar<i32>,
+    columns: [Scalar<i32>; 2],
+    share: Option<Share>,
+}
+
+/// How the blocks of one tile find each other. Their slots among the partial sums follow the order of K.
+#[derive(Clone, Copy, Debug)]
+struct Share {
+    counter: Scalar<i32>,
+    blocks: Scalar<i32>,
+    first_slot: Scalar<i32>,
+    slot: Scalar<i32>,
+}
+
+impl Schedule {
+    /// The schedule of `rows` rows of activations times `w`. The grid is [`blocks`](Self::blocks) by `t.split`.
+    #[track_caller]
+    pub fn new(rows: Scalar<i32>, w: WeightsSpec, t: Tiling) -> Self {
+        require(t.persistent == 0 || t.split == 1, "a persistent grid splits K by itself: leave `split` at 1");
+        if t.batch_invariant {
+            let slices = Self::invariant_split(w.n, w.k);
+            require(t.persistent == 0, "a persistent grid cuts K according to M, so it is not batch-invariant");
+            require(t.k <= INVARIANT_UNIT, format_args!("batch-invariant tiles have k of at most {INVARIANT_UNIT}"));
+            require([1, slices].contains(&t.split), format_args!("the batch-invariant split here is 1 or {slices}"));
+        }
+        Self { order: TileOrder::new(rows, w, t), rows, w, t }
+    }
+
+    /// The slices of K in which a batch-invariant kernel sums, enough to fill a GPU from a single row of tiles.
+    ///
+    /// With this `split`, a block takes one of them. With a `split` of 1 it takes all in turn, with the same result.
+    pub fn invariant_split(n: u32, k: u32) -> i32 {
+        (256 / n.div_ceil(128).max(1)).min(k / (2 * INVARIANT_UNIT as u32)).clamp(1, 8) as i32
+    }
+
+    /// What a launch with an output of `rows` x `n` needs, if its blocks share tiles.
+    pub fn scratch(rows: usize, n: usize, t: Tiling) -> Option<Scratch> {
+        let (counters, slots_each) = match (t.persistent as usize, t.split as usize) {
+            (0, 1) => return None,
+            (0, split) => (rows.div_ceil(t.m as usize) * n.div_ceil(t.n as usize), split),
+            (blocks, _) => (blocks, 2),
+        };
+        Some(Scratch { partials: [counters * slots_each * t.m as usize, t.n as usize], counters })
+    }
+
+    /// The first axis of the grid.
+    pub fn blocks(&self) -> Scalar<i32> {
+        match self.t.persistent {
+            0 => self.order.tiles(),
+            blocks => self.rows.min(1) * blocks,
+        }
+    }
+
+    /// Runs `body` for each piece of this block's work. Without a persistent grid that is one, and there is no loop.
+    pub fn for_each(&self, body: impl Fn(Work)) {
+        if self.t.persistent > 0 {
+            return stream_k(*self, &body);
+        }
+        let (tile, split) = (block_id(0), self.t.split);
+        let slice = if split > 1 { block_id(1) } else { 0.into_tile() };
+        let first_slot = tile * split;
+        let share = Share { counter: tile, blocks: split.into_tile(), first_slot, slot: first_slot + slice };
+        let [row, col] = self.order.corner(tile);
+        body(Work { row, col, columns: self.slice(slice, split), share: (split > 1).then_some(share) });
+    }
+
+    /// Gives `multiply` the columns of K that `work` covers, and returns its sums.
+    pub fn sum_over_k<const W: usize>(
+        &self,
+        work: &Work,
+        multiply: impl Fn([Scalar<i32>; 2]) -> [Tile<f32>; W],
+    ) -> [Tile<f32>; W] {
+        match Self::invariant_split(self.w.n, self.w.k) {
+            slices @ 2.. if self.t.batch_invariant && self.t.split == 1 => slices_in_turn(*self, slices, &multiply),
+            _ => multiply(work.columns),
+        }
+    }
+
+    /// Runs `epilogue` on the tile's sum over all of K, in exactly one of the blocks that work on it.
+    #[track_caller]
+    pub fn when_complete(
+        &self,
+        work: &Work,
+        sum: Tile<f32>,
+        scratch: Option<(MatrixMut<f32>, Counters)>,
+        epilogue: impl Fn(Tile<f32>),
+    ) {
+        let Some(share) = work.share else { return epilogue(sum) };
+        let fits = scratch.is_some_and(|(partials, _)| partials.width() == self.t.n);
+        require(fits, format_args!("this tiling needs counters, and partial sums of {} columns", self.t.n));
+        if let Some((partials, counters)) = scratch {
+            let live_rows = (self.rows - work.row).min(self.t.m);
+            share_or_finish(share, sum, &|slot| partials.narrow(slot * self.t.m, live_rows), counters, &epilogue);
+        }
+    }
+
+    /// The columns of one of `slices` slices of K, which are as even as whole steps allow.
+    fn slice(&self, index: Scalar<i32>, slices: i32) -> [Scalar<i32>; 2] {
+        let (k, unit) = (self.w.k as i32, if self.t.batch_invariant { INVARIANT_UNIT } else { self.t.k });
+        let units = (k + unit - 1) / unit;
+        [index * units / slices * unit, ((index + 1) * units / slices * unit).min(k)]
+    }
+}
+
+#[device_fn]
+fn stream_k(schedule: Schedule, body: &dyn Fn(Work)) {
+    let Schedule { order, w, t, .. } = schedule;
+    let (block, steps) = (block_id(0), w.k.div_ceil(t.k as u32) as i32);
+    let (waves, left_tiles) = (order.tiles() / t.persistent, order.tiles() % t.persistent);
+
+    // The steps of the tiles that are left lie end to end. A share is no longer than a tile, so it touches at most two.
+    let each = (left_tiles * steps).div_ceil(t.persistent).max((steps + MOST_PARTS - 1) / MOST_PARTS);
+    let (from, to) = (block * each, ((block + 1) * each).min(left_tiles * steps));
+    let pieces = from.lt(to).select((to - 1) / steps - from / steps + 1, 0);
+
+    for item in range(0, waves + pieces, 1) {
+        let (shared, left) = (item.ge(waves), from / steps + item - waves);
+        let origin = left * steps;
+        let tile = shared.select(waves * t.persistent + left, item * t.persistent + block);
+        let first = shared.select(from - origin, 0).clamp(0, steps);
+        let end = shared.select(to - origin, steps).clamp(0, steps);
+
+        // Along K either the block or the tile changes from one piece to the next, so their sum names a slot.
+        let (first_block, last_block) = (origin / each, (origin + steps - 1) / each);
+        let blocks = shared.select(last_block - first_block + 1, 1);
+        let share = Share { counter: left, blocks, first_slot: first_block + left, slot: block + left };
+        let [row, col] = order.corner(tile.max(0));
+        body(Work { row, col, columns: [first * t.k, (end * t.k).min(w.k as i32)], share: Some(share) });
+    }
+}
+
+/// The additions of [`sum_in_order`], without leaving the block.
+#[device_fn]
+fn slices_in_turn<const W: usize>(
+    schedule: Schedule,
+    slices: i32,
+    multiply: &dyn Fn([Scalar<i32>; 2]) -> [Tile<f32>; W],
+) -> [Tile<f32>; W] {
+    let mut totals = [Tile::zeros([schedule.t.m, schedule.t.n]); W];
+    for index in range(0, slices, 1) {
+        let sums = multiply(schedule.slice(index, slices));
+        totals = std::array::from_fn(|i| totals[i] + sums[i]);
+    }
+    totals
+}
+
+/// Where the partial sum of a slot goes.
+type Slots<'a> = &'a dyn Fn(Scalar<i32>) -> MatrixMut<f32>;
+
+#[device_fn]
+fn share_or_finish(share: Share, sum: Tile<f32>, slots: Slots, counters: Counters, epilogue: &dyn Fn(Tile<f32>)) {
+    if share.blocks.constant().is_some() {
+        return finish_if_last(share, sum, slots, counters, epilogue);
+    }
+    if when(share.blocks.eq(1)) {
+        epilogue(sum);
+    } else {
+        finish_if_last(share, sum, slots, counters, epilogue);
+    }
+}
+
+#[device_fn]
+fn finish_if_last(share: Share, sum: Tile<f32>, slots: Slots, counters: Counters, epilogue: &dyn Fn(Tile<f32>)) {
+    slots(share.slot).store([0, 0], sum);
+    if when(counters.arrive(share.counter, share.blocks)) {
+        epilogue(sum_in_order(share, sum.shape(), slots));
+    }
+}
+
+#[device_fn]
+fn sum_in_order(share: Share, shape: [i32; 2], slots: Slots) -> Tile<f32> {
+    let mut total = Tile::zeros(shape);
+    // Small tiles are unrolled, so that all their loads are in flight together.
+    if let Some(blocks) = share.blocks.constant().filter(|blocks| blocks * shape[0] * shape[1] <= 1 << 14) {
+        return (0..blocks).fold(total, |total, i| total + slots(share.first_slot + i).load([0, 0], shape));
+    }
+    for i in range(0, share.blocks, 1) {
+        total += slots(share.first_slot + i).load([0, 0], shape);
+    }
+    total
+}

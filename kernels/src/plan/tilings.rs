@@ -1,0 +1,102 @@
+//! The tilings worth trying for a GEMM, ranked by the cost model. The first that compiles is the untuned default.
+
+use bittile::lang::{ActivationsSpec, WeightsSpec};
+use bittile::{CostModel, Target, Tiling, Workload};
+use bittile_formats::DType;
+
+/// Rows, columns and warps of a block. Of two that the model rates alike, the earlier wins.
+#[rustfmt::skip]
+const BLOCKS: &[[i32; 3]] = &[
+    [8, 128, 4], [8, 64, 4], [8, 256, 8],
+    [16, 128, 4], [16, 64, 4], [16, 256, 8],
+    [32, 128, 4], [32, 64, 4], [32, 256, 8],
+    [64, 128, 4], [64, 256, 8], [64, 128, 8], [64, 64, 4],
+    [128, 256, 8], [128, 128, 4], [128, 128, 8],
+    [176, 256, 8], [256, 128, 8],
+];
+const SPLITS: [i32; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16];
+
+/// How K may be cut across blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cuts {
+    /// In any way.
+    Any,
+    /// Only by stream-K, whose partial sums do not grow with M.
+    Bounded,
+    /// Batch-invariantly, in this many slices. `apart` allows each a block of its own.
+    Invariant { slices: i32, apart: bool },
+}
+
+/// What the cost model needs to know of `rows` rows of `x` times one matrix of `w`.
+pub(crate) fn workload(target: Target, rows: u32, x: ActivationsSpec, w: WeightsSpec) -> Workload {
+    let (layout, operand) = (w.layout, w.layout.operand);
+    let bytes: usize = layout.arrays(w.n as usize, w.k as usize).iter().flatten().map(|array| array.bytes()).sum();
+    let mut work =
+        Workload::new([rows, w.n, w.k], bytes as f64 * 8.0 / f64::from(w.n) / f64::from(w.k), operand.bits());
+    work.decodes = layout.code.bits() != operand.bits() || layout.zero_points;
+
+    let in_mma = x.groups.is_some_and(|groups| target.scales_in_mma(operand, groups.dtype, groups.size));
+    let on_weights = |dtype| match operand {
+        DType::F16 => matches!(dtype, DType::F16 | DType::E4m3),
+        DType::Bf16 => !matches!(dtype, DType::F16 | DType::F32),
+        _ => false,
+    };
+    let of_weights = layout.groups.filter(|groups| x.groups.is_some() || !on_weights(groups.dtype));
+    // `wgmma` sums fp8 with less than f32's precision, so its sums move to true f32 at intervals.
+    let promotion = (target.has_warpgroup_mma() && operand.is_float() && operand.bits() == 8).then_some(128);
+    let intervals = [x.groups.map(|groups| groups.size), of_weights.map(|groups| groups.size), promotion];
+    work.scales_sums_every = intervals.into_iter().flatten().min().filter(|_| !in_mma);
+    work
+}
+
+/// The tilings that are expected to fit, the fastest first.
+pub(crate) fn ranked(model: &CostModel, work: Workload, cuts: Cuts) -> Vec<Tiling> {
+    let mut rated = Vec::new();
+    for block in blocks(model, work, matches!(cuts, Cuts::Invariant { .. })) {
+        for tiling in schedules(model, work, block, cuts) {
+            let mut work = work;
+            work.keeps_total |= matches!(cuts, Cuts::Invariant { slices: 2.., .. }) && tiling.split == 1;
+            let tiling = if tiling.persistent > 0 { tiling } else { tiling.blocks(blocks_needed(model, work, tiling)) };
+            rated.extend(model.cycles(&work, tiling).map(|cycles| (cycles, tiling)));
+        }
+    }
+    rated.sort_by(|a, b| a.0.total_cmp(&b.0));
+    rated.into_iter().map(|(_, tiling)| tiling).collect()
+}
+
+/// Tile sizes and ring depths that suit the shape.
+fn blocks(model: &CostModel, work: Workload, batch_invariant: bool) -> impl Iterator<Item = Tiling> {
+    let rows = work.m.max(8).next_power_of_two() as i32;
+    let sizes = BLOCKS.iter().filter(move |[m, ..]| (rows.min(64)..=rows).contains(m));
+    let tiles = sizes.flat_map(|&[m, n, warps]| [128, 64, 256].map(|k| Tiling::new(m, n, k).warps(warps)));
+    let suits = move |t: &Tiling| {
+        // A row of activations in a stage is a whole cache line, where K has one.
+        let long_enough = t.k as u32 * work.operand_bits >= 1024 || t.k as u32 >= work.k;
+        let not_too_long = t.k == 64 || (t.k as u32) < 2 * work.k;
+        long_enough && not_too_long && (t.m <= 128 || model.uses_warpgroups(&work, *t))
+    };
+    let tiles = tiles.map(move |t| t.batch_invariant(batch_invariant)).filter(suits);
+    tiles.flat_map(|t| [4, 3, 2, 6].map(|stages| t.stages(stages)))
+}
+
+fn schedules(model: &CostModel, work: Workload, t: Tiling, cuts: Cuts) -> Vec<Tiling> {
+    let (sms, resident) = (model.multiprocessors() as i32, model.resident_blocks(&work, t) as i32);
+    let steps = work.k.div_ceil(t.k as u32) as i32;
+    // Splitting pays only while it fills multiprocessors that would be idle.
+    let useful = |&split: &i32| split == 1 || split * 2 <= steps && work.tiles(t) * split as u64 <= 4 * sms as u64;
+    let splits = SPLITS.into_iter().filter(useful).map(|split| t.split(split));
+    // Stream-K's prologue divides at run time, which few rows cannot pay for.
+    let streams = (1..=resident.min(2)).filter(|_| work.m > 32).map(|blocks| t.blocks(blocks).persistent(blocks * sms));
+    match cuts {
+        Cuts::Any => splits.chain(streams).collect(),
+        Cuts::Bounded => [t].into_iter().chain(streams).collect(),
+        Cuts::Invariant { slices: slices @ 2.., apart: true } => vec![t, t.split(slices)],
+        Cuts::Invariant { .. } => vec![t],
+    }
+}
+
+/// Asking for more resident blocks than the grid has would only take registers away.
+fn blocks_needed(model: &CostModel, work: Workload, t: Tiling) -> i32 {
+    let on_busiest = (work.tiles(t) * t.split as u64).div_ceil(model.multiprocessors().into());
+    on_busiest.min(model.resident_blocks(&work, t).into()).max(1) as i32
+}

@@ -1,0 +1,145 @@
+//! A short run of every kernel family on one device, against the f64 reference.
+
+use bittile::{Device, Error, Result, Tiling};
+use bittile_formats::{DType, Layer, QuantizedMatrix, Scheme, StaticInput};
+use serde::Serialize;
+
+use crate::LinearOptions;
+use crate::verify::{self, Accuracy};
+
+/// How one check ended.
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "status", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The result was right.
+    Passed(Accuracy),
+    /// The result was wrong.
+    Wrong(Accuracy),
+    /// The planner has no plan for this GPU, and said so.
+    Refused {
+        /// Why.
+        reason: String,
+    },
+    /// Compiling or running failed.
+    Failed {
+        /// Why.
+        reason: String,
+    },
+}
+
+impl Outcome {
+    /// Whether this shows a fault. A refusal does not.
+    pub fn is_fault(&self) -> bool {
+        matches!(self, Self::Wrong(_) | Self::Failed { .. })
+    }
+}
+
+impl From<Result<Accuracy>> for Outcome {
+    fn from(result: Result<Accuracy>) -> Self {
+        match result {
+            Ok(accuracy) if accuracy.passed() => Self::Passed(accuracy),
+            Ok(accuracy) => Self::Wrong(accuracy),
+            Err(Error::Refused(reason)) => Self::Refused { reason: reason.to_string() },
+            Err(error) => Self::Failed { reason: error.to_string() },
+        }
+    }
+}
+
+type Body = Box<dyn Fn(&Device) -> Result<Accuracy> + Send + Sync>;
+
+/// One check, not yet run.
+pub struct Check {
+    family: &'static str,
+    name: String,
+    body: Body,
+}
+
+impl Check {
+    pub(crate) fn new(
+        family: &'static str,
+        name: String,
+        body: impl Fn(&Device) -> Result<Accuracy> + Send + Sync + 'static,
+    ) -> Self {
+        Self { family, name, body: Box::new(body) }
+    }
+
+    /// The kernels or the schedule that it is about.
+    pub fn family(&self) -> &'static str {
+        self.family
+    }
+
+    /// Its scheme and shape.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Compiles and runs it.
+    pub fn run(&self, device: &Device) -> Outcome {
+        (self.body)(device).into()
+    }
+}
+
+/// Schemes whose decoders differ. Each runs with few rows and with many, which take different instructions.
+const WEIGHT_ONLY: &[&str] = &[
+    "w=int4:g128,a=f16",
+    "w=int4:g64:zp,a=bf16",
+    "w=int3:g32:zp,a=f16",
+    "w=int2:g64,a=f16",
+    "w=int6:channel,a=f16",
+    "w=int8:g128,a=bf16",
+    "w=e4m3:channel,a=f16",
+    "MXFP4A16",
+    "w=e2m1:g16:e4m3:global,a=f16",
+    "NF4",
+];
+
+/// Every operand type and every rounding rule.
+const QUANTIZED_INPUTS: &[&str] = &[
+    "w=int8:channel,a=int8:token:vllm,dtype=f16",
+    "w=int8:tensor,a=int8:tensor:static:zp,dtype=f16",
+    "w=int4:g128,a=int8:tensor,dtype=f16",
+    "w=int4:g128,a=int4:token:zp,dtype=f16",
+    "W4AFP8",
+    "w=e4m3:b128x128:f32,a=e4m3:g128:deepgemm,dtype=f16",
+    "w=e4m3:b128x128:f32,a=e4m3:g128:ue8m0,dtype=bf16",
+    "w=e5m2:channel,a=e5m2:token,dtype=bf16",
+    "MXFP8",
+    "MXFP4",
+    "NVFP4",
+    "w=e2m1:g16:e4m3:global,a=e2m1:g16:modelopt,dtype=f16",
+];
+
+/// Every check, in the order in which to run them.
+pub fn checks() -> Vec<Check> {
+    let plain = LinearOptions::default();
+    let mut checks = Vec::new();
+    for (family, schemes) in [("gemm", WEIGHT_ONLY), ("quantized inputs", QUANTIZED_INPUTS)] {
+        checks.extend(schemes.iter().flat_map(|scheme| [5, 100].map(|m| dense(family, scheme, [m, 272, 768], plain))));
+    }
+    let (int4, small, large) = ("W4A16", Tiling::new(16, 128, 128), Tiling::new(64, 128, 64));
+    checks.extend([
+        dense("ragged edges", "w=int5:channel:zp,a=f16", [17, 70, 301], plain),
+        dense("column gather", "w=int4:g100,a=f16", [9, 128, 500], plain),
+        dense("column gather", "w=int4:g100,a=int8:token,dtype=f16", [9, 128, 500], plain),
+        dense("split-K", int4, [16, 1024, 2048], plain.tiling(small.split(8))),
+        dense("stream-K", int4, [150, 384, 1024], plain.tiling(large.persistent(7))),
+        dense("batch-invariant", int4, [3, 256, 2048], plain.batch_invariant(true)),
+        dense("batch-invariant", int4, [70, 256, 2048], plain.tiling(large.batch_invariant(true))),
+    ]);
+    checks
+}
+
+/// A layer of random weights, with a bias and with stored input scales that are not 1.
+pub(crate) fn random_layer(scheme: Scheme, [n, k]: [usize; 2], seed: u64) -> Result<Layer> {
+    let bias = (0..n).map(|i| DType::Bf16.round((i % 7) as f32 * 0.1 - 0.3)).collect();
+    let zero = if scheme.input.is_some_and(|input| !input.symmetric && !input.dynamic) { 3 } else { 0 };
+    let layer = Layer::new(scheme, QuantizedMatrix::random(scheme.weights, n, k, seed)?)?.with_bias(bias)?;
+    Ok(layer.with_input(StaticInput { scale: 0.013, zero, global: 1.7 })?)
+}
+
+fn dense(family: &'static str, scheme: &'static str, [m, n, k]: [usize; 3], options: LinearOptions) -> Check {
+    Check::new(family, format!("{scheme} {m}x{n}x{k}"), move |device| {
+        verify::layer(device, &random_layer(scheme.parse()?, [n, k], 1)?, options, m, 2)
+    })
+}
