@@ -161,6 +161,15 @@ pub enum Error {
         /// The kernel, the target and the tiling.
         variant: String,
     },
+    /// A valid scheme has no plan on this GPU.
+    #[error(transparent)]
+    Refused(#[from] crate::Refusal),
+    /// A layer was run on arguments for which it has compiled nothing.
+    #[error("the layer is not prepared for {call}; prepare it first, since running never compiles")]
+    NotPrepared {
+        /// What was asked for.
+        call: String,
+    },
     /// A checkpoint, a scheme or host data is at fault.
     #[error(transparent)]
     Format(#[from] bittile_formats::Error),

@@ -8,20 +8,25 @@
 //! |---|---|
 //! | `sim` (default) | The `sim:G` devices |
 //! | `jit` (default) | Compiling kernels at run time, through LLVM |
+//! | `terminal` (default) | The tuner's options, progress bar, table and plot |
 
 mod backend;
 mod cache;
+mod cost;
 mod device;
 mod error;
 mod kernel;
+mod refusal;
 pub mod replay;
+pub mod tune;
 
 pub use bittile_compiler::{Diagnostic, Ptx, Scheduled, Summary, Target, Tiling, Traced, lang, launch};
 pub use bittile_formats::DType;
 pub use bittile_macros::{device_fn, quant_kernel};
 #[cfg(feature = "sim")]
 pub use bittile_sim::Profile as LaunchCounters;
-pub use cache::{Cache, CacheCounts, EntryKind};
+pub use cache::{Bundle, Cache, CacheCounts, CacheEntry, EntryKind};
+pub use cost::{CostModel, Workload};
 pub use device::{
     Buffer, Device, DeviceInfo, DeviceSpec, Event, Function, Graph, Hazard, Launch, LaunchProfile, Module, Param,
     Params, SourceMap, Stream, Swizzle, Tensor, TensorMap, TensorMapSpec, Version,
@@ -30,3 +35,5 @@ pub use error::{Error, Result};
 #[doc(hidden)]
 pub use kernel::expansion;
 pub use kernel::{Argument, DeviceWeights, Family, QuantizedTensor, Variant};
+pub use refusal::Refusal;
+pub use tune::RowRange;
