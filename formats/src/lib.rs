@@ -1,24 +1,31 @@
 //! Number types, quantization schemes, weight packing and checkpoint readers for bittile.
 
+pub mod check;
+mod checkpoint;
 mod code;
 mod dtype;
 mod error;
+mod fractal_nz;
 mod input;
 mod layer;
 mod matrix;
+mod moe;
 mod packed;
 pub mod reference;
+mod scale_layout;
 mod scheme;
 mod tensor;
 mod tensor_file;
 
+pub use checkpoint::{Checkpoint, Format};
 pub use code::{Code, Codebook, NF4};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use input::{QuantizedInput, StaticInput};
 pub use layer::{Layer, Rank, Split};
 pub use matrix::{ColumnGroups, GlobalScale, MatrixBuilder, QuantizedMatrix, Regularized};
+pub use moe::{Activation, Expert, MoeBlock, Router, RouterKind, Routing};
 pub use packed::{Encoding, GroupScales, PackedArray, PackedChunk, PackedLayout, Piece, Placement, Register, paired};
 pub use scheme::{Granularity, InputGranularity, InputScheme, Rounding, ScaleLayout, Scheme, WeightScheme};
 pub use tensor::HostTensor;
-pub use tensor_file::TensorFile;
+pub use tensor_file::{TensorFile, replace_file};

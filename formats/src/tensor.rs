@@ -104,11 +104,15 @@ impl HostTensor {
 
     /// The values, exactly.
     pub fn to_f64(&self) -> Vec<f64> {
-        let value = |bits: u32| match self.dtype {
-            DType::I32 => f64::from(bits as i32),
-            dtype => f64::from(dtype.decode(bits)),
-        };
-        (0..self.len()).map(|index| value(self.bits_at(index))).collect()
+        (0..self.len()).map(|index| self.value_at(index)).collect()
+    }
+
+    #[inline]
+    pub(crate) fn value_at(&self, index: usize) -> f64 {
+        match self.dtype {
+            DType::I32 => f64::from(self.bits_at(index) as i32),
+            dtype => f64::from(dtype.decode(self.bits_at(index))),
+        }
     }
 
     /// The values of an integer tensor.
@@ -123,6 +127,17 @@ impl HostTensor {
             return self.clone();
         }
         Self::from_f32(dtype, &self.shape, &self.to_f32()).expect("the shape is unchanged")
+    }
+
+    /// One index of the leading axis, such as one expert of a stack.
+    pub fn index(&self, index: usize) -> Result<HostTensor> {
+        ensure!(self.shape.first().is_some_and(|&extent| index < extent), "{self:?} has no index {index}");
+        let (shape, len) = (&self.shape[1..], self.len() / self.shape[0]);
+        if !(len * self.dtype.bits() as usize).is_multiple_of(8) {
+            return Self::from_bits(self.dtype, shape, (index * len..(index + 1) * len).map(|at| self.bits_at(at)));
+        }
+        let bytes = self.dtype.bytes_for(len);
+        Self::from_shared(self.dtype, shape, self.data.slice(index * bytes..(index + 1) * bytes))
     }
 
     /// The same elements in another shape.

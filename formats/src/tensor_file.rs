@@ -235,7 +235,8 @@ fn header(tensors: Vec<(String, DType, Vec<usize>)>) -> Result<Vec<u8>> {
     Ok(header)
 }
 
-fn replace_file(path: &Path, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+/// Lets `fill` write a new file, and moves it to `path` only once it is whole. After a failure the old file is intact.
+pub fn replace_file<E: From<std::io::Error>>(path: &Path, fill: impl FnOnce(&File) -> Result<(), E>) -> Result<(), E> {
     // Renaming over a device or a pipe would remove it.
     if path.metadata().is_ok_and(|found| !found.is_file()) {
         return fill(&File::create(path)?);

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::storage::{Along, Packing, StoredCodes, StoredScales};
-use super::{GlobalScale, QuantizedMatrix, Source};
+use super::{GlobalScale, Part, QuantizedMatrix, Select, Source};
 use crate::error::ensure;
 use crate::{Code, Error, HostTensor, Result, WeightScheme};
 
@@ -22,8 +22,8 @@ use crate::{Code, Error, HostTensor, Result, WeightScheme};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct MatrixBuilder {
-    scheme: WeightScheme,
-    shape: [usize; 2],
+    pub(crate) scheme: WeightScheme,
+    pub(crate) shape: [usize; 2],
     codes: Option<(Packing, Bytes)>,
     scales: Vec<f32>,
     zeros: Vec<u8>,
@@ -169,5 +169,22 @@ impl QuantizedMatrix {
         let builder =
             Self::builder(scheme, rows, cols).scales(scales).zeros(zeros).global_scales(Vec::from_iter(global));
         MatrixBuilder { codes: Some((Packing::Dense, codes.into())), ..builder }.build()
+    }
+
+    /// A matrix like this one in scheme, shape and groups, with [`QuantizedMatrix::random`] codes and scales. It packs
+    /// to the same layout.
+    pub fn scrambled(&self, seed: u64) -> Result<Self> {
+        let group = self.scheme.granularity.cols().unwrap_or(1) as usize;
+        let block = self.scheme.granularity.rows().unwrap_or(1) as usize;
+        // Enough columns for a scale in every group, however short this matrix's groups are.
+        let cols = self.cols.max((self.group_count - 1) * group + 1);
+        let scramble = |(seed, part): (u64, &Part)| {
+            let first = part.first % block;
+            let source = Self::random(self.scheme, first + part.rows.len(), cols, seed)?.parts.remove(0).source;
+            Ok(Part { source, rows: part.rows.clone(), first, step: 1, cols: Select::From(0), groups: Select::From(0) })
+        };
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let seeds = std::iter::repeat_with(|| rng.u64(..));
+        Ok(self.with_parts(seeds.zip(&self.parts).map(scramble).collect::<Result<_>>()?))
     }
 }

@@ -186,6 +186,12 @@ impl QuantizedMatrix {
         self.scheme
     }
 
+    /// The same weights with their scales widened, exactly, to f32. Nothing is read.
+    #[must_use]
+    pub fn with_f32_scales(&self) -> Self {
+        QuantizedMatrix { scheme: WeightScheme { scale_type: DType::F32, ..self.scheme }, ..self.clone() }
+    }
+
     /// N, the number of outputs.
     pub fn rows(&self) -> usize {
         self.parts.last().map_or(0, |part| part.rows.end)
@@ -398,7 +404,11 @@ impl QuantizedMatrix {
         let mut out = Vec::with_capacity(rows.len() * groups.len());
         for (part, rows) in self.parts_in(rows) {
             let groups: Vec<usize> = groups.clone().filter_map(|group| part.groups.get(group)).collect();
-            rows.for_each(|row| part.source.scales.read(self.scale_row(part, row), &groups, &mut out));
+            let (scales, start) = (&part.source.scales, out.len());
+            rows.for_each(|row| scales.read(self.scale_row(part, row), &groups, &mut out));
+            if scales.dtype != self.scheme.scale_type {
+                out[start..].iter_mut().for_each(|bits| *bits = scales.dtype.decode(*bits).to_bits());
+            }
         }
         out
     }

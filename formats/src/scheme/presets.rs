@@ -14,6 +14,8 @@ const NAMED: &[(&str, &str)] = &[
     ("FP8A16", "w=e4m3:channel,a=bf16"),
     ("MXFP4", "w=e2m1:g32:e8m0,a=e2m1:g32:mx,out=bf16"),
     ("MXFP4A16", "w=e2m1:g32:e8m0,a=bf16"),
+    ("MXFP4XFP8", "w=e2m1:g32:e8m0,a=e4m3:g128,out=bf16"),
+    ("MXFP6A8", "w=e2m3:g32:e8m0,a=e4m3:g32:mx,out=bf16"),
     ("MXFP6A16", "w=e2m3:g32:e8m0,a=bf16"),
     ("MXFP8", "w=e4m3:g32:e8m0,a=e4m3:g32:mx,out=bf16"),
     ("MXFP8A16", "w=e4m3:g32:e8m0,a=bf16"),

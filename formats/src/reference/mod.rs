@@ -1,6 +1,10 @@
 //! The referee: layers computed in f64 from exactly dequantized weights. It shares no code with any kernel.
 
+mod moe;
+
 use rayon::prelude::*;
+
+pub use moe::{activate, moe, route, router_logits};
 
 use crate::error::ensure;
 use crate::{Layer, QuantizedMatrix, Result};
@@ -27,7 +31,7 @@ pub fn linear(layer: &Layer, x: &[f32]) -> Result<Vec<f64>> {
     linear_f64(layer, &x.iter().copied().map(f64::from).collect::<Vec<_>>())
 }
 
-pub(crate) fn linear_f64(layer: &Layer, x: &[f64]) -> Result<Vec<f64>> {
+fn linear_f64(layer: &Layer, x: &[f64]) -> Result<Vec<f64>> {
     layer.validate()?;
     let mut y = match layer.scheme.input {
         None => matmul(x, &layer.weights)?,
@@ -57,7 +61,7 @@ pub fn relative_l2<A: Copy + Into<f64>, B: Copy + Into<f64>>(actual: &[A], expec
 }
 
 /// Eight running sums, so that the additions do not wait for each other.
-pub(crate) fn dot(a: &[f64], b: &[f64]) -> f64 {
+fn dot(a: &[f64], b: &[f64]) -> f64 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
     let mut sums = [0.0; 8];
     for (a, b) in a.iter().zip(b) {

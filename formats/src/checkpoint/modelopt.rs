@@ -1,0 +1,89 @@
+//! NVIDIA ModelOpt's FP8 and NVFP4, from either form of its config. `quant_algo` decides the arithmetic:
+//! `config_groups` looks like compressed-tensors' but does not follow its rules.
+
+use indexmap::IndexMap;
+use safetensors::Dtype;
+
+use super::format::{Quantized, Reader};
+use super::fp8::e4m3_weight;
+use super::json::Object;
+use super::module::Module;
+use super::patterns::Exclusions;
+use crate::error::ensure;
+use crate::matrix::Source;
+use crate::matrix::storage::{Along, Packing, StoredCodes};
+use crate::{
+    Code, DType, Error, GlobalScale, Granularity, InputGranularity, InputScheme, QuantizedMatrix, Result, Rounding,
+    StaticInput, WeightScheme,
+};
+
+#[derive(Clone, Copy, Debug)]
+enum Algorithm {
+    Fp8,
+    Nvfp4 { group: u32, quantizes_input: bool },
+}
+
+#[derive(Debug)]
+pub(super) struct Config {
+    /// `None` if only the KV cache is quantized.
+    algorithm: Option<Algorithm>,
+    excluded: Exclusions,
+}
+
+impl Config {
+    pub fn new(config: &Object) -> Result<Self> {
+        let config = &config.get::<Object>("quantization")?.unwrap_or_default().over(config);
+        let algorithm = match config.get::<String>("quant_algo")?.map(|name| name.to_ascii_uppercase()).as_deref() {
+            None => None,
+            Some("FP8") => Some(Algorithm::Fp8),
+            Some(name @ ("NVFP4" | "W4A16_NVFP4")) => {
+                Some(Algorithm::Nvfp4 { group: group_size(config)?, quantizes_input: name == "NVFP4" })
+            }
+            Some(other) => return Err(Error::Unsupported(format!("the quant_algo {other:?}"))),
+        };
+        Ok(Config { algorithm, excluded: Exclusions::new(config, &["exclude_modules", "ignore"])? })
+    }
+}
+
+fn group_size(config: &Object) -> Result<u32> {
+    let groups: IndexMap<String, Object> = config.get("config_groups")?.unwrap_or_default();
+    let weights = groups.values().next().map(|group| group.get::<Object>("weights")).transpose()?.flatten();
+    let size = config.clone().over(&weights.unwrap_or_default()).get("group_size")?.unwrap_or(16);
+    ensure!(size > 0, "the group size is 0");
+    Ok(size)
+}
+
+impl Reader for Config {
+    fn read(&self, module: &Module) -> Result<Quantized> {
+        self.excluded.check(module)?;
+        match self.algorithm {
+            None => Err(Error::Invalid(format!("it is quantized, but {} has no quant_algo", module.config))),
+            Some(Algorithm::Fp8) => Ok(Quantized {
+                weights: e4m3_weight(module, "weight_scale", Granularity::Tensor, false)?,
+                input: Some(InputScheme::fixed(DType::E4m3)),
+                fixed: StaticInput { scale: module.scalar("input_scale")?, ..StaticInput::default() },
+            }),
+            Some(Algorithm::Nvfp4 { group, quantizes_input: false }) => Ok(nvfp4_weight(module, group)?.into()),
+            Some(Algorithm::Nvfp4 { group, quantizes_input: true }) => Ok(Quantized {
+                weights: nvfp4_weight(module, group)?,
+                input: Some(InputScheme::dynamic(DType::E2m1, InputGranularity::Group(group), Rounding::ModelOptNvfp4)),
+                fixed: StaticInput { global: module.scalar("input_scale")?, ..StaticInput::default() },
+            }),
+        }
+    }
+}
+
+fn nvfp4_weight(module: &Module, group: u32) -> Result<QuantizedMatrix> {
+    let (weight, [n, bytes]) = module.matrix("weight", Dtype::U8)?;
+    let (k, granularity) = (2 * bytes, Granularity::Group(group));
+    ensure!(
+        k.is_multiple_of(group as usize),
+        "K = {k} is no multiple of the group size {group} that {} gives",
+        module.config
+    );
+    let codes = StoredCodes::in_rows(weight.data, 4, Packing::Dense, Along::K, bytes);
+    let scales = module.scales("weight_scale", granularity.scale_shape(n, k), false)?;
+    let globals = vec![GlobalScale::Multiply(module.scalar("weight_scale_2")?)];
+    let scheme = WeightScheme { global_scale: true, ..WeightScheme::new(Code::E2M1, granularity, scales.dtype) };
+    QuantizedMatrix::new(scheme, [n, k], Source { codes, scales, zeros: None, globals }, None)
+}

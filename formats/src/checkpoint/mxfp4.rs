@@ -1,0 +1,37 @@
+//! `quant_method: mxfp4`: gpt-oss's stacked experts, as blocks of 32 fp4 codes with one E8M0 scale each.
+
+use safetensors::Dtype;
+
+use super::format::{Quantized, Reader};
+use super::json::Object;
+use super::module::Module;
+use super::patterns::Exclusions;
+use crate::matrix::Source;
+use crate::matrix::storage::{Along, Packing, StoredCodes};
+use crate::{Code, Granularity, QuantizedMatrix, Result, WeightScheme};
+
+#[derive(Debug)]
+pub(super) struct Config {
+    excluded: Exclusions,
+}
+
+impl Config {
+    pub fn new(config: &Object) -> Result<Self> {
+        Ok(Config { excluded: Exclusions::new(config, &["modules_to_not_convert"])? })
+    }
+}
+
+impl Reader for Config {
+    fn read(&self, module: &Module) -> Result<Quantized> {
+        self.excluded.check(module)?;
+        let blocks = module.required("blocks")?;
+        let (Dtype::U8, &[n, groups, 16]) = (blocks.dtype, &blocks.shape[..]) else {
+            return Err(module.contradiction("blocks", &blocks, "U8 [N, K/32, 16] for each expert"));
+        };
+        let codes = StoredCodes::in_rows(blocks.data, 4, Packing::Dense, Along::K, 16 * groups);
+        let scales = module.scales("scales", [n, groups], true)?;
+        let scheme = WeightScheme::new(Code::E2M1, Granularity::Group(32), scales.dtype);
+        let source = Source { codes, scales, zeros: None, globals: Vec::new() };
+        Ok(QuantizedMatrix::new(scheme, [n, 32 * groups], source, None)?.into())
+    }
+}

@@ -1,0 +1,59 @@
+//! The patterns by which configs name layers: Python regular expressions, and shell wildcards.
+
+use std::collections::HashSet;
+
+use fancy_regex::Regex;
+
+use super::json::Object;
+use super::module::Module;
+use crate::error::ensure;
+use crate::{Error, Result};
+
+/// A pattern with the meaning of Python's `re.match`: anchored at the start only.
+#[derive(Debug)]
+pub(super) struct PythonRegex {
+    pub text: String,
+    regex: Regex,
+}
+
+impl PythonRegex {
+    pub fn new(text: &str) -> Result<Self> {
+        // Python's end of text is `\Z`. Splitting at escaped backslashes keeps `\\Z` a backslash and a letter.
+        let translated: Vec<String> = text.split(r"\\").map(|part| part.replace(r"\Z", r"\z")).collect();
+        let regex = Regex::new(&format!("^(?:{})", translated.join(r"\\")));
+        let regex = regex.map_err(|error| Error::Invalid(format!("the pattern {text:?} is not valid: {error}")))?;
+        Ok(PythonRegex { text: text.to_owned(), regex })
+    }
+
+    /// Whether the pattern matches one of the layer's names.
+    pub fn matches(&self, module: &Module) -> Result<bool> {
+        let test = |name| {
+            self.regex.is_match(name).map_err(|error| Error::Limit(format!("the pattern {:?}: {error}", self.text)))
+        };
+        let [own, stack] = module.names();
+        Ok(test(own)? || (stack != own && test(stack)?))
+    }
+}
+
+/// Layers that a config says are not quantized, as names or shell wildcards over the whole name.
+#[derive(Debug)]
+pub(super) struct Exclusions {
+    names: HashSet<String>,
+    wildcards: Vec<glob::Pattern>,
+}
+
+impl Exclusions {
+    pub fn new(config: &Object, keys: &[&str]) -> Result<Self> {
+        let entries: Vec<String> = config.get_any(keys)?.unwrap_or_default();
+        let wild = entries.iter().filter(|entry| entry.contains(['*', '?', '[']));
+        let wildcards = wild.filter_map(|entry| glob::Pattern::new(entry).ok()).collect();
+        Ok(Exclusions { wildcards, names: entries.into_iter().collect() })
+    }
+
+    /// Refuses a quantized layer that is excluded.
+    pub fn check(&self, module: &Module) -> Result<()> {
+        let excluded = |name| self.names.contains(name) || self.wildcards.iter().any(|pattern| pattern.matches(name));
+        ensure!(!module.names().into_iter().any(excluded), "it is quantized, but {} excludes it", module.config);
+        Ok(())
+    }
+}

@@ -1,0 +1,260 @@
+//! A mixture-of-experts block on the host, and its cuts for tensor and expert parallelism.
+//!
+//! `y = Σ weight_e × down_e(activation(gate_e x, up_e x)) + shared(x)`, over the experts that the router chooses.
+
+use crate::error::ensure;
+use crate::{DType, HostTensor, Layer, Rank, Result, Split};
+
+/// How a router turns logits into experts and weights. Ties go to the lower index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RouterKind {
+    /// The softmax of all logits, then the top k. Qwen3-MoE and Mixtral.
+    SoftmaxThenTopK {
+        /// Whether the chosen weights are divided by their sum.
+        renormalize: bool,
+    },
+    /// The top k logits, then their softmax. gpt-oss.
+    TopKThenSoftmax,
+    /// DeepSeek-V3. With `s = sigmoid(logits)` and `c = s + choice_bias`: rate each group by the sum of its two largest
+    /// `c`, keep the best groups, and among their experts choose the top k by `c`. The weights are `s`.
+    GroupedSigmoid {
+        /// Runs of consecutive experts, all of one size.
+        groups: usize,
+        /// How many of them are kept.
+        kept_groups: usize,
+        /// Whether the chosen weights are divided by their sum plus 1e-20.
+        renormalize: bool,
+    },
+}
+
+/// Chooses experts from `logits = x · weightᵀ + bias`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Router {
+    /// E × H, in f32, f16 or bf16.
+    pub weight: HostTensor,
+    /// E values added to the logits.
+    pub bias: Option<Vec<f32>>,
+    /// E values that serve only to choose, under [`RouterKind::GroupedSigmoid`].
+    pub choice_bias: Option<Vec<f32>>,
+    /// The rule.
+    pub kind: RouterKind,
+    /// Experts for each token.
+    pub top_k: usize,
+    /// A last factor on every routing weight.
+    pub scale: f32,
+}
+
+impl Router {
+    /// A router with no biases and a scale of 1.
+    pub fn new(weight: HostTensor, kind: RouterKind, top_k: usize) -> Self {
+        Router { weight, bias: None, choice_bias: None, kind, top_k, scale: 1.0 }
+    }
+
+    /// E, the number of experts on all ranks.
+    pub fn experts(&self) -> usize {
+        self.weight.shape().first().copied().unwrap_or(0)
+    }
+
+    /// H, the width of a token.
+    pub fn hidden(&self) -> usize {
+        self.weight.shape().get(1).copied().unwrap_or(0)
+    }
+
+    /// Refuses a router whose fields do not go together.
+    pub fn validate(&self) -> Result<()> {
+        let (weight, experts, top_k) = (&self.weight, self.experts(), self.top_k);
+        let is_plain = matches!(weight.dtype(), DType::F32 | DType::F16 | DType::Bf16);
+        ensure!(is_plain && weight.shape().len() == 2 && !weight.is_empty(), "a router's weight cannot be {weight:?}");
+        for bias in self.bias.iter().chain(&self.choice_bias) {
+            ensure!(bias.len() == experts, "a router bias has {} values for {experts} experts", bias.len());
+        }
+        ensure!(self.scale.is_finite(), "the routing scale is {}", self.scale);
+        let mut eligible = experts;
+        if let RouterKind::GroupedSigmoid { groups, kept_groups, .. } = self.kind {
+            ensure!(
+                groups > 0 && experts.is_multiple_of(groups),
+                "{experts} experts do not make {groups} equal groups"
+            );
+            ensure!((1..=groups).contains(&kept_groups), "{kept_groups} of {groups} groups cannot be kept");
+            eligible = experts / groups * kept_groups;
+        } else {
+            ensure!(self.choice_bias.is_none(), "only a sigmoid router has a choice bias");
+        }
+        ensure!((1..=eligible).contains(&top_k), "{top_k} of {eligible} experts cannot be chosen");
+        Ok(())
+    }
+}
+
+/// What joins the gate and up projections.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    /// `gate × sigmoid(gate) × up`.
+    Silu,
+    /// `gelu(gate) × up`, with the error function.
+    Gelu,
+    /// `gelu(gate) × up`, with the tanh approximation.
+    GeluTanh,
+    /// gpt-oss: with `a = min(gate, limit)` and `u = clamp(up, -limit, limit)`, `(u + 1) × a × sigmoid(alpha × a)`.
+    ClampedSwiglu {
+        /// 7 in gpt-oss.
+        limit: f32,
+        /// 1.702 in gpt-oss.
+        alpha: f32,
+    },
+}
+
+/// One gated MLP. Gate and up are always apart here, however the checkpoint stores them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Expert {
+    /// I × H.
+    pub gate: Layer,
+    /// I × H.
+    pub up: Layer,
+    /// H × I. Its bias is added before the routing weight.
+    pub down: Layer,
+}
+
+impl Expert {
+    /// An expert of layers whose shapes fit each other.
+    pub fn new(gate: Layer, up: Layer, down: Layer) -> Result<Self> {
+        let expert = Expert { gate, up, down };
+        expert.validate(expert.gate.weights.cols())?;
+        Ok(expert)
+    }
+
+    /// I, the width between the projections.
+    pub fn inner(&self) -> usize {
+        self.gate.weights.rows()
+    }
+
+    fn validate(&self, hidden: usize) -> Result<()> {
+        let inner = self.inner();
+        let roles =
+            [("gate", &self.gate, inner, hidden), ("up", &self.up, inner, hidden), ("down", &self.down, hidden, inner)];
+        for (role, layer, n, k) in roles {
+            layer.validate()?;
+            let (name, rows, cols) = (&layer.name, layer.weights.rows(), layer.weights.cols());
+            ensure!((rows, cols) == (n, k), "the {role} projection {name} is {rows} x {cols}, not {n} x {k}");
+        }
+        Ok(())
+    }
+
+    /// One rank's share of the inner width. The ranks' outputs sum to the expert's.
+    pub fn shard(&self, rank: Rank) -> Result<Expert> {
+        let inner = self.down.shard_range(Split::K, rank)?;
+        let (gate, up) = (self.gate.slice_rows(inner.clone())?, self.up.slice_rows(inner.clone())?);
+        Ok(Expert { gate, up, down: self.down.slice_cols(inner)? })
+    }
+}
+
+/// A router with its experts, or with those that one rank holds. Cloning is cheap.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MoeBlock {
+    /// The module's name in its checkpoint; empty for a block built in memory.
+    pub name: String,
+    /// Chooses among the experts of all ranks.
+    pub router: Router,
+    /// The activation of every expert, the shared one too.
+    pub activation: Activation,
+    /// The routed experts held here. They have one shape, but each layer has its own scheme.
+    pub experts: Vec<Expert>,
+    /// For each of the router's experts, its index in `experts`, or -1 if another rank holds it.
+    pub expert_map: Vec<i32>,
+    /// An expert that every token passes through, with no routing weight.
+    pub shared: Option<Expert>,
+}
+
+impl MoeBlock {
+    /// A block that holds all of the router's experts.
+    pub fn new(router: Router, activation: Activation, experts: Vec<Expert>, shared: Option<Expert>) -> Result<Self> {
+        let expert_map = (0..experts.len() as i32).collect();
+        let block = MoeBlock { name: String::new(), router, activation, experts, expert_map, shared };
+        block.validate()?;
+        Ok(block)
+    }
+
+    /// H, the width of a token.
+    pub fn hidden(&self) -> usize {
+        self.router.hidden()
+    }
+
+    /// Refuses a block whose fields do not go together.
+    pub fn validate(&self) -> Result<()> {
+        self.router.validate()?;
+        let (total, mapped, held) = (self.router.experts(), self.expert_map.len(), self.experts.len());
+        ensure!(mapped == total && held > 0, "the router has {total} experts, but the block has {mapped}");
+        ensure!(
+            self.expert_map.iter().all(|&at| (-1..held as i32).contains(&at)),
+            "the expert map points past {held} experts"
+        );
+        if let Activation::ClampedSwiglu { limit, alpha } = self.activation {
+            ensure!(
+                limit > 0.0 && alpha.is_finite(),
+                "a clamped activation cannot have the limit {limit} and alpha {alpha}"
+            );
+        }
+        let inner = self.experts[0].inner();
+        ensure!(self.experts.iter().all(|expert| expert.inner() == inner), "the routed experts differ in inner width");
+        self.experts.iter().chain(&self.shared).try_for_each(|expert| expert.validate(self.hidden()))
+    }
+
+    /// The block with another model type and output type in every layer.
+    pub fn with_types(mut self, dtype: DType, out: DType) -> Result<Self> {
+        for expert in self.experts.iter_mut().chain(&mut self.shared) {
+            for layer in [&mut expert.gate, &mut expert.up, &mut expert.down] {
+                (layer.scheme.dtype, layer.scheme.out) = (dtype, out);
+            }
+        }
+        self.validate()?;
+        Ok(self)
+    }
+
+    /// Only the experts with the router's indices `ids`, in that order, and no shared expert.
+    pub fn select_experts(&self, ids: &[usize]) -> Result<Self> {
+        self.validate()?;
+        let (mut experts, mut expert_map) = (Vec::new(), vec![-1; self.expert_map.len()]);
+        for &id in ids {
+            let held = self.expert_map.get(id).copied().unwrap_or(-1);
+            ensure!(held >= 0 && expert_map[id] < 0, "expert {id} is not in this block, or is selected twice");
+            expert_map[id] = experts.len() as i32;
+            experts.push(self.experts[held as usize].clone());
+        }
+        ensure!(!experts.is_empty(), "no expert is selected");
+        Ok(MoeBlock {
+            name: self.name.clone(),
+            router: self.router.clone(),
+            experts,
+            expert_map,
+            shared: None,
+            ..*self
+        })
+    }
+
+    /// Expert parallelism: one rank's run of experts. Rank 0 has the shared one, so the ranks' outputs sum to the
+    /// block's.
+    pub fn shard_experts(&self, rank: Rank) -> Result<Self> {
+        let ids: Vec<usize> = rank.share(self.router.experts())?.collect();
+        Ok(MoeBlock { shared: self.shared.clone().filter(|_| rank.index == 0), ..self.select_experts(&ids)? })
+    }
+
+    /// Tensor parallelism: one rank's share of every expert's inner width. The ranks' outputs sum to the block's.
+    pub fn shard_inner(&self, rank: Rank) -> Result<Self> {
+        let experts = self.experts.iter().map(|expert| expert.shard(rank)).collect::<Result<_>>()?;
+        let shared = self.shared.as_ref().map(|expert| expert.shard(rank)).transpose()?;
+        Ok(MoeBlock { experts, shared, ..self.clone() })
+    }
+}
+
+/// The experts and weights of each token, both M × `top_k`, row-major.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Routing {
+    /// Slots for each token.
+    pub top_k: usize,
+    /// The router's index of each expert, best first. One that is out of range, such as -1, adds nothing.
+    pub ids: Vec<i32>,
+    /// The factor on each expert's output.
+    pub weights: Vec<f32>,
+}
