@@ -1,0 +1,100 @@
+//! MoE blocks: read from checkpoints, routed, computed and cut.
+
+use bittile_formats::reference::{activate, moe, relative_l2, route, router_logits};
+use bittile_formats::*;
+use serde_json::json;
+
+use crate::support::{Draft, assert_refused, case, cases, expected, values};
+
+#[test]
+fn blocks_route_and_compute_as_transformers_does_whole_and_sharded() {
+    let mut blocks = 0;
+    for case in cases() {
+        let (checkpoint, expected) = (Checkpoint::open(&case).unwrap(), expected(&case));
+        for name in checkpoint.moe_names() {
+            let (block, x) = (checkpoint.moe(&name).unwrap(), values(&expected, &name, "moe_input"));
+            let close = |actual: &[f64], suffix| relative_l2(actual, &values(&expected, &name, suffix)) < 1e-6;
+            let routing = route(&block.router, &x).unwrap();
+            assert!(close(&router_logits(&block.router, &x).unwrap(), "router_logits"), "{case:?}");
+            assert_eq!(routing.ids, expected.get(&format!("{name}.topk_ids")).unwrap().to_i32().unwrap(), "{case:?}");
+            assert!(relative_l2(&routing.weights, &values(&expected, &name, "topk_weights")) < 1e-6, "{case:?}");
+            assert!(close(&moe(&block, &x, &routing).unwrap(), "moe_output"), "{case:?}");
+            for shard in [MoeBlock::shard_experts, MoeBlock::shard_inner] {
+                let parts =
+                    (0..3).map(|index| moe(&shard(&block, Rank { index, count: 3 }).unwrap(), &x, &routing).unwrap());
+                let sum = parts.reduce(|a, b| a.iter().zip(b).map(|(a, b)| a + b).collect()).unwrap();
+                assert!(close(&sum, "moe_output"), "{case:?}");
+            }
+            blocks += 1;
+        }
+    }
+    assert!(blocks >= 2);
+}
+
+#[test]
+fn a_slot_without_an_expert_adds_nothing() {
+    let checkpoint = Checkpoint::open(case("gptoss-mxfp4")).unwrap();
+    let block = checkpoint.moe(&checkpoint.moe_names()[0]).unwrap();
+    let run = |block: &MoeBlock, ids: [i32; 2]| {
+        moe(block, &vec![0.5; block.hidden()], &Routing { top_k: 2, ids: ids.into(), weights: vec![1.0; 2] }).unwrap()
+    };
+    assert_eq!(run(&block, [-1, 99]), vec![0.0; block.hidden()]);
+    assert_eq!(run(&block.select_experts(&[3, 0]).unwrap(), [3, 1]), run(&block, [3, -1]));
+    assert_refused(block.select_experts(&[1, 1]), &["twice"]);
+}
+
+#[test]
+fn the_choice_bias_chooses_but_does_not_weigh() {
+    let weight = HostTensor::from_f32(DType::F32, &[4, 1], &[3.0, -9.0, 0.0, 0.0]).unwrap();
+    let mut router =
+        Router::new(weight, RouterKind::GroupedSigmoid { groups: 2, kept_groups: 1, renormalize: false }, 2);
+    (router.choice_bias, router.scale) = (Some(vec![0.0, 0.0, 0.0, 0.1]), 3.0);
+    assert_eq!(route(&router, &[1.0]).unwrap(), Routing { top_k: 2, ids: vec![3, 2], weights: vec![1.5, 1.5] });
+}
+
+#[test]
+fn gelu_has_its_published_values() {
+    assert!((activate(Activation::Gelu, 1.0, 2.0) - 2.0 * 0.841_344_746).abs() < 1e-8);
+    assert!((activate(Activation::GeluTanh, 1.0, 2.0) - 2.0 * 0.841_191_991).abs() < 1e-8);
+}
+
+#[test]
+fn stacked_experts_with_fused_gate_and_up_read_as_separate_ones() {
+    let mut draft = Draft::of("ct-moe-mixtral-w5");
+    let original = Checkpoint::open(case("ct-moe-mixtral-w5")).unwrap();
+    let name = &original.moe_names()[0];
+    for (stack, members) in [("gate_up_proj", &["w1", "w3"][..]), ("down_proj", &["w2"])] {
+        for suffix in ["weight_packed", "weight_scale", "weight_shape"] {
+            let names =
+                (0..4).flat_map(|e| members.iter().map(move |member| format!("{name}.experts.{e}.{member}.{suffix}")));
+            let parts: Vec<HostTensor> = names.map(|name| draft.tensors.remove(&name).unwrap()).collect();
+            let mut shape = [&[4], parts[0].shape()].concat();
+            shape[1] *= members.len();
+            let bytes = parts.iter().flat_map(HostTensor::bytes).copied().collect();
+            draft.tensors.insert(
+                format!("{name}.experts.{stack}.{suffix}"),
+                HostTensor::new(parts[0].dtype(), &shape, bytes).unwrap(),
+            );
+        }
+    }
+    let weights = |checkpoint: &Checkpoint| -> Vec<Vec<f32>> {
+        let experts = checkpoint.moe(name).unwrap().experts.into_iter();
+        experts.flat_map(|e| [e.gate, e.up, e.down]).map(|layer| layer.weights.dequantize().unwrap()).collect()
+    };
+    assert!(weights(&draft.open().unwrap()) == weights(&original));
+}
+
+#[test]
+fn a_block_whose_arithmetic_is_unknown_is_refused() {
+    let block = "model.layers.17.block_sparse_moe";
+    let with = |key: &str, value| {
+        let mut draft = Draft::of("ct-moe-mixtral-w5");
+        draft.config[key] = value;
+        draft.open()?.moe(block)
+    };
+    assert_refused(with("model_type", json!("phimoe")), &["phimoe", block, "config.json"]);
+    assert_refused(with("hidden_act", json!("relu2")), &["relu2"]);
+    assert_refused(with("num_local_experts", json!(3)), &["experts.3"]);
+    assert_refused(with("num_local_experts", json!(1u64 << 50)), &["experts.4"]);
+    assert_refused(with("num_experts_per_tok", json!(5)), &["5 of 4"]);
+}
