@@ -1,0 +1,200 @@
+//! Finds hazards from the order that a kernel establishes, never from the order in which it happened to run.
+
+mod clock;
+mod findings;
+mod order;
+mod shadow;
+
+pub use clock::{Blocks, Clock, Fence, Phases};
+pub use findings::Findings;
+pub use order::{Agent, Order, Released};
+pub use shadow::{LINE, PageShadow, Span};
+
+use crate::HazardKind;
+use crate::exec::{At, Context};
+use crate::lanes::first;
+use crate::memory::{Piece, lock};
+use crate::program::{SHARED_START, Scope};
+use crate::ptx::Space;
+use shadow::{Cell, Line, Probe, Record};
+
+/// How an instruction accesses memory.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub at: At,
+    pub agent: Agent,
+    pub write: bool,
+    pub scope: Scope,
+    pub non_coherent: bool,
+    /// Whether it is an mbarrier operation, which alone may touch an mbarrier.
+    pub on_mbarrier: bool,
+}
+
+impl Access {
+    pub fn read(at: At, agent: Agent) -> Access {
+        Access { at, agent, write: false, scope: Scope::Weak, non_coherent: false, on_mbarrier: false }
+    }
+
+    pub fn write(at: At, agent: Agent) -> Access {
+        Access { write: true, ..Access::read(at, agent) }
+    }
+}
+
+/// The hazard checks of one block.
+pub struct Checker<'a> {
+    cx: &'a Context<'a>,
+    pub order: Order,
+    pub findings: Findings,
+    /// Empty when hazards are not looked for.
+    shared: Vec<Line>,
+}
+
+impl<'a> Checker<'a> {
+    pub fn new(cx: &'a Context<'a>, block: u32, warps: usize, shared_bytes: usize) -> Self {
+        let lines = if cx.launch.hazards { shared_bytes.div_ceil(LINE) } else { 0 };
+        Checker {
+            cx,
+            order: Order::new(block, warps),
+            findings: Findings::default(),
+            shared: vec![Line::default(); lines],
+        }
+    }
+
+    #[cold]
+    fn add(&mut self, warning: bool, kind: HazardKind, at: At, other: Option<At>, detail: &str) {
+        if self.cx.launch.hazards {
+            let site = |at: At| self.cx.site(at.pc, self.order.block, at.thread());
+            self.findings.add(warning, kind, site(at), other.map(site), || detail.into());
+        }
+    }
+
+    pub fn report(&mut self, kind: HazardKind, at: At, other: Option<At>, detail: &str) {
+        self.add(false, kind, at, other, detail);
+    }
+
+    pub fn warn(&mut self, kind: HazardKind, at: At, detail: &str) {
+        self.add(true, kind, at, None, detail);
+    }
+
+    /// Checks an access to shared memory, which is in bounds. `unchanged` tells whether a store leaves a part of the
+    /// span, given by offset and length, as it was.
+    pub fn shared(&mut self, access: &Access, span: Span, unchanged: impl Fn(usize, usize) -> bool) {
+        let cells = span.cells((span.address - u64::from(SHARED_START)) as usize);
+        self.shared_cells(access, cells.map(|(offset, cell)| (unchanged(offset, cell.len), cell)));
+    }
+
+    /// Checks an access by all of `access.at.lanes` to the 16 bytes at each address.
+    pub fn shared_lines(&mut self, access: &Access, addresses: &[u32]) {
+        let line = |address| (address - SHARED_START) as usize / LINE;
+        let cell = |&address| Cell { line: line(address), len: LINE, bytes: u16::MAX, lanes: access.at.lanes };
+        self.shared_cells(access, addresses.iter().map(|address| (false, cell(address))));
+    }
+
+    fn shared_cells(&mut self, access: &Access, cells: impl Iterator<Item = (bool, Cell)>) {
+        if self.cx.launch.hazards {
+            // All strong accesses to a block's memory are strong enough for each other.
+            let scope = if access.scope == Scope::Weak { Scope::Weak } else { Scope::Gpu };
+            let lines = Lines { lines: &mut self.shared, space: Space::Shared, start: SHARED_START.into() };
+            lines.access(self.cx, &self.order, &mut self.findings, &Access { scope, ..*access }, cells);
+        }
+    }
+
+    /// Marks the 8 bytes at a shared address as a live mbarrier, or as free again.
+    pub fn mark_mbarrier(&mut self, address: u32, live: bool) {
+        if let Some(line) = self.shared.get_mut((address - SHARED_START) as usize / LINE) {
+            let bytes = 0xff << (address as usize % LINE);
+            line.mbarrier = if live { line.mbarrier | bytes } else { line.mbarrier & !bytes };
+        }
+    }
+
+    /// Checks an access to one page of global memory. `stored` is what a plain store is about to write.
+    pub fn global(&mut self, access: &Access, piece: &mut Piece, span: Span, stored: Option<&[u8]>) {
+        let (cx, offset, page) = (self.cx, piece.offset, &mut *piece.page);
+        if !cx.launch.hazards {
+            return;
+        }
+        if cx.launch.dependent && (access.write || page.awaits_earlier_launch(offset, span.len, cx.launches)) {
+            self.check_grid_wait(access, span);
+        }
+        let shadow = page.shadow.get_or_insert_with(|| {
+            lock(&cx.shadowed_pages).push(span.address);
+            Box::default()
+        });
+        if !access.write && !shadow.is_written() {
+            return shadow.list_read(record(&self.order, access), offset, span);
+        }
+        let unchanged = |at, len| stored.is_some_and(|data| page.bytes.holds(offset + at, &data[at..at + len]));
+        let cells = span.cells(offset).map(|(at, cell)| (unchanged(at, cell.len), cell));
+        let start = span.address - offset as u64;
+        let lines = Lines { lines: shadow.lines(page.bytes.size()), space: Space::Global, start };
+        lines.access(cx, &self.order, &mut self.findings, access, cells);
+    }
+
+    fn check_grid_wait(&mut self, access: &Access, span: Span) {
+        let (low, high) = (span.lanes_at(0), span.lanes_at(span.len - 1));
+        let lanes = if span.stride == 0 { span.lanes } else { (high - low) | high };
+        let views = self.order.views[access.at.warp].iter();
+        let early = views.filter(|view| !view.clock.local.waited).fold(0, |all, view| all | view.lanes) & lanes;
+        let (lanes, detail) = match (early, access.write) {
+            (0, _) if !access.non_coherent => return,
+            (0, _) => (lanes, "this non-coherent load of an earlier kernel's result may be moved above the wait"),
+            (_, true) => (early, "global memory is written before griddepcontrol.wait"),
+            (_, false) => (early, "an earlier kernel's result is read before griddepcontrol.wait"),
+        };
+        self.report(HazardKind::AccessBeforeGriddepWait, access.at.only(lanes), None, detail);
+    }
+}
+
+fn record(order: &Order, access: &Access) -> Record {
+    let Access { at, agent, write, scope, .. } = *access;
+    let (group, warp) = (order.group(agent, at.warp) as u16, at.warp as u8);
+    Record { block: order.block, pc: at.pc, time: order.now, lanes: at.lanes, bytes: 0, group, warp, scope, write }
+}
+
+/// The shadow of a stretch of memory that starts at the address `start`.
+struct Lines<'a> {
+    lines: &'a mut [Line],
+    space: Space,
+    start: u64,
+}
+
+impl Lines<'_> {
+    #[inline]
+    fn access(
+        self,
+        cx: &Context,
+        order: &Order,
+        findings: &mut Findings,
+        access: &Access,
+        cells: impl Iterator<Item = (bool, Cell)>,
+    ) {
+        let views = &order.views[access.at.warp];
+        let fence = if self.space == Space::Shared { Fence::SharedProxy } else { Fence::GlobalProxy };
+        let mut probe = Probe {
+            record: record(order, access),
+            clock: &views[0].clock,
+            own: &order.own,
+            warps: order.views.len() as u16,
+            proxy: (!matches!(access.agent, Agent::Thread | Agent::CpAsync)).then_some(fence),
+            non_coherent: access.non_coherent,
+            unchanged: false,
+        };
+        for (unchanged, cell) in cells {
+            let line = &mut self.lines[cell.line];
+            let address = self.start + (cell.line * LINE) as u64 + u64::from(cell.bytes.trailing_zeros());
+            if line.mbarrier & cell.bytes != 0 && !access.on_mbarrier {
+                let site = cx.site(access.at.pc, order.block, (32 * access.at.warp + first(cell.lanes)) as u32);
+                let detail =
+                    || format!("the mbarrier at shared address {address:#x} is accessed as data before its inval");
+                findings.add(false, HazardKind::MbarrierMisuse, site, None, detail);
+            }
+            for view in views.iter().filter(|view| view.lanes & cell.lanes != 0) {
+                (probe.clock, probe.unchanged) = (&view.clock, unchanged);
+                (probe.record.lanes, probe.record.bytes) = (view.lanes & cell.lanes, cell.bytes);
+                line.access(&probe, |earlier, cause| {
+                    findings.conflict(cx, self.space, address, &probe.record, &earlier, cause)
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! The happens-before order of one block: how barriers, fences and strong accesses move clocks between its threads.
+
+use rustc_hash::FxHashMap;
+
+use super::clock::{Blocks, Clock, Fence, Phases};
+use crate::exec::At;
+use crate::lanes::{ALL, Lanes, each};
+use crate::program::{Ordering, Scope};
+
+/// Who performs an access. All but the last belong to the thread that ran the instruction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Agent {
+    Thread,
+    CpAsync,
+    Wgmma,
+    BulkRead,
+    BulkWrite,
+    /// The copies that complete through the block's mbarrier of this number.
+    Mbarrier(usize),
+}
+
+const OWNED_AGENTS: usize = 5;
+
+/// Lanes of a warp that know the same. A warp that acts as one has a single view.
+pub struct View {
+    pub lanes: u32,
+    pub clock: Clock,
+}
+
+/// What the strong writes to one address have released.
+#[derive(Default)]
+pub struct Released {
+    to_gpu: Blocks,
+    to_block: FxHashMap<u32, Blocks>,
+}
+
+pub struct Order {
+    pub block: u32,
+    /// The time of new accesses. It advances whenever a time is published.
+    pub now: u32,
+    pub views: Vec<Vec<View>>,
+    /// For each agent of a thread, the time up to which that thread has waited for it.
+    pub own: Vec<Lanes>,
+}
+
+impl Order {
+    pub fn new(block: u32, warps: usize) -> Order {
+        let views = (0..warps).map(|_| vec![View { lanes: ALL, clock: Clock::default() }]).collect();
+        let own = (0..OWNED_AGENTS * warps).map(|group| [if group < warps { u32::MAX } else { 0 }; 32]).collect();
+        Order { block, now: 1, views, own }
+    }
+
+    pub fn group(&self, agent: Agent, warp: usize) -> usize {
+        let warps = self.views.len();
+        match agent {
+            Agent::Thread => warp,
+            Agent::CpAsync => warps + warp,
+            Agent::Wgmma => 2 * warps + warp,
+            Agent::BulkRead => 3 * warps + warp,
+            Agent::BulkWrite => 4 * warps + warp,
+            Agent::Mbarrier(index) => OWNED_AGENTS * warps + index,
+        }
+    }
+
+    /// Returns the time of all accesses so far, and makes later ones later.
+    pub fn tick(&mut self) -> u32 {
+        self.now += 1;
+        self.now - 1
+    }
+
+    pub fn clocks(&self, at: At) -> impl Iterator<Item = &Clock> {
+        self.views[at.warp].iter().filter(move |view| view.lanes & at.lanes != 0).map(|view| &view.clock)
+    }
+
+    /// Changes what the given lanes know, and no others.
+    pub fn update(&mut self, at: At, mut change: impl FnMut(&mut Clock)) {
+        let views = &mut self.views[at.warp];
+        for index in 0..views.len() {
+            let (inside, outside) = (views[index].lanes & at.lanes, views[index].lanes & !at.lanes);
+            if inside != 0 && outside != 0 {
+                views.push(View { lanes: outside, clock: views[index].clock.clone() });
+                views[index].lanes = inside;
+            }
+            if inside != 0 {
+                change(&mut views[index].clock);
+            }
+        }
+    }
+
+    /// Adds to `clock` everything that these lanes have done or know of.
+    pub fn release(&mut self, at: At, clock: &mut Clock) {
+        self.clocks(at).for_each(|known| clock.join(known));
+        clock.local.seen.raise(at.warp, at.lanes, &[self.tick(); 32]);
+        for group in (at.warp..self.own.len()).step_by(self.views.len()).skip(1) {
+            if self.own[group] != [0; 32] {
+                clock.local.seen.raise(group, at.lanes, &self.own[group]);
+            }
+        }
+    }
+
+    fn snapshot(&mut self, at: At) -> Clock {
+        let mut clock = Clock::default();
+        self.release(at, &mut clock);
+        clock
+    }
+
+    /// What a relaxed signal from these lanes releases: that which a fence came after.
+    pub fn fenced(&mut self, at: At, fence: Fence) -> Option<Clock> {
+        if self.clocks(at).all(|clock| clock.local.fenced[fence as usize].is_empty()) {
+            return None;
+        }
+        let mut clock = self.snapshot(at);
+        clock.local.seen.meet(&clock.local.fenced[fence as usize]);
+        Some(clock)
+    }
+
+    pub fn phases(&self, at: At) -> Phases {
+        let mut phases = Phases::default();
+        self.clocks(at).for_each(|clock| phases.join(&clock.local.phases));
+        phases
+    }
+
+    /// Gives these lanes a clock that includes their own.
+    pub fn adopt(&mut self, at: At, clock: Clock) {
+        let views = &mut self.views[at.warp];
+        views.retain_mut(|view| {
+            view.lanes &= !at.lanes;
+            view.lanes != 0
+        });
+        views.push(View { lanes: at.lanes, clock });
+    }
+
+    /// Orders these lanes of a warp after each other.
+    pub fn sync_lanes(&mut self, at: At) {
+        let clock = self.snapshot(at);
+        self.adopt(at, clock);
+    }
+
+    /// Notes that each lane has waited for its asynchronous work up to its entry of `times`.
+    pub fn complete(&mut self, at: At, agent: Agent, times: &Lanes) {
+        let group = self.group(agent, at.warp);
+        each(at.lanes).for_each(|lane| self.own[group][lane] = self.own[group][lane].max(times[lane]));
+    }
+
+    /// Notes a fence after all that these lanes have done or know of. They share the note although they did not
+    /// synchronise, which is sound because it only ever counts together with `seen`.
+    pub fn mark_fence(&mut self, at: At, fence: Fence) {
+        let before = self.snapshot(at).local.seen;
+        self.update(at, |clock| clock.local.fenced[fence as usize].join(&before));
+    }
+
+    pub fn fence(&mut self, at: At, ordering: Ordering) {
+        let block = self.block;
+        if ordering.acquire {
+            self.update(at, |clock| {
+                let news = if ordering.scope == Scope::Gpu {
+                    std::mem::take(&mut clock.observed)
+                } else {
+                    clock.observed.only(block)
+                };
+                clock.learn(block, &news);
+            });
+        }
+        if ordering.release {
+            self.mark_fence(at, Fence::Block);
+            if ordering.scope == Scope::Gpu {
+                self.mark_fence(at, Fence::Gpu);
+            }
+        }
+    }
+
+    pub fn strong_read(&mut self, at: At, ordering: Ordering, released: &Released) {
+        let block = self.block;
+        let mut news = if ordering.scope == Scope::Gpu { released.to_gpu.clone() } else { released.to_gpu.only(block) };
+        released.to_block.get(&block).into_iter().for_each(|more| news.join(more));
+        if !news.is_empty() {
+            self.update(
+                at,
+                |clock| if ordering.acquire { clock.learn(block, &news) } else { clock.observed.join(&news) },
+            );
+        }
+    }
+
+    pub fn strong_write(&mut self, at: At, ordering: Ordering, released: &mut Released) {
+        let block = self.block;
+        if ordering.scope == Scope::Gpu {
+            let clock = if ordering.release { Some(self.snapshot(at)) } else { self.fenced(at, Fence::Gpu) };
+            clock.into_iter().for_each(|clock| released.to_gpu.join(&clock.into_news(block)));
+        }
+        if ordering.scope == Scope::Block || !ordering.release {
+            let clock = if ordering.release { Some(self.snapshot(at)) } else { self.fenced(at, Fence::Block) };
+            clock
+                .into_iter()
+                .for_each(|clock| released.to_block.entry(block).or_default().join(&clock.into_news(block)));
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Floating-point arithmetic. Every result is correctly rounded, those of `.approx` instructions too.
+
+use super::Refusal;
+use super::compute::{values, words};
+use super::operands::Decoder;
+use super::types::*;
+use crate::number::*;
+use crate::program::{Compute, Op, Spread};
+
+/// The modifiers that act on the way into and out of an operation.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Style {
+    pub rounding: Rounding,
+    pub flush: bool,
+    pub saturate: bool,
+    pub relu: bool,
+    pub finite: bool,
+}
+
+impl Style {
+    pub const PLAIN: Style =
+        Style { rounding: Rounding::NearestEven, flush: false, saturate: false, relu: false, finite: false };
+
+    pub fn read(d: &mut Decoder) -> Style {
+        let rounding = d.find(rounding).unwrap_or(Rounding::NearestEven);
+        Style { rounding, flush: d.has("ftz"), saturate: d.has("sat"), relu: d.has("relu"), finite: false }
+    }
+
+    pub fn decode(self, format: Format, code: u64) -> f64 {
+        format.decode(if self.flush { format.flush(code) } else { code })
+    }
+
+    pub fn encode(self, format: Format, mut x: f64) -> u64 {
+        if self.saturate {
+            x = if x > 0.0 { x.min(1.0) } else { 0.0 };
+        } else if self.relu && x <= 0.0 {
+            x = 0.0;
+        }
+        let code = format.encode(x, self.rounding, self.finite);
+        if self.flush { format.flush(code) } else { code }
+    }
+}
+
+pub fn rounding(name: &str) -> Option<Rounding> {
+    match name {
+        "rn" => Some(Rounding::NearestEven),
+        "rz" => Some(Rounding::Zero),
+        "rm" => Some(Rounding::Down),
+        "rp" => Some(Rounding::Up),
+        _ => None,
+    }
+}
+
+/// Reads the type and the style, and refuses the directed roundings that cannot be had.
+fn typed(d: &mut Decoder, choices: &str) -> Result<(Type, Format, Style), Refusal> {
+    let (style, ty) = (Style::read(d), d.ty(choices)?);
+    let format = ty.format().expect("the choices are float types");
+    if format != F32 && style.rounding != Rounding::NearestEven {
+        return Err(format!("only .rn is simulated for .{}", ty.name));
+    }
+    Ok((ty, format, style))
+}
+
+fn spread(ty: Type) -> Spread {
+    if ty.element_bits() == 16 { Spread::Halves } else { Spread::Whole }
+}
+
+fn elementwise(
+    ty: Type,
+    format: Format,
+    style: Style,
+    op: impl Fn([f64; 3]) -> f64 + Send + Sync + 'static,
+) -> Compute {
+    values(move |codes| ty.map(codes, |codes| style.encode(format, op(codes.map(|code| style.decode(format, code))))))
+}
+
+#[inline(always)]
+fn both_halves<H: Half>(a: u32, b: u32, c: u32, op: impl Fn(f32, f32, f32) -> f32) -> u32 {
+    let low = H::narrow(op(H::widen(a), H::widen(b), H::widen(c)));
+    low | H::narrow(op(H::widen(a >> 16), H::widen(b >> 16), H::widen(c >> 16))) << 16
+}
+
+/// f32 has over twice the precision of these formats, so rounding a sum or a product twice does no harm.
+fn half_arithmetic<H: Half>(opcode: &str) -> Compute {
+    match opcode {
+        "add" => words!(|[a, b]| both_halves::<H>(a, b, 0, |a, b, _| a + b)),
+        "sub" => words!(|[a, b]| both_halves::<H>(a, b, 0, |a, b, _| a - b)),
+        "mul" => words!(|[a, b]| both_halves::<H>(a, b, 0, |a, b, _| a * b)),
+        _ => words!(|[a, b, c]| both_halves::<H>(a, b, c, fma_to_odd)),
+    }
+}
+
+fn single_arithmetic(opcode: &str) -> Compute {
+    let of = f32::from_bits;
+    match opcode {
+        "add" => words!(|[a, b]| f32_bits(of(a) + of(b))),
+        "sub" => words!(|[a, b]| f32_bits(of(a) - of(b))),
+        "mul" => words!(|[a, b]| f32_bits(of(a) * of(b))),
+        "div" => words!(|[a, b]| f32_bits(of(a) / of(b))),
+        _ => words!(|[a, b, c]| f32_bits(of(a).mul_add(of(b), of(c)))),
+    }
+}
+
+pub fn arithmetic(d: &mut Decoder) -> Result<Op, Refusal> {
+    let opcode = d.opcode;
+    let approximate = opcode == "div" && d.any("approx full") == Some("approx");
+    let (ty, format, style) =
+        typed(d, if opcode == "div" { "f32 f64" } else { "f16 f16x2 bf16 bf16x2 f32 f32x2 f64" })?;
+    let sum = move |a: f64, b: f64| match (format, style.rounding) {
+        (F64, _) => a + b,
+        // Rounding down makes an exact zero negative.
+        (_, Rounding::Down) => -sum_to_odd(-a, -b),
+        _ => sum_to_odd(a, b),
+    };
+    let compute = match (opcode, ty.name) {
+        // `div.approx` multiplies by a reciprocal, which underflows for the largest divisors.
+        _ if approximate => {
+            elementwise(
+                ty,
+                format,
+                style,
+                |[a, b, _]| if b.abs() > 2f64.powi(126) { a * 0f64.copysign(b) } else { a / b },
+            )
+        }
+        (_, "f32") if style == Style::PLAIN => single_arithmetic(opcode),
+        (_, "f16" | "f16x2") if style == Style::PLAIN => half_arithmetic::<Binary16>(opcode),
+        (_, "bf16" | "bf16x2") if style == Style::PLAIN => half_arithmetic::<Brain16>(opcode),
+        ("add", _) => elementwise(ty, format, style, move |[a, b, _]| sum(a, b)),
+        ("sub", _) => elementwise(ty, format, style, move |[a, b, _]| sum(a, -b)),
+        ("mul", _) => elementwise(ty, format, style, |[a, b, _]| a * b),
+        ("div", _) => elementwise(ty, format, style, |[a, b, _]| a / b),
+        (_, "f64") => elementwise(ty, format, style, |[a, b, c]| a.mul_add(b, c)),
+        _ => elementwise(ty, format, style, move |[a, b, c]| sum(a * b, c)),
+    };
+    let arity = if matches!(opcode, "fma" | "mad") { 3 } else { 2 };
+    d.alu(ty, &[ty; 3][..arity], spread(ty), compute)
+}
+
+/// The larger or smaller value, with -0 below +0. A single NaN loses unless `keep_nan`.
+pub fn extreme(a: f64, b: f64, larger: bool, keep_nan: bool) -> f64 {
+    match (a.is_nan(), b.is_nan()) {
+        (false, false) if a.total_cmp(&b).is_gt() == larger => a,
+        (false, false) => b,
+        _ if keep_nan => f64::NAN,
+        (true, _) => b,
+        _ => a,
+    }
+}
+
+pub fn min_max(d: &mut Decoder) -> Result<Op, Refusal> {
+    let (larger, keep_nan, xor_sign, abs) = (d.opcode == "max", d.has("NaN"), d.has("xorsign"), d.has("abs"));
+    let (ty, format, style) = typed(d, FLOATS)?;
+    let arity = if ty.name == "f32" && d.operands.len() == 4 { 3 } else { 2 };
+    let compute = elementwise(ty, format, style, move |x| {
+        let candidates = x[..arity].iter().map(|&x| if abs { x.abs() } else { x });
+        let best = candidates.reduce(|a, b| extreme(a, b, larger, keep_nan)).unwrap_or_default();
+        if xor_sign && x[0].is_sign_negative() != x[1].is_sign_negative() { -best } else { best }
+    });
+    d.alu(ty, &[ty; 3][..arity], spread(ty), compute)
+}
+
+/// `abs`, `neg` and `copysign`.
+pub fn sign(d: &mut Decoder) -> Result<Op, Refusal> {
+    let (ty, format, style) = typed(d, FLOATS)?;
+    let signs = ty.map([], |[]| format.sign());
+    let input = move |a| if style.flush { ty.map([a], |[code]| format.flush(code)) } else { a };
+    match d.opcode {
+        "abs" => d.alu(ty, &[ty], spread(ty), values(move |[a]| input(a) & !signs)),
+        "neg" => d.alu(ty, &[ty], spread(ty), values(move |[a]| input(a) ^ signs)),
+        _ => d.alu(ty, &[ty; 2], Spread::Bits(2), values(move |[a, b]| a & signs | b & !signs)),
+    }
+}
+
+/// The functions of one operand.
+pub fn function(d: &mut Decoder) -> Result<Op, Refusal> {
+    if !d.has("approx") && !matches!(d.opcode, "rcp" | "sqrt") {
+        return Err("expected .approx".into());
+    }
+    let (types, function): (_, fn(f64) -> f64) = match d.opcode {
+        "rcp" => ("f32 f64", f64::recip),
+        "sqrt" => ("f32 f64", f64::sqrt),
+        "rsqrt" => ("f32 f64", |x| x.sqrt().recip()),
+        "sin" => ("f32", f64::sin),
+        "cos" => ("f32", f64::cos),
+        "lg2" => ("f32", f64::log2),
+        "ex2" => ("f16 f16x2 bf16 bf16x2 f32", f64::exp2),
+        _ => ("f16 f16x2 bf16 bf16x2 f32", f64::tanh),
+    };
+    let (ty, format, style) = typed(d, types)?;
+    d.alu(ty, &[ty], spread(ty), elementwise(ty, format, style, move |[x, ..]| function(x)))
+}

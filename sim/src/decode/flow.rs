@@ -1,0 +1,77 @@
+//! Control-flow instructions, and the two analyses that need a whole kernel.
+
+use rustc_hash::FxHashSet;
+
+use super::Refusal;
+use super::operands::Decoder;
+use super::types::B32;
+use crate::program::{Instr, Op};
+
+pub fn control(d: &mut Decoder) -> Result<Op, Refusal> {
+    d.has("uni");
+    Ok(match d.opcode {
+        "bra" => {
+            let label = d.name()?;
+            Op::Branch(d.symbols.label(label)?)
+        }
+        "brx" => {
+            d.need("idx")?;
+            let (index, table) = (d.word()?, d.name()?);
+            Op::BranchIndexed(index, d.symbols.branch_targets(table)?)
+        }
+        "nanosleep" => {
+            d.need("u32")?;
+            d.source(B32)?;
+            Op::Nothing
+        }
+        "ret" | "exit" => Op::Exit,
+        _ => Op::Trap,
+    })
+}
+
+/// Ranks instructions in reverse postorder, so that a join comes after every path to it wherever it lies in the text.
+pub fn rank(code: &mut [Instr]) {
+    let mut visited = vec![false; code.len()];
+    let (mut stack, mut next_rank) = (vec![(0, false)], code.len() as u32);
+    while let Some((pc, finished)) = stack.pop() {
+        if finished {
+            next_rank -= 1;
+            code[pc].rank = next_rank;
+        } else if !std::mem::replace(&mut visited[pc], true) {
+            stack.push((pc, true));
+            let (targets, continues) = match &code[pc].op {
+                Op::Branch(target) => (std::slice::from_ref(target), false),
+                Op::BranchIndexed(_, targets) => (targets.as_slice(), false),
+                Op::Exit | Op::Trap => (&[][..], false),
+                _ => (&[][..], true),
+            };
+            if continues || code[pc].guard.is_some() {
+                stack.push((pc + 1, false));
+            }
+            stack.extend(targets.iter().map(|&target| (target as usize, false)));
+        }
+    }
+}
+
+/// Narrows each instruction's list of registers to those that a `wgmma` uses, or that a `mov` links to such a one.
+pub fn keep_wgmma_registers(code: &mut [Instr]) {
+    let mut watched = FxHashSet::default();
+    for instr in code.iter_mut() {
+        if let Op::Wgmma(wgmma) = &instr.op {
+            watched.extend(wgmma.d.iter().chain(&wgmma.a_registers).map(|reg| reg[0]));
+            instr.watched.clear();
+        }
+    }
+    let mut known = 0;
+    while known != watched.len() {
+        known = watched.len();
+        for (to, from) in code.iter().filter_map(|instr| instr.copy) {
+            if watched.contains(&to) || watched.contains(&from) {
+                watched.extend([to, from]);
+            }
+        }
+    }
+    for instr in code {
+        instr.watched = instr.watched.iter().copied().filter(|(slot, _)| watched.contains(slot)).collect();
+    }
+}

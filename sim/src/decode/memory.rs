@@ -1,0 +1,272 @@
+//! Loads, stores, atomics, address conversions and asynchronous copies.
+
+use super::Refusal;
+use super::compute::values;
+use super::float::{Style, extreme};
+use super::operands::{Decoder, Fit, alu};
+use super::types::*;
+use crate::lanes::truth;
+use crate::number::{F32, F64, sum_to_odd};
+use crate::program::*;
+use crate::ptx::Space;
+
+const CACHE_HINTS: &str = "ca cg cs lu cv wb wt L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last \
+    L1::no_allocate L2::evict_normal L2::evict_first L2::evict_last L2::64B L2::128B L2::256B";
+
+/// Reads the cache policy that ends the operands, which changes no value.
+fn cache_policy(d: &mut Decoder) -> Result<(), Refusal> {
+    if d.has("L2::cache_hint") {
+        d.source(B64)?;
+    }
+    Ok(())
+}
+
+fn vector_len(d: &mut Decoder) -> usize {
+    d.any("v2 v4 v8").map_or(1, |word| usize::from(word.as_bytes()[1] - b'0'))
+}
+
+pub fn ordering(semantics: &str, scope: Scope) -> Ordering {
+    let both = matches!(semantics, "acq_rel" | "sc");
+    Ordering { scope, acquire: both || semantics == "acquire", release: both || semantics == "release" }
+}
+
+pub fn transfer(d: &mut Decoder) -> Result<Op, Refusal> {
+    let store = d.opcode == "st";
+    let ordering = match d.any(if store { "weak volatile relaxed release" } else { "weak volatile relaxed acquire" }) {
+        None | Some("weak") => Ordering::default(),
+        Some("volatile") => ordering("relaxed", Scope::Gpu),
+        Some(semantics) => ordering(semantics, d.scope().ok_or("expected a scope such as .gpu")?),
+    };
+    let (space, count) = (d.space(), vector_len(d));
+    let non_coherent = d.opcode == "ldu" || (!store && space == Space::Global && d.has("nc"));
+    while d.has(CACHE_HINTS) {}
+    let ty = d.ty("b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64")?;
+    let width = ty.bits as usize / 8;
+    if width * count > if matches!(space, Space::Global | Space::Generic) { 32 } else { 16 } {
+        return Err("the vector is too long".into());
+    } else if store && matches!(space, Space::Param | Space::Const) {
+        return Err("this state space is read-only".into());
+    }
+    let (address, values) = if store {
+        (d.address(space)?, d.sources(count, ty, Fit::OrWider)?)
+    } else {
+        let results = d.results(count, ty, Fit::OrWider)?;
+        (d.address(space)?, results)
+    };
+    cache_policy(d)?;
+    let transfer = Transfer { address, values, width, signed: ty.signed(), ordering, non_coherent };
+    Ok(if store { Op::Store(transfer) } else { Op::Load(transfer) })
+}
+
+/// The operation of an atomic or a reduction, if the type has it.
+pub fn combine(operation: &str, ty: Type, flush: bool) -> Option<Combine> {
+    if let Some(format) = ty.format() {
+        let style = Style { flush: flush && format == F32, ..Style::PLAIN };
+        let op: fn(f64, f64) -> f64 = match operation {
+            "add" if format == F64 => |a, b| a + b,
+            "add" => sum_to_odd,
+            "min" => |a, b| extreme(a, b, false, false),
+            "max" => |a, b| extreme(a, b, true, false),
+            _ => return None,
+        };
+        let element =
+            move |[a, b]: [u64; 2]| style.encode(format, op(style.decode(format, a), style.decode(format, b)));
+        return Some(Box::new(move |a, b, _| ty.map([a, b], element)));
+    }
+    let op: fn(i128, i128, i128) -> i128 = match operation {
+        "and" => |a, b, _| a & b,
+        "or" => |a, b, _| a | b,
+        "xor" => |a, b, _| a ^ b,
+        "add" => |a, b, _| a + b,
+        "min" => |a, b, _| a.min(b),
+        "max" => |a, b, _| a.max(b),
+        "inc" => |a, b, _| if a >= b { 0 } else { a + 1 },
+        "dec" => |a, b, _| if a == 0 || a > b { b } else { a - 1 },
+        "exch" => |_, b, _| b,
+        "cas" => |a, b, c| if a == b { c } else { a },
+        _ => return None,
+    };
+    Some(Box::new(move |a, b, c| op(ty.integer(a), ty.integer(b), ty.integer(c)) as u64))
+}
+
+const REDUCTIONS: &str = "and or xor add inc dec min max";
+
+fn reduction_type(d: &mut Decoder, operation: &str) -> Result<Type, Refusal> {
+    d.has("noftz");
+    d.ty(match operation {
+        "and" | "or" | "xor" | "exch" => "b32 b64",
+        "cas" => "b16 b32 b64",
+        "inc" | "dec" => "u32",
+        "add" => "u32 s32 u64 f16 f16x2 bf16 bf16x2 f32 f64",
+        _ => "u32 s32 u64 s64 f16 f16x2 bf16 bf16x2",
+    })
+}
+
+pub fn atomic(d: &mut Decoder) -> Result<Op, Refusal> {
+    let returns = d.opcode == "atom";
+    let semantics = d.any(if returns { "relaxed acquire release acq_rel" } else { "relaxed release" });
+    let ordering = ordering(semantics.unwrap_or("relaxed"), d.scope().unwrap_or(Scope::Gpu));
+    let (space, count) = (d.space(), vector_len(d));
+    let operation = d.need(if returns { "and or xor add inc dec min max exch cas" } else { REDUCTIONS })?;
+    let ty = reduction_type(d, operation)?;
+    let width = ty.bits as usize / 8;
+    if width * count > 16 || !matches!(space, Space::Global | Space::Shared | Space::Generic) {
+        return Err("there is no atomic of this size or in this state space".into());
+    }
+    let results = if returns { d.results(count, ty, Fit::Exact)? } else { Vec::new() };
+    let (address, values) = (d.address(space)?, d.sources(count, ty, Fit::Exact)?);
+    let second = if operation == "cas" { d.source(ty)? } else { [ZERO; 2] };
+    cache_policy(d)?;
+    // An f32 addition flushes subnormals in global memory, but not in shared memory.
+    let combine = combine(operation, ty, space != Space::Shared).ok_or("the type lacks this operation")?;
+    let transfer = Transfer { address, values, width, signed: false, ordering, non_coherent: false };
+    Ok(Op::Atomic(Box::new(Atomic { transfer, second, results, combine, exchange: operation == "exch" })))
+}
+
+/// `ldmatrix` and `stmatrix`.
+pub fn matrices(d: &mut Decoder) -> Result<Op, Refusal> {
+    for word in ["sync", "aligned", "m8n8", "b16"] {
+        d.need(word)?;
+    }
+    d.meeting = Meeting::Whole;
+    let count = usize::from(d.need("x1 x2 x4")?.as_bytes()[1] - b'0');
+    let (transposed, space) =
+        (d.has("trans"), if d.has("shared shared::cta") { Space::Shared } else { Space::Generic });
+    let low_words = |regs: Vec<Reg>| regs.iter().map(|reg| reg[0]).collect();
+    Ok(if d.opcode == "ldmatrix" {
+        let values = low_words(d.results(count, B32, Fit::Exact)?);
+        Op::LoadMatrix(Matrices { address: d.address(space)?, values, transposed })
+    } else {
+        let address = d.address(space)?;
+        Op::StoreMatrix(Matrices { address, values: low_words(d.sources(count, B32, Fit::Exact)?), transposed })
+    })
+}
+
+/// `cvta`, `isspacep`, `mapa` and `getctarank`.
+pub fn address(d: &mut Decoder) -> Result<Op, Refusal> {
+    let (to_space, space) = (d.opcode == "cvta" && d.has("to"), d.space());
+    if d.opcode == "isspacep" {
+        return d.alu(PRED, &[B64], Spread::Whole, values(move |[a]| truth(space_of(a) == space).into()));
+    }
+    let (ty, start) = (d.ty(if d.opcode == "cvta" { "u64" } else { "u32 u64" })?, window(space));
+    match d.opcode {
+        "getctarank" => d.alu(B32, &[ty], Spread::Whole, values(|[]| 0)),
+        "mapa" => {
+            let (result, source, rank) = (d.result(ty)?, d.source(ty)?, d.word()?);
+            Ok(Op::MapAddress(alu(result, &[source], Spread::Bits(1), values(|[a]| a)), rank))
+        }
+        _ if space == Space::Generic => Err("expected a state space".into()),
+        _ if to_space => d.alu(ty, &[ty], Spread::Upwards, values(move |[a]| a.wrapping_sub(start))),
+        _ => d.alu(ty, &[ty], Spread::Upwards, values(move |[a]| a.wrapping_add(start))),
+    }
+}
+
+/// Instructions that only advise the caches.
+pub fn hint(d: &mut Decoder) -> Result<Op, Refusal> {
+    let space = d.space();
+    while d.has("L1 L2 tensormap fractional range cvt b64 L2::evict_unchanged") || d.has(CACHE_HINTS) {}
+    let op = match d.opcode {
+        "createpolicy" => d.alu(B64, &[], Spread::Whole, values(|[]| 0))?,
+        _ => d.address(space).map(|_| Op::Nothing)?,
+    };
+    d.operands = &[];
+    Ok(op)
+}
+
+pub fn group_count(d: &mut Decoder) -> Result<u32, Refusal> {
+    u32::try_from(d.immediate()?).map_err(|_| "the number of groups is out of range".into())
+}
+
+/// Everything that starts with `cp`.
+pub fn copy(d: &mut Decoder) -> Result<Op, Refusal> {
+    d.need("async")?;
+    let bulk = d.has("bulk");
+    let queue = if bulk { Queue::Bulk } else { Queue::CpAsync };
+    if d.has("commit_group") {
+        Ok(Op::Commit(queue))
+    } else if d.has("wait_group") {
+        Ok(Op::Wait(if bulk && d.has("read") { Queue::BulkRead } else { queue }, group_count(d)?))
+    } else if bulk {
+        bulk_copy(d)
+    } else if d.has("wait_all") {
+        Ok(Op::CpAsyncWaitAll)
+    } else if d.has("mbarrier") {
+        d.need("arrive")?;
+        d.need("b64")?;
+        let (increment, space) = (!d.has("noinc"), d.space());
+        Ok(Op::Mbarrier(d.address(space)?, Mbarrier::ArriveAfterCopies { increment }))
+    } else {
+        small_copy(d)
+    }
+}
+
+fn small_copy(d: &mut Decoder) -> Result<Op, Refusal> {
+    let level = d.need("ca cg")?;
+    d.need("shared shared::cta")?;
+    d.need("global")?;
+    d.has("L2::64B L2::128B L2::256B");
+    let (to, from, size) = (d.address(Space::Shared)?, d.address(Space::Global)?, d.immediate()?);
+    if !matches!((level, size), ("ca", 4 | 8) | (_, 16)) {
+        return Err(format!("a .{level} copy cannot have {size} bytes"));
+    }
+    let (mut source_size, mut ignore_source) =
+        (d.symbols.constant(size as u64)[0], Predicate { slot: ZERO, negated: false });
+    if d.operands.len() > usize::from(d.modifiers.contains(&"L2::cache_hint")) {
+        match d.next_register_bits() {
+            Some(1) => ignore_source = d.predicate()?,
+            _ => source_size = d.word()?,
+        }
+    }
+    cache_policy(d)?;
+    Ok(Op::CpAsync(CpAsync { to, from, size: size as u32, source_size, ignore_source }))
+}
+
+fn bulk_copy(d: &mut Decoder) -> Result<Op, Refusal> {
+    let mut rank = 0;
+    if d.has("tensor") {
+        rank = usize::from(d.need("1d 2d 3d 4d 5d")?.as_bytes()[0] - b'0');
+        d.has("tile");
+    }
+    let global_space = if rank == 0 { Space::Global } else { Space::Generic };
+    let extent = |d: &mut Decoder, coordinates| match rank {
+        0 => d.word().map(Extent::Bytes),
+        _ => Ok(Extent::Tile(coordinates)),
+    };
+    if d.has("prefetch") {
+        d.need("L2")?;
+        d.need("global")?;
+        let (_, coordinates) = d.address_with_coordinates(global_space, rank)?;
+        extent(d, coordinates)?;
+        return cache_policy(d).map(|()| Op::Nothing);
+    }
+    let bulk = match (d.space(), d.space()) {
+        (Space::Shared, Space::Global) => {
+            d.need("mbarrier::complete_tx::bytes")?;
+            d.has("cta_group::1");
+            let (shared, (global, coordinates)) =
+                (d.address(Space::Shared)?, d.address_with_coordinates(global_space, rank)?);
+            let (extent, mbarrier) = (extent(d, coordinates)?, Some(d.address(Space::Shared)?));
+            let multicast = if d.has("multicast::cluster") { Some(d.source(B16)?[0]) } else { None };
+            Bulk { shared, global, extent, mbarrier, multicast, reduction: None }
+        }
+        (Space::Global, Space::Shared) => {
+            d.need("bulk_group")?;
+            let reduction = if d.has("reduce") { Some(bulk_reduction(d, rank > 0)?) } else { None };
+            let ((global, coordinates), shared) =
+                (d.address_with_coordinates(global_space, rank)?, d.address(Space::Shared)?);
+            Bulk { shared, global, extent: extent(d, coordinates)?, mbarrier: None, multicast: None, reduction }
+        }
+        _ => return Err("only copies between global and shared memory are simulated".into()),
+    };
+    cache_policy(d)?;
+    Ok(Op::Bulk(Box::new(bulk)))
+}
+
+fn bulk_reduction(d: &mut Decoder, tensor: bool) -> Result<Reduction, Refusal> {
+    let operation = d.need(REDUCTIONS)?;
+    let types = match tensor {
+        true => ["", "", "u32", "s32", "u64", "s64", "f16", "f32", "", "bf16", "f32"].map(Type::named).to_vec(),
+        false => vec![Some(reduction_type(d, operation)?)],
+    };
+    Ok(types.into_iter().map(|ty| Some((ty?.bits as usize / 8, combine(operation, ty?, true)?))).collect())
+}

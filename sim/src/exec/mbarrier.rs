@@ -1,0 +1,264 @@
+//! mbarriers. Work that completes through one stays in flight until a wait cannot succeed without it.
+
+use std::collections::VecDeque;
+
+use super::block::Block;
+use super::bulk::BulkLoad;
+use super::warp::Flow;
+use super::{At, Step};
+use crate::HazardKind::{MbarrierMisuse, MbarrierPhase};
+use crate::check::{Access, Agent, Blocks, Clock, Fence, Phases, Span};
+use crate::lanes::{ALL, each, first, groups, truth};
+use crate::program::{Address, Mbarrier, Op, Scope, Slot};
+use crate::ptx::Space;
+
+/// Every count of an mbarrier stays below this.
+const COUNT_LIMIT: i64 = 1 << 20;
+
+pub struct InFlight {
+    pub at: At,
+    pub time: u32,
+    pub phases: Phases,
+    /// `None` for the arrival that follows the lanes' `cp.async`.
+    pub load: Option<BulkLoad>,
+}
+
+#[derive(Default)]
+pub struct MbarrierState {
+    address: u32,
+    live: bool,
+    /// Completed phases. The count runs on over a new `init`, at which it was `first_phase`.
+    phase: u32,
+    first_phase: u32,
+    expected: i64,
+    pending: i64,
+    bytes: i64,
+    /// What all arrivals so far have released, and what those of completed phases have.
+    arrived: Clock,
+    completed: Clock,
+    /// Each warp's last successful wait in this phase, with its time.
+    waiters: Vec<(At, u32)>,
+    pub in_flight: VecDeque<InFlight>,
+}
+
+impl Block<'_> {
+    pub fn mbarrier(&mut self, at: At, address: &Address, action: &Mbarrier) -> Step<Flow> {
+        let (addresses, mut blocked) = (self.shared_addresses(at, address)?, 0);
+        for (address, lanes) in groups(at.lanes, |lane| addresses[lane]) {
+            let at = at.only(lanes);
+            let index = self.find_mbarrier(at, address)?;
+            match *action {
+                Mbarrier::Init { count } => self.initialize(at.lane(first(lanes)), index, count),
+                Mbarrier::Invalidate => self.set_live(at.lane(first(lanes)), index, false),
+                Mbarrier::Wait { result, parity, acquire } => {
+                    blocked |= self.try_wait(at, index, result, parity, acquire)
+                }
+                _ if !self.touch_mbarrier(at, index, Agent::Thread) => {}
+                Mbarrier::Bytes { bytes, complete } => {
+                    let bytes = self.total(at, bytes);
+                    self.mbarriers[index].bytes += if complete { -bytes } else { bytes };
+                    self.settle(at, index);
+                }
+                Mbarrier::ArriveAfterCopies { increment } => {
+                    self.mbarriers[index].pending += if increment { lanes.count_ones().into() } else { 0 };
+                    self.put_in_flight(at, index, None);
+                }
+                Mbarrier::Arrive { .. } => self.arrive(at, index, action),
+            }
+        }
+        Ok(if blocked == 0 { Flow::Next } else { Flow::Retry(blocked) })
+    }
+
+    /// The number of the mbarrier at a shared address, initialised or not.
+    pub fn find_mbarrier(&mut self, at: At, address: u64) -> Step<usize> {
+        self.check_aligned(at, Space::Shared, address, 8)?;
+        self.shared_offset(at, Span::joint(address, 8, at.lanes))?;
+        Ok(self.mbarriers.iter().position(|known| known.address == address as u32).unwrap_or_else(|| {
+            self.mbarriers.push(MbarrierState { address: address as u32, ..MbarrierState::default() });
+            self.mbarriers.len() - 1
+        }))
+    }
+
+    /// Checks a use of an mbarrier against its `init` and `inval`, and returns whether it is live.
+    pub fn touch_mbarrier(&mut self, at: At, index: usize, agent: Agent) -> bool {
+        let MbarrierState { address, live, .. } = self.mbarriers[index];
+        if live {
+            let access = Access { scope: Scope::Block, on_mbarrier: true, ..Access::read(at, agent) };
+            self.check.shared(&access, Span::joint(address.into(), 8, at.lanes), |_, _| false);
+        } else {
+            self.check.report(MbarrierMisuse, at, None, "this mbarrier is not initialised");
+        }
+        live
+    }
+
+    fn set_live(&mut self, at: At, index: usize, live: bool) {
+        let mbarrier = &mut self.mbarriers[index];
+        if std::mem::replace(&mut mbarrier.live, live) == live {
+            let detail = if live {
+                "this mbarrier is initialised again before its inval"
+            } else {
+                "this mbarrier is not initialised"
+            };
+            self.check.report(MbarrierMisuse, at, None, detail);
+        }
+        let access = Access { on_mbarrier: true, ..Access::write(at, Agent::Thread) };
+        self.check.shared(&access, Span::joint(mbarrier.address.into(), 8, at.lanes), |_, _| false);
+        self.check.mark_mbarrier(mbarrier.address, live);
+    }
+
+    fn initialize(&mut self, at: At, index: usize, count: Slot) {
+        let count = self.total(at, count);
+        if !(1..COUNT_LIMIT).contains(&count) {
+            self.check.report(MbarrierMisuse, at, None, &format!("the arrival count is {count}, not 1 to 2^20 - 1"));
+        }
+        self.set_live(at, index, true);
+        let MbarrierState { address, phase, .. } = self.mbarriers[index];
+        let (expected, pending, first_phase) = (count, count, phase);
+        self.mbarriers[index] =
+            MbarrierState { address, live: true, phase, first_phase, expected, pending, ..Default::default() };
+        self.progress += 1;
+    }
+
+    /// The sum of an operand over the lanes.
+    fn total(&mut self, at: At, slot: Slot) -> i64 {
+        let values = self.control(at, slot);
+        each(at.lanes).map(|lane| i64::from(values[lane])).sum()
+    }
+
+    fn arrive(&mut self, at: At, index: usize, action: &Mbarrier) {
+        let Mbarrier::Arrive { state, count, bytes, drop, may_complete, release } = *action else { return };
+        let (count, bytes, phases) = (self.total(at, count), self.total(at, bytes), self.check.order.phases(at));
+        let mbarrier = &mut self.mbarriers[index];
+        if release {
+            self.check.order.release(at, &mut mbarrier.arrived);
+        } else if let Some(clock) = self.check.order.fenced(at, Fence::Block) {
+            mbarrier.arrived.join(&clock);
+        }
+        let phase = mbarrier.phase;
+        self.warps[at.warp].registers.set_wide(state, &[(phase - mbarrier.first_phase).into(); 32], at.lanes);
+        mbarrier.bytes += bytes;
+        mbarrier.expected -= if drop { count } else { 0 };
+        self.count_arrivals(at, index, count, &phases);
+        if !may_complete && self.mbarriers[index].phase != phase {
+            self.check.report(MbarrierMisuse, at, None, "an arrival with .noComplete completed the phase");
+        }
+    }
+
+    fn count_arrivals(&mut self, at: At, index: usize, count: i64, known: &Phases) {
+        let mbarrier = &mut self.mbarriers[index];
+        if mbarrier.phase > mbarrier.first_phase && known.get(self.warps.len() + index) < mbarrier.phase {
+            self.check.report(
+                MbarrierPhase,
+                at,
+                None,
+                "this arrival is not ordered after a wait that saw the previous phase end",
+            );
+        }
+        mbarrier.arrived.local.phases.join(known);
+        mbarrier.pending -= count;
+        self.settle(at, index);
+    }
+
+    /// Checks the counts, and completes the phase if they are both zero.
+    fn settle(&mut self, at: At, index: usize) {
+        let mbarrier = &mut self.mbarriers[index];
+        if mbarrier.pending < 0 {
+            self.check.report(MbarrierMisuse, at, None, "this phase gets more arrivals than it expects");
+            mbarrier.pending = 0;
+        } else if mbarrier.pending.max(mbarrier.bytes.abs()) >= COUNT_LIMIT {
+            self.check.report(MbarrierMisuse, at, None, "a count of this mbarrier reaches 2^20");
+        }
+        if mbarrier.pending != 0 || mbarrier.bytes != 0 {
+            return;
+        }
+        for (waiter, time) in mbarrier.waiters.drain(..) {
+            if mbarrier.arrived.local.phases.get(waiter.warp) < time {
+                let detail = "this phase can end before a wait for the previous one has run, which would then miss it";
+                self.check.report(MbarrierPhase, at, Some(waiter), detail);
+            }
+        }
+        (mbarrier.phase, mbarrier.pending) = (mbarrier.phase + 1, mbarrier.expected);
+        mbarrier.completed.join(&mbarrier.arrived);
+        self.progress += 1;
+    }
+
+    pub fn put_in_flight(&mut self, at: At, index: usize, load: Option<BulkLoad>) {
+        let (time, phases) = (self.check.order.tick(), self.check.order.phases(at));
+        self.mbarriers[index].in_flight.push_back(InFlight { at, time, phases, load });
+    }
+
+    /// Completes work. It publishes the copied bytes, and nothing else that its issuer wrote.
+    fn complete(&mut self, index: usize, work: InFlight) {
+        let (mbarrier, InFlight { at, time, phases, load }) = (&mut self.mbarriers[index], work);
+        if let Some(load) = load {
+            mbarrier.arrived.local.seen.raise(self.check.order.group(Agent::Mbarrier(index), 0), ALL, &[time; 32]);
+            mbarrier.arrived.local.phases.join(&phases);
+            mbarrier.bytes -= load.land(&mut self.shared) as i64;
+            self.settle(at, index);
+        } else {
+            mbarrier.arrived.local.seen.raise(self.check.order.group(Agent::CpAsync, at.warp), at.lanes, &[time; 32]);
+            self.land_copies(at, &[time; 32]);
+            self.count_arrivals(at, index, at.lanes.count_ones().into(), &phases);
+        }
+    }
+
+    /// Returns the lanes that have to keep waiting.
+    fn try_wait(&mut self, at: At, index: usize, result: Slot, parity: Slot, acquire: bool) -> u32 {
+        let (parities, mut blocked) = (self.control(at, parity), 0);
+        for (parity, lanes) in groups(at.lanes, |lane| parities[lane] & 1) {
+            let is_over =
+                |mbarrier: &MbarrierState| mbarrier.live && (mbarrier.phase - mbarrier.first_phase) & 1 != parity;
+            while !is_over(&self.mbarriers[index])
+                && let Some(work) = self.mbarriers[index].in_flight.pop_front()
+            {
+                self.complete(index, work);
+            }
+            let over = self.touch_mbarrier(at.only(lanes), index, Agent::Thread) && is_over(&self.mbarriers[index]);
+            if over {
+                self.pass(at.only(lanes), index, acquire);
+            } else if !self.warps[at.warp].times_out {
+                blocked |= lanes;
+                continue;
+            }
+            self.warps[at.warp].times_out &= over;
+            self.warps[at.warp].registers.set(result, &[truth(over); 32], lanes);
+        }
+        blocked
+    }
+
+    fn pass(&mut self, at: At, index: usize, acquire: bool) {
+        let (mbarrier, entry, block) = (&mut self.mbarriers[index], self.warps.len() + index, self.index);
+        let known = self.check.order.phases(at).get(entry).max(mbarrier.first_phase);
+        if known + 1 < mbarrier.phase {
+            let detail =
+                "this wait is not ordered after the phase before the one it saw, so it could pass two phases early";
+            self.check.report(MbarrierPhase, at, None, detail);
+        }
+        let time = self.check.order.tick();
+        self.check.order.update(at, |clock| {
+            if acquire {
+                clock.join(&mbarrier.completed);
+            } else {
+                clock.observed.join(&Blocks::of(block, mbarrier.completed.local.clone()));
+                clock.local.phases.join(&mbarrier.completed.local.phases);
+            }
+            clock.local.phases.raise(at.warp, time);
+            clock.local.phases.raise(entry, mbarrier.phase);
+        });
+        mbarrier.waiters.retain(|waiter| waiter.0.warp != at.warp);
+        mbarrier.waiters.push((at, time));
+    }
+
+    /// What the mbarrier that these lanes are stuck on still lacks, if they are at one.
+    pub fn describe_wait(&self, at: At) -> String {
+        let Op::Mbarrier(address, _) = &self.instr(at.pc).op else { return String::new() };
+        let address =
+            self.warps[at.warp].registers.get(address.base[0])[first(at.lanes)].wrapping_add(address.offset as u32);
+        match self.mbarriers.iter().find(|known| known.address == address && known.live) {
+            Some(MbarrierState { phase, first_phase, pending, bytes, .. }) => {
+                format!(", whose phase {} lacks {pending} arrivals and {bytes} bytes", phase - first_phase)
+            }
+            None => ", which is not initialised".into(),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! `wgmma.mma_async`. Each warp computes its 16 rows when it issues the instruction; until the wait, the operands in
+//! shared memory and the registers count as in use.
+
+use super::block::Block;
+use super::bulk::swizzle;
+use super::mma::{ColumnWords, RowWords, Spoiled, accumulate, row_words};
+use super::{At, Step};
+use crate::HazardKind;
+use crate::check::{Access, Agent, LINE};
+use crate::lanes::{each, first, tabulate};
+use crate::program::{Reg, SHARED_START, Wgmma};
+
+/// A matrix in shared memory, as a descriptor gives it. Offsets are in bytes.
+struct Descriptor {
+    start: u32,
+    leading: u32,
+    stride: u32,
+    /// What the pattern's start is offset by.
+    base: u32,
+    /// The swizzle width, or 16 for none.
+    width: u32,
+    transposed: bool,
+}
+
+impl Descriptor {
+    fn new(bits: u64, transposed: bool) -> Descriptor {
+        let [start, leading, stride] = [0, 16, 32].map(|shift| ((bits >> shift) as u32 & 0x3fff) << 4);
+        let (base, width) = (((bits >> 49) as u32 & 7) << 7, [16, 128, 64, 32][(bits >> 62) as usize]);
+        Descriptor { start, leading, stride, base, width, transposed }
+    }
+
+    /// The addresses of the 16 lines that hold rows `8 * group` to `8 * group + 7`, 32 bytes of k each. A K-major line
+    /// is half a row; a transposed one has all eight rows at one k.
+    fn lines(&self, group: u32) -> [u32; 16] {
+        let Descriptor { start, leading, stride, base, width, transposed } = *self;
+        tabulate(|line| {
+            let line = line as u32;
+            let offset = match (transposed, width) {
+                (false, 16) => group * stride + line / 2 * 16 + line % 2 * leading,
+                (false, _) => group * stride + line / 2 * width + line % 2 * 16,
+                (true, 16) => group * stride + line % 8 * 16 + line / 8 * leading,
+                (true, _) => 16 * group / width * leading + 16 * group % width + line % 8 * width + line / 8 * stride,
+            };
+            swizzle((start + offset).wrapping_sub(base), width).wrapping_add(base)
+        })
+    }
+
+    /// The words of eight rows, from the bytes of their lines.
+    fn words(&self, bytes: &[u8; 256]) -> ColumnWords {
+        if !self.transposed {
+            return tabulate(|i| u32::from_le_bytes(bytes.as_chunks().0[i]));
+        }
+        let element = |row: usize, k: usize| u32::from(u16::from_le_bytes(bytes.as_chunks().0[8 * k + row]));
+        tabulate(|i| element(i / 8, 2 * (i % 8)) | element(i / 8, 2 * (i % 8) + 1) << 16)
+    }
+}
+
+impl Block<'_> {
+    pub fn wgmma(&mut self, at: At, wgmma: &Wgmma) -> Step {
+        let [a, b] = wgmma.descriptors.map(|reg| self.uniform_descriptor(at, reg));
+        let keep_d = self.condition(at, wgmma.keep_d) != 0;
+        self.keep_in_step(at, [a, b, (u64::from(at.pc) << 1) | u64::from(keep_d)]);
+        self.watch_wgmma(at, wgmma);
+        let (rows, spoiled_rows) = self.read_rows(at, wgmma, &Descriptor::new(a, wgmma.transposed[0]))?;
+        self.operands.load_rows(&rows, wgmma.elements[0]);
+        let b = Descriptor::new(b, wgmma.transposed[1]);
+        for (group, regs) in (0..).zip(wgmma.d.chunks(8 * wgmma.d.len() / wgmma.columns)) {
+            let (columns, spoiled_columns) = self.read_eight(at, &b, group)?;
+            let mut sums = self.operands.multiply(&columns, wgmma.elements[1], 0..8, false);
+            if wgmma.negate {
+                sums.as_flattened_mut().iter_mut().for_each(|sum| *sum = -*sum);
+            }
+            let (spoiled, d) = (Spoiled { rows: spoiled_rows, columns: spoiled_columns }, (wgmma.accumulator, regs));
+            accumulate(&mut self.warps[at.warp].registers, at.lanes, &sums, spoiled, keep_d.then_some(d), d);
+        }
+        Ok(())
+    }
+
+    fn uniform_descriptor(&mut self, at: At, reg: Reg) -> u64 {
+        let [low, high] = reg.map(|slot| self.control(at, slot));
+        let of = |lane: usize| u64::from(low[lane]) | u64::from(high[lane]) << 32;
+        if let Some(lane) = each(at.lanes).find(|&lane| of(lane) != of(first(at.lanes))) {
+            self.check.report(HazardKind::WgmmaMismatch, at.lane(lane), None, "a descriptor differs between lanes");
+        }
+        of(first(at.lanes))
+    }
+
+    /// This warp's 16 rows of A, and the mask of those with uninitialised data.
+    fn read_rows(&mut self, at: At, wgmma: &Wgmma, a: &Descriptor) -> Step<(RowWords, u32)> {
+        if !wgmma.a_registers.is_empty() {
+            let (registers, regs) = (&self.warps[at.warp].registers, &wgmma.a_registers);
+            let spoiled = match registers.any_undefined(regs) {
+                0 => 0,
+                _ => Spoiled::rows(&row_words(16, regs, |slot| registers.undefined_bits(slot))),
+            };
+            return Ok((row_words(16, regs, |slot| *registers.get(slot)), spoiled));
+        }
+        let group = 2 * (at.warp as u32 % 4);
+        let halves = [self.read_eight(at, a, group)?, self.read_eight(at, a, group + 1)?];
+        Ok((tabulate(|i| halves[i % 16 / 8].0[8 * (i % 8) + i / 16]), halves[0].1 | halves[1].1 << 8))
+    }
+
+    /// Eight rows of a matrix in shared memory, and the mask of those with uninitialised data.
+    fn read_eight(&mut self, at: At, matrix: &Descriptor, group: u32) -> Step<(ColumnWords, u32)> {
+        let lines = matrix.lines(group);
+        self.check_lines(at, &lines)?;
+        self.check.shared_lines(&Access::read(at, Agent::Wgmma), &lines);
+        let (mut data, mut undefined) = ([0; 256], [0; 256]);
+        for (i, address) in lines.into_iter().enumerate() {
+            self.shared.read(
+                (address - SHARED_START) as usize,
+                &mut data[LINE * i..][..LINE],
+                &mut undefined[LINE * i..][..LINE],
+            );
+        }
+        let spoiled = if undefined == [0; 256] { 0 } else { Spoiled::columns(&matrix.words(&undefined)) };
+        Ok((matrix.words(&data), spoiled))
+    }
+}

@@ -1,0 +1,86 @@
+//! The GPUs that can be simulated, and the limits that a launch on each must keep.
+
+use crate::ptx::Target;
+
+const KIB: u32 = 1024;
+const GIB: u64 = 1 << 30;
+
+/// A simulated GPU model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gpu {
+    /// The short name that [`Gpu::named`] takes, such as `a100`.
+    pub id: &'static str,
+    /// The product name.
+    pub name: &'static str,
+    /// Major and minor compute capability.
+    pub compute_capability: (u32, u32),
+    /// Streaming multiprocessors.
+    pub sm_count: u32,
+    /// Bytes of shared memory on one SM.
+    pub shared_bytes_per_sm: u32,
+    /// Most bytes of shared memory, static and dynamic together, that one block can opt in to.
+    pub shared_bytes_per_block: u32,
+    /// Most threads resident on one SM.
+    pub threads_per_sm: u32,
+    /// Most blocks resident on one SM.
+    pub blocks_per_sm: u32,
+    /// Bytes of device memory.
+    pub memory_bytes: u64,
+}
+
+const fn gpu(id: &'static str, name: &'static str, sm: u32, sm_count: u32, memory_gib: u64) -> Gpu {
+    let (per_sm, per_block, threads_per_sm, blocks_per_sm) = match sm {
+        75 => (64, 64, 1024, 16),
+        80 => (164, 163, 2048, 32),
+        90 | 100 => (228, 227, 2048, 32),
+        _ => (100, 99, 1536, 24),
+    };
+    Gpu {
+        id,
+        name,
+        compute_capability: (sm / 10, sm % 10),
+        sm_count,
+        shared_bytes_per_sm: per_sm * KIB,
+        shared_bytes_per_block: per_block * KIB,
+        threads_per_sm,
+        blocks_per_sm,
+        memory_bytes: memory_gib * GIB,
+    }
+}
+
+impl Gpu {
+    /// Every model, oldest architecture first.
+    pub const ALL: &'static [Gpu] = &[
+        gpu("t4", "Tesla T4", 75, 40, 16),
+        gpu("a100", "NVIDIA A100", 80, 108, 80),
+        gpu("rtx4090", "NVIDIA GeForce RTX 4090", 89, 128, 24),
+        gpu("h100", "NVIDIA H100", 90, 132, 80),
+        gpu("h200", "NVIDIA H200", 90, 132, 140),
+        gpu("b200", "NVIDIA B200", 100, 148, 180),
+        gpu("rtx5090", "NVIDIA GeForce RTX 5090", 120, 170, 32),
+    ];
+    /// Most threads in a block, on every model.
+    pub const MAX_THREADS_PER_BLOCK: u32 = 1024;
+    /// Largest block in each dimension, on every model.
+    pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
+    /// Largest grid in each dimension, on every model.
+    pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+    /// 32-bit registers on one SM, on every model.
+    pub const REGISTERS_PER_SM: u32 = 65536;
+
+    /// The model with this [`id`](Gpu::id), in any letter case.
+    pub fn named(id: &str) -> Option<Gpu> {
+        Self::ALL.iter().copied().find(|gpu| gpu.id.eq_ignore_ascii_case(id))
+    }
+
+    /// The oldest model that runs PTX for `target`, such as `sm_90a`.
+    pub fn for_target(target: &str) -> Option<Gpu> {
+        let target = Target::parse(target)?;
+        Self::ALL.iter().copied().find(|gpu| target.runs_on(gpu.sm()))
+    }
+
+    pub(crate) fn sm(&self) -> u32 {
+        self.compute_capability.0 * 10 + self.compute_capability.1
+    }
+}

@@ -1,0 +1,92 @@
+//! How a kernel is launched, and the limits that the GPU and the kernel's own directives put on that.
+
+use crate::{Entry, Error, Gpu, Result};
+
+/// The shape and options of one launch.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Launch {
+    /// Blocks in x, y and z.
+    pub grid: [u32; 3],
+    /// Threads of a block in x, y and z.
+    pub block: [u32; 3],
+    /// The size of the `.extern .shared` array. Default 0.
+    pub dynamic_shared_bytes: u32,
+    /// Whether to look for hazards. Default true.
+    pub hazards: bool,
+    /// Whether to fill in [`Report::profile`](crate::Report::profile). Default false.
+    pub profile: bool,
+    /// Whether this is a programmatic dependent launch, which may start before earlier kernels end. Default false.
+    pub dependent: bool,
+    /// Whether this is a cooperative launch, all of whose blocks must be resident at once. Default false.
+    pub cooperative: bool,
+    /// Keeps at most this many blocks resident, as when other work holds SMs. By default, all that the GPU holds.
+    pub max_resident_blocks: Option<u32>,
+    /// 0, the default, starts blocks and warps in rising order. Any other value shuffles both.
+    pub seed: u64,
+    /// Most warp instructions that one block may run, so that an endless loop ends. Default 2^28.
+    pub instruction_limit: u64,
+}
+
+impl Launch {
+    /// A launch with the default options.
+    pub fn new(grid: [u32; 3], block: [u32; 3]) -> Launch {
+        Launch {
+            grid,
+            block,
+            dynamic_shared_bytes: 0,
+            hazards: true,
+            profile: false,
+            dependent: false,
+            cooperative: false,
+            max_resident_blocks: None,
+            seed: 0,
+            instruction_limit: 1 << 28,
+        }
+    }
+
+    /// Refuses what the driver would, and returns how many blocks can be resident.
+    pub(crate) fn check(&self, gpu: Gpu, entry: &Entry, param_bytes: usize) -> Result<u32> {
+        macro_rules! require {
+            ($holds:expr, $($message:tt)*) => {
+                if !$holds {
+                    return Err(Error::InvalidLaunch(format!($($message)*)));
+                }
+            };
+        }
+        entry.check(gpu)?;
+        let (grid, block, bounds) = (self.grid, self.block, entry.program().bounds);
+        let within = |sizes: [u32; 3], limits: [u32; 3]| (0..3).all(|i| (1..=limits[i]).contains(&sizes[i]));
+        require!(within(grid, Gpu::MAX_GRID), "the grid {grid:?} is not from [1, 1, 1] to {:?}", Gpu::MAX_GRID);
+        require!(within(block, Gpu::MAX_BLOCK), "the block {block:?} is not from [1, 1, 1] to {:?}", Gpu::MAX_BLOCK);
+        let (blocks, threads) = (grid.map(u64::from).iter().product::<u64>(), block.iter().product::<u32>());
+        require!(blocks <= u32::MAX.into(), "the grid has {blocks} blocks; fewer than 2^32 can be simulated");
+        require!(
+            threads <= entry.max_threads(),
+            "{threads} threads in a block, where the most is {}",
+            entry.max_threads()
+        );
+        let required = bounds.required_block.unwrap_or(block);
+        require!(block == required, "the block is {block:?}, but the kernel requires {required:?}");
+        let wanted = entry.param_bytes();
+        require!(param_bytes == wanted, "{param_bytes} bytes of parameters, but the kernel takes {wanted}");
+        let shared = u64::from(entry.static_shared_bytes()) + u64::from(self.dynamic_shared_bytes);
+        let limit = gpu.shared_bytes_per_block;
+        require!(shared <= limit.into(), "{shared} bytes of shared memory, but {} has {limit} for a block", gpu.name);
+
+        // `.maxnreg` is only an upper bound, unless `setmaxnreg` makes the assembler take all of it.
+        let threads = threads.next_multiple_of(32);
+        let registers = bounds.registers().filter(|_| entry.program().moves_registers()).unwrap_or(0) * threads;
+        require!(registers <= Gpu::REGISTERS_PER_SM, "a block needs {registers} registers, more than an SM has");
+        let reserved = gpu.shared_bytes_per_sm - limit;
+        let per_sm = (gpu.blocks_per_sm.min(gpu.threads_per_sm / threads))
+            .min(gpu.shared_bytes_per_sm / (shared as u32 + reserved).max(1))
+            .min(Gpu::REGISTERS_PER_SM / registers.max(1));
+        let resident = per_sm * gpu.sm_count;
+        if self.cooperative {
+            require!(blocks <= resident.into(), "a cooperative grid of {blocks} blocks, where {resident} fit at once");
+            return Ok(resident);
+        }
+        Ok(self.max_resident_blocks.map_or(resident, |most| most.clamp(1, resident)))
+    }
+}

@@ -1,0 +1,409 @@
+//! A decoded kernel: every name is resolved and every modifier is read, so that running it parses nothing.
+
+use crate::lanes::Lanes;
+use crate::number::Format;
+use crate::ptx::{Bounds, Space};
+
+/// An index into a warp's 32-bit registers. Constants and special registers have slots too.
+pub type Slot = u32;
+/// Reads as zero.
+pub const ZERO: Slot = 0;
+/// Takes the results that nobody wants.
+pub const SINK: Slot = 1;
+
+/// The low and the high word of a value. A narrow source has [`ZERO`] as its high word, a narrow result [`SINK`].
+pub type Reg = [Slot; 2];
+
+/// Where the block's shared memory starts. The GPU keeps the first KiB too, and address 0 stays invalid.
+pub const SHARED_START: u32 = 1024;
+
+/// Where each state space other than global lies among generic addresses, in units of 2^32 bytes.
+pub const WINDOWS: [(Space, u64); 4] =
+    [(Space::Shared, 0x7f00), (Space::Local, 0x7e00), (Space::Param, 0x7d00), (Space::Const, 0x7c00)];
+
+/// The generic address of the first byte of a state space.
+pub fn window(space: Space) -> u64 {
+    WINDOWS.iter().find(|window| window.0 == space).map_or(0, |window| window.1 << 32)
+}
+
+/// The state space that a generic address lies in.
+pub fn space_of(address: u64) -> Space {
+    WINDOWS.iter().find(|window| window.1 == address >> 32).map_or(Space::Global, |window| window.0)
+}
+
+#[derive(Default)]
+pub struct Program {
+    pub code: Vec<Instr>,
+    pub bounds: Bounds,
+    pub slots: u32,
+    /// The slots that hold a value from the start.
+    pub presets: Vec<(Slot, Preset)>,
+    /// The module's `.const` and `.global` variables that this kernel uses.
+    pub constants: Vec<u8>,
+    pub local_bytes: u32,
+    pub static_shared_bytes: u32,
+    pub dynamic_shared_start: u32,
+}
+
+impl Program {
+    pub fn moves_registers(&self) -> bool {
+        self.code.iter().any(|instr| matches!(instr.op, Op::SetMaxRegisters { .. }))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Preset {
+    Constant(u32),
+    ThreadId(usize),
+    BlockSize(usize),
+    BlockId(usize),
+    GridSize(usize),
+    Lane,
+    Warp,
+    /// The lanes below, at and above this one, as chosen.
+    LaneMask([bool; 3]),
+    Sm,
+    SmCount,
+    DynamicSharedBytes,
+    TotalSharedBytes,
+}
+
+pub struct Instr {
+    pub op: Op,
+    pub guard: Option<Predicate>,
+    pub meeting: Meeting,
+    pub line: u32,
+    /// Diverged lanes run the lowest rank first, which brings them together again where paths join.
+    pub rank: u32,
+    /// The registers it names that some `wgmma` uses too, and whether it writes each.
+    pub watched: Vec<(Slot, bool)>,
+    /// The result and source of a plain `mov`.
+    pub copy: Option<(Slot, Slot)>,
+    pub class: &'static str,
+    pub mnemonic: String,
+}
+
+/// The lanes that must be at an instruction before any of them runs it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Meeting {
+    None,
+    /// Those of a member mask that have not exited.
+    Members(Slot),
+    /// All that have not exited.
+    Live,
+    /// All 32.
+    Whole,
+}
+
+#[derive(Clone, Copy)]
+pub struct Predicate {
+    pub slot: Slot,
+    pub negated: bool,
+}
+
+pub enum Op {
+    Nothing,
+    Alu(Alu),
+    Sequence(Vec<Alu>),
+    Clock(Reg),
+    Branch(u32),
+    BranchIndexed(Slot, Vec<u32>),
+    Exit,
+    Trap,
+    Load(Transfer),
+    Store(Transfer),
+    Atomic(Box<Atomic>),
+    LoadMatrix(Matrices),
+    StoreMatrix(Matrices),
+    /// `mapa` checks that its rank operand names this block.
+    MapAddress(Alu, Slot),
+    Collective(Collective),
+    WarpSync(Slot),
+    Barrier(Barrier),
+    ClusterArrive {
+        release: bool,
+    },
+    ClusterWait,
+    Fence(Ordering),
+    ProxyFence {
+        shared: bool,
+        global: bool,
+    },
+    MbarrierInitFence,
+    Mbarrier(Address, Mbarrier),
+    CpAsync(CpAsync),
+    Bulk(Box<Bulk>),
+    Commit(Queue),
+    /// Waits until at most this many groups are pending.
+    Wait(Queue, u32),
+    CpAsyncWaitAll,
+    Mma(Box<Mma>),
+    Wgmma(Box<Wgmma>),
+    WgmmaFence,
+    SetMaxRegisters {
+        count: u32,
+        increase: bool,
+    },
+    GridWait,
+    GridSignal,
+}
+
+/// The low words of up to four operands, then their high words.
+pub type Inputs<'a> = [&'a Lanes; 8];
+/// Computes the low and the high word of a result in every lane.
+pub type Compute = Box<dyn Fn(&Inputs, &mut [Lanes; 2]) + Send + Sync>;
+
+/// An instruction in which each lane computes on its own registers.
+pub struct Alu {
+    pub result: Reg,
+    /// Laid out as [`Inputs`].
+    pub sources: [Slot; 8],
+    pub compute: Compute,
+    pub spread: Spread,
+}
+
+/// How uninitialised bits of the operands reach the result.
+#[derive(Clone, Copy)]
+pub enum Spread {
+    /// Any such bit spoils the whole result.
+    Whole,
+    /// Each 16-bit half spoils its own half.
+    Halves,
+    /// A conversion to a pair, from a pair or from two f32: each element spoils its own.
+    Elements { from_bits: u32, to_bits: u32 },
+    /// A bit spoils the bits from its position up.
+    Upwards,
+    /// Each result bit depends on at most one bit of each of the first so many operands. The others steer.
+    Bits(usize),
+}
+
+#[derive(Clone, Copy)]
+pub struct Address {
+    pub space: Space,
+    pub base: Reg,
+    pub offset: u64,
+}
+
+/// The threads with which an access or a fence synchronises.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    /// None: a plain access.
+    #[default]
+    Weak,
+    Block,
+    Gpu,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Ordering {
+    pub scope: Scope,
+    pub acquire: bool,
+    pub release: bool,
+}
+
+/// A load or store of `values.len()` elements of `width` bytes.
+pub struct Transfer {
+    pub address: Address,
+    pub values: Vec<Reg>,
+    pub width: usize,
+    pub signed: bool,
+    pub ordering: Ordering,
+    pub non_coherent: bool,
+}
+
+/// Gives the new contents of an element from the old ones and two operands.
+pub type Combine = Box<dyn Fn(u64, u64, u64) -> u64 + Send + Sync>;
+
+pub struct Atomic {
+    /// Its values are the first operand.
+    pub transfer: Transfer,
+    /// What `cas` swaps in.
+    pub second: Reg,
+    /// Empty for `red`.
+    pub results: Vec<Reg>,
+    pub combine: Combine,
+    /// Whether the new contents ignore the old.
+    pub exchange: bool,
+}
+
+pub struct Matrices {
+    pub address: Address,
+    pub values: Vec<Slot>,
+    pub transposed: bool,
+}
+
+/// An instruction that passes values between lanes.
+pub struct Collective {
+    pub kind: CollectiveKind,
+    /// The value, and a predicate where there is one.
+    pub results: [Slot; 2],
+    pub source: Reg,
+    pub members: Slot,
+}
+
+pub enum CollectiveKind {
+    Shuffle { mode: Shuffle, lane: Slot, clamp: Slot },
+    Vote { mode: Vote, negated: bool },
+    Reduce(Combine),
+    Match { all: bool },
+    Elect,
+    ActiveMask,
+    Transpose,
+}
+
+#[derive(Clone, Copy)]
+pub enum Shuffle {
+    Up,
+    Down,
+    Butterfly,
+    Index,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Vote {
+    All,
+    Any,
+    Uniform,
+    Ballot,
+    Count,
+}
+
+pub struct Barrier {
+    pub id: Slot,
+    pub threads: Option<Slot>,
+    pub waits: bool,
+    pub aligned: bool,
+    pub reduction: Option<(Vote, Slot, Predicate)>,
+}
+
+pub enum Mbarrier {
+    Init {
+        count: Slot,
+    },
+    Invalidate,
+    /// Adds bytes to those expected, or takes them off.
+    Bytes {
+        bytes: Slot,
+        complete: bool,
+    },
+    Arrive {
+        state: Reg,
+        count: Slot,
+        bytes: Slot,
+        drop: bool,
+        may_complete: bool,
+        release: bool,
+    },
+    ArriveAfterCopies {
+        increment: bool,
+    },
+    /// The low bit of `parity` is the parity, in a state from `Arrive` too.
+    Wait {
+        result: Slot,
+        parity: Slot,
+        acquire: bool,
+    },
+}
+
+pub struct CpAsync {
+    pub to: Address,
+    pub from: Address,
+    pub size: u32,
+    pub source_size: Slot,
+    pub ignore_source: Predicate,
+}
+
+/// A bulk copy, which is a load if it has an mbarrier and else a store.
+pub struct Bulk {
+    pub shared: Address,
+    /// The data, or the tensor map.
+    pub global: Address,
+    pub extent: Extent,
+    pub mbarrier: Option<Address>,
+    pub multicast: Option<Slot>,
+    pub reduction: Option<Reduction>,
+}
+
+pub enum Extent {
+    Bytes(Slot),
+    /// A tensor map's box at these coordinates.
+    Tile(Vec<Slot>),
+}
+
+/// How a reducing bulk store combines elements: for each tensor-map data type that it allows, or for its stated
+/// type alone, the element's bytes and the operation.
+pub type Reduction = Vec<Option<(usize, Combine)>>;
+
+/// The kinds of commit group.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Queue {
+    CpAsync,
+    /// Bulk stores, as far as reading their source.
+    BulkRead,
+    Bulk,
+    Wgmma,
+}
+
+/// The type of an MMA's A or B elements.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Element {
+    /// A code `shift` bits above the start of its container of `bits`.
+    Float {
+        format: Format,
+        bits: u32,
+        shift: u32,
+    },
+    Integer {
+        bits: u32,
+        signed: bool,
+    },
+}
+
+impl Element {
+    pub fn bits(self) -> u32 {
+        let (Element::Float { bits, .. } | Element::Integer { bits, .. }) = self;
+        bits
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Accumulator {
+    F16,
+    F32,
+    F64,
+    S32 { saturate: bool },
+}
+
+pub struct Mma {
+    /// 8 or 16.
+    pub rows: usize,
+    pub elements: [Element; 2],
+    /// Whether single bits are combined by xor instead of multiplied.
+    pub xor: bool,
+    pub a: Vec<Reg>,
+    pub b: Vec<Reg>,
+    pub c: (Accumulator, Vec<Reg>),
+    pub d: (Accumulator, Vec<Reg>),
+    pub scales: Option<BlockScales>,
+}
+
+pub struct BlockScales {
+    /// How many equal runs k is split into.
+    pub runs: usize,
+    pub ue4m3: bool,
+    /// For A and then B: the scales, the byte selector and the thread selector.
+    pub operands: [[Slot; 3]; 2],
+}
+
+pub struct Wgmma {
+    pub columns: usize,
+    pub elements: [Element; 2],
+    pub accumulator: Accumulator,
+    pub d: Vec<Reg>,
+    /// Empty if A is in shared memory.
+    pub a_registers: Vec<Reg>,
+    pub descriptors: [Reg; 2],
+    pub keep_d: Predicate,
+    pub negate: bool,
+    pub transposed: [bool; 2],
+}

@@ -1,0 +1,111 @@
+//! The syntax tree of a module. It borrows the source text, and no name in it is resolved yet.
+
+use super::Target;
+use crate::Gpu;
+
+pub struct Source<'a> {
+    pub version: (u32, u32),
+    pub target: Target,
+    pub variables: Vec<Variable<'a>>,
+    pub kernels: Vec<Kernel<'a>>,
+}
+
+pub struct Kernel<'a> {
+    pub line: u32,
+    pub name: &'a str,
+    pub params: Vec<Variable<'a>>,
+    pub bounds: Bounds,
+    /// The statements with their lines, from the opening brace to the closing one.
+    pub body: Vec<(u32, Statement<'a>)>,
+}
+
+/// The directives that limit how a kernel is launched.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bounds {
+    pub required_block: Option<[u32; 3]>,
+    pub max_threads: Option<u32>,
+    pub min_blocks_per_sm: Option<u32>,
+    pub max_registers: Option<u32>,
+}
+
+impl Bounds {
+    /// The most threads that a block may have.
+    pub fn threads(&self) -> Option<u32> {
+        self.required_block.and_then(|block| block.into_iter().reduce(u32::saturating_mul)).or(self.max_threads)
+    }
+
+    /// The registers that each thread starts with, where the directives fix that.
+    pub fn registers(&self) -> Option<u32> {
+        let share = self.threads().zip(self.min_blocks_per_sm).map(|(threads, blocks)| {
+            Gpu::REGISTERS_PER_SM / threads.div_ceil(32).saturating_mul(32).saturating_mul(blocks) / 8 * 8
+        });
+        Some(
+            self.max_registers.map(|count| count.min(256).next_multiple_of(8)).into_iter().chain(share).min()?.min(256),
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    Generic,
+    Global,
+    Shared,
+    Local,
+    Param,
+    Const,
+}
+
+impl std::fmt::Display for Space {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+pub struct Variable<'a> {
+    pub line: u32,
+    pub name: &'a str,
+    pub space: Space,
+    pub type_name: &'a str,
+    pub align: Option<u64>,
+    /// `None` for an array of unstated size.
+    pub elements: Option<u64>,
+    pub initializer: Vec<Operand<'a>>,
+}
+
+pub enum Statement<'a> {
+    Open,
+    Close,
+    /// One register, or `count` numbered ones.
+    Registers {
+        type_name: &'a str,
+        name: &'a str,
+        count: Option<u64>,
+    },
+    Variable(Variable<'a>),
+    Label(&'a str),
+    BranchTargets(&'a str, Vec<&'a str>),
+    Instruction(Instruction<'a>),
+}
+
+pub struct Instruction<'a> {
+    pub guard: Option<Operand<'a>>,
+    /// The opcode, then its modifiers, without their dots.
+    pub words: Vec<&'a str>,
+    pub operands: Vec<Operand<'a>>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Operand<'a> {
+    /// A register, label or variable, with an offset in bytes.
+    Name(&'a str, u64),
+    Not(&'a str),
+    Integer(u64),
+    /// The bits of a `0f` literal.
+    Single(u32),
+    Double(f64),
+    Vector(Vec<Operand<'a>>),
+    /// `a|b`.
+    Pair(&'a str, &'a str),
+    /// `[base+offset]`, or `[map, {coordinates}]`.
+    Address(Box<Operand<'a>>, Vec<Operand<'a>>),
+}

@@ -1,0 +1,121 @@
+//! Tensor maps: the rules of `cuTensorMapEncodeTiled`, and the simulator's own form of the 128 opaque bytes.
+
+use crate::bytes::from_le;
+use crate::{Error, Result};
+
+const MAGIC: [u8; 4] = *b"TMA1";
+
+/// The arguments of `cuTensorMapEncodeTiled`. Arrays run innermost first; enums have the driver's numbers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TensorMap {
+    /// `CUtensorMapDataType`: u8 0, u16 1, u32 2, s32 3, u64 4, s64 5, f16 6, f32 7, f64 8, bf16 9, f32 with
+    /// flush-to-zero 10.
+    pub data_type: u32,
+    /// The device address of element 0.
+    pub address: u64,
+    /// The tensor's size in elements. Its length is the rank.
+    pub dims: Vec<u64>,
+    /// Strides in bytes, from dimension 1 on.
+    pub strides: Vec<u64>,
+    /// The size of the box that one copy moves, in elements.
+    pub box_dims: Vec<u32>,
+    /// The step between the elements that a copy takes.
+    pub element_strides: Vec<u32>,
+    /// `CUtensorMapInterleave`. Only 0, none, is simulated.
+    pub interleave: u32,
+    /// `CUtensorMapSwizzle`: none 0, 32 bytes 1, 64 bytes 2, 128 bytes 3.
+    pub swizzle: u32,
+    /// `CUtensorMapL2promotion`, 0 to 3.
+    pub l2_promotion: u32,
+    /// `CUtensorMapFloatOOBfill`: zero 0, NaN 1.
+    pub oob_fill: u32,
+}
+
+macro_rules! require {
+    ($holds:expr, $($message:tt)*) => {
+        if !$holds {
+            return Err(Error::InvalidTensorMap(format!($($message)*)));
+        }
+    };
+}
+
+impl TensorMap {
+    /// Checks the arguments as the driver does, and returns the bytes to pass to a simulated kernel.
+    pub fn encode(&self) -> Result<[u8; 128]> {
+        self.check()?;
+        let mut bytes = MAGIC.to_vec();
+        bytes.extend([self.dims.len() as u32, self.data_type, self.swizzle, self.oob_fill].map(|v| v as u8));
+        bytes.extend(self.address.to_le_bytes());
+        for (i, dim) in self.dims.iter().enumerate() {
+            let stride = if i == 0 { 0 } else { self.strides[i - 1] };
+            bytes.extend(((dim - 1) as u32).to_le_bytes());
+            bytes.extend(stride.to_le_bytes());
+            bytes.extend([(self.box_dims[i] - 1) as u8, self.element_strides[i] as u8]);
+        }
+        Ok(std::array::from_fn(|i| bytes.get(i).copied().unwrap_or(0)))
+    }
+
+    /// The inverse of [`encode`](Self::encode); `None` for bytes that it cannot have made.
+    pub(crate) fn decode(bytes: &[u8; 128]) -> Option<TensorMap> {
+        let dims = || bytes[16..].chunks_exact(14).take(bytes[4].into());
+        let map = TensorMap {
+            data_type: bytes[5].into(),
+            swizzle: bytes[6].into(),
+            oob_fill: bytes[7].into(),
+            address: from_le(&bytes[8..16]),
+            dims: dims().map(|dim| from_le(&dim[..4]) + 1).collect(),
+            strides: dims().skip(1).map(|dim| from_le(&dim[4..12])).collect(),
+            box_dims: dims().map(|dim| u32::from(dim[12]) + 1).collect(),
+            element_strides: dims().map(|dim| dim[13].into()).collect(),
+            ..TensorMap::default()
+        };
+        (bytes[..4] == MAGIC && map.check().is_ok()).then_some(map)
+    }
+
+    pub(crate) fn element_bytes(&self) -> u32 {
+        match self.data_type {
+            0 => 1,
+            1 | 6 | 9 => 2,
+            4 | 5 | 8 => 8,
+            _ => 4,
+        }
+    }
+
+    /// The swizzle width in bytes; 16 stands for none.
+    pub(crate) fn swizzle_bytes(&self) -> u32 {
+        16 << self.swizzle
+    }
+
+    fn check(&self) -> Result<()> {
+        let rank = self.dims.len();
+        require!((1..=5).contains(&rank), "the rank is {rank}, not 1 to 5");
+        require!(
+            self.strides.len() == rank - 1 && self.box_dims.len() == rank && self.element_strides.len() == rank,
+            "rank {rank} needs {} strides, {rank} box dimensions and {rank} element strides",
+            rank - 1
+        );
+        require!(self.data_type <= 10, "data type {} is not simulated; 0 to 10 are", self.data_type);
+        require!(self.interleave == 0, "interleave {} is not simulated; 0 is", self.interleave);
+        require!(self.swizzle <= 3, "swizzle {} is not simulated; 0 to 3 are", self.swizzle);
+        require!(self.l2_promotion <= 3, "L2 promotion is {}, not 0 to 3", self.l2_promotion);
+        require!(self.oob_fill <= 1, "the fill mode is {}, not 0 or 1", self.oob_fill);
+        require!(self.oob_fill == 0 || self.data_type >= 6, "NaN fill needs a floating-point type");
+        require!(self.address.is_multiple_of(16), "the address {:#x} is not a multiple of 16", self.address);
+        for i in 0..rank {
+            let (dim, size, step) = (self.dims[i], self.box_dims[i], self.element_strides[i]);
+            require!((1..=1 << 32).contains(&dim), "dimension {i} is {dim}, not 1 to 2^32");
+            require!((1..=256).contains(&size), "box dimension {i} is {size}, not 1 to 256");
+            require!((1..=8).contains(&step), "element stride {i} is {step}, not 1 to 8");
+        }
+        let mut below = u64::from(self.element_bytes());
+        for (i, (&stride, &dim)) in self.strides.iter().zip(&self.dims).enumerate() {
+            require!(stride % 16 == 0 && stride < 1 << 40, "stride {i} is {stride}, not a multiple of 16 below 2^40");
+            require!(stride >= below.saturating_mul(dim), "stride {i} is {stride}, less than dimension {i} spans");
+            below = stride;
+        }
+        let row = self.box_dims[0] * self.element_bytes();
+        require!(row.is_multiple_of(16), "a box row has {row} bytes, not a multiple of 16");
+        require!(self.swizzle == 0 || row <= self.swizzle_bytes(), "a box row has {row} bytes, more than the swizzle");
+        Ok(())
+    }
+}

@@ -1,0 +1,34 @@
+//! PTX from other compilers gives the expected values, and only the hazards that it is known to have.
+
+use std::collections::BTreeSet;
+
+use crate::case::Case;
+
+#[test]
+fn every_case_matches_under_several_schedules() {
+    let mut problems = Vec::new();
+    for case in Case::all() {
+        if case.name.contains("tcgen05") {
+            let error = case.run(&case.ptx, |_| {}).err().unwrap().to_string();
+            assert!(error.contains("`tcgen05.") && error.contains("unknown or not simulated"), "{error}");
+            continue;
+        }
+        for (seed, hazards) in [(0, true), (1, true), (2, true), (3, false)] {
+            let outcome = match case.run(&case.ptx, |launch| (launch.seed, launch.hazards) = (seed, hazards)) {
+                Ok(outcome) => outcome,
+                Err(error) => {
+                    problems.push(format!("{}, seed {seed}: {error}", case.name));
+                    break;
+                }
+            };
+            let found: BTreeSet<_> = outcome.report.hazards.iter().map(|hazard| hazard.kind.name()).collect();
+            let listed = case.spec["deviations"].as_array().unwrap().iter().filter(|_| hazards);
+            if found != listed.map(|name| name.as_str().unwrap()).collect() || outcome.mismatch.is_some() {
+                let hazards: String = outcome.report.hazards.iter().take(5).map(|h| format!("\n  {h}")).collect();
+                problems.push(format!("{}, seed {seed}: {:?}{hazards}", case.name, outcome.mismatch));
+                break;
+            }
+        }
+    }
+    assert!(problems.is_empty(), "{}", problems.join("\n"));
+}

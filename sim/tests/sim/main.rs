@@ -1,0 +1,4 @@
+//! Tests of the simulator through its public API.
+
+mod case;
+mod corpus;
