@@ -1,19 +1,24 @@
 //! A tile language and compiler for quantized GEMM and MoE kernels.
 //!
 //! Write a kernel with [`quant_kernel`] and the types of [`lang`], and launch it on a [`Device`]. [`formats`] reads
-//! checkpoints and describes how they are quantized. `use bittile::prelude::*` brings in what most programs need.
+//! checkpoints, and a [`Linear`] runs their layers with the shipped [`kernels`].
+//! `use bittile::prelude::*` brings in what most programs need.
 //!
 //! | Feature | Adds |
 //! |---|---|
 //! | `jit` (default) | Compiling kernels at run time, through LLVM |
 //! | `sim` (default) | The `sim:G` devices, which run PTX on the CPU |
+//! | `terminal` (default) | The tuner's options, progress bar, table and plot |
 
 pub use bittile_formats as formats;
+pub use bittile_kernels as kernels;
+pub use bittile_kernels::{Linear, LinearOptions};
 pub use bittile_runtime::*;
 
 /// The language, the attributes, and the host types that most programs use.
 pub mod prelude {
-    pub use bittile_formats::{DType, QuantizedMatrix, Scheme};
+    pub use bittile_formats::{Checkpoint, DType, Layer, QuantizedMatrix, Scheme};
+    pub use bittile_kernels::Linear;
     pub use bittile_runtime::lang::*;
     pub use bittile_runtime::{
         Device, DeviceWeights, QuantizedTensor, Stream, Tensor, Tiling, device_fn, quant_kernel,

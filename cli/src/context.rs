@@ -1,9 +1,10 @@
 //! The options that every command takes, and the device and the report that they decide.
 
 use std::cell::OnceCell;
+use std::path::PathBuf;
 
 use anyhow::Result;
-use bittile_runtime::{Device, DeviceSpec, LaunchProfile};
+use bittile_runtime::{Bundle, Device, DeviceSpec, LaunchProfile};
 use serde::Serialize;
 
 use crate::output;
@@ -24,6 +25,9 @@ pub struct Context {
     /// Also report each launch's instruction, memory and bank-conflict counts (simulator only)
     #[arg(long, global = true)]
     profile: bool,
+    /// Take kernels and tilings from this file of `cache export`; may repeat
+    #[arg(long, global = true, value_name = "FILE")]
+    bundle: Vec<PathBuf>,
     #[arg(skip)]
     opened: OnceCell<Device>,
 }
@@ -40,6 +44,9 @@ impl Context {
             return Ok(device);
         }
         let device = self.device.as_ref().map_or_else(default, Device::from_spec)?;
+        for path in &self.bundle {
+            device.cache().add_bundle(Bundle::open(path)?);
+        }
         if self.profile {
             device.start_profile()?;
         }

@@ -5,9 +5,11 @@
 
 mod commands;
 mod context;
+mod layers;
 mod output;
 #[cfg(feature = "sim")]
 mod profile;
+mod workload;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -15,7 +15,7 @@ pub mod selftest;
 pub mod verify;
 
 pub use input::Quantizer;
-pub use linear::{Linear, LinearOptions, LinearPlan, TensorParallel};
+pub use linear::{Linear, LinearOptions, LinearPlan, LinearTuning, TensorParallel};
 pub use live::LiveLayers;
 pub use plan::{InputPlan, Plan, RowRange};
 pub use repack::{CheckpointLayout, CheckpointTensors};

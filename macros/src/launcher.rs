@@ -110,6 +110,11 @@ impl Kernel<'_> {
                 #family.prepare(#device, #arguments).map(Kernel)
             }
 
+            /// A call with these arguments, for the tuner. It reads the inputs, and never writes to the outputs.
+            pub fn tuning(#device: &::bittile::Device, #inputs) -> ::bittile::Result<::bittile::tune::KernelTuning> {
+                #family.tuning(#device, #arguments)
+            }
+
             /// The variant with this tiling, for arguments like these.
             pub fn prepare_with(
                 #device: &::bittile::Device, #tiling: ::bittile::Tiling, #inputs

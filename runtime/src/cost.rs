@@ -4,7 +4,9 @@
 //! whichever is slowest of issuing instructions, multiplying and fetching; memory sets a floor for the whole GPU; and
 //! the last wave of blocks counts in full.
 
+use bittile_compiler::lang::{ActivationsSpec, WeightsSpec};
 use bittile_compiler::{Target, Tiling};
+use bittile_formats::DType;
 
 use crate::DeviceInfo;
 
@@ -47,6 +49,28 @@ impl Workload {
     pub fn new([m, n, k]: [u32; 3], weight_bits: f64, operand_bits: u32) -> Self {
         let (matrices, scales_sums_every) = (1, None);
         Self { m, n, k, matrices, weight_bits, operand_bits, decodes: true, scales_sums_every, keeps_total: false }
+    }
+
+    /// The product of `rows` rows of `x` times one matrix of `w`.
+    pub fn of(target: Target, rows: u32, x: ActivationsSpec, w: WeightsSpec) -> Self {
+        let (layout, operand) = (w.layout, w.layout.operand);
+        let bytes: usize = layout.arrays(w.n as usize, w.k as usize).iter().flatten().map(|array| array.bytes()).sum();
+        let mut work =
+            Self::new([rows, w.n, w.k], bytes as f64 * 8.0 / f64::from(w.n) / f64::from(w.k), operand.bits());
+        work.decodes = layout.code.bits() != operand.bits() || layout.zero_points;
+
+        let in_mma = x.groups.is_some_and(|groups| target.scales_in_mma(operand, groups.dtype, groups.size));
+        let on_weights = |dtype| match operand {
+            DType::F16 => matches!(dtype, DType::F16 | DType::E4m3),
+            DType::Bf16 => !matches!(dtype, DType::F16 | DType::F32),
+            _ => false,
+        };
+        let of_weights = layout.groups.filter(|groups| x.groups.is_some() || !on_weights(groups.dtype));
+        // `wgmma` sums fp8 with less than f32's precision, so its sums move to true f32 at intervals.
+        let promotion = (target.has_warpgroup_mma() && operand.is_float() && operand.bits() == 8).then_some(128);
+        let intervals = [x.groups.map(|groups| groups.size), of_weights.map(|groups| groups.size), promotion];
+        work.scales_sums_every = intervals.into_iter().flatten().min().filter(|_| !in_mma);
+        work
     }
 
     /// How many output tiles there are.
@@ -138,7 +162,7 @@ impl CostModel {
 
     /// Without asynchronous copies, a load is at most one step ahead.
     fn steps_in_flight(&self, t: Tiling) -> f64 {
-        if self.target.multiplies(bittile_formats::DType::Bf16) { f64::from(t.stages - 1) } else { 1.0 }
+        if self.target.multiplies(DType::Bf16) { f64::from(t.stages - 1) } else { 1.0 }
     }
 
     /// With few rows, the warps that N has no room for share K instead.

@@ -22,10 +22,30 @@ macro_rules! commands {
     };
 }
 
+mod cache;
+mod dequantize;
+mod check;
+#[cfg(feature = "jit")]
+mod compile;
 mod doctor;
+mod inspect;
+mod run;
+mod selftest;
+mod verify;
 mod replay;
+mod tune;
 
 commands! {
+    Run => run,
+    Verify => verify,
+    Inspect => inspect,
+    #[cfg(feature = "jit")]
+    Compile => compile,
+    Check => check,
+    Dequantize => dequantize,
+    Tune => tune,
+    Cache => cache,
     Replay => replay,
     Doctor => doctor,
+    Selftest => selftest,
 }

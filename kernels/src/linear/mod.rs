@@ -4,6 +4,7 @@ mod calls;
 mod plan;
 mod reload;
 mod sharded;
+mod tuning;
 
 use std::ops::RangeInclusive;
 use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
@@ -11,10 +12,9 @@ use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 use bittile::{Buffer, Device, DeviceWeights, Error, QuantizedTensor, Result, Stream, Tensor, Tiling};
 use bittile_formats::{DType, HostTensor, Layer, QuantizedMatrix, Scheme, WeightScheme};
 use calls::Call;
-#[allow(unused_imports)]
-pub(crate) use plan::first_that_fits;
 pub use plan::{LinearOptions, LinearPlan};
 pub use sharded::TensorParallel;
+pub use tuning::LinearTuning;
 
 use crate::gemm::{Schedule, gemm};
 use crate::input::{gather_columns, gather_tiling, stored_values};
@@ -192,7 +192,7 @@ impl Linear {
             return Ok(());
         }
         let (device, plan) = (self.device(), &self.plan);
-        let gemm = plan.choose(&call, |tiling| {
+        let gemm = plan.choose(device, &call, |tiling| {
             let (x, bias, partials) = plan.gemm_specs(&call, tiling);
             gemm::build(device, tiling, x, plan.weights(), bias, call.out, partials, partials.is_some())
         })?;

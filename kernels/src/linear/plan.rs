@@ -1,17 +1,16 @@
 //! Everything about a linear layer that can be decided without a device: its packing, its kernels and their tilings.
 
 use bittile::lang::{ActivationsSpec, MatrixSpec, WeightsSpec};
-use bittile::{CostModel, DeviceInfo, DeviceWeights, Error, Family, Refusal, Result, Tiling, Traced, Workload};
+use bittile::tune::first_that_fits;
+use bittile::{CostModel, Device, DeviceInfo, DeviceWeights, Family, Refusal, Result, Tiling, Traced, Workload};
 use bittile_formats::{DType, InputGranularity, Layer, QuantizedMatrix, Regularized, Scheme};
 
 use super::Call;
+use super::tuning::CallSearch;
 use crate::gemm::{Schedule, gemm};
 use crate::input::{Recipe, gather_columns, gather_tiling};
 use crate::plan::tilings::{self, Cuts};
 use crate::{Plan, RowRange};
-
-/// How many of the best-ranked tilings are tried before a layer is refused.
-const ATTEMPTS: usize = 64;
 
 /// Choices that a layer is loaded with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -173,7 +172,7 @@ impl LinearPlan {
         (x, bias, partials)
     }
 
-    fn gemm_family(&self, call: &Call, tiling: Tiling) -> Family {
+    pub(super) fn gemm_family(&self, call: &Call, tiling: Tiling) -> Family {
         let (x, bias, partials) = self.gemm_specs(call, tiling);
         gemm::family(x, self.weights, bias, call.out, partials, partials.is_some())
     }
@@ -185,48 +184,48 @@ impl LinearPlan {
 
     fn workload_of(&self, call: &Call) -> Workload {
         let (x, ..) = self.gemm_specs(call, Tiling::default());
-        tilings::workload(self.plan.target, call.rows.typical() as u32, x, self.weights)
+        Workload::of(self.plan.target, call.rows.typical() as u32, x, self.weights)
     }
 
-    fn ranked(&self, call: &Call) -> Vec<Tiling> {
-        if let Some(tiling) = self.options.tiling {
-            return vec![tiling];
+    /// The cost model's figure for `rows` rows of dense tensors, or `None` if `tiling` is not expected to fit.
+    pub fn modelled_cycles(&self, rows: RowRange, tiling: Tiling) -> Option<f64> {
+        let call = self.dense_call(rows);
+        self.model.cycles(&self.cuts(&call).applied(self.workload_of(&call), tiling), tiling)
+    }
+
+    pub(super) fn with_tiling(self, tiling: Tiling) -> Self {
+        Self { options: self.options.tiling(tiling), ..self }
+    }
+
+    pub(super) fn ranked(&self, call: &Call) -> Vec<Tiling> {
+        match self.options.tiling {
+            Some(tiling) => vec![tiling],
+            None => tilings::ranked(&self.model, self.workload_of(call), self.cuts(call)),
         }
-        let cuts = match self.options.batch_invariant {
+    }
+
+    fn cuts(&self, call: &Call) -> Cuts {
+        match self.options.batch_invariant {
             true => {
                 let slices = Schedule::invariant_split(self.weights.n, self.weights.k);
                 Cuts::Invariant { slices, apart: call.rows.typical() <= 256 }
             }
             false if call.rows.is_open() => Cuts::Bounded,
             false => Cuts::Any,
-        };
-        tilings::ranked(&self.model, self.workload_of(call), cuts)
+        }
     }
 
     /// Gets the GEMM of `call` from `build`. Every tiling that a layer runs with is picked here, by the kernel, the
     /// scheme, the shape and the range of M.
-    pub(super) fn choose<K>(&self, call: &Call, build: impl FnMut(Tiling) -> Result<K>) -> Result<K> {
-        first_that_fits(self.ranked(call), build)
-    }
-}
-
-/// The model only estimates what fits; the compiler knows. If it refuses every tiling, its first reason is given.
-pub(crate) fn first_that_fits<K>(tilings: Vec<Tiling>, mut build: impl FnMut(Tiling) -> Result<K>) -> Result<K> {
-    let (mut first, mut refused) = (None, Vec::new());
-    for tiling in tilings {
-        // What a block needs hardly depends on how K is cut across blocks.
-        let block = (tiling.split(1).persistent(0), tiling.split > 1, tiling.persistent > 0);
-        if refused.len() == ATTEMPTS || refused.contains(&block) {
-            continue;
-        }
-        match build(tiling) {
-            Err(Error::Compile(reason)) => {
-                log::debug!("passing over {tiling}: {reason}");
-                first.get_or_insert(reason);
-                refused.push(block);
-            }
-            result => return result,
+    pub(super) fn choose<K>(
+        &self,
+        device: &Device,
+        call: &Call,
+        mut build: impl FnMut(Tiling) -> Result<K>,
+    ) -> Result<K> {
+        match self.options.tiling {
+            Some(tiling) => build(tiling),
+            None => device.cache().choose(device.info(), &CallSearch { plan: *self, call: *call }, build),
         }
     }
-    Err(first.map_or(Refusal::NoTiling.into(), Error::Compile))
 }

@@ -4,13 +4,12 @@
 //! GPU lacks a type it widens exactly.
 
 mod input;
-mod rows;
 pub(crate) mod tilings;
 
 use bittile::{DeviceInfo, Error, Refusal, Result, Target};
 use bittile_formats::{Code, DType, InputGranularity, InputScheme, QuantizedMatrix, Regularized, Scheme};
 pub use input::InputPlan;
-pub use rows::RowRange;
+pub use bittile::RowRange;
 use serde::Serialize;
 
 /// How one scheme runs on one GPU.

@@ -1,8 +1,6 @@
 //! The tilings worth trying for a GEMM, ranked by the cost model. The first that compiles is the untuned default.
 
-use bittile::lang::{ActivationsSpec, WeightsSpec};
-use bittile::{CostModel, Target, Tiling, Workload};
-use bittile_formats::DType;
+use bittile::{CostModel, Tiling, Workload};
 
 /// Rows, columns and warps of a block. Of two that the model rates alike, the earlier wins.
 #[rustfmt::skip]
@@ -27,26 +25,12 @@ pub(crate) enum Cuts {
     Invariant { slices: i32, apart: bool },
 }
 
-/// What the cost model needs to know of `rows` rows of `x` times one matrix of `w`.
-pub(crate) fn workload(target: Target, rows: u32, x: ActivationsSpec, w: WeightsSpec) -> Workload {
-    let (layout, operand) = (w.layout, w.layout.operand);
-    let bytes: usize = layout.arrays(w.n as usize, w.k as usize).iter().flatten().map(|array| array.bytes()).sum();
-    let mut work =
-        Workload::new([rows, w.n, w.k], bytes as f64 * 8.0 / f64::from(w.n) / f64::from(w.k), operand.bits());
-    work.decodes = layout.code.bits() != operand.bits() || layout.zero_points;
-
-    let in_mma = x.groups.is_some_and(|groups| target.scales_in_mma(operand, groups.dtype, groups.size));
-    let on_weights = |dtype| match operand {
-        DType::F16 => matches!(dtype, DType::F16 | DType::E4m3),
-        DType::Bf16 => !matches!(dtype, DType::F16 | DType::F32),
-        _ => false,
-    };
-    let of_weights = layout.groups.filter(|groups| x.groups.is_some() || !on_weights(groups.dtype));
-    // `wgmma` sums fp8 with less than f32's precision, so its sums move to true f32 at intervals.
-    let promotion = (target.has_warpgroup_mma() && operand.is_float() && operand.bits() == 8).then_some(128);
-    let intervals = [x.groups.map(|groups| groups.size), of_weights.map(|groups| groups.size), promotion];
-    work.scales_sums_every = intervals.into_iter().flatten().min().filter(|_| !in_mma);
-    work
+impl Cuts {
+    /// A block that takes every batch-invariant slice in turn keeps their total.
+    pub fn applied(self, mut work: Workload, tiling: Tiling) -> Workload {
+        work.keeps_total |= matches!(self, Self::Invariant { slices: 2.., .. }) && tiling.split == 1;
+        work
+    }
 }
 
 /// The tilings that are expected to fit, the fastest first.
@@ -54,8 +38,7 @@ pub(crate) fn ranked(model: &CostModel, work: Workload, cuts: Cuts) -> Vec<Tilin
     let mut rated = Vec::new();
     for block in blocks(model, work, matches!(cuts, Cuts::Invariant { .. })) {
         for tiling in schedules(model, work, block, cuts) {
-            let mut work = work;
-            work.keeps_total |= matches!(cuts, Cuts::Invariant { slices: 2.., .. }) && tiling.split == 1;
+            let work = cuts.applied(work, tiling);
             let tiling = if tiling.persistent > 0 { tiling } else { tiling.blocks(blocks_needed(model, work, tiling)) };
             rated.extend(model.cycles(&work, tiling).map(|cycles| (cycles, tiling)));
         }

@@ -1,24 +1,34 @@
-//! Compiled kernels, in memory and on disk.
+//! Compiled kernels and tuning results, in memory and on disk.
 //!
 //! A kernel's key is a hash of its traced IR, which holds its tiling and target, and of the compiler's build. It has
 //! no path in it, so a copied cache hits, and a change to any code that the kernel runs misses.
 
+mod bundle;
 mod store;
+mod upkeep;
 
+use std::any::TypeId;
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
-use bittile_compiler::{BUILD, Ptx, Summary, Tiling, Traced, launch};
+use bittile_compiler::{BUILD, Ptx, Summary, Target, Tiling, Traced, launch};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub use bundle::Bundle;
+use bundle::{Bundled, variant_key};
 pub use store::EntryKind;
-use store::{Key, Store, key};
+use store::Store;
+#[cfg(feature = "terminal")]
+pub(crate) use store::write_atomically;
+pub(crate) use store::{Key, key};
+pub use upkeep::CacheEntry;
 
 use crate::kernel::WeakVariant;
-use crate::{Device, Family, Module, Result, SourceMap, Variant};
+use crate::tune::{Problem, Record};
+use crate::{Device, DeviceInfo, Family, Module, Result, SourceMap, Variant};
 
 /// All that is kept of a compiled variant.
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,12 +57,16 @@ pub struct CacheCounts {
 #[derive(Clone)]
 pub struct Cache(Arc<Shared>);
 
+type Slot = Mutex<Option<Arc<Compiled>>>;
+
 #[derive(Default)]
 struct Shared {
     store: Option<Store>,
     /// Each kernel has its own lock, so that different ones compile side by side and none compiles twice.
-    kernels: Mutex<HashMap<Key, Arc<Mutex<Option<Arc<Compiled>>>>>>,
-    loaded: Mutex<HashMap<Key, Vec<WeakVariant>>>,
+    kernels: Mutex<HashMap<Key, Arc<Slot>>>,
+    loaded: Mutex<HashMap<(String, TypeId), Vec<WeakVariant>>>,
+    records: Mutex<HashMap<Key, Record>>,
+    bundle: Mutex<Bundle>,
     counts: Mutex<CacheCounts>,
 }
 
@@ -90,29 +104,22 @@ impl Cache {
         *self.0.counts.lock()
     }
 
+    /// Serves the variants and the choices of `bundle` from now on.
+    pub fn add_bundle(&self, bundle: Bundle) {
+        self.0.bundle.lock().merge(bundle);
+    }
+
     /// A variant on `device`. Equal layers share one module.
     pub(crate) fn load(&self, device: &Device, family: &Family, tiling: Tiling) -> Result<Variant> {
         let target = device.info().target()?;
-        let traced = family.trace(target, tiling)?;
-        let code = key(&[BUILD, &traced.to_string()]);
-        let identity = key(&[&family.key()?, &code.to_hex()]);
+        // A family's key names one body only within a module, so the body's type completes it.
+        let identity = (variant_key(family, target, tiling)?, family.body_type());
         let on_device = |loaded: &WeakVariant| loaded.upgrade().filter(|variant| variant.device() == device);
-        if let Some(variant) = self.0.loaded.lock().get(&identity).and_then(|loaded| loaded.iter().find_map(on_device))
-        {
+        let loaded = self.0.loaded.lock().get(&identity).and_then(|loaded| loaded.iter().find_map(on_device));
+        if let Some(variant) = loaded {
             return Ok(variant);
         }
-        let compiled = self.compiled(code, || compile(&traced, format!("{} {target} {tiling}", family.name())))?;
-        let line = |&(line, operation): &(u32, u32)| {
-            (
-                line,
-                traced.location(operation).map(|site| format!("{}:{}", site.file(), site.line())).unwrap_or_default(),
-            )
-        };
-        let source = if device.is_simulated() {
-            compiled.ptx.operations.iter().map(line).collect()
-        } else {
-            SourceMap::default()
-        };
+        let (compiled, source) = self.code(family, target, tiling, device.is_simulated())?;
         let function = self.module(device, &compiled.ptx.text)?.function_with_source(&compiled.launch.entry, source)?;
         let variant = Variant::new(family.clone(), tiling, compiled, function)?;
         let mut loaded = self.0.loaded.lock();
@@ -122,22 +129,84 @@ impl Cache {
         Ok(variant)
     }
 
-    fn compiled(&self, code: Key, compile: impl FnOnce() -> Result<Compiled>) -> Result<Arc<Compiled>> {
+    fn code(&self, family: &Family, target: Target, tiling: Tiling, lines: bool) -> Result<(Arc<Compiled>, SourceMap)> {
+        // Without a compiler the bundle is all there is, even if this release would trace the kernel differently.
+        if let Some(bundled) = self.bundled(family, target, tiling)?.filter(|_| !cfg!(feature = "jit")) {
+            let compiled = self.once(key(&[&bundled.ir]), || Ok((bundled.compiled, false)))?;
+            return Ok((compiled, SourceMap::default()));
+        }
+        let traced = family.trace(target, tiling)?;
+        let compiled = self.compiled(family, target, tiling, &traced, key(&[&traced.to_string()]))?;
+        let location = |operation| traced.location(operation).map(|site| format!("{}:{}", site.file(), site.line()));
+        let operations = compiled.ptx.operations.iter().filter(|_| lines);
+        let source = operations.map(|&(line, operation)| (line, location(operation).unwrap_or_default())).collect();
+        Ok((compiled, source))
+    }
+
+    /// `ir` is the hash of `traced`.
+    fn compiled(
+        &self,
+        family: &Family,
+        target: Target,
+        tiling: Tiling,
+        traced: &Traced,
+        ir: Key,
+    ) -> Result<Arc<Compiled>> {
+        let code = key(&[BUILD, &ir.to_hex()]);
+        self.once(code, || {
+            if let Some(stored) = self.read_json(EntryKind::Kernel, &code) {
+                return Ok((Arc::new(stored), false));
+            }
+            if let Some(bundled) = self.bundled(family, target, tiling)?.filter(|bundled| bundled.ir == *ir.to_hex()) {
+                return Ok((bundled.compiled, false));
+            }
+            let compiled = compile(traced, format!("{} {target} {tiling}", family.name()))?;
+            self.write_json(EntryKind::Kernel, &code, &compiled);
+            Ok((Arc::new(compiled), true))
+        })
+    }
+
+    /// `supply` gives the kernel, and whether it had to compile it.
+    fn once(&self, code: Key, supply: impl FnOnce() -> Result<(Arc<Compiled>, bool)>) -> Result<Arc<Compiled>> {
         let slot = self.0.kernels.lock().entry(code).or_default().clone();
         let mut slot = slot.lock();
         if let Some(compiled) = &*slot {
             return Ok(compiled.clone());
         }
-        let compiled = if let Some(stored) = self.read_json(EntryKind::Kernel, &code) {
-            self.0.counts.lock().cached += 1;
-            stored
-        } else {
-            let compiled = compile()?;
-            self.0.counts.lock().compiled += 1;
-            self.write_json(EntryKind::Kernel, &code, &compiled);
-            compiled
-        };
-        Ok(slot.insert(Arc::new(compiled)).clone())
+        let (compiled, is_new) = supply()?;
+        let mut counts = self.0.counts.lock();
+        *if is_new { &mut counts.compiled } else { &mut counts.cached } += 1;
+        Ok(slot.insert(compiled).clone())
+    }
+
+    fn bundled(&self, family: &Family, target: Target, tiling: Tiling) -> Result<Option<Bundled>> {
+        let key = variant_key(family, target, tiling)?;
+        Ok(self.0.bundle.lock().variant(&key).cloned())
+    }
+
+    pub(crate) fn bundled_choice(&self, gpu: &DeviceInfo, problem: &Problem) -> Option<Tiling> {
+        self.0.bundle.lock().choice(gpu, problem)
+    }
+
+    /// Adds to `record` the trials that this process and others have saved. Its own come first.
+    pub(crate) fn record(&self, mut record: Record) -> Record {
+        let key = record.key();
+        let in_memory = self.0.records.lock().get(&key).cloned();
+        in_memory.into_iter().chain(self.read_json(EntryKind::Tuning, &key)).for_each(|saved| record.absorb(saved));
+        record
+    }
+
+    /// Two processes that save at the same instant can lose a trial, which is then only tried again.
+    pub(crate) fn save_record(&self, record: &Record) {
+        let record = self.record(record.clone());
+        self.write_json(EntryKind::Tuning, &record.key(), &record);
+        self.0.records.lock().insert(record.key(), record);
+    }
+
+    fn all_records(&self) -> Vec<Record> {
+        let files = self.entries().unwrap_or_default().into_iter().filter(|entry| entry.kind == EntryKind::Tuning);
+        let stored = files.filter_map(|entry| serde_json::from_slice(&entry.payload()?).ok());
+        stored.chain(self.0.records.lock().values().cloned().collect::<Vec<_>>()).collect()
     }
 
     /// Loads the driver's cubin where there is one, since assembling takes longer than all that comes before.

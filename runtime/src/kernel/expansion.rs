@@ -19,7 +19,7 @@ pub fn family(
     space: Space,
     body: impl Fn(Tiling) + Send + Sync + 'static,
 ) -> Family {
-    Family::new(module, name, slots, space, Box::new(body))
+    Family::new(module, name, slots, space, body)
 }
 
 type Setter = fn(&mut Tiling, i32);

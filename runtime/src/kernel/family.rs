@@ -1,5 +1,6 @@
 //! A kernel specialised on its arguments, before a tiling is chosen.
 
+use std::any::TypeId;
 use std::fmt;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use bittile_compiler::{Target, Tiling, Traced};
 
 use super::expansion::Space;
 use super::{Argument, Slot, Spec, Variant};
+use crate::tune::{KernelSearch, KernelTuning};
 use crate::{Device, DeviceInfo, Error, Result};
 
 /// All variants of one kernel for one set of specs. A kernel's `family` function makes it. Clones share it.
@@ -19,17 +21,18 @@ struct Specialized {
     slots: Vec<Slot>,
     space: Space,
     body: Box<dyn Fn(Tiling) + Send + Sync>,
+    body_type: TypeId,
 }
 
 impl Family {
-    pub(super) fn new(
+    pub(super) fn new<B: Fn(Tiling) + Send + Sync + 'static>(
         module: &'static str,
         name: &'static str,
         slots: Vec<Slot>,
         space: Space,
-        body: Box<dyn Fn(Tiling) + Send + Sync>,
+        body: B,
     ) -> Self {
-        Self(Arc::new(Specialized { module, name, slots, space, body }))
+        Self(Arc::new(Specialized { module, name, slots, space, body: Box::new(body), body_type: TypeId::of::<B>() }))
     }
 
     /// The name of the kernel's function.
@@ -54,10 +57,21 @@ impl Family {
 
     /// The variant for arguments like these: the tuned one if there is one, and else the cost model's pick.
     pub fn prepare(&self, device: &Device, arguments: &[Argument]) -> Result<Variant> {
-        let _ = arguments;
-        let mut built = self.space().into_iter().map(|tiling| self.build(device, tiling));
-        let first = built.next().ok_or_else(|| Error::invalid("no tilings"))?;
-        first.or_else(|error| built.find_map(Result::ok).ok_or(error))
+        let search = KernelSearch::new(device.info(), self, arguments)?;
+        device.cache().choose(device.info(), &search, |tiling| self.build(device, tiling))
+    }
+
+    /// A call with these arguments, for a [`Tuner`](crate::tune::Tuner).
+    pub fn tuning(&self, device: &Device, arguments: &[Argument]) -> Result<KernelTuning> {
+        Ok(KernelTuning::new(KernelSearch::new(device.info(), self, arguments)?, arguments))
+    }
+
+    pub(crate) fn argument_slots(&self) -> impl Iterator<Item = &Slot> {
+        self.slots().iter().filter(|slot| slot.takes_argument())
+    }
+
+    pub(crate) fn body_type(&self) -> TypeId {
+        self.0.body_type
     }
 
     pub(crate) fn slots(&self) -> &[Slot] {

@@ -178,6 +178,25 @@ impl QuantizedTensor {
         self.zero_points.as_ref()
     }
 
+    /// Every array, the values first.
+    pub(crate) fn parts(&self) -> Vec<Tensor> {
+        let scales = self.group_scales().map(|(scales, _)| scales);
+        [Some(&self.values), scales, self.row_scales(), self.zero_points()].into_iter().flatten().cloned().collect()
+    }
+
+    /// Replaces each array by one of the same type and shape.
+    pub(crate) fn map_parts(&self, twin: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        Ok(Self {
+            values: twin(&self.values)?,
+            group_scales: self
+                .group_scales()
+                .map(|(scales, groups)| twin(scales).map(|own| (own, groups)))
+                .transpose()?,
+            row_scales: self.row_scales().map(&twin).transpose()?,
+            zero_points: self.zero_points().map(&twin).transpose()?,
+        })
+    }
+
     /// What a kernel that takes these activations is specialised on.
     pub fn spec(&self) -> Result<ActivationsSpec> {
         let groups = self.group_scales().map(|(_, groups)| groups);

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use bittile::lang::MatrixSpec;
+use bittile_compiler::lang::MatrixSpec;
 
 const LAST_ROWS: [usize; 10] = [8, 16, 32, 64, 128, 256, 512, 1024, 2048, MatrixSpec::LARGEST_EXTENT as usize];
 

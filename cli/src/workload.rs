@@ -1,0 +1,113 @@
+//! Which layers and which M `tune` and `cache export` work on.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result, ensure};
+use bittile_formats::{Checkpoint, DType, Layer, QuantizedMatrix, Rank, Scheme, Split};
+use bittile_kernels::{LinearOptions, LinearTuning};
+use bittile_runtime::tune::Tunable;
+use bittile_runtime::{DeviceInfo, RowRange};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+#[derive(clap::Args)]
+pub struct Workload {
+    /// A checkpoint, whose quantized layers are all taken
+    #[arg(required_unless_present = "scheme", conflicts_with_all = ["scheme", "shape"])]
+    checkpoint: Option<PathBuf>,
+    /// A preset such as W4A16, or a scheme such as w=int4:g128,a=f16
+    #[arg(long, requires = "shape")]
+    scheme: Option<Scheme>,
+    /// The outputs and inputs of a layer; may repeat
+    #[arg(long, requires = "scheme", value_name = "NxK", value_parser = shape)]
+    shape: Vec<[usize; 2]>,
+    /// Only the ranges of M that hold these values [default: every range]
+    #[arg(long, value_delimiter = ',', value_name = "M,..", value_parser = clap::value_parser!(u32).range(1..=1 << 30))]
+    m: Vec<u32>,
+    /// The model's type, in place of the checkpoint's
+    #[arg(long, value_parser = dtype(&["f16", "bf16"]))]
+    dtype: Option<DType>,
+    /// The type of the outputs [default: the model's]
+    #[arg(long, value_parser = dtype(&["f16", "bf16", "f32"]))]
+    out_type: Option<DType>,
+    /// Take the kernels whose rows do not depend on the batch
+    #[arg(long)]
+    batch_invariant: bool,
+    /// Take each layer's shards for this many ranks
+    #[arg(long, value_name = "RANKS", requires = "split", value_parser = clap::value_parser!(u16).range(1..))]
+    tp: Option<u16>,
+    /// The axes along which layers are cut
+    #[arg(long, requires = "tp", value_delimiter = ',', value_parser = ["n", "k"])]
+    split: Vec<String>,
+}
+
+fn shape(text: &str) -> Result<[usize; 2], &'static str> {
+    let sides = text.split_once(['x', 'X']).and_then(|(n, k)| Some([n.parse().ok()?, k.parse().ok()?]));
+    sides.filter(|sides| !sides.contains(&0)).ok_or("expected two positive numbers, as in 4096x14336")
+}
+
+fn dtype(names: &'static [&'static str]) -> impl TypedValueParser<Value = DType> {
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<DType>())
+}
+
+impl Workload {
+    /// One job for each layer and range of M. Layers given by a shape get random weights if the jobs `will_run`.
+    pub fn jobs(&self, gpu: &DeviceInfo, will_run: bool) -> Result<Vec<Box<dyn Tunable>>> {
+        let options = LinearOptions::default().batch_invariant(self.batch_invariant);
+        let mut jobs: Vec<Box<dyn Tunable>> = Vec::new();
+        for layer in self.layers(will_run)? {
+            let mut add = |layer: Layer| {
+                for shard in self.shards(self.with_types(layer)?)? {
+                    for job in LinearTuning::new(gpu, &shard, options, self.ranges())? {
+                        jobs.push(Box::new(job));
+                    }
+                }
+                anyhow::Ok(())
+            };
+            let name = layer.name.clone();
+            add(layer).with_context(|| format!("layer {name}"))?;
+        }
+        Ok(jobs)
+    }
+
+    fn ranges(&self) -> BTreeSet<RowRange> {
+        if self.m.is_empty() {
+            RowRange::all().collect()
+        } else {
+            self.m.iter().map(|&m| RowRange::of(m as usize)).collect()
+        }
+    }
+
+    fn layers(&self, will_run: bool) -> Result<Vec<Layer>> {
+        if let Some(path) = &self.checkpoint {
+            let checkpoint = Checkpoint::open(path)?;
+            let names = checkpoint.layer_names();
+            ensure!(!names.is_empty(), "{} has no quantized layers", path.display());
+            return names.iter().map(|name| Ok(checkpoint.layer(name)?)).collect();
+        }
+        let scheme = self.scheme.context("give a checkpoint, or --scheme and --shape")?;
+        let layer = |&[n, k]: &[usize; 2]| {
+            let placeholder = QuantizedMatrix::placeholder(scheme.weights, n, k)?;
+            ensure!(!will_run || n * k <= 1 << 33, "{n}x{k} is too large to tune: the limit is 2^33 weights");
+            let mut layer = Layer::new(
+                scheme,
+                if will_run { QuantizedMatrix::random(scheme.weights, n, k, 0)? } else { placeholder },
+            )?;
+            layer.name = format!("{n}x{k}");
+            Ok(layer)
+        };
+        self.shape.iter().map(layer).collect()
+    }
+
+    fn with_types(&self, layer: Layer) -> Result<Layer> {
+        let Scheme { dtype, out, .. } = layer.scheme;
+        Ok(layer.with_types(self.dtype.unwrap_or(dtype), self.out_type.or(self.dtype).unwrap_or(out))?)
+    }
+
+    fn shards(&self, layer: Layer) -> Result<Vec<Layer>> {
+        let Some(count @ 2..) = self.tp.map(usize::from) else { return Ok(vec![layer]) };
+        let splits = self.split.iter().map(|axis| if axis == "n" { Split::N } else { Split::K });
+        let cuts = splits.flat_map(|split| (0..count).map(move |index| (split, Rank { index, count })));
+        cuts.map(|(split, rank)| Ok(layer.shard(split, rank)?)).collect()
+    }
+}

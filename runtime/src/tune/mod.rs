@@ -1,0 +1,109 @@
+//! Choosing tilings: by the cost model until a problem has been tuned, and by measurement after.
+//!
+//! A [`Search`] lists the candidates of one [`Problem`], which is enough to [choose](crate::Cache::choose) among them
+//! and to put the choice in a [`Bundle`](crate::Bundle). A [`Tunable`] can also run them, so that a [`Tuner`] can check
+//! and time each. A kernel's `tuning` function gives one for any `#[quant_kernel]`.
+
+mod choose;
+#[cfg(feature = "terminal")]
+mod command;
+mod expected;
+mod kernel;
+#[cfg(feature = "terminal")]
+mod plot;
+mod ranking;
+mod record;
+mod report;
+mod rows;
+mod timer;
+mod tuner;
+
+use bittile_compiler::Tiling;
+pub use choose::first_that_fits;
+#[cfg(feature = "terminal")]
+pub use command::Command;
+pub use expected::Expected;
+pub use kernel::KernelTuning;
+pub(crate) use ranking::KernelSearch;
+pub use record::{Basis, Trial, Verdict};
+pub(crate) use record::{Record, code_of};
+pub use report::{Outcome, Report, Winner};
+pub use rows::RowRange;
+pub use tuner::{Progress, Tuner};
+
+use crate::{Device, Family, Result, Stream};
+
+/// What a tiling is chosen for: a kernel, its specs (so the scheme and the shape) and a range of M.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub(crate) key: String,
+    pub(crate) label: String,
+    pub(crate) rows: RowRange,
+}
+
+impl Problem {
+    /// `mode` tells apart searches of one family that must not share a result; it may be empty. `label` names the
+    /// problem in reports, and is no part of its identity.
+    pub fn new(family: &Family, mode: &str, rows: RowRange, label: impl Into<String>) -> Result<Self> {
+        let (first, last) = rows.rows().into_inner();
+        Ok(Self { key: format!("{} {mode} m={first}..={last}", family.key()?), label: label.into(), rows })
+    }
+}
+
+/// The candidates of one problem on one GPU.
+pub trait Search: Sync {
+    /// The problem.
+    fn problem(&self) -> Result<Problem>;
+
+    /// The tilings worth trying, from the fastest by the cost model. The first that fits is the untuned default.
+    fn candidates(&self) -> Vec<Tiling>;
+
+    /// Every variant that a call with `tiling` launches.
+    fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)>;
+}
+
+/// A search whose candidates can be run.
+pub trait Tunable: Search {
+    /// The size of the call that is timed.
+    fn size(&self) -> Size;
+
+    /// The [`CostModel`](crate::CostModel)'s figure for that call, if it has one.
+    fn modelled_cycles(&self, tiling: Tiling) -> Option<f64>;
+
+    /// Names the way in which answers are checked. Candidates that passed under another name are tried again.
+    fn checks(&self) -> String {
+        String::new()
+    }
+
+    /// Makes the inputs, and buffers of its own for the outputs. On the simulator it should reduce the shapes.
+    fn bench(&self, device: &Device) -> Result<Box<dyn Bench + '_>>;
+}
+
+/// The buffers on which candidates run.
+pub trait Bench {
+    /// Switches to `tiling`, and runs it once on freshly poisoned outputs. Gives what is wrong with the answer, if
+    /// anything is.
+    fn check(&mut self, stream: &Stream, tiling: Tiling) -> Result<Option<String>>;
+
+    /// Queues another call with the tiling last checked, without allocating or waiting.
+    fn launch(&mut self, stream: &Stream) -> Result<()>;
+}
+
+/// How much one call does, for turning its time into rates.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Size {
+    /// M.
+    pub rows: usize,
+    /// The bytes of its inputs and outputs.
+    pub bytes: f64,
+    /// Twice its multiply-adds.
+    pub flops: f64,
+}
+
+impl Size {
+    /// A call with these amounts.
+    pub fn new(rows: usize, bytes: f64, flops: f64) -> Self {
+        Self { rows, bytes, flops }
+    }
+}

@@ -1,0 +1,55 @@
+//! Times launches with events, each from a cold L2 cache, as a layer meets it inside a model.
+
+use super::Verdict;
+use crate::{Buffer, Device, Event, Result, Stream};
+
+/// Twice the largest L2 cache of any supported GPU.
+const FLUSH_BYTES: u64 = 256 << 20;
+const FIRST_SAMPLES: usize = 3;
+const MORE_SAMPLES: usize = 12;
+/// A candidate whose best run takes this much longer than the leader's median is not timed further.
+const CLEARLY_SLOWER: f64 = 1.25;
+/// Long kernels vary little, so further samples stop at about this much time.
+const ENOUGH_MICROSECONDS: f64 = 20_000.0;
+
+pub(super) struct Timer {
+    flush: Buffer,
+    events: Vec<[Event; 2]>,
+}
+
+impl Timer {
+    pub fn new(device: &Device) -> Result<Self> {
+        let flush = Buffer::new(device, FLUSH_BYTES.min(device.info().memory_bytes / 32) as usize)?;
+        let events = (0..MORE_SAMPLES).map(|_| Ok([Event::new(device)?, Event::new(device)?]));
+        Ok(Self { flush, events: events.collect::<Result<_>>()? })
+    }
+
+    /// `leader` is the best time so far, in microseconds.
+    pub fn measure(
+        &self,
+        stream: &Stream,
+        leader: Option<f64>,
+        mut launch: impl FnMut() -> Result<()>,
+    ) -> Result<Verdict> {
+        let mut times = self.sample(stream, FIRST_SAMPLES, &mut launch)?;
+        let best = times.iter().copied().fold(f64::INFINITY, f64::min);
+        if leader.is_none_or(|leader| best <= CLEARLY_SLOWER * leader) {
+            let more = ((ENOUGH_MICROSECONDS / best) as usize).clamp(2, MORE_SAMPLES);
+            times.extend(self.sample(stream, more, &mut launch)?);
+        }
+        times.sort_by(f64::total_cmp);
+        Ok(Verdict::Measured { microseconds: times[times.len() / 2], samples: times.len() as u32 })
+    }
+
+    fn sample(&self, stream: &Stream, count: usize, launch: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+        let events = &self.events[..count];
+        for [start, end] in events {
+            // The fill also keeps the GPU busy while the host queues the launch, whose cost then stays out of the time.
+            self.flush.fill(stream, 0, self.flush.len(), 0)?;
+            start.record(stream)?;
+            launch()?;
+            end.record(stream)?;
+        }
+        events.iter().map(|[start, end]| Ok(end.elapsed_since(start)?.as_secs_f64() * 1e6)).collect()
+    }
+}
