@@ -1,1 +1,26 @@
-//! The tile language of bittile and its compiler to PTX.
+//! The tile language of bittile, and its compiler to PTX.
+//!
+//! [`trace`] runs a kernel's body once, for one target and tiling, and gives tile IR. [`Traced::schedule`] runs the
+//! passes and lowers the result to per-thread code, which needs no LLVM. `Scheduled::ptx` takes that through LLVM.
+
+mod error;
+mod ir;
+pub mod lang;
+pub mod launch;
+mod pipeline;
+mod target;
+mod tiling;
+
+pub use error::Diagnostic;
+pub use pipeline::{Ptx, Scheduled, Summary, Traced, trace};
+pub use target::Target;
+pub use tiling::Tiling;
+
+/// Changes whenever the code of this crate does, so that cached kernels of another compiler miss.
+pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("BITTILE_SOURCE_HASH"));
+
+/// What the attributes expand to. Not for use by hand.
+#[doc(hidden)]
+pub mod expansion {
+    pub use crate::lang::control::{branch, for_loop, set_grid};
+}

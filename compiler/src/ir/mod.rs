@@ -1,0 +1,222 @@
+//! The tile IR: structured SSA over two-dimensional tiles. A scalar is a tile of 1 x 1.
+//!
+//! Regions list only *pinned* nodes: effects, control flow, and work that threads do together. Every other node is
+//! pure and floats; it belongs to the innermost region that one of its operands belongs to. Sharing equal nodes and
+//! hoisting loop invariants therefore need no pass.
+
+mod build;
+mod facts;
+mod op;
+mod print;
+mod verify;
+
+use std::ops::{Index, IndexMut};
+
+use bittile_formats::DType;
+use rustc_hash::FxHashMap;
+
+pub(crate) use self::facts::Facts;
+pub(crate) use self::op::*;
+use crate::error::{Diagnostic, Site};
+use crate::{Target, Tiling};
+
+/// Rows and columns.
+pub(crate) type Shape = [u32; 2];
+
+pub(crate) const SCALAR: Shape = [1, 1];
+
+/// The result of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(pub(crate) u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RegionId(u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ViewId(pub u32);
+
+/// Truth values are `I32` zero or one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Type {
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+impl Type {
+    pub const INDEX: Self = Self { dtype: DType::I32, shape: SCALAR };
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub op: Op,
+    pub ty: Type,
+    pub region: RegionId,
+    pub facts: Facts,
+    pub site: Site,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Region {
+    pub parent: Option<RegionId>,
+    pub depth: u32,
+    /// Of a loop's body: the index, then the carried values.
+    pub parameters: Vec<Value>,
+    pub body: Vec<Value>,
+    pub yields: Vec<Value>,
+}
+
+/// Who may write the memory behind a view while the kernel runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mutability {
+    /// Packed weights: not even the previous kernel writes them.
+    Constant,
+    ReadOnly,
+    Writable,
+}
+
+/// A row-major matrix in global memory.
+#[derive(Clone, Debug)]
+pub(crate) struct View {
+    pub name: String,
+    pub dtype: DType,
+    pub mutability: Mutability,
+    /// The word that holds the address.
+    pub address: u32,
+    pub rows: Value,
+    pub cols: Value,
+    pub stride_bytes: Value,
+    /// A power of two up to 16 that divides the address and the stride.
+    pub align: u32,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Kernel {
+    pub name: String,
+    pub target: Target,
+    pub tiling: Tiling,
+    pub words: u32,
+    pub grid: Vec<Value>,
+    pub views: Vec<View>,
+    pub nodes: Vec<Node>,
+    regions: Vec<Region>,
+    shared: FxHashMap<(Op, Type), Value>,
+}
+
+impl Kernel {
+    pub const ROOT: RegionId = RegionId(0);
+
+    pub fn new(name: &str, target: Target, tiling: Tiling) -> Self {
+        // The name becomes a PTX identifier.
+        let name = name.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
+        Self {
+            name: "bittile_".chars().chain(name).collect(),
+            target,
+            tiling,
+            words: 0,
+            grid: Vec::new(),
+            views: Vec::new(),
+            nodes: Vec::new(),
+            regions: vec![Region::default()],
+            shared: FxHashMap::default(),
+        }
+    }
+
+    pub fn shape(&self, value: Value) -> Shape {
+        self[value].ty.shape
+    }
+
+    pub fn dtype(&self, value: Value) -> DType {
+        self[value].ty.dtype
+    }
+
+    pub fn integer(&self, value: Value) -> Option<i32> {
+        match self[value].op {
+            Op::Constant(bits) if self.dtype(value) == DType::I32 => Some(bits as i32),
+            _ => None,
+        }
+    }
+
+    pub fn error(&self, value: Value, message: impl Into<String>) -> Diagnostic {
+        Diagnostic::at(self[value].site, message)
+    }
+
+    /// Whether `inner` is `outer` or lies inside it.
+    pub fn encloses(&self, outer: RegionId, inner: RegionId) -> bool {
+        std::iter::successors(Some(inner), |&region| self[region].parent).any(|region| region == outer)
+    }
+
+    /// The pinned nodes of `region` and of all regions inside it, each before its contents.
+    pub fn pinned(&self, region: RegionId) -> Vec<Value> {
+        let nested = |value: Value| self[value].op.regions().into_iter().flat_map(|region| self.pinned(region));
+        self[region].body.iter().flat_map(|&value| std::iter::once(value).chain(nested(value))).collect()
+    }
+
+    /// Every node reached from `roots`, going on to the operands of those that `enter` accepts.
+    pub fn reach(&self, roots: impl IntoIterator<Item = Value>, enter: impl Fn(&Op) -> bool) -> Vec<Value> {
+        let (mut seen, mut found) = (vec![false; self.nodes.len()], Vec::new());
+        let mut work: Vec<Value> = roots.into_iter().collect();
+        while let Some(value) = work.pop() {
+            if !std::mem::replace(&mut seen[value.0 as usize], true) {
+                found.push(value);
+                if enter(&self[value].op) {
+                    work.extend(self[value].op.operands());
+                }
+            }
+        }
+        found.sort();
+        found
+    }
+
+    /// A pinned node's operands, with what its regions yield.
+    pub fn inputs(&self, value: Value) -> Vec<Value> {
+        let op = &self[value].op;
+        op.operands().into_iter().chain(op.regions().into_iter().flat_map(|r| self[r].yields.clone())).collect()
+    }
+
+    /// How often each node is used by the code that runs.
+    pub fn use_counts(&self) -> Vec<u32> {
+        let pinned = self.pinned(Self::ROOT);
+        let roots = pinned.iter().flat_map(|&value| self.inputs(value)).chain(pinned.iter().copied());
+        let mut counts = vec![0; self.nodes.len()];
+        for used in self.reach(roots, |_| true).into_iter().flat_map(|value| self.inputs(value)) {
+            counts[used.0 as usize] += 1;
+        }
+        counts
+    }
+}
+
+impl Index<Value> for Kernel {
+    type Output = Node;
+
+    fn index(&self, value: Value) -> &Node {
+        &self.nodes[value.0 as usize]
+    }
+}
+
+impl IndexMut<Value> for Kernel {
+    fn index_mut(&mut self, value: Value) -> &mut Node {
+        &mut self.nodes[value.0 as usize]
+    }
+}
+
+impl Index<RegionId> for Kernel {
+    type Output = Region;
+
+    fn index(&self, region: RegionId) -> &Region {
+        &self.regions[region.0 as usize]
+    }
+}
+
+impl IndexMut<RegionId> for Kernel {
+    fn index_mut(&mut self, region: RegionId) -> &mut Region {
+        &mut self.regions[region.0 as usize]
+    }
+}
+
+impl Index<ViewId> for Kernel {
+    type Output = View;
+
+    fn index(&self, view: ViewId) -> &View {
+        &self.views[view.0 as usize]
+    }
+}

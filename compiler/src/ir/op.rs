@@ -1,0 +1,232 @@
+//! The operations of the tile IR.
+
+use bittile_formats::PackedLayout;
+
+use super::{RegionId, Value, ViewId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Unary {
+    Abs,
+    Exp2,
+    Log2,
+    Sqrt,
+    /// Within one unit in the last place, where a division is exact.
+    Reciprocal,
+    RoundEven,
+    Floor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Rem,
+    Min,
+    Max,
+    And,
+    Or,
+    Xor,
+    Shl,
+    Shr,
+    ShrUnsigned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Compare {
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    /// Less than, with negative integers counted as large: one test for both ends of a range.
+    Below,
+}
+
+/// Ways to see the elements of a tile at other coordinates. None moves data: each is a map on layouts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reindex {
+    Transpose,
+    /// Each element becomes a run along each axis. Runs are powers of two, or span a whole axis.
+    Repeat,
+    /// Column `n` comes from column `bittile_formats::paired(n)`.
+    Unpair,
+}
+
+/// Where along one axis a tile lies in a view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Position {
+    /// Consecutive, from a scalar.
+    From(Value),
+    /// Wherever a tile of the same shape says, element by element.
+    Each(Value),
+}
+
+impl Position {
+    pub fn value(self) -> Value {
+        let (Self::From(value) | Self::Each(value)) = self;
+        value
+    }
+}
+
+/// A tile's place in a window of a view's rows. Elements outside read as zero and are not written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Access {
+    pub view: ViewId,
+    pub first_row: Value,
+    pub rows: Value,
+    pub at: [Position; 2],
+}
+
+impl Access {
+    pub fn operands(&self) -> Vec<Value> {
+        vec![self.first_row, self.rows, self.at[0].value(), self.at[1].value()]
+    }
+}
+
+/// `acc + outer * sum over groups of a_scales * b_scales * ((a - a_zeros) . b)`, for `a` M x K and `b` K x N.
+/// Scales and zeros have one column (for `b`, one row) per group of K.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Dot {
+    pub a: Value,
+    pub b: Value,
+    pub acc: Value,
+    pub a_scales: Option<Value>,
+    pub a_zeros: Option<Value>,
+    pub b_scales: Option<Value>,
+    /// M x N. Gone after `sink_scales`.
+    pub outer: Option<Value>,
+    /// Whether an integer sum over all of K is known to fit 32 bits.
+    pub sum_fits: bool,
+}
+
+impl Dot {
+    /// Everything but the accumulator and the outer scale.
+    pub fn factors(&self) -> Vec<Value> {
+        [Some(self.a), Some(self.b), self.a_scales, self.a_zeros, self.b_scales].into_iter().flatten().collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    /// The same bits in every element.
+    Constant(u32),
+    /// A scalar word of the call.
+    Word(u32),
+    BlockId(u32),
+    /// Each element's coordinate along an axis.
+    Iota(usize),
+    Unary(Unary, Value),
+    Binary(Binary, Value, Value),
+    Compare(Compare, Value, Value),
+    Select(Value, Value, Value),
+    /// To the nearest value, ties to even; integers and floats under 16 bits saturate.
+    Cast(Value),
+    Bitcast(Value),
+    Reindex(Reindex, Value),
+    /// An entry of a table of up to 32 f32, given by their bits.
+    Lookup(Vec<u32>, Value),
+    /// The unsigned codes in packed words.
+    Codes(PackedLayout, Value),
+    /// Packed words, less zero points, as operands: the true values over `2^decode_exponent`.
+    Decode(PackedLayout, Value, Option<Value>),
+    /// From a view that the kernel does not write.
+    Load(Access),
+    /// A loop's index or one of its carried values.
+    Parameter,
+    /// One of the values that a loop or a branch ends with.
+    Result(Value, usize),
+
+    /// From a view that the kernel writes.
+    LoadPinned(Access),
+    Store(Access, Value),
+    AtomicAdd(Access, Value),
+    /// Counts this block at a counter that wraps at the given count, and says whether it was the last to come.
+    /// It releases the block's stores and acquires those of the blocks before it.
+    Arrive(Access, Value),
+    /// Combines runs of elements; the result's shape gives their length.
+    Reduce(Binary, Value),
+    /// Inclusive running sums along an axis.
+    Scan(usize, Value),
+    Dot(Dot),
+    For {
+        bounds: [Value; 3],
+        initial: Vec<Value>,
+        body: RegionId,
+    },
+    If(Value, [RegionId; 2]),
+
+    /// Acquires a free slot of a ring, starts the given loads of one iteration into it, and commits them.
+    RingFill(usize, Vec<Value>),
+    /// Waits until this iteration's slot is full.
+    RingWait(usize),
+    /// One of the tiles in the slot that a `RingWait` gave.
+    Staged(Value, usize),
+    /// Hands back the slot that a `RingWait` gave.
+    RingRelease(Value),
+}
+
+impl Op {
+    pub fn operands(&self) -> Vec<Value> {
+        match self {
+            Self::Constant(_) | Self::Word(_) | Self::BlockId(_) | Self::Iota(_) | Self::Parameter => vec![],
+            Self::RingWait(_) => vec![],
+            Self::Unary(_, x) | Self::Cast(x) | Self::Bitcast(x) | Self::Reindex(_, x) | Self::Lookup(_, x) => vec![*x],
+            Self::Codes(_, x) | Self::Result(x, _) | Self::Reduce(_, x) | Self::Scan(_, x) | Self::If(x, _) => vec![*x],
+            Self::Staged(x, _) | Self::RingRelease(x) => vec![*x],
+            Self::Binary(_, a, b) | Self::Compare(_, a, b) => vec![*a, *b],
+            Self::Select(condition, a, b) => vec![*condition, *a, *b],
+            Self::Decode(_, words, zeros) => std::iter::once(*words).chain(*zeros).collect(),
+            Self::Load(access) | Self::LoadPinned(access) => access.operands(),
+            Self::Store(access, x) | Self::AtomicAdd(access, x) | Self::Arrive(access, x) => {
+                access.operands().into_iter().chain([*x]).collect()
+            }
+            Self::Dot(dot) => dot.factors().into_iter().chain([dot.acc]).chain(dot.outer).collect(),
+            Self::For { bounds, initial, .. } => bounds.iter().chain(initial).copied().collect(),
+            Self::RingFill(_, loads) => loads.clone(),
+        }
+    }
+
+    pub fn regions(&self) -> Vec<RegionId> {
+        match self {
+            Self::For { body, .. } => vec![*body],
+            Self::If(_, branches) => branches.to_vec(),
+            _ => vec![],
+        }
+    }
+
+    /// Whether each element of the result needs only the same element of each operand.
+    pub fn is_elementwise(&self) -> bool {
+        use Op::*;
+        matches!(self, Unary(..) | Binary(..) | Compare(..) | Select(..) | Cast(_) | Bitcast(_) | Lookup(..))
+    }
+
+    /// Whether any thread can compute any element at any time, given the operands.
+    pub fn is_pure(&self) -> bool {
+        use Op::*;
+        self.is_elementwise()
+            || matches!(self, Constant(_) | Word(_) | BlockId(_) | Iota(_) | Reindex(..) | Load(_))
+            || matches!(self, Codes(..) | Decode(..))
+    }
+
+    pub fn writes_memory(&self) -> bool {
+        matches!(self, Self::Store(..) | Self::AtomicAdd(..) | Self::Arrive(..))
+    }
+}
+
+/// The power of two by which decoded operands fall short of the true values. Bit tricks leave it; scales absorb it.
+pub(crate) fn decode_exponent(layout: &PackedLayout) -> i32 {
+    use bittile_formats::{Code, DType};
+    let bias = |exponent_bits: u8| (1 << (exponent_bits - 1)) - 1;
+    match (layout.code, layout.operand) {
+        (Code::Int { bits }, DType::I8 | DType::I4) if !layout.zero_points => {
+            i32::from(bits) - layout.operand.bits() as i32
+        }
+        // The e4m3 patterns 0 to 15 are the multiples of 2^-9.
+        (Code::Int { .. }, DType::E4m3) => 9,
+        (Code::Float { exponent, .. }, DType::Bf16) => bias(8) - bias(exponent),
+        (Code::Float { exponent, .. }, DType::F16 | DType::E5m2) => bias(5) - bias(exponent),
+        (Code::Float { exponent, .. }, DType::E4m3) => bias(4) - bias(exponent),
+        _ => 0,
+    }
+}

@@ -1,0 +1,155 @@
+//! The tile IR as text. It holds all that decides a kernel's code and no source location, so it can key a cache.
+
+use std::fmt::{self, Display, Formatter};
+
+use bittile_formats::{DType, PackedLayout};
+
+use super::{Access, Kernel, Op, Position, RegionId, Type, Value};
+
+impl Display for Value {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "%{}", self.0)
+    }
+}
+
+impl Display for Type {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}x{}]", self.dtype, self.shape[0], self.shape[1])
+    }
+}
+
+impl Display for Kernel {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "kernel {} for {}, {}, {} words", self.name, self.target, self.tiling, self.words)?;
+        for (index, view) in self.views.iter().enumerate() {
+            let (rows, cols, stride) = (view.rows, view.cols, view.stride_bytes);
+            write!(f, "view {index} {:?}: {:?} {}[{rows} x {cols}]", view.name, view.mutability, view.dtype)?;
+            writeln!(f, " at word {}, stride {stride}, align {}", view.address, view.align)?;
+        }
+        writeln!(f, "grid {}", list(&self.grid))?;
+        let extents = self.views.iter().flat_map(|view| [view.rows, view.cols, view.stride_bytes]);
+        let mut printer = Printer { kernel: self, f, done: vec![false; self.nodes.len()] };
+        printer.floating(Kernel::ROOT, extents.chain(self.grid.iter().copied()).collect())?;
+        printer.region(Kernel::ROOT)
+    }
+}
+
+struct Printer<'a, 'f> {
+    kernel: &'a Kernel,
+    f: &'a mut Formatter<'f>,
+    done: Vec<bool>,
+}
+
+impl Printer<'_, '_> {
+    fn line(&mut self, region: RegionId, text: impl Display) -> fmt::Result {
+        writeln!(self.f, "{:indent$}{text}", "", indent = 2 * (self.kernel[region].depth as usize + 1))
+    }
+
+    fn region(&mut self, region: RegionId) -> fmt::Result {
+        let kernel = self.kernel;
+        for &parameter in &kernel[region].parameters {
+            self.node(parameter)?;
+        }
+        for &value in &kernel[region].body {
+            let nested = kernel[value].op.regions().into_iter().flat_map(|region| kernel.pinned(region));
+            self.floating(region, nested.chain([value]).flat_map(|value| kernel.inputs(value)).collect())?;
+            self.node(value)?;
+            for (index, inner) in kernel[value].op.regions().into_iter().enumerate() {
+                self.line(region, if index == 0 { "{" } else { "else {" })?;
+                self.region(inner)?;
+                self.line(region, "}")?;
+            }
+        }
+        let yields = &kernel[region].yields;
+        self.floating(region, yields.clone())?;
+        if yields.is_empty() { Ok(()) } else { self.line(region, format_args!("yield {}", list(yields))) }
+    }
+
+    /// Prints the floating nodes of `region` that `roots` need, operands first.
+    fn floating(&mut self, region: RegionId, roots: Vec<Value>) -> fmt::Result {
+        let kernel = self.kernel;
+        let needed = kernel.reach(roots, |_| true).into_iter();
+        needed.filter(|&value| kernel[value].region == region).try_for_each(|value| self.with_operands(value))
+    }
+
+    fn with_operands(&mut self, value: Value) -> fmt::Result {
+        let op = &self.kernel[value].op;
+        let pinned = |value| self.kernel[self.kernel.nodes[usize::from(value)].region].body.contains(&value);
+        let pending_result = matches!(op, Op::Result(of, _) if !self.done[usize::from(*of)]);
+        if self.done[usize::from(value)] || pinned(value) || pending_result {
+            return Ok(());
+        }
+        op.operands().into_iter().try_for_each(|operand| self.with_operands(operand))?;
+        self.node(value)
+    }
+
+    fn node(&mut self, value: Value) -> fmt::Result {
+        self.done[usize::from(value)] = true;
+        let node = &self.kernel[value];
+        let text = describe(&node.op, node.ty);
+        match node.op {
+            Op::Store(..) | Op::AtomicAdd(..) | Op::RingFill(..) | Op::RingRelease(_) => self.line(node.region, text),
+            Op::For { .. } | Op::If(..) | Op::RingWait(_) => self.line(node.region, format_args!("{value} = {text}")),
+            _ => self.line(node.region, format_args!("{value}: {} = {text}", node.ty)),
+        }
+    }
+}
+
+fn list(values: &[Value]) -> String {
+    values.iter().map(Value::to_string).collect::<Vec<_>>().join(", ")
+}
+
+fn place(access: &Access) -> String {
+    let [row, col] = access.at.map(|position| match position {
+        Position::From(start) => format!("{start}.."),
+        Position::Each(indices) => format!("each {indices}"),
+    });
+    format!("view {} rows({}, {}) [{row}, {col}]", access.view.0, access.first_row, access.rows)
+}
+
+fn packing(layout: &PackedLayout) -> String {
+    format!("{} for {}{}", layout.code, layout.operand, if layout.zero_points { " with zeros" } else { "" })
+}
+
+fn describe(op: &Op, ty: Type) -> String {
+    let operands = list(&op.operands());
+    let named = |name: &dyn fmt::Debug| format!("{} {operands}", format!("{name:?}").to_lowercase());
+    match op {
+        Op::Constant(bits) if ty.dtype == DType::I32 => format!("constant {}", *bits as i32),
+        Op::Constant(bits) => format!("constant {bits:#x}"),
+        Op::Word(index) => format!("word {index}"),
+        Op::BlockId(axis) => format!("block_id {axis}"),
+        Op::Iota(axis) => format!("iota {axis}"),
+        Op::Unary(op, _) => named(op),
+        Op::Binary(op, ..) => named(op),
+        Op::Compare(op, ..) => named(op),
+        Op::Reindex(how, _) => named(how),
+        Op::Select(..) => format!("select {operands}"),
+        Op::Cast(_) => format!("cast {operands}"),
+        Op::Bitcast(_) => format!("bitcast {operands}"),
+        Op::Lookup(table, _) => format!("lookup {operands} in {table:x?}"),
+        Op::Codes(layout, _) => format!("codes {operands} as {}", packing(layout)),
+        Op::Decode(layout, ..) => format!("decode {operands} as {}", packing(layout)),
+        Op::Load(access) | Op::LoadPinned(access) => format!("load {}", place(access)),
+        Op::Parameter => "parameter".into(),
+        Op::Result(_, index) => format!("result {index} of {operands}"),
+        Op::Store(access, value) => format!("store {value} to {}", place(access)),
+        Op::AtomicAdd(access, value) => format!("atomic_add {value} to {}", place(access)),
+        Op::Arrive(access, count) => format!("arrive at {} of {count}", place(access)),
+        Op::Reduce(op, _) => format!("reduce {}", named(op)),
+        Op::Scan(axis, _) => format!("scan {operands} along {axis}"),
+        Op::Dot(dot) => {
+            let parts =
+                [("a_scales", dot.a_scales), ("a_zeros", dot.a_zeros), ("b_scales", dot.b_scales), ("outer", dot.outer)];
+            let extras = parts.iter().filter_map(|(name, part)| Some(format!(", {name} {}", (*part)?)));
+            let fits = if dot.sum_fits { ", sum fits" } else { "" };
+            format!("dot {}, {}, {}{}{fits}", dot.a, dot.b, dot.acc, extras.collect::<String>())
+        }
+        Op::For { bounds, initial, .. } => format!("for range({}) carrying ({})", list(bounds), list(initial)),
+        Op::If(..) => format!("if {operands}"),
+        Op::RingFill(ring, _) => format!("ring_fill {ring} with {operands}"),
+        Op::RingWait(ring) => format!("ring_wait {ring}"),
+        Op::Staged(_, tile) => format!("staged {tile} of {operands}"),
+        Op::RingRelease(_) => format!("ring_release {operands}"),
+    }
+}

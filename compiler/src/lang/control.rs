@@ -1,0 +1,204 @@
+//! Control flow on the device, and what a body can ask about its launch.
+//!
+//! The attribute rewrites `for i in range(..)` to [`for_loop`] and `if when(c)` to [`branch`]. All threads of a block
+//! take the same path.
+
+use bittile_formats::DType;
+
+use super::tracer::{Tracer, with};
+use super::{IntoTile, Scalar, Tile};
+use crate::Target;
+use crate::error::Site;
+use crate::ir::{Facts, Op, RegionId, SCALAR, Type, Value};
+
+/// This block's position in the grid along `axis`, which is 0, 1 or 2.
+#[track_caller]
+pub fn block_id(axis: u32) -> Scalar<i32> {
+    Tile::build(|t| {
+        if axis > 2 {
+            t.fail(format!("a grid has axes 0, 1 and 2, not {axis}"), "");
+        }
+        t.pure(Op::BlockId(axis), DType::I32, SCALAR)
+    })
+}
+
+/// The GPU architecture that this variant is for.
+pub fn target() -> Target {
+    with(|t| t.kernel.target)
+}
+
+/// Refuses this variant with `message` unless `holds`, which is known while tracing.
+#[track_caller]
+pub fn require(holds: bool, message: impl std::fmt::Display) {
+    if !holds {
+        let message = message.to_string();
+        with(|t| t.fail(message, ""));
+    }
+}
+
+/// Sets the number of blocks along up to three axes. It comes after the parameters and before the body.
+#[track_caller]
+pub fn set_grid(blocks: &[Scalar<i32>]) {
+    with(|t| {
+        if blocks.len() > 3 {
+            t.fail(format!("a grid has at most 3 axes, not {}", blocks.len()), "");
+        }
+        t.kernel.grid = (0..3).map(|axis| blocks.get(axis).map_or_else(|| t.int(1), |blocks| blocks.value)).collect();
+    });
+}
+
+/// The indices of a device loop; see [`range`].
+#[derive(Clone, Copy, Debug)]
+#[must_use = "a range does something only in `for i in range(..)`"]
+pub struct Range([Value; 3], Site);
+
+/// In `for i in range(start, end, step)`, a loop that runs on the device. `step` must be known to be positive.
+#[track_caller]
+pub fn range(start: impl IntoTile<i32>, end: impl IntoTile<i32>, step: impl IntoTile<i32>) -> Range {
+    let bounds = [start.into_tile(), end.into_tile(), step.into_tile()];
+    with(|t| {
+        let bounds = bounds.map(|bound| t.scalar(bound.value, "a loop's bound"));
+        if t.kernel[bounds[2]].facts.low < 1 {
+            t.fail("the step of this loop may be zero or negative", "use a constant, or `step.max(1)`");
+        }
+        Range(bounds, t.site)
+    })
+}
+
+/// The test of a device branch; see [`when`].
+#[derive(Clone, Copy, Debug)]
+#[must_use = "a condition does something only in `if when(..)`"]
+pub struct Condition(Value, Site);
+
+/// In `if when(condition)`, a branch that is taken on the device.
+#[track_caller]
+pub fn when(condition: Scalar<bool>) -> Condition {
+    with(|t| Condition(t.scalar(condition.value, "a branch's condition"), t.site))
+}
+
+/// What a device loop or branch can change: tiles, and tuples, arrays, `Option`s and `Vec`s of them.
+#[diagnostic::on_unimplemented(
+    message = "a device loop or branch cannot change a `{Self}`",
+    note = "its body is traced once, however often it runs; only tiles can be carried through it"
+)]
+pub trait Carry: Clone {
+    /// Shows `visit` every tile inside, always in the same order.
+    #[doc(hidden)]
+    fn visit(&mut self, visit: &mut dyn FnMut(&mut Value));
+}
+
+impl<T> Carry for Tile<T> {
+    fn visit(&mut self, visit: &mut dyn FnMut(&mut Value)) {
+        visit(&mut self.value);
+    }
+}
+
+macro_rules! carry_collections {
+    ($([$($generics:tt)*] $collection:ty;)*) => {$(
+        impl<C: Carry, $($generics)*> Carry for $collection {
+            fn visit(&mut self, visit: &mut dyn FnMut(&mut Value)) {
+                self.iter_mut().for_each(|item| item.visit(visit));
+            }
+        }
+    )*};
+}
+
+carry_collections!([] Vec<C>; [] Option<C>; [const N: usize] [C; N];);
+
+impl Carry for () {
+    fn visit(&mut self, _: &mut dyn FnMut(&mut Value)) {}
+}
+
+macro_rules! carry_tuples {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<$first: Carry, $($rest: Carry),*> Carry for ($first, $($rest,)*) {
+            #[allow(non_snake_case)]
+            fn visit(&mut self, visit: &mut dyn FnMut(&mut Value)) {
+                let ($first, $($rest,)*) = self;
+                $first.visit(visit);
+                $($rest.visit(visit);)*
+            }
+        }
+
+        carry_tuples!($($rest)*);
+    };
+}
+
+carry_tuples!(A B C D E F G H I J K L);
+
+fn values(state: &impl Carry) -> Vec<Value> {
+    let mut values = Vec::new();
+    state.clone().visit(&mut |value| values.push(*value));
+    values
+}
+
+fn replace<C: Carry>(mut state: C, values: Vec<Value>) -> C {
+    let mut values = values.into_iter();
+    state.visit(&mut |value| *value = values.next().unwrap_or(*value));
+    state
+}
+
+impl Tracer {
+    fn enter(&mut self) -> RegionId {
+        self.region = self.kernel.region(self.region);
+        self.region
+    }
+
+    /// Ends the current region, which must yield values like `expected`.
+    fn leave(&mut self, yields: Vec<Value>, expected: &[Value], site: Site) {
+        self.site = site;
+        self.check_visible(&yields);
+        let [before, after] = [expected, &yields]
+            .map(|values| values.iter().map(|&value| self.kernel[value].ty.to_string()).collect::<Vec<_>>().join(", "));
+        if before != after {
+            let message = format!("the tiles that this carries change from ({before}) to ({after})");
+            self.fail(message, "each must keep its type and shape");
+        }
+        self.kernel[self.region].yields = yields;
+        self.region = self.kernel[self.region].parent.expect("a region is left only after it was entered");
+    }
+
+    fn results(&mut self, op: Op, like: &[Value]) -> Vec<Value> {
+        let construct = self.pinned(op, Type::INDEX);
+        let result = |(index, &like): (usize, &Value)| {
+            self.kernel.node(Op::Result(construct, index), self.kernel[like].ty, self.region, self.site)
+        };
+        like.iter().enumerate().map(result).collect()
+    }
+}
+
+/// A device loop that threads `state` through `body`.
+pub fn for_loop<C: Carry>(Range(bounds, site): Range, state: C, body: impl Fn(Scalar<i32>, C) -> C) -> C {
+    let initial = values(&state);
+    let (region, parameters) = with(|t| {
+        let region = t.enter();
+        let types: Vec<Type> = [Type::INDEX].into_iter().chain(initial.iter().map(|&x| t.kernel[x].ty)).collect();
+        let parameters: Vec<Value> = types.into_iter().map(|ty| t.kernel.node(Op::Parameter, ty, region, site)).collect();
+        t.kernel[parameters[0]].facts = Facts::of_index(bounds.map(|bound| t.kernel[bound].facts));
+        t.kernel[region].parameters = parameters.clone();
+        (region, parameters)
+    });
+    let yields = values(&body(Tile::new(parameters[0]), replace(state.clone(), parameters[1..].to_vec())));
+    let results = with(|t| {
+        t.leave(yields, &initial, site);
+        t.results(Op::For { bounds, initial: initial.clone(), body: region }, &initial)
+    });
+    replace(state, results)
+}
+
+/// A device branch that passes `state` through `yes` or `no`.
+pub fn branch<C: Carry>(Condition(test, site): Condition, state: C, yes: impl Fn(C) -> C, no: impl Fn(C) -> C) -> C {
+    let before = values(&state);
+    let regions = [&yes as &dyn Fn(C) -> C, &no].map(|side| {
+        let region = with(Tracer::enter);
+        let yields = values(&side(state.clone()));
+        with(|t| t.leave(yields, &before, site));
+        region
+    });
+    let results = with(|t| {
+        t.site = site;
+        t.results(Op::If(test, regions), &before)
+    });
+    replace(state, results)
+}

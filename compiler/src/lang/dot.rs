@@ -1,0 +1,237 @@
+//! Matrix products, and the choice of where their scales go.
+//!
+//! A scale can multiply the decoded weights, the sum of its group, an operand inside a block-scaled MMA, or the
+//! finished sum. The first is chosen here; what is left in the `Dot` goes to `sink_scales` and to the lowering.
+
+use bittile_formats::{Code, DType};
+
+use super::tracer::{Tracer, is_run, size, with};
+use super::{Element, Number, Tile};
+use crate::ir::{Binary, Dot, Op, Position, Value};
+
+/// The longest sum of 8-bit products, zero points included, that cannot overflow 32 bits.
+const LONGEST_INTEGER_SUM: u32 = 65536;
+
+/// Where a tile of weights lies along K. Past `k` its decoded values are finite, but need not be zero.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Edge {
+    pub start: Value,
+    pub k: u32,
+    pub inside: bool,
+}
+
+/// An operand of [`dot_scaled`]: values, with their scales kept apart. A plain tile converts into one.
+#[derive(Clone, Copy, Debug)]
+pub struct Scaled {
+    pub(super) values: Value,
+    /// Per group of K.
+    pub(super) scales: Option<Value>,
+    pub(super) zeros: Option<Value>,
+    /// The same for all of K, in f32.
+    pub(super) outer: Option<Value>,
+    /// A power of two that is still to be applied.
+    pub(super) exponent: i32,
+    pub(super) code: Option<Code>,
+    pub(super) edge: Option<Edge>,
+    pub(super) k_axis: Option<usize>,
+}
+
+impl Scaled {
+    pub(super) fn plain(values: Value) -> Self {
+        Self { values, scales: None, zeros: None, outer: None, exponent: 0, code: None, edge: None, k_axis: None }
+    }
+
+    /// Rows x K `values` with rows x groups `scales`. The groups are equal, and a power of two long.
+    #[track_caller]
+    pub fn new(values: Tile<impl Element>, scales: Tile<impl Element>) -> Self {
+        with(|t| {
+            let (long, short) = (t.kernel.shape(values.value), t.kernel.shape(scales.value));
+            if short[0] != long[0] || !is_run(short[1], long[1]) {
+                t.fail(format!("{} scales do not fit {} values", size(short), size(long)), "give each row its groups");
+            }
+            Self { scales: Some(scales.value), k_axis: Some(1), ..Self::plain(values.value) }
+        })
+    }
+
+    /// The transpose.
+    #[track_caller]
+    pub fn t(self) -> Self {
+        with(|t| {
+            let [scales, zeros, outer] = [self.scales, self.zeros, self.outer].map(|part| Some(t.transpose(part?)));
+            Self { values: t.transpose(self.values), scales, zeros, outer, k_axis: self.k_axis.map(|k| 1 - k), ..self }
+        })
+    }
+
+    /// Every element with its scales applied, in f32.
+    #[track_caller]
+    pub fn dequantize(self) -> Tile<f32> {
+        Tile::build(|t| {
+            let mut this = self;
+            this.mask(t);
+            this.values = t.cast(this.values, DType::F32);
+            this.subtract_zeros(t);
+            this.restore_exponent(t);
+            let levels = [this.scales, this.outer].map(|level| level.map(|scales| t.cast(scales, DType::F32)));
+            let scales = product(t, levels);
+            product(t, [Some(this.values), scales]).unwrap_or(this.values)
+        })
+    }
+
+    fn mask(&mut self, t: &mut Tracer) {
+        if let Some((edge, axis)) = self.edge.zip(self.k_axis) {
+            self.values = edge.mask(t, self.values, axis);
+        }
+    }
+
+    /// Applies a per-group tile to the values themselves.
+    fn apply(&mut self, t: &mut Tracer, op: Binary, groups: Value) {
+        let ty = t.kernel[self.values].ty;
+        let groups = t.cast(groups, ty.dtype);
+        let each = t.repeat(groups, ty.shape);
+        self.values = t.binary(op, self.values, each);
+    }
+
+    fn subtract_zeros(&mut self, t: &mut Tracer) {
+        if let Some(zeros) = self.zeros.take() {
+            self.apply(t, Binary::Sub, zeros);
+        }
+    }
+
+    fn restore_exponent(&mut self, t: &mut Tracer) {
+        if self.exponent != 0 {
+            let factor = t.float(2f32.powi(std::mem::take(&mut self.exponent)), t.kernel.dtype(self.values));
+            self.apply(t, Binary::Mul, factor);
+        }
+    }
+
+    /// Whether the values are known to be zero wherever `edge` says that the other operand ends.
+    fn ends_at(&self, t: &Tracer, edge: &Edge) -> bool {
+        let Op::Load(access) = t.kernel[self.values].op else { return false };
+        let width = t.kernel.integer(t.kernel[access.view].cols);
+        self.zeros.is_none() && access.at[1] == Position::From(edge.start) && width.is_some_and(|w| w as u32 <= edge.k)
+    }
+}
+
+impl<T: Element> From<Tile<T>> for Scaled {
+    fn from(tile: Tile<T>) -> Self {
+        Self::plain(tile.value)
+    }
+}
+
+/// The product of the factors that are there, each repeated to the largest shape.
+pub(super) fn product<const N: usize>(t: &mut Tracer, factors: [Option<Value>; N]) -> Option<Value> {
+    factors.into_iter().flatten().reduce(|a, b| {
+        let shape = [0, 1].map(|axis| t.kernel.shape(a)[axis].max(t.kernel.shape(b)[axis]));
+        let [a, b] = [a, b].map(|factor| t.repeat(factor, shape));
+        t.binary(Binary::Mul, a, b)
+    })
+}
+
+/// `acc + a * b` on the tensor cores, for `a` of M x K and `b` of K x N.
+///
+/// M is a multiple of 8, N of 16, and K of 32 bytes. Floats add up in f32, and integers in i32 or f32.
+#[track_caller]
+pub fn dot<T: Element, A: Number>(a: Tile<T>, b: Tile<T>, acc: Tile<A>) -> Tile<A> {
+    Tile::build(|t| multiply(t, a.into(), b.into(), acc.value))
+}
+
+/// As [`dot`], for operands with scales. The compiler applies each scale where it costs least, and widens `a`
+/// exactly if the weights are packed for a wider type.
+#[track_caller]
+pub fn dot_scaled(a: impl Into<Scaled>, b: impl Into<Scaled>, acc: Tile<f32>) -> Tile<f32> {
+    let (a, b) = (a.into(), b.into());
+    Tile::build(|t| multiply(t, a, b, acc.value))
+}
+
+fn multiply(t: &mut Tracer, mut a: Scaled, mut b: Scaled, acc: Value) -> Value {
+    if let Err((message, help)) = check(t, &a, &b, acc) {
+        t.fail(message, help);
+        return acc;
+    }
+    if !b.edge.is_some_and(|edge| a.ends_at(t, &edge)) {
+        b.mask(t);
+    }
+    a.mask(t);
+    let operand = t.kernel.dtype(b.values);
+    if !is_fp8(operand) || !is_fp8(t.kernel.dtype(a.values)) {
+        a.values = t.cast(a.values, operand);
+    }
+    if operand.bits() == 16 {
+        a.subtract_zeros(t);
+        b.subtract_zeros(t);
+        let on_weights = scales_go_on_weights(t, &a, &b);
+        // In bf16 the factor is near 2^127, and products without it would underflow f32.
+        if on_weights || operand == DType::Bf16 {
+            a.restore_exponent(t);
+            b.restore_exponent(t);
+        }
+        if let Some(scales) = b.scales.take_if(|_| on_weights) {
+            b.apply(t, Binary::Mul, scales);
+        }
+    }
+    let exponent = a.exponent + b.exponent;
+    let factor = (exponent != 0).then(|| t.float(2f32.powi(exponent), DType::F32));
+    let ty = t.kernel[acc].ty;
+    let outer = product(t, [factor, b.outer, a.outer]).map(|outer| t.repeat(outer, ty.shape));
+    let sum_fits = b.edge.is_some_and(|edge| edge.k <= LONGEST_INTEGER_SUM);
+    let (a_scales, a_zeros, b_scales) = (a.scales, a.zeros, b.scales);
+    t.pinned(Op::Dot(Dot { a: a.values, b: b.values, acc, a_scales, a_zeros, b_scales, outer, sum_fits }), ty)
+}
+
+fn is_fp8(dtype: DType) -> bool {
+    matches!(dtype, DType::E4m3 | DType::E5m2)
+}
+
+fn scales_go_on_weights(t: &Tracer, a: &Scaled, b: &Scaled) -> bool {
+    let (Some(scales), None) = (b.scales, a.scales) else { return false };
+    let (kernel, operand) = (&t.kernel, t.kernel.dtype(b.values));
+    let in_range = match (kernel.dtype(scales), operand) {
+        (DType::E4m3 | DType::E8m0, DType::Bf16) => true,
+        (DType::E4m3, DType::F16) => matches!(b.code, Some(Code::Int { bits: ..=4 } | Code::Float { exponent: ..=2, .. })),
+        (scale, operand) => scale == operand,
+    };
+    // Per panel and group, a thread spends one multiply per 4 columns of K on the weights. On the sums it spends one
+    // per 2 rows of M and two conversions, and needs a second set of accumulators.
+    let (m, group) = (kernel.shape(a.values)[0], kernel.shape(b.values)[0] / kernel.shape(scales)[0]);
+    in_range && (kernel.tiling.batch_invariant || m > 32 || group / 4 <= m / 2 + 2)
+}
+
+fn check(t: &Tracer, a: &Scaled, b: &Scaled, acc: Value) -> Result<(), (String, &'static str)> {
+    let kernel = &t.kernel;
+    let (left, right, sum) = (kernel[a.values].ty, kernel[b.values].ty, kernel[acc].ty);
+    let ([m, k], [depth, n], operand) = (left.shape, right.shape, right.dtype);
+    let operands = format!("{} by {}", size(left.shape), size(right.shape));
+    if a.k_axis == Some(0) || b.k_axis == Some(1) {
+        return Err(("an operand's scales do not run along K".into(), "the right side is K x N: use `.t()` on it alone"));
+    }
+    if k != depth {
+        return Err((format!("cannot multiply {operands}: the inner sizes {k} and {depth} differ"), ""));
+    }
+    if sum.shape != [m, n] {
+        return Err((format!("the product of {operands} is {m}x{n}, but the accumulator is {}", size(sum.shape)), ""));
+    }
+    if !kernel.target.multiplies(operand) {
+        let help = if operand == DType::Bf16 { "use f16 (--dtype f16)" } else { "cast the operands to f16" };
+        return Err((format!("{} has no tensor-core instruction for {operand}", kernel.target), help));
+    }
+    let widens = match left.dtype {
+        DType::I4 => matches!(operand, DType::I8 | DType::F16 | DType::Bf16),
+        DType::I8 | DType::E2m1 => operand.bits() == 16,
+        narrow => is_fp8(narrow) && (is_fp8(operand) || operand.bits() == 16),
+    };
+    if left.dtype != operand && !widens {
+        let message = format!("cannot multiply {} by {operand} without rounding", left.dtype);
+        return Err((message, "cast the left side, or pack the weights for its type"));
+    }
+    let step = 256 / operand.bits();
+    if !m.is_multiple_of(8) || !n.is_multiple_of(16) || !k.is_multiple_of(step) {
+        return Err((format!("{operands} is no whole number of {operand} instructions of 8x{step} by {step}x16"), ""));
+    }
+    if sum.dtype != DType::F32 && (sum.dtype != DType::I32 || operand.is_float()) {
+        return Err((format!("products of {operand} cannot add up in {}", sum.dtype), "use an f32 accumulator"));
+    }
+    if operand.bits() < 16 && (b.zeros.is_some() || a.zeros.is_some() && operand.is_float()) {
+        return Err(("zero points are for integers on the left side".into(), ""));
+    }
+    Ok(())
+}

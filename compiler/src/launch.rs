@@ -1,0 +1,101 @@
+//! How to launch a compiled kernel, as plain data.
+//!
+//! The host reduces a call's arguments to a list of 64-bit *words*, in the order that each parameter type documents.
+//! Everything here is a function of those words, so a stored kernel can be launched without its source.
+
+use serde::{Deserialize, Serialize};
+
+/// An integer operation that the host can evaluate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Arithmetic {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Rem,
+    Min,
+    Max,
+    Shr,
+}
+
+/// An integer computed from the words of a call.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Formula {
+    /// A number.
+    Constant(i64),
+    /// The low half of a word, signed.
+    Word(u32),
+    /// An operation on two formulas.
+    Apply(Arithmetic, Box<[Formula; 2]>),
+}
+
+impl Formula {
+    /// The value, or `None` on overflow, division by zero or a missing word.
+    pub fn evaluate(&self, words: &[u64]) -> Option<i64> {
+        match self {
+            Self::Constant(value) => Some(*value),
+            Self::Word(index) => words.get(*index as usize).map(|&word| i64::from(word as i32)),
+            Self::Apply(operation, operands) => {
+                let (a, b) = (operands[0].evaluate(words)?, operands[1].evaluate(words)?);
+                match operation {
+                    Arithmetic::Add => a.checked_add(b),
+                    Arithmetic::Sub => a.checked_sub(b),
+                    Arithmetic::Mul => a.checked_mul(b),
+                    Arithmetic::Div => a.checked_div(b),
+                    Arithmetic::Rem => a.checked_rem(b),
+                    Arithmetic::Min => Some(a.min(b)),
+                    Arithmetic::Max => Some(a.max(b)),
+                    Arithmetic::Shr => a.checked_shr(b.try_into().ok()?),
+                }
+            }
+        }
+    }
+}
+
+/// The arguments of `cuTensorMapEncodeTiled`, innermost dimension first. What lies outside reads as zero.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TensorMap {
+    /// The word that holds the address.
+    pub address: u32,
+    /// 1, 2 or 4; elements are unsigned integers.
+    pub element_bytes: u32,
+    /// Sizes in elements.
+    pub dims: Vec<Formula>,
+    /// Strides in bytes, from the second dimension on.
+    pub strides: Vec<Formula>,
+    /// The tile that one copy moves.
+    pub tile: Vec<u32>,
+    /// 0, 32, 64 or 128.
+    pub swizzle_bytes: u32,
+}
+
+/// One parameter of the PTX entry. Each is aligned to its size, a tensor map to 64 bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Parameter {
+    /// All 8 bytes of a word.
+    Address(u32),
+    /// The low 4 bytes of a word.
+    Scalar(u32),
+    /// A 128-byte `CUtensorMap`.
+    TensorMap(TensorMap),
+}
+
+/// All that a launch needs besides the code and the words.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Launch {
+    /// The name of the PTX entry.
+    pub entry: String,
+    /// Blocks along x, y and z. If one is zero there is nothing to launch.
+    pub grid: [Formula; 3],
+    /// Threads per block.
+    pub threads: u32,
+    /// Dynamic shared memory per block.
+    pub shared_bytes: u32,
+    /// How many words a call has.
+    pub words: u32,
+    /// The entry's parameters, in order.
+    pub parameters: Vec<Parameter>,
+    /// Whether the code waits for the previous kernel itself, and so may be launched before that one ends.
+    pub dependent_launch: bool,
+}

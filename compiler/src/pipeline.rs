@@ -1,0 +1,103 @@
+//! The stages from a kernel's body to its PTX.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Diagnostic, Result, Site};
+use crate::ir::Kernel;
+use crate::launch::Launch;
+use crate::{Target, Tiling};
+
+/// Runs `body`, which declares the parameters, sets the grid and then does the kernel's work.
+#[track_caller]
+pub fn trace(name: &str, target: Target, tiling: Tiling, body: impl FnOnce()) -> Result<Traced> {
+    tiling.check()?;
+    let kernel = crate::lang::tracer::record(Kernel::new(name, target, tiling), body)?;
+    if kernel.grid.is_empty() {
+        return Err(Diagnostic::new(format!("kernel `{name}` has no grid")));
+    }
+    kernel.verify()?;
+    Ok(Traced(kernel))
+}
+
+/// One variant of a kernel, in tile IR. Its text and [`BUILD`](crate::BUILD) decide its PTX, and so make a cache key.
+#[derive(Clone, Debug)]
+pub struct Traced(Kernel);
+
+impl fmt::Display for Traced {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Traced {
+    /// Runs the passes and lowers to per-thread code. Fails if the GPU cannot hold the variant.
+    pub fn schedule(&self) -> Result<Scheduled> {
+        Err(Diagnostic::new("the back end lands at about 12:45"))
+    }
+
+    /// The source line of an operation that [`Ptx::operations`] names.
+    pub fn location(&self, operation: u32) -> Option<Site> {
+        self.0.nodes.get(operation as usize).map(|node| node.site)
+    }
+}
+
+/// What a variant does, for reports and cost models.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The tensor-core instructions and the ways of copying that it uses, such as `mma.m16n8k16.f16` and `cp.async`.
+    pub instructions: Vec<String>,
+    /// An estimate of the registers of a computing thread.
+    pub registers: u32,
+    /// An estimate of the instructions that one warp issues per trip of the main loop, MMAs included.
+    pub loop_instructions: u32,
+}
+
+/// A variant that fits its GPU, as per-thread code. Its text is the tile IR after all passes.
+#[derive(Debug)]
+pub struct Scheduled {
+    kernel: Kernel,
+    launch: Launch,
+    summary: Summary,
+}
+
+impl fmt::Display for Scheduled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.kernel.fmt(f)
+    }
+}
+
+impl Scheduled {
+    /// How to launch it.
+    pub fn launch(&self) -> &Launch {
+        &self.launch
+    }
+
+    /// What it does.
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    /// The optimised LLVM IR.
+    #[cfg(feature = "jit")]
+    pub fn llvm_ir(&self) -> Result<String> {
+        Err(Diagnostic::new("the back end lands at about 12:45"))
+    }
+
+    /// The PTX, the same byte for byte on every run.
+    #[cfg(feature = "jit")]
+    pub fn ptx(&self) -> Result<Ptx> {
+        Err(Diagnostic::new("the back end lands at about 12:45"))
+    }
+}
+
+/// A compiled variant.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ptx {
+    /// The module, which holds no path or source line.
+    pub text: String,
+    /// Pairs of a line of `text`, counted from 1, and the operation that the code from there on belongs to.
+    pub operations: Vec<(u32, u32)>,
+}
