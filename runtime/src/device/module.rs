@@ -26,7 +26,8 @@ impl Module {
         Self::new(device, ptx, None)
     }
 
-    /// Has the driver assemble PTX to a cubin for this GPU. The simulator runs the PTX itself, and gives `None`.
+    /// Has the driver assemble PTX to a cubin for this GPU. Gives `None` where the PTX itself has to be loaded: on the
+    /// simulator, and for code that uses `setmaxnreg`, whose cubin only the driver's own cache can keep.
     pub fn assemble(device: &Device, ptx: &str) -> Result<Option<Vec<u8>>> {
         expect_supported_version(device, ptx)?;
         device.backend().assemble(ptx)

@@ -1,6 +1,7 @@
 //! What a replay gave: the verdict, and the buffers as the kernel left them.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::Path;
 
 use safetensors::tensor::TensorView;
@@ -36,7 +37,8 @@ impl Outcome {
         };
         let path = path.as_ref();
         let bytes = serialize().map_err(|error| super::in_file(path.to_owned(), error))?;
-        std::fs::write(path, bytes).map_err(|error| super::in_file(path.to_owned(), error))
+        bittile_formats::replace_file(path, |mut file| file.write_all(&bytes))
+            .map_err(|error| super::in_file(path.to_owned(), error))
     }
 }
 

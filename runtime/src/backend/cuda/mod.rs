@@ -183,6 +183,10 @@ impl Backend for Cuda {
     }
 
     fn assemble(&self, ptx: &str) -> Result<Option<Vec<u8>>> {
+        // Only the linker hands out cubins, and code assembled for linking has its `setmaxnreg` dropped (ptxas C7504).
+        if ptx.contains("setmaxnreg") {
+            return Ok(None);
+        }
         self.context.enter(|| code::assemble(ptx)).map(Some)
     }
 
