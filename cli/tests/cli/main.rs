@@ -1,0 +1,10 @@
+//! The command as users run it: its output, its streams and its exit status.
+#![cfg(all(feature = "jit", feature = "sim"))]
+
+mod check;
+mod common;
+mod dequantize;
+mod doctor;
+mod layers;
+mod replay;
+mod usage;
