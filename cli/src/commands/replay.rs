@@ -52,7 +52,9 @@ fn mismatch(check: &Check) -> Option<String> {
 fn describe(report: &Report, hazards_checked: bool) -> String {
     let rows = report.checks.iter().map(|c| [c.buffer.clone(), c.elements.to_string(), c.mismatches.to_string()]);
     let mut lines = vec![table(&["buffer", "elements", "wrong"], rows)];
-    lines.extend(report.deviations.iter().map(|hazard| format!("listed deviation: {hazard}")));
+    if let Some(first) = report.deviations.first() {
+        lines.push(format!("{} deviation(s) that the case lists, such as {first}", report.deviations.len()));
+    }
     let verdict = if report.passed { "passed" } else { "FAILED" };
     let hazards = if hazards_checked { format!("{} hazard(s)", report.hazards.len()) } else { "values only".into() };
     lines.push(format!("{} {verdict} on {} ({hazards})", report.case, report.device));
