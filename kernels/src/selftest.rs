@@ -1,5 +1,7 @@
 //! A short run of every kernel family on one device, against the f64 reference.
 
+use std::fmt;
+
 use bittile::{Device, Error, Result, Tiling};
 use bittile_formats::{DType, Layer, QuantizedMatrix, Scheme, StaticInput};
 use serde::Serialize;
@@ -32,6 +34,17 @@ impl Outcome {
     /// Whether this shows a fault. A refusal does not.
     pub fn is_fault(&self) -> bool {
         matches!(self, Self::Wrong(_) | Self::Failed { .. })
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Passed(found) => write!(f, "ok, error {:.2e}", found.relative_l2),
+            Self::Wrong(found) => write!(f, "WRONG, error {:.2e} is above {:.0e}", found.relative_l2, found.tolerance),
+            Self::Refused { reason } => write!(f, "refused: {reason}"),
+            Self::Failed { reason } => write!(f, "FAILED: {reason}"),
+        }
     }
 }
 

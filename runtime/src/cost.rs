@@ -14,6 +14,12 @@ use crate::DeviceInfo;
 const LATENCY: f64 = 900.0;
 /// Bytes that one multiprocessor takes from L2 in a cycle.
 const L2_RATE: f64 = 40.0;
+/// What an instruction costs the first time, when it comes from L2.
+const FETCH_CYCLES: f64 = 2.0;
+/// The instructions of a warp before and after its loop.
+const OUTSIDE_LOOP: f64 = 500.0;
+/// About how many instructions the nearest caches hold.
+const CACHED_INSTRUCTIONS: f64 = 1024.0;
 const REGISTERS_PER_SM: u32 = 65536;
 /// Registers of a computing thread besides its accumulators: addresses, and two steps of operands.
 const WORKING_REGISTERS: u32 = 64;
@@ -154,15 +160,19 @@ impl CostModel {
         let waves = (on_busiest / together).ceil();
         let working = on_busiest * steps_each * self.step_cycles(work, t, together);
         let waiting = waves * steps_each * LATENCY / self.steps_in_flight(t);
-        let tile_bytes = f64::from(t.m.min(work.m as i32) * t.n);
-        let ends = waves * pieces * (LATENCY + tile_bytes * 2.0 / L2_RATE);
-        let fix_up = if parts > 1.0 { 2.0 * LATENCY + (parts + 1.0) * tile_bytes * 4.0 / L2_RATE } else { 0.0 };
-        Some(overlapped([working, waiting, self.memory_cycles(work)]) + ends + fix_up)
+
+        let outputs = f64::from(t.m.min(work.m as i32) * t.n);
+        // Nothing overlaps the wait for the first stage, nor the store of the result.
+        let ends = waves * pieces * (LATENCY + (work.stage_bytes(t) + outputs * 2.0) / L2_RATE);
+        let fix_up = if parts > 1.0 { LATENCY + (parts + 1.0) * outputs * 4.0 / L2_RATE } else { 0.0 };
+        let first_trip = FETCH_CYCLES * self.loop_length(work, t);
+        let setting_up = on_busiest * pieces * f64::from(t.warps) * OUTSIDE_LOOP / 4.0;
+        Some(overlapped([working, waiting, self.memory_cycles(work)], 4.0) + ends + fix_up + first_trip + setting_up)
     }
 
-    /// Without asynchronous copies, a load is at most one step ahead.
+    /// A slot is free again only some way into the next step. Without asynchronous copies, a load is one step ahead.
     fn steps_in_flight(&self, t: Tiling) -> f64 {
-        if self.target.multiplies(DType::Bf16) { f64::from(t.stages - 1) } else { 1.0 }
+        if self.target.multiplies(DType::Bf16) { f64::from(t.stages) - 1.6 } else { 1.0 }
     }
 
     /// With few rows, the warps that N has no room for share K instead.
@@ -170,21 +180,33 @@ impl CostModel {
         if t.m <= 32 && !self.uses_warpgroups(work, t) { t.warps.min(t.n / 32).max(1) } else { t.warps }
     }
 
-    /// What one step of one block takes of a multiprocessor that runs `together` blocks.
-    fn step_cycles(&self, work: &Workload, t: Tiling, together: f64) -> f64 {
+    /// The instructions that all warps of a block issue in one step.
+    fn step_instructions(&self, work: &Workload, t: Tiling) -> f64 {
         let [m, n, k, warps, bits] = [t.m, t.n, t.k, t.warps, work.operand_bits as i32].map(f64::from);
         let warpgroups = self.uses_warpgroups(work, t);
-        let multiplying = m * n * k * bits / 16.0 / if warpgroups { 2048.0 } else { self.mma_rate };
-
         let decoders = if warpgroups || t.m <= 32 { 1.0 } else { (warps * 32.0 / n).max(1.0) };
         let decoding = decoders * n * k / 1024.0 * if work.decodes { 3.0 * bits } else { 2.0 };
         let scaling = work.scales_sums_every.map_or(0.0, |every| 2.0 * m * n * k / 32.0 / f64::from(every));
         // One `mma.sync` per 8 x 16 x 32 bytes, a quarter as many `ldmatrix`, and copies of 512 bytes.
         let feeding = if warpgroups { 0.0 } else { 1.25 * m * n * k * bits / 32768.0 + work.stage_bytes(t) / 256.0 };
+        decoding + scaling + feeding + 16.0 * warps
+    }
+
+    /// The instructions of the main loop, which is unrolled once around the ring.
+    fn loop_length(&self, work: &Workload, t: Tiling) -> f64 {
+        self.step_instructions(work, t) / f64::from(t.warps) * f64::from(t.stages)
+    }
+
+    /// What one step of one block takes of a multiprocessor that runs `together` blocks.
+    fn step_cycles(&self, work: &Workload, t: Tiling, together: f64) -> f64 {
+        let warpgroups = self.uses_warpgroups(work, t);
+        let products = f64::from(t.m) * f64::from(t.n) * f64::from(t.k) * f64::from(work.operand_bits) / 16.0;
+        let multiplying = products / if warpgroups { 2048.0 } else { self.mma_rate };
         // Each of the four schedulers needs several warps to issue in every cycle.
-        let warps_each = warps * together / 4.0;
-        let issuing = (decoding + scaling + feeding + 24.0 * warps) / 4.0 * (1.0 + 0.8 / warps_each);
-        overlapped([multiplying, issuing, work.stage_bytes(t) / L2_RATE])
+        let stalls = 1.0 + 1.5 / (f64::from(t.warps) * together / 4.0);
+        let cache_misses = 1.0 + 0.05 * (self.loop_length(work, t) / CACHED_INSTRUCTIONS - 1.0).max(0.0);
+        let issuing = self.step_instructions(work, t) / 4.0 * stalls;
+        overlapped([multiplying, issuing, work.stage_bytes(t) / L2_RATE], 2.5) * cache_misses
     }
 
     fn memory_cycles(&self, work: &Workload) -> f64 {
@@ -194,7 +216,8 @@ impl CostModel {
     }
 }
 
-/// The time of things that run side by side: that of the slowest, and more when another comes close to it.
-fn overlapped(cycles: [f64; 3]) -> f64 {
-    cycles.iter().map(|cycles| cycles.powi(4)).sum::<f64>().sqrt().sqrt()
+/// The time of things that run side by side: that of the slowest, and more when another comes close to it. The higher
+/// the `power`, the better they overlap.
+fn overlapped(cycles: [f64; 3], power: f64) -> f64 {
+    cycles.iter().map(|cycles| cycles.powf(power)).sum::<f64>().powf(power.recip())
 }

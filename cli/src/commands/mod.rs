@@ -23,17 +23,17 @@ macro_rules! commands {
 }
 
 mod cache;
-mod dequantize;
 mod check;
 #[cfg(feature = "jit")]
 mod compile;
+mod dequantize;
 mod doctor;
 mod inspect;
+mod replay;
 mod run;
 mod selftest;
-mod verify;
-mod replay;
 mod tune;
+mod verify;
 
 commands! {
     Run => run,

@@ -6,10 +6,10 @@
 mod input;
 pub(crate) mod tilings;
 
+pub use bittile::RowRange;
 use bittile::{DeviceInfo, Error, Refusal, Result, Target};
 use bittile_formats::{Code, DType, InputGranularity, InputScheme, QuantizedMatrix, Regularized, Scheme};
 pub use input::InputPlan;
-pub use bittile::RowRange;
 use serde::Serialize;
 
 /// How one scheme runs on one GPU.

@@ -40,11 +40,20 @@ pub(crate) fn ranked(model: &CostModel, work: Workload, cuts: Cuts) -> Vec<Tilin
         for tiling in schedules(model, work, block, cuts) {
             let work = cuts.applied(work, tiling);
             let tiling = if tiling.persistent > 0 { tiling } else { tiling.blocks(blocks_needed(model, work, tiling)) };
-            rated.extend(model.cycles(&work, tiling).map(|cycles| (cycles, tiling)));
+            rated.extend(model.cycles(&work, tiling).map(|cycles| (cycles * doubt(&work, tiling), tiling)));
         }
     }
     rated.sort_by(|a, b| a.0.total_cmp(&b.0));
     rated.into_iter().map(|(_, tiling)| tiling).collect()
+}
+
+/// The model cannot tell a few percent apart. Within that, a tiling wins by being like those that other libraries have
+/// measured to be best: a ring of four, 128 bytes of each row of activations per step, and for few rows at least
+/// 128 x 128 weights.
+fn doubt(work: &Workload, t: Tiling) -> f64 {
+    let usual_k = (1024 / work.operand_bits as i32).max(if t.m <= 32 { 128 } else { 0 });
+    let unusual = [t.stages != 4, t.k != usual_k, t.m <= 32 && t.n != 128];
+    1.05f64.powi(unusual.into_iter().filter(|&unusual| unusual).count() as i32)
 }
 
 /// Tile sizes and ring depths that suit the shape.
@@ -56,7 +65,9 @@ fn blocks(model: &CostModel, work: Workload, batch_invariant: bool) -> impl Iter
         // A row of activations in a stage is a whole cache line, where K has one.
         let long_enough = t.k as u32 * work.operand_bits >= 1024 || t.k as u32 >= work.k;
         let not_too_long = t.k == 64 || (t.k as u32) < 2 * work.k;
-        long_enough && not_too_long && (t.m <= 128 || model.uses_warpgroups(&work, *t))
+        // With few rows, the warps that N has no room for share K, at least 64 columns each.
+        let room_for_warps = t.m > 32 || t.n / 32 * (t.k / 64) >= t.warps;
+        long_enough && not_too_long && room_for_warps && (t.m <= 128 || model.uses_warpgroups(&work, *t))
     };
     let tiles = tiles.map(move |t| t.batch_invariant(batch_invariant)).filter(suits);
     tiles.flat_map(|t| [4, 3, 2, 6].map(|stages| t.stages(stages)))

@@ -1,0 +1,118 @@
+//! `bittile compile`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result};
+use bittile_formats::Scheme;
+use bittile_kernels::{LinearPlan, RowRange};
+use bittile_runtime::lang::MatrixSpec;
+use bittile_runtime::{Device, DeviceSpec, Summary, Tiling};
+use serde::Serialize;
+
+use crate::context::Context;
+use crate::layers::Arithmetic;
+
+/// Write the code of the GEMM that `run` would launch untuned. It needs no GPU
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  bittile compile --scheme w=int4:g128,a=f16 --shape 16x8192x8192 --gpu a100 \
+                        --output gemm.ptx")]
+pub struct Args {
+    /// A preset such as W4A16, or a spelled-out scheme
+    #[arg(long)]
+    scheme: String,
+    /// Rows of input, outputs and inputs
+    #[arg(long, value_name = "MxNxK", value_parser = shape)]
+    shape: [usize; 3],
+    /// t4, a100, rtx4090, h100, h200, b200 or rtx5090 [default: the device]
+    #[arg(long, value_parser = |name: &str| format!("sim:{}", name.trim_start_matches("sim:")).parse::<DeviceSpec>())]
+    gpu: Option<DeviceSpec>,
+    /// The file to write
+    #[arg(long, value_name = "FILE")]
+    output: PathBuf,
+    /// What to write
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    emit: Emit,
+    /// Use this tiling, written as the report prints it: "16x128x128 warps=4 stages=4 split=2"
+    #[arg(long, value_name = "TILING", value_parser = tiling)]
+    tile: Option<Tiling>,
+    #[command(flatten)]
+    arithmetic: Arithmetic,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Default)]
+enum Emit {
+    /// PTX
+    #[default]
+    Ptx,
+    /// Optimised LLVM IR
+    Llvm,
+    /// Tile IR after all passes
+    Ir,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    entry: &'a str,
+    scheme: String,
+    target: String,
+    tile: Tiling,
+    threads: u32,
+    shared_bytes: u32,
+    #[serde(flatten)]
+    summary: &'a Summary,
+    output: String,
+}
+
+fn shape(text: &str) -> Result<[usize; 3], String> {
+    let side = |side: &str| side.parse().ok().filter(|side| (1..=MatrixSpec::LARGEST_EXTENT as usize).contains(side));
+    let sides: Option<Vec<usize>> = text.split(['x', 'X']).map(side).collect();
+    sides.and_then(|sides| sides.try_into().ok()).ok_or("write three sizes from 1 to 2^30, as in 16x8192x8192".into())
+}
+
+fn tiling(text: &str) -> Result<Tiling, String> {
+    let mut words = text.split([' ', ',']).filter(|word| !word.is_empty());
+    let [m, n, k] = shape(words.next().unwrap_or_default())?.map(|side| side as i32);
+    words.try_fold(Tiling::new(m, n, k), |t, word| {
+        match word.split_once('=').and_then(|(name, value)| Some((name, value.parse().ok()?))) {
+            Some(("warps", value)) => Ok(t.warps(value)),
+            Some(("stages", value)) => Ok(t.stages(value)),
+            Some(("blocks", value)) => Ok(t.blocks(value)),
+            Some(("split", value)) => Ok(t.split(value)),
+            Some(("persistent", value)) => Ok(t.persistent(value)),
+            None if word == "batch-invariant" => Ok(t.batch_invariant(true)),
+            _ => Err(format!("`{word}` is none of warps=N, stages=N, blocks=N, split=N and persistent=N")),
+        }
+    })
+}
+
+pub fn run(args: Args, context: &Context) -> Result<()> {
+    let (mut scheme, [m, n, k]) = (args.scheme.parse::<Scheme>()?, args.shape);
+    (scheme.dtype, scheme.out) = args.arithmetic.types(scheme.dtype, scheme.out);
+    let device = match &args.gpu {
+        Some(gpu) => &Device::from_spec(gpu)?,
+        None => context.device()?,
+    };
+    let options = args.tile.into_iter().fold(args.arithmetic.options(), |options, tile| options.tiling(tile));
+    let plan = LinearPlan::for_shape(device.info(), scheme, [n, k], options)?;
+    let (tile, traced) = plan.untuned(RowRange::of(m))?;
+    let scheduled = traced.schedule()?;
+    let code = match args.emit {
+        Emit::Ptx => scheduled.ptx()?.text,
+        Emit::Llvm => scheduled.llvm_ir()?,
+        Emit::Ir => scheduled.to_string(),
+    };
+    let output = args.output.display().to_string();
+    std::fs::write(&args.output, code).with_context(|| format!("cannot write {output}"))?;
+
+    let (launch, summary) = (scheduled.launch(), scheduled.summary());
+    let (entry, threads, shared_bytes) = (&launch.entry, launch.threads, launch.shared_bytes);
+    let (scheme, target) = (scheme.to_string(), plan.arithmetic().target.to_string());
+    let report = Report { entry, scheme, target, tile, threads, shared_bytes, summary, output };
+    context.report(&report, || {
+        let (Report { scheme, target, output, .. }, instructions) = (&report, summary.instructions.join(" "));
+        format!(
+            "{entry} for {scheme} on {target}: wrote {output}\n\
+             {tile}; {threads} threads, {shared_bytes} bytes of shared memory; {instructions}"
+        )
+    })
+}
