@@ -7,12 +7,20 @@ mod error;
 mod ir;
 pub mod lang;
 pub mod launch;
+mod layout;
+#[cfg(feature = "jit")]
+mod llvm;
+mod lower;
+mod passes;
 mod pipeline;
+mod summary;
 mod target;
+mod thread;
 mod tiling;
 
 pub use error::Diagnostic;
-pub use pipeline::{Ptx, Scheduled, Summary, Traced, trace};
+pub use pipeline::{Ptx, Scheduled, Traced, trace};
+pub use summary::Summary;
 pub use target::Target;
 pub use tiling::Tiling;
 

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Diagnostic, Result, Site};
 use crate::ir::Kernel;
 use crate::launch::Launch;
-use crate::{Target, Tiling};
+use crate::thread::Program;
+use crate::{Summary, Target, Tiling, lower, passes};
 
 /// Runs `body`, which declares the parameters, sets the grid and then does the kernel's work.
 #[track_caller]
@@ -34,7 +35,11 @@ impl fmt::Display for Traced {
 impl Traced {
     /// Runs the passes and lowers to per-thread code. Fails if the GPU cannot hold the variant.
     pub fn schedule(&self) -> Result<Scheduled> {
-        Err(Diagnostic::new("the back end lands at about 12:45"))
+        let mut kernel = self.0.clone();
+        let schedule = passes::run(&mut kernel)?;
+        let (program, launch) = lower::lower(&kernel, &schedule)?;
+        let summary = Summary::of(&program, &schedule);
+        Ok(Scheduled { kernel, program, launch, summary, registers: schedule.registers.at_launch })
     }
 
     /// The source line of an operation that [`Ptx::operations`] names.
@@ -43,22 +48,13 @@ impl Traced {
     }
 }
 
-/// What a variant does, for reports and cost models.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Summary {
-    /// The tensor-core instructions and the ways of copying that it uses, such as `mma.m16n8k16.f16` and `cp.async`.
-    pub instructions: Vec<String>,
-    /// An estimate of the registers of a computing thread.
-    pub registers: u32,
-    /// An estimate of the instructions that one warp issues per trip of the main loop, MMAs included.
-    pub loop_instructions: u32,
-}
-
 /// A variant that fits its GPU, as per-thread code. Its text is the tile IR after all passes.
 #[derive(Debug)]
+#[cfg_attr(not(feature = "jit"), allow(dead_code))]
 pub struct Scheduled {
     kernel: Kernel,
+    program: Program,
+    registers: u32,
     launch: Launch,
     summary: Summary,
 }
@@ -83,13 +79,20 @@ impl Scheduled {
     /// The optimised LLVM IR.
     #[cfg(feature = "jit")]
     pub fn llvm_ir(&self) -> Result<String> {
-        Err(Diagnostic::new("the back end lands at about 12:45"))
+        self.unit().llvm_ir()
     }
 
     /// The PTX, the same byte for byte on every run.
     #[cfg(feature = "jit")]
     pub fn ptx(&self) -> Result<Ptx> {
-        Err(Diagnostic::new("the back end lands at about 12:45"))
+        self.unit().ptx()
+    }
+
+    #[cfg(feature = "jit")]
+    fn unit(&self) -> crate::llvm::Unit<'_> {
+        let Self { kernel, program, launch, registers, .. } = self;
+        let blocks = kernel.tiling.blocks as u32;
+        crate::llvm::Unit { program, launch, target: kernel.target, registers: *registers, blocks }
     }
 }
 

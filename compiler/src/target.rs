@@ -38,7 +38,8 @@ const TURING: Architecture = Architecture {
     warpgroups: false,
     block_scales: false,
 };
-const AMPERE: Architecture = Architecture { capability: 80, ptx: 70, shared_kib_per_block: 163, ampere: true, ..TURING };
+const AMPERE: Architecture =
+    Architecture { capability: 80, ptx: 70, shared_kib_per_block: 163, ampere: true, ..TURING };
 const AMPERE_SMALL: Architecture = Architecture { capability: 86, ptx: 71, shared_kib_per_block: 99, ..AMPERE };
 const ADA: Architecture = Architecture { capability: 89, ptx: 78, fp8_mma: true, fp8_convert: true, ..AMPERE_SMALL };
 const HOPPER: Architecture =

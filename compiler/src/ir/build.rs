@@ -77,7 +77,9 @@ impl Kernel {
             (Binary::Add | Binary::Sub | Binary::Shl | Binary::Shr, _, Some(0)) => return Some(a),
             (Binary::Mul | Binary::Div, _, Some(1)) => return Some(a),
             (Binary::Add, Some(0), _) | (Binary::Mul, Some(1), _) => return Some(b),
-            (Binary::Div, _, Some(divisor)) if power_of_two && (left.low >= 0 || left.is_multiple_of(divisor as u32)) => {
+            (Binary::Div, _, Some(divisor))
+                if power_of_two && (left.low >= 0 || left.is_multiple_of(divisor as u32)) =>
+            {
                 return with(Binary::Shr, divisor.trailing_zeros() as i32);
             }
             (Binary::Rem, _, Some(divisor)) if power_of_two && left.low >= 0 => return with(Binary::And, divisor - 1),

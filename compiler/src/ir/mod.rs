@@ -140,6 +140,13 @@ impl Kernel {
         Diagnostic::at(self[value].site, message)
     }
 
+    /// How many elements, up to 16 bytes, one instruction can move: they are aligned, and inside or outside as one.
+    pub fn run(&self, access: &Access, shape: Shape) -> u32 {
+        let (Position::From(col), view) = (access.at[1], &self[access.view]) else { return 1 };
+        let aligned = (view.align * 8 / view.dtype.bits()).trailing_zeros();
+        1 << aligned.min(self[col].facts.zeros).min(self[view.cols].facts.zeros).min(shape[1].trailing_zeros())
+    }
+
     /// Whether `inner` is `outer` or lies inside it.
     pub fn encloses(&self, outer: RegionId, inner: RegionId) -> bool {
         std::iter::successors(Some(inner), |&region| self[region].parent).any(|region| region == outer)

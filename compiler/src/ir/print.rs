@@ -139,8 +139,12 @@ fn describe(op: &Op, ty: Type) -> String {
         Op::Reduce(op, _) => format!("reduce {}", named(op)),
         Op::Scan(axis, _) => format!("scan {operands} along {axis}"),
         Op::Dot(dot) => {
-            let parts =
-                [("a_scales", dot.a_scales), ("a_zeros", dot.a_zeros), ("b_scales", dot.b_scales), ("outer", dot.outer)];
+            let parts = [
+                ("a_scales", dot.a_scales),
+                ("a_zeros", dot.a_zeros),
+                ("b_scales", dot.b_scales),
+                ("outer", dot.outer),
+            ];
             let extras = parts.iter().filter_map(|(name, part)| Some(format!(", {name} {}", (*part)?)));
             let fits = if dot.sum_fits { ", sum fits" } else { "" };
             format!("dot {}, {}, {}{}{fits}", dot.a, dot.b, dot.acc, extras.collect::<String>())

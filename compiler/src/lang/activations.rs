@@ -84,8 +84,18 @@ impl Activations {
             let mut array = |part: &str, dtype, per_row: u32, row_major: bool| {
                 let align = if row_major { 4 } else { 16 };
                 let (address, stride_bytes, per_row) = (t.next_word(), t.count_word(align), t.int(per_row as i32));
-                let (rows, cols) = if row_major { (values.rows, per_row) } else { (per_row, round_up_to_4(t, values.rows)) };
-                t.window(View { name: format!("{name}.{part}"), dtype, mutability, address, rows, cols, stride_bytes, align })
+                let (rows, cols) =
+                    if row_major { (values.rows, per_row) } else { (per_row, round_up_to_4(t, values.rows)) };
+                t.window(View {
+                    name: format!("{name}.{part}"),
+                    dtype,
+                    mutability,
+                    address,
+                    rows,
+                    cols,
+                    stride_bytes,
+                    align,
+                })
             };
             let scales = spec.groups.map(|spec| match spec.layout {
                 ScaleLayout::RowMajor => array("scales", DType::F32, groups, true),
@@ -143,7 +153,10 @@ impl Activations {
         let Some(InputGroups { size, .. }) = self.spec.groups else { return (t.int(0), 1) };
         let col = t.scalar(col, "a column of activations with groups");
         if !shape[1].is_power_of_two() || !t.kernel[col].facts.is_multiple_of(shape[1]) {
-            t.fail(format!("this tile may straddle groups of {size}"), "start it on a multiple of its width, a power of two");
+            t.fail(
+                format!("this tile may straddle groups of {size}"),
+                "start it on a multiple of its width, a power of two",
+            );
         }
         (divide(t, col, size), shape[1].div_ceil(size))
     }
@@ -155,7 +168,13 @@ fn round_up_to_4(t: &mut Tracer, count: Value) -> Value {
     t.binary_with(Binary::Mul, fours, 4)
 }
 
-fn load_scales(t: &mut Tracer, array: Window, layout: ScaleLayout, [row, group]: [Value; 2], [m, groups]: Shape) -> Value {
+fn load_scales(
+    t: &mut Tracer,
+    array: Window,
+    layout: ScaleLayout,
+    [row, group]: [Value; 2],
+    [m, groups]: Shape,
+) -> Value {
     if layout == ScaleLayout::RowMajor {
         return t.load(array, [row, group], [m, groups]);
     }

@@ -174,7 +174,8 @@ pub fn for_loop<C: Carry>(Range(bounds, site): Range, state: C, body: impl Fn(Sc
     let (region, parameters) = with(|t| {
         let region = t.enter();
         let types: Vec<Type> = [Type::INDEX].into_iter().chain(initial.iter().map(|&x| t.kernel[x].ty)).collect();
-        let parameters: Vec<Value> = types.into_iter().map(|ty| t.kernel.node(Op::Parameter, ty, region, site)).collect();
+        let parameters: Vec<Value> =
+            types.into_iter().map(|ty| t.kernel.node(Op::Parameter, ty, region, site)).collect();
         t.kernel[parameters[0]].facts = Facts::of_index(bounds.map(|bound| t.kernel[bound].facts));
         t.kernel[region].parameters = parameters.clone();
         (region, parameters)

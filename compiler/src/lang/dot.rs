@@ -187,7 +187,9 @@ fn scales_go_on_weights(t: &Tracer, a: &Scaled, b: &Scaled) -> bool {
     let (kernel, operand) = (&t.kernel, t.kernel.dtype(b.values));
     let in_range = match (kernel.dtype(scales), operand) {
         (DType::E4m3 | DType::E8m0, DType::Bf16) => true,
-        (DType::E4m3, DType::F16) => matches!(b.code, Some(Code::Int { bits: ..=4 } | Code::Float { exponent: ..=2, .. })),
+        (DType::E4m3, DType::F16) => {
+            matches!(b.code, Some(Code::Int { bits: ..=4 } | Code::Float { exponent: ..=2, .. }))
+        }
         (scale, operand) => scale == operand,
     };
     // Per panel and group, a thread spends one multiply per 4 columns of K on the weights. On the sums it spends one
@@ -202,7 +204,10 @@ fn check(t: &Tracer, a: &Scaled, b: &Scaled, acc: Value) -> Result<(), (String, 
     let ([m, k], [depth, n], operand) = (left.shape, right.shape, right.dtype);
     let operands = format!("{} by {}", size(left.shape), size(right.shape));
     if a.k_axis == Some(0) || b.k_axis == Some(1) {
-        return Err(("an operand's scales do not run along K".into(), "the right side is K x N: use `.t()` on it alone"));
+        return Err((
+            "an operand's scales do not run along K".into(),
+            "the right side is K x N: use `.t()` on it alone",
+        ));
     }
     if k != depth {
         return Err((format!("cannot multiply {operands}: the inner sizes {k} and {depth} differ"), ""));

@@ -77,7 +77,8 @@ impl Tracer {
     pub fn count_word(&mut self, multiple_of: u32) -> Value {
         let word = self.next_word();
         let value = self.pure(Op::Word(word), DType::I32, SCALAR);
-        self.kernel[value].facts = Facts::new(0, super::MatrixSpec::LARGEST_EXTENT.into(), multiple_of.trailing_zeros());
+        self.kernel[value].facts =
+            Facts::new(0, super::MatrixSpec::LARGEST_EXTENT.into(), multiple_of.trailing_zeros());
         value
     }
 

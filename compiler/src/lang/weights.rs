@@ -54,7 +54,8 @@ impl Param for Weights {
             let mut parts = ["codes", "scales", "zeros", "row_scales"].into_iter();
             let arrays = layout.arrays(spec.n as usize, spec.k as usize).map(|array| {
                 let (name, array) = (format!("{name}.{}", parts.next()?), array?);
-                let sizes = [array.rows * spec.experts as usize, array.cols, array.cols * array.dtype.bits() as usize / 8];
+                let sizes =
+                    [array.rows * spec.experts as usize, array.cols, array.cols * array.dtype.bits() as usize / 8];
                 if sizes.iter().any(|&size| size > MatrixSpec::LARGEST_EXTENT as usize) {
                     t.fail(format!("`{name}` is too large: a side has at most {}", MatrixSpec::LARGEST_EXTENT), "");
                 }
@@ -141,7 +142,8 @@ fn checked_shape(t: &mut Tracer, at: [Value; 2], shape: [i32; 2]) -> Shape {
         return [PANEL, UNIT];
     }
     if !t.kernel[at[0]].facts.is_multiple_of(PANEL) || !t.kernel[at[1]].facts.is_multiple_of(shape[1]) {
-        let message = format!("this tile of weights may not start on a multiple of {PANEL} rows and {} columns", shape[1]);
+        let message =
+            format!("this tile of weights may not start on a multiple of {PANEL} rows and {} columns", shape[1]);
         t.fail(message, "compute its position as a product with the tile's size");
     }
     shape
@@ -153,7 +155,14 @@ pub(super) fn divide(t: &mut Tracer, index: Value, power_of_two: u32) -> Value {
 }
 
 /// One value per row and group, as a tile of rows x groups.
-fn load_per_group(t: &mut Tracer, array: Window, at: [Value; 2], shape: Shape, size: Option<u32>, per_panel: bool) -> Value {
+fn load_per_group(
+    t: &mut Tracer,
+    array: Window,
+    at: [Value; 2],
+    shape: Shape,
+    size: Option<u32>,
+    per_panel: bool,
+) -> Value {
     let (first, groups) = match size {
         Some(size) => (divide(t, at[1], size), shape[1].div_ceil(size)),
         None => (t.int(0), 1),

@@ -1,0 +1,145 @@
+//! How one `Dot` is spread over warps and cut into instructions.
+//!
+//! The hardware computes the transposed product: the right side (weights) is its A operand, 16 columns of N per
+//! warp and instruction, and the left side (tokens) its B operand, 8 rows of M at a time. `mma.sync` and `wgmma`
+//! then share every register layout.
+
+use super::{Coord, Layout};
+
+const M: usize = 0;
+const N: usize = 1;
+const K: usize = 2;
+
+/// A step along M, N and K.
+type Step = [u32; 3];
+
+const NOWHERE: Step = [0; 3];
+
+fn along(axis: usize, distance: u32) -> Step {
+    let mut step = NOWHERE;
+    step[axis] = distance;
+    step
+}
+
+/// The lane bases of an A or B fragment, as (row, k), with `per_word` elements in a register.
+pub(crate) fn fragment_lanes(per_word: u32) -> [Coord; 5] {
+    [[0, per_word], [0, 2 * per_word], [1, 0], [2, 0], [4, 0]]
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
+    /// `mma.sync`, with both operands in registers.
+    Warp,
+    /// `wgmma`, with the tokens in shared memory.
+    Warpgroup,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scaling {
+    /// Instructions add straight to the accumulator.
+    None,
+    /// Each run of this many columns of K sums from zero, and is then converted, scaled and added.
+    PerRun(u32),
+    /// The instruction applies one scale per this many columns.
+    InMma(u32),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct MmaPlan {
+    pub family: Family,
+    pub scaling: Scaling,
+    /// The product's M, N and K.
+    pub size: [u32; 3],
+    /// Warps along M, N and K. Any others repeat the work.
+    pub warps: [u32; 3],
+    pub warp_bits: u32,
+    /// Operand elements in a register.
+    pub per_word: u32,
+}
+
+impl MmaPlan {
+    /// Columns of K per instruction.
+    pub fn step(&self) -> u32 {
+        8 * self.per_word
+    }
+
+    /// Columns of K per warp.
+    pub fn depth(&self) -> u32 {
+        self.size[K] / self.warps[K]
+    }
+
+    /// The first row of each block of 8 tokens of warp 0.
+    pub fn token_blocks(&self) -> Vec<u32> {
+        (0..self.size[M]).step_by(8 * self.warps[M] as usize).collect()
+    }
+
+    /// The first column of each panel of 16 outputs of warp 0.
+    pub fn panels(&self) -> Vec<u32> {
+        (0..self.size[N]).step_by(16 * self.warps[N] as usize).collect()
+    }
+
+    /// The accumulator, M x N: by panel, then by block of tokens, four registers each.
+    pub fn sums(&self) -> Layout {
+        let blocks = self.token_blocks();
+        let corners = self.panels().into_iter().flat_map(|n| blocks.iter().map(move |&m| [m, n]));
+        let registers = corners.flat_map(|[m, n]| [[m, n], [m + 1, n], [m, n + 8], [m + 1, n + 8]]).collect();
+        let first_k_bit = 5 + (self.warps[M] * self.warps[N]).ilog2();
+        Layout { partial: (self.warps[K] - 1) << first_k_bit, ..self.layout(Self::sum_lanes(), [M, N], registers) }
+    }
+
+    /// The left side, M x K, for the steps that start at `columns`: by step, then by block, two registers each.
+    pub fn tokens(&self, columns: &[u32]) -> Layout {
+        let blocks = self.token_blocks();
+        let corners = columns.iter().flat_map(|&k| blocks.iter().map(move |&m| [m, k]));
+        let words = corners.flat_map(|[m, k]| [[m, k], [m, k + 4 * self.per_word]]);
+        self.layout(self.operand_lanes(M), [M, K], self.elements(words))
+    }
+
+    /// The right side, K x N, for the step that starts at column `k`: by panel, four registers each.
+    pub fn weights(&self, k: u32) -> Layout {
+        let far = k + 4 * self.per_word;
+        let words = self.panels().into_iter().flat_map(|n| [[n, k], [n + 8, k], [n, far], [n + 8, far]]);
+        self.layout(self.operand_lanes(N), [N, K], self.elements(words)).map(|[n, k]| [k, n])
+    }
+
+    /// Column `k` of an M x K tile, for the rows of this thread's sums: two per block of tokens.
+    pub fn per_token(&self, k: u32) -> Layout {
+        let registers = self.token_blocks().into_iter().flat_map(|m| [[m, k], [m + 1, k]]).collect();
+        self.layout(Self::sum_lanes(), [M, K], registers)
+    }
+
+    /// Row `k` of a K x N tile, for the columns of this thread's sums: two per panel.
+    pub fn per_output(&self, k: u32) -> Layout {
+        self.layout(Self::sum_lanes(), [K, N], self.panels().into_iter().flat_map(|n| [[k, n], [k, n + 8]]).collect())
+    }
+
+    /// What a block-scaled MMA at column `k` takes of the M x K and the K x N scales: a word per block or panel.
+    pub fn block_scales(&self, k: u32, group: u32) -> [Layout; 2] {
+        let groups = || (k..k + self.step()).step_by(group as usize);
+        let lanes = |first, axis| [first, NOWHERE, along(axis, 1), along(axis, 2), along(axis, 4)];
+        let tokens = self.token_blocks().into_iter().flat_map(|m| groups().map(move |k| [m, k])).collect();
+        let outputs = self.panels().into_iter().flat_map(|n| groups().map(move |k| [k, n])).collect();
+        [self.layout(lanes(NOWHERE, M), [M, K], tokens), self.layout(lanes(along(N, 8), N), [K, N], outputs)]
+    }
+
+    fn sum_lanes() -> [Step; 5] {
+        [along(M, 2), along(M, 4), along(N, 1), along(N, 2), along(N, 4)]
+    }
+
+    fn operand_lanes(&self, axis: usize) -> [Step; 5] {
+        fragment_lanes(self.per_word).map(|[row, k]| if row > 0 { along(axis, row) } else { along(K, k) })
+    }
+
+    fn elements(&self, words: impl Iterator<Item = Coord>) -> Vec<Coord> {
+        words.flat_map(|[row, k]| (k..k + self.per_word).map(move |k| [row, k])).collect()
+    }
+
+    /// Warps count along N first, so that the four of a warpgroup cover the 64 rows of a `wgmma`.
+    fn layout(&self, lanes: [Step; 5], axes: [usize; 2], registers: Vec<Coord>) -> Layout {
+        let spread =
+            |(axis, first): (usize, u32)| (0..self.warps[axis].ilog2()).map(move |bit| along(axis, first << bit));
+        let warps = [(N, 16), (M, 8), (K, self.depth())].into_iter().flat_map(spread);
+        let steps = lanes.into_iter().chain(warps.chain(std::iter::repeat(NOWHERE)).take(self.warp_bits as usize));
+        Layout { registers, threads: steps.map(|step| axes.map(|axis| step[axis])).collect(), partial: 0 }
+    }
+}

@@ -1,0 +1,131 @@
+//! Which thread holds which element of a tile.
+//!
+//! A layout is linear in the bits of the thread's number: each bit adds a basis to the coordinates. Registers are a
+//! table of offsets, which allows any outer repeat count, and any part of a tile. Bases and offsets never share a
+//! bit, so their sum is also their XOR, and a map on coordinate bits is a map on layouts.
+
+mod mma;
+mod shared;
+
+pub(crate) use mma::{Family, MmaPlan, Scaling, fragment_lanes};
+pub(crate) use shared::SharedLayout;
+
+use crate::ir::{Reindex, Shape};
+
+/// A row and a column.
+pub(crate) type Coord = [u32; 2];
+
+/// Bits of a thread's number that choose the lane.
+pub(crate) const LANE_BITS: usize = 5;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Layout {
+    /// What thread 0 holds.
+    pub registers: Vec<Coord>,
+    /// One basis per bit of the thread's number. Along a zero basis, threads hold copies.
+    pub threads: Vec<Coord>,
+    /// The bits along which threads hold partial sums instead of copies.
+    pub partial: u32,
+}
+
+/// The largest power of two that divides `n`.
+pub(crate) fn power_of_two_in(n: u32) -> u32 {
+    1 << n.trailing_zeros().min(31)
+}
+
+impl Layout {
+    /// Runs of up to `run` columns per thread, with neighbouring threads side by side: what global memory likes.
+    pub fn blocked(shape: Shape, run: u32, thread_bits: usize) -> Self {
+        let run = run.min(power_of_two_in(shape[1]));
+        let mut covered = [1, run];
+        let mut next_basis = |_| {
+            let Some(axis) = [1, 0].into_iter().find(|&axis| shape[axis].is_multiple_of(2 * covered[axis])) else {
+                return [0, 0];
+            };
+            let mut basis = [0, 0];
+            basis[axis] = covered[axis];
+            covered[axis] *= 2;
+            basis
+        };
+        let threads = (0..thread_bits).map(&mut next_basis).collect();
+        let starts = |axis: usize| (0..shape[axis]).step_by(covered[axis] as usize);
+        let runs = starts(0).flat_map(|row| starts(1).map(move |col| [row, col]));
+        let registers = runs.flat_map(|[row, col]| (col..col + run).map(move |col| [row, col])).collect();
+        Self { registers, threads, partial: 0 }
+    }
+
+    pub fn with_registers(&self, registers: Vec<Coord>) -> Self {
+        Self { registers, threads: self.threads.clone(), partial: self.partial }
+    }
+
+    /// Applies a map that moves or drops coordinate bits. Registers keep their order, and may come to repeat.
+    pub fn map(&self, map: impl Fn(Coord) -> Coord) -> Self {
+        let apply = |coords: &[Coord]| coords.iter().map(|&coord| map(coord)).collect();
+        Self { registers: apply(&self.registers), threads: apply(&self.threads), partial: self.partial }
+    }
+
+    /// The layout of a `small` tile whose elements stand for runs of this `large` one.
+    pub fn coarsened(&self, large: Shape, small: Shape) -> Self {
+        self.map(|coord| [0, 1].map(|axis| coord[axis] / (large[axis] / small[axis])))
+    }
+
+    /// Where the elements of a reindexed tile of `shape` lie in its `source`.
+    pub fn before(&self, how: Reindex, shape: Shape, source: Shape) -> Self {
+        match how {
+            Reindex::Transpose => self.map(|[row, col]| [col, row]),
+            Reindex::Repeat => self.coarsened(shape, source),
+            Reindex::Unpair => self.map(|[row, col]| [row, bittile_formats::paired(col as usize) as u32]),
+        }
+    }
+
+    /// Without repeated registers.
+    pub fn distinct(&self) -> Self {
+        let mut seen = rustc_hash::FxHashSet::default();
+        self.with_registers(self.registers.iter().copied().filter(|&coord| seen.insert(coord)).collect())
+    }
+
+    /// With its registers in the order of row-major memory.
+    pub fn sorted(&self) -> Self {
+        let mut sorted = self.clone();
+        sorted.registers.sort_unstable();
+        sorted
+    }
+
+    /// The thread bits along which threads hold copies.
+    pub fn copies(&self) -> u32 {
+        let zero = self.threads.iter().enumerate().filter(|(_, basis)| **basis == [0, 0]);
+        zero.fold(0, |mask, (bit, _)| mask | 1 << bit) & !self.partial
+    }
+
+    /// The longest aligned run of columns, up to `most`, into which all registers fall in their order.
+    pub fn run(&self, most: u32) -> u32 {
+        let holds = |run: &u32| {
+            let is_run = |chunk: &[Coord]| {
+                let [row, col] = chunk[0];
+                col.is_multiple_of(*run) && chunk.iter().copied().eq((col..col + run).map(|col| [row, col]))
+            };
+            self.registers.chunks(*run as usize).all(is_run) && self.threads.iter().all(|b| b[1].is_multiple_of(*run))
+        };
+        (0..=most.ilog2()).rev().map(|power| 1 << power).find(holds).unwrap_or(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocked_layouts_cover_each_element_once() {
+        for shape in [[1, 1], [16, 128], [40, 64], [176, 24], [3, 7], [2, 768]] {
+            let layout = Layout::blocked(shape, 8, 7);
+            let mut held = Vec::new();
+            for thread in (0..128).filter(|thread| thread & layout.copies() == 0) {
+                let bases = || layout.threads.iter().enumerate().filter(|(bit, _)| thread >> bit & 1 == 1);
+                let start = [0, 1].map(|axis| bases().map(|(_, basis)| basis[axis]).sum::<u32>());
+                held.extend(layout.registers.iter().map(|[row, col]| (row + start[0]) * shape[1] + col + start[1]));
+            }
+            held.sort_unstable();
+            assert_eq!(held, (0..shape[0] * shape[1]).collect::<Vec<_>>(), "{shape:?}");
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Operations on each element alone. 16-bit floats are worked on in pairs, in the order in which they are asked for.
+
+use bittile_formats::DType;
+
+use super::fields::{whole, words};
+use super::{Field, Lowerer};
+use crate::error::Result;
+use crate::ir::{self, Binary, Compare};
+use crate::layout::Layout;
+use crate::thread::{Builder, Op, Reg};
+
+impl Builder {
+    /// `a op b` on words of `dtype`.
+    pub(super) fn arithmetic(&mut self, op: Binary, dtype: DType, a: Reg, b: Reg) -> Reg {
+        self.pure(if dtype.is_float() { Op::Float(op, dtype) } else { Op::Integer(op) }, &[a, b])
+    }
+}
+
+impl Lowerer<'_> {
+    pub(super) fn elementwise(&mut self, op: &ir::Op, dtype: DType, layout: &Layout) -> Result<Vec<Field>> {
+        let operands = op.operands();
+        let inputs = operands.iter().map(|&operand| self.pull(operand, layout)).collect::<Result<Vec<_>>>()?;
+        let from = self.kernel.dtype(operands[0]);
+        let each = |b: &mut Builder, op: Op| {
+            let arguments = |index: usize| inputs.iter().map(|input| input[index].word).collect::<Vec<_>>();
+            whole((0..layout.registers.len()).map(|index| b.pure(op, &arguments(index))))
+        };
+        Ok(match *op {
+            ir::Op::Unary(op, _) => each(&mut self.b, Op::Unary(op)),
+            ir::Op::Compare(op, ..) => each(&mut self.b, Op::Compare(op, from)),
+            ir::Op::Binary(op, ..) => {
+                let [left, right] = [0, 1].map(|side| self.b.pack(&inputs[side], dtype.bits()));
+                let results: Vec<Reg> =
+                    left.into_iter().zip(right).map(|(a, b)| self.b.arithmetic(op, dtype, a, b)).collect();
+                Field::all(&results, dtype.bits(), layout.registers.len())
+            }
+            ir::Op::Select(..) => whole((0..layout.registers.len()).map(|index| {
+                let [yes, no] = [1, 2].map(|side| self.b.pack(&[inputs[side][index]], dtype.bits())[0]);
+                self.b.select(inputs[0][index].word, yes, no)
+            })),
+            ir::Op::Cast(_) => self.cast(&inputs[0], from, dtype),
+            ir::Op::Bitcast(_) => whole(words(&inputs[0])),
+            ir::Op::Lookup(ref table, _) => {
+                let entry = self.own_entry(table);
+                whole(inputs[0].iter().map(|index| self.b.pure(Op::Shuffle, &[entry, index.word])))
+            }
+            _ => unreachable!("only elementwise operations come here"),
+        })
+    }
+
+    /// A table lives in one register, an entry per lane, and a shuffle looks it up.
+    fn own_entry(&mut self, table: &[u32]) -> Reg {
+        let lane = self.lane();
+        (0..).zip(table).fold(self.b.constant(0), |others, (index, &bits)| {
+            let (mine, entry) = (self.b.compare_with(Compare::Eq, lane, index), self.b.constant(bits));
+            self.b.select(mine, entry, others)
+        })
+    }
+}

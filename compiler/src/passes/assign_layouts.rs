@@ -1,0 +1,192 @@
+//! Finds the layout in which each value comes to exist, going forwards from dots, reductions and pinned loads.
+//!
+//! Values that depend on none of those get no layout here. The lowering works backwards from each user and makes them
+//! in the layout that it asks for, which is how loads and decoding end up in the fragments of an MMA.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::Schedule;
+use crate::error::Result;
+use crate::ir::{Access, Kernel, Op, RegionId, Reindex, SCALAR, Shape, Value};
+use crate::layout::{LANE_BITS, Layout};
+
+/// Twice what a thread has: past this, a tile is a mistake and not merely a spill.
+const MOST_WORDS: usize = 512;
+
+#[derive(Clone)]
+struct Home {
+    layout: Rc<Layout>,
+    /// Whether it descends from an accumulator, which costs most to move.
+    of_sums: bool,
+    /// The tile that it was reduced from. Repeating it to that shape moves no data.
+    origin: Option<(Shape, Rc<Layout>)>,
+}
+
+impl Home {
+    fn new(layout: Layout) -> Self {
+        Self { layout: Rc::new(layout), of_sums: false, origin: None }
+    }
+}
+
+struct Assigner<'a> {
+    kernel: &'a Kernel,
+    schedule: &'a mut Schedule,
+    anchors: FxHashMap<Value, Home>,
+    derived: FxHashMap<Value, Option<Home>>,
+    /// What each loop or branch ends with.
+    results: FxHashMap<(Value, usize), Home>,
+}
+
+pub(super) fn run(kernel: &mut Kernel, schedule: &mut Schedule) -> Result<()> {
+    let kernel = &*kernel;
+    let mut assigner = Assigner {
+        kernel,
+        schedule,
+        anchors: FxHashMap::default(),
+        derived: FxHashMap::default(),
+        results: FxHashMap::default(),
+    };
+    assigner.region(Kernel::ROOT);
+    for value in (0..kernel.nodes.len() as u32).map(Value) {
+        if let Some(home) = assigner.anchor(value).or_else(|| assigner.home(value)) {
+            assigner.schedule.homes.insert(value, Layout::clone(&home.layout));
+        }
+    }
+    let layouts = schedule.homes.iter().chain(&schedule.operands);
+    match layouts.filter(|(_, layout)| layout.registers.len() > MOST_WORDS).min_by_key(|(value, _)| **value) {
+        Some((&value, layout)) => {
+            let message = format!("each thread would hold {} elements of this tile", layout.registers.len());
+            Err(kernel.error(value, message).help("use a smaller tile, sides that are powers of two, or more warps"))
+        }
+        None => Ok(()),
+    }
+}
+
+impl Assigner<'_> {
+    fn region(&mut self, region: RegionId) {
+        let kernel = self.kernel;
+        for &value in &kernel[region].body {
+            let home = match kernel[value].op {
+                Op::Dot(_) => Home { of_sums: true, ..Home::new(self.schedule.dots[&value].sums()) },
+                Op::LoadPinned(access) => Home::new(self.for_memory(&access, value)),
+                Op::Arrive(..) => self.fallback(value),
+                Op::Scan(_, x) => self.take_operand(value, x),
+                Op::Reduce(_, x) => {
+                    let source = self.take_operand(value, x);
+                    let layout = source.layout.coarsened(kernel.shape(x), kernel.shape(value)).distinct();
+                    Home { layout: Rc::new(layout), origin: Some((kernel.shape(x), source.layout)), ..source }
+                }
+                Op::Store(access, x) | Op::AtomicAdd(access, x) => {
+                    let layout = self.for_store(&access, x);
+                    self.schedule.operands.insert(value, layout);
+                    continue;
+                }
+                Op::For { ref initial, body, .. } => {
+                    self.for_loop(value, initial, body);
+                    continue;
+                }
+                Op::If(_, branches) => {
+                    branches.into_iter().for_each(|branch| self.region(branch));
+                    for (index, (&yes, &no)) in
+                        kernel[branches[0]].yields.iter().zip(&kernel[branches[1]].yields).enumerate()
+                    {
+                        let home = self.best_of(&[yes, no]).unwrap_or_else(|| self.fallback(yes));
+                        self.results.insert((value, index), home);
+                    }
+                    continue;
+                }
+                _ => continue,
+            };
+            self.anchors.insert(value, home);
+        }
+    }
+
+    /// A first walk shows where the carried values end up; the second starts from there.
+    fn for_loop(&mut self, value: Value, initial: &[Value], body: RegionId) {
+        self.region(body);
+        let region = &self.kernel[body];
+        for (index, ((&parameter, &yielded), &start)) in
+            region.parameters[1..].iter().zip(&region.yields).zip(initial).enumerate()
+        {
+            let sums = self.schedule.dots.contains_key(&yielded).then(|| self.anchors[&yielded].clone());
+            let home = sums.or_else(|| self.best_of(&[yielded, start])).unwrap_or_else(|| self.fallback(yielded));
+            self.anchors.insert(parameter, home.clone());
+            self.results.insert((value, index), home);
+        }
+        self.derived.clear();
+        self.region(body);
+    }
+
+    fn take_operand(&mut self, user: Value, operand: Value) -> Home {
+        let home = self.home(operand).unwrap_or_else(|| self.fallback(operand));
+        self.schedule.operands.insert(user, Layout::clone(&home.layout));
+        home
+    }
+
+    fn anchor(&self, value: Value) -> Option<Home> {
+        match self.kernel[value].op {
+            Op::Result(of, index) => self.results.get(&(of, index)).cloned(),
+            _ => self.anchors.get(&value).cloned(),
+        }
+    }
+
+    /// Partial sums have none: they must pass through shared memory anyway, and can come out in any layout.
+    fn home(&mut self, value: Value) -> Option<Home> {
+        if let Some(known) = self.derived.get(&value) {
+            return known.clone();
+        }
+        let (op, shape) = (&self.kernel[value].op, self.kernel.shape(value));
+        let home = match *op {
+            _ if shape == SCALAR && !op.is_pure() => self.anchor(value),
+            _ if op.is_elementwise() => self.best_of(&op.operands()),
+            Op::Reindex(Reindex::Transpose, x) => self.home(x).map(|home| Home {
+                layout: Rc::new(home.layout.map(|[row, col]| [col, row])),
+                origin: None,
+                ..home
+            }),
+            Op::Reindex(Reindex::Repeat, x) => self.home(x).and_then(|home| {
+                let (_, layout) = home.origin.filter(|(origin, _)| *origin == shape)?;
+                Some(Home { layout, origin: None, ..home })
+            }),
+            _ => self.anchor(value).filter(|home| home.layout.partial == 0),
+        };
+        self.derived.insert(value, home.clone());
+        home
+    }
+
+    fn best_of(&mut self, values: &[Value]) -> Option<Home> {
+        values.iter().filter_map(|&value| self.home(value)).min_by_key(|home| (!home.of_sums, home.origin.is_none()))
+    }
+
+    fn blocked(&self, shape: Shape, run: u32) -> Layout {
+        Layout::blocked(shape, run, LANE_BITS + self.kernel.tiling.warps.ilog2() as usize)
+    }
+
+    /// Runs long enough for 16-byte loads of whatever the value is made from.
+    fn fallback(&self, value: Value) -> Home {
+        let (kernel, shape) = (self.kernel, self.kernel.shape(value));
+        let sources = kernel.reach([value], Op::is_elementwise).into_iter();
+        let bits = sources.filter(|&x| matches!(kernel[x].op, Op::Load(_))).map(|x| kernel.dtype(x).bits()).min();
+        // A small tile is better spread over all threads than cut into long runs.
+        let share = (shape[0] * shape[1] / (32 * kernel.tiling.warps as u32)).max(1);
+        Home::new(self.blocked(shape, bits.map_or(share.min(4), |bits| 128 / bits).next_power_of_two()))
+    }
+
+    fn for_memory(&self, access: &Access, tile: Value) -> Layout {
+        let shape = self.kernel.shape(tile);
+        self.blocked(shape, self.kernel.run(access, shape))
+    }
+
+    /// The tile's own layout if neighbouring lanes write neighbouring bytes in it.
+    fn for_store(&mut self, access: &Access, tile: Value) -> Layout {
+        let (shape, bits) = (self.kernel.shape(tile), self.kernel.dtype(tile).bits());
+        let coalesced = |layout: &Layout| {
+            let run = layout.sorted().run(32);
+            (layout.threads[0] == [0, run] || shape.contains(&1)) && run * bits >= 8
+        };
+        let own = self.home(tile).filter(|home| coalesced(&home.layout));
+        own.map_or_else(|| self.for_memory(access, tile), |home| Layout::clone(&home.layout))
+    }
+}

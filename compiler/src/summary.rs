@@ -1,0 +1,65 @@
+//! What a variant does, read off its per-thread code.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::passes::{Engine, Schedule};
+use crate::thread::{Mma, Op, Program, Statement};
+
+/// What a variant does, for reports and cost models.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The tensor-core instructions and the ways of copying that it uses, such as `mma.m16n8k16.f16` and `cp.async`.
+    pub instructions: Vec<String>,
+    /// An estimate of the registers of a computing thread.
+    pub registers: u32,
+    /// An estimate of the instructions that one warp issues per trip of the main loop, MMAs included.
+    pub loop_instructions: u32,
+}
+
+impl Summary {
+    pub(crate) fn of(program: &Program, schedule: &Schedule) -> Self {
+        let mut products = BTreeSet::new();
+        for statement in &program.body {
+            statement.walk(&mut |instruction| match instruction.op {
+                Op::Mma(mma) => drop(products.insert(describe("mma", mma))),
+                Op::Wgmma { mma, .. } => drop(products.insert(describe("wgmma", mma))),
+                _ => {}
+            });
+        }
+        let engines = schedule.rings.iter().flat_map(|ring| &ring.tiles).map(|tile| match tile.engine {
+            Engine::Plain => "ld.global",
+            Engine::Async => "cp.async",
+            Engine::Tma(_) => "tma",
+        });
+        let engines: BTreeSet<String> = engines.map(String::from).collect();
+        Self {
+            instructions: products.into_iter().chain(engines).collect(),
+            registers: schedule.registers.estimate,
+            loop_instructions: program.body.iter().map(main_loop_length).max().unwrap_or(0),
+        }
+    }
+}
+
+fn describe(family: &str, Mma { shape: [m, n, k], operands: [a, b], scales }: Mma) -> String {
+    let types = if a == b { a.to_string() } else { format!("{a}.{b}") };
+    let scales = scales.map(|(scale, _)| format!(".block_scale.{scale}"));
+    format!("{family}.m{m}n{n}k{k}.{types}{}", scales.unwrap_or_default())
+}
+
+/// Of the longest innermost loop with a product in it.
+fn main_loop_length(statement: &Statement) -> u32 {
+    let longest = |inner: &mut dyn Iterator<Item = &Statement>| inner.map(main_loop_length).max().unwrap_or(0);
+    // Moves vanish in register allocation, and choosing halves is part of a 16-bit instruction.
+    let is_issued = |op: &Op| !matches!(op, Op::Get(_) | Op::Set(_) | Op::Pin | Op::Halves(_));
+    match statement {
+        Statement::If(_, branches) => longest(&mut branches.iter().flatten()),
+        Statement::For { body, .. } => match longest(&mut body.iter()) {
+            0 if statement.count(|op| matches!(op, Op::Mma(_) | Op::Wgmma { .. })) > 0 => statement.count(is_issued),
+            inner => inner,
+        },
+        _ => 0,
+    }
+}

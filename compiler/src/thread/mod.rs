@@ -1,0 +1,89 @@
+//! Per-thread code: what one thread does, close to PTX, with structured control flow.
+//!
+//! Values are untyped 32-bit words, except global addresses, which have 64 bits. A 16-bit float travels in pairs, and
+//! truth is zero or one. Whatever crosses the end of a loop or a branch does so in a variable.
+
+mod build;
+mod op;
+pub(crate) mod sync;
+
+use std::ops::Range;
+
+pub(crate) use self::build::Builder;
+pub(crate) use self::op::*;
+use crate::ir::ViewId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Reg(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Variable(pub u32);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Instruction {
+    pub op: Op,
+    pub args: Vec<Reg>,
+    /// The results are this register and the ones after it.
+    pub first_result: Reg,
+    /// The tile operation that it comes from.
+    pub origin: u32,
+}
+
+/// Memory through which threads of a block may meet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Memory {
+    Shared(Range<u32>),
+    Global(ViewId),
+}
+
+/// Says that all threads are about to read or write some memory, so that barriers can be placed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Touch {
+    pub memory: Memory,
+    pub writes: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Statement {
+    Do(Instruction),
+    If(Reg, [Block; 2]),
+    /// `index` runs over start, end and step.
+    For {
+        index: Reg,
+        bounds: [Reg; 3],
+        body: Block,
+    },
+    Touch(Touch, u32),
+}
+
+pub(crate) type Block = Vec<Statement>;
+
+impl Statement {
+    pub fn effect(op: Op, origin: u32) -> Self {
+        Self::Do(Instruction { op, args: Vec::new(), first_result: Reg(0), origin })
+    }
+
+    /// Calls `visit` on every instruction inside, in order.
+    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Instruction)) {
+        match self {
+            Self::Do(instruction) => visit(instruction),
+            Self::If(_, branches) => branches.iter().flatten().for_each(|statement| statement.walk(visit)),
+            Self::For { body, .. } => body.iter().for_each(|statement| statement.walk(visit)),
+            Self::Touch(..) => {}
+        }
+    }
+
+    pub fn count(&self, counts: impl Fn(&Op) -> bool) -> u32 {
+        let mut count = 0;
+        self.walk(&mut |instruction| count += u32::from(counts(&instruction.op)));
+        count
+    }
+}
+
+#[derive(Debug)]
+#[cfg_attr(not(feature = "jit"), allow(dead_code))]
+pub(crate) struct Program {
+    pub body: Block,
+    pub registers: u32,
+    pub variables: u32,
+}

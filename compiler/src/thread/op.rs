@@ -1,0 +1,194 @@
+//! The instructions of per-thread code. Comments give the arguments.
+
+use bittile_formats::DType;
+
+use super::Variable;
+use crate::ir::{Binary, Compare, Unary};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Conversion {
+    IntegerToFloat,
+    /// To the nearest, saturating.
+    FloatToInteger,
+    /// One half of a pair of this 16-bit type to f32.
+    Widen(DType, u8),
+    /// Two f32, the low one first, to a pair of this type in the low bits.
+    Narrow(DType),
+    /// A pair of e4m3 in the low 16 bits to a pair of f16.
+    E4m3ToF16,
+}
+
+/// A global address plus `offset`. With `guarded`, the last argument says whether the access happens; a load that
+/// does not gives zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Global {
+    pub bytes: u32,
+    pub offset: u32,
+    pub guarded: bool,
+    /// Whether the previous kernel in the stream may still use this memory.
+    pub dependent: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Width {
+    Bytes(u32),
+    /// Matrices of 8 x 16 bytes, one register each; lanes give the addresses of their rows.
+    Matrices {
+        count: u32,
+        transposed: bool,
+    },
+}
+
+impl Width {
+    pub fn words(self) -> u32 {
+        match self {
+            Self::Bytes(bytes) => bytes.div_ceil(4),
+            Self::Matrices { count, .. } => count,
+        }
+    }
+}
+
+/// A shared address plus `offset`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Shared {
+    pub width: Width,
+    pub offset: u32,
+}
+
+/// The hardware's m, n and k, and its A and B types.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Mma {
+    pub shape: [u32; 3],
+    pub operands: [DType; 2],
+    /// The type of block scales, and how many there are per row.
+    pub scales: Option<(DType, u32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    Constant(u32),
+    ThreadId,
+    BlockId(u32),
+    /// One of the entry's addresses or scalars.
+    Parameter(u32),
+    SharedBase,
+    Integer(Binary),
+    /// On f32, or on pairs of a 16-bit type.
+    Float(Binary, DType),
+    Unary(Unary),
+    /// `a * b + c` in f32.
+    Fma,
+    Compare(Compare, DType),
+    Select,
+    /// Any function of three words, bit by bit, given by its truth table.
+    Logic(u8),
+    /// Four of the eight bytes of two words, as `prmt` picks them.
+    Permute(u16),
+    /// One half of each of two words.
+    Halves([u8; 2]),
+    Convert(Conversion),
+    /// A global address plus the full product of two signed words.
+    Advance,
+    /// A word, from the lane whose number differs in these bits.
+    ShuffleXor(u32),
+    /// A word, from the lane that the second argument names.
+    Shuffle,
+    /// A, B, C, and with block scales A's and B's.
+    Mma(Mma),
+
+    /// Its argument, but tied to this place, so that nothing computed from it moves out.
+    Pin,
+    Get(Variable),
+    Set(Variable),
+    LoadGlobal(Global),
+    /// Address, words.
+    StoreGlobal(Global),
+    /// Address, word.
+    AtomicAdd(Global, DType),
+    /// Address, last value. Counts up and wraps to zero, releasing and acquiring across the GPU; gives the old value.
+    AtomicCount,
+    LoadShared(Shared),
+    /// Address, words.
+    StoreShared(Shared),
+    /// For all threads, or for that many from thread 0 on.
+    Barrier(Option<u32>),
+    SyncWarp,
+
+    /// Shared address, global address; the field is the former's offset.
+    CopyAsync(Global, u32),
+    CommitCopies,
+    /// Until at most this many groups are pending.
+    WaitCopies(u32),
+    /// Shared address, mbarrier, coordinates.
+    CopyTensor {
+        parameter: u32,
+        dependent: bool,
+    },
+    /// mbarrier.
+    InitBarrier {
+        arrivals: u32,
+    },
+    /// mbarrier. Expects that many more bytes first.
+    Arrive {
+        bytes: u32,
+    },
+    /// mbarrier. Arrives when this thread's `cp.async` copies are done.
+    ArriveAfterCopies,
+    /// mbarrier, parity.
+    WaitBarrier,
+    /// Orders ordinary accesses to shared memory with those of TMA and `wgmma`.
+    ProxyFence,
+    SetRegisters {
+        count: u32,
+        grows: bool,
+    },
+
+    /// Passes this many registers through, so that their earlier writes stay before it.
+    WgmmaFence(u32),
+    /// A, the two halves of B's descriptor, and with `accumulates` the sums.
+    Wgmma {
+        mma: Mma,
+        accumulates: bool,
+    },
+    WgmmaCommit,
+    /// Until at most `pending` groups run; passes `registers` through, so that their later reads stay after it.
+    WgmmaWait {
+        pending: u32,
+        registers: u32,
+    },
+
+    /// Until the previous kernel has ended.
+    WaitForPrevious,
+    /// Lets the next kernel start.
+    ReleaseNext,
+}
+
+impl Op {
+    pub fn results(&self) -> u32 {
+        use Op::*;
+        match *self {
+            Mma(mma) => mma.shape[0] / 4,
+            Wgmma { mma, .. } => mma.shape[1] / 2,
+            LoadGlobal(global) => global.bytes.div_ceil(4),
+            LoadShared(shared) => shared.width.words(),
+            WgmmaFence(registers) | WgmmaWait { registers, .. } => registers,
+            Constant(_) | ThreadId | BlockId(_) | Parameter(_) | SharedBase | Integer(_) | Float(..) | Unary(_) => 1,
+            Fma | Compare(..) | Select | Logic(_) | Permute(_) | Halves(_) | Convert(_) | Advance | ShuffleXor(_) => 1,
+            Shuffle | Pin | Get(_) | AtomicCount => 1,
+            Set(_) | StoreGlobal(_) | AtomicAdd(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
+            CommitCopies | WaitCopies(_) | CopyTensor { .. } | InitBarrier { .. } | Arrive { .. } | ProxyFence => 0,
+            ArriveAfterCopies | WaitBarrier | SetRegisters { .. } | WgmmaCommit | WaitForPrevious | ReleaseNext => 0,
+        }
+    }
+
+    /// Whether it must wait for the previous kernel.
+    pub fn is_dependent(&self) -> bool {
+        match *self {
+            Self::LoadGlobal(global) | Self::StoreGlobal(global) => global.dependent,
+            Self::AtomicAdd(global, _) | Self::CopyAsync(global, _) => global.dependent,
+            Self::CopyTensor { dependent, .. } => dependent,
+            Self::AtomicCount | Self::WaitForPrevious => true,
+            _ => false,
+        }
+    }
+}

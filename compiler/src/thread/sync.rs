@@ -1,0 +1,87 @@
+//! Places what orders memory: barriers between threads of a block, and the wait for the previous kernel.
+
+use super::{Block, Memory, Op, Statement, Touch};
+
+impl Touch {
+    fn conflicts_with(&self, other: &Self) -> bool {
+        let overlap = match (&self.memory, &other.memory) {
+            (Memory::Shared(a), Memory::Shared(b)) => a.start < b.end && b.start < a.end,
+            (a, b) => a == b,
+        };
+        overlap && (self.writes || other.writes)
+    }
+}
+
+/// Puts `barrier` before every touch that conflicts with one since the last barrier, on any path.
+pub(crate) fn place_barriers(block: &mut Block, barrier: Op) {
+    separate(block, barrier, &mut Vec::new());
+}
+
+fn separate(block: &mut Block, barrier: Op, pending: &mut Vec<Touch>) {
+    for mut statement in std::mem::take(block) {
+        match &mut statement {
+            Statement::Do(instruction) if instruction.op == barrier => pending.clear(),
+            Statement::Do(_) => {}
+            Statement::Touch(touch, origin) => {
+                if pending.iter().any(|earlier| earlier.conflicts_with(touch)) {
+                    block.push(Statement::effect(barrier, *origin));
+                    pending.clear();
+                }
+                pending.push(touch.clone());
+            }
+            Statement::If(_, [yes, no]) => {
+                let mut other = pending.clone();
+                separate(yes, barrier, pending);
+                separate(no, barrier, &mut other);
+                merge(pending, other);
+            }
+            // The second round sees what the first left over. It can only add barriers, so no third is needed.
+            Statement::For { body, .. } => {
+                for _ in 0..2 {
+                    let mut after = pending.clone();
+                    separate(body, barrier, &mut after);
+                    merge(pending, after);
+                }
+            }
+        }
+        block.push(statement);
+    }
+}
+
+fn merge(pending: &mut Vec<Touch>, more: Vec<Touch>) {
+    for touch in more {
+        if !pending.contains(&touch) {
+            pending.push(touch);
+        }
+    }
+}
+
+/// Makes every path wait for the previous kernel before it touches what that one may use, and at the latest before
+/// it ends: the next kernel's wait must cover all earlier ones. A wait that is already there marks a good place.
+pub(crate) fn place_dependency_wait(block: &mut Block) {
+    let first = block.iter().position(|statement| statement.count(Op::is_dependent) > 0).unwrap_or(block.len());
+    let mut rest = block.split_off(first);
+    let is_wait = |op: &Op| *op == Op::WaitForPrevious;
+    match rest.first_mut() {
+        Some(branch @ Statement::If(..)) if branch.count(is_wait) > 0 => {
+            let Statement::If(_, branches) = branch else { unreachable!("matched above") };
+            branches.iter_mut().for_each(place_dependency_wait);
+            block.push(rest.remove(0));
+        }
+        _ => block.extend([Op::WaitForPrevious, Op::ReleaseNext].map(|op| Statement::effect(op, 0))),
+    }
+    remove_waits(&mut rest);
+    block.append(&mut rest);
+}
+
+fn remove_waits(block: &mut Block) {
+    block.retain_mut(|statement| {
+        match statement {
+            Statement::Do(instruction) => return instruction.op != Op::WaitForPrevious,
+            Statement::If(_, branches) => branches.iter_mut().for_each(remove_waits),
+            Statement::For { body, .. } => remove_waits(body),
+            Statement::Touch(..) => {}
+        }
+        true
+    });
+}
