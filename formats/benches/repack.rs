@@ -109,11 +109,13 @@ fn peak_resident() -> Option<String> {
 
 fn main() -> Result<()> {
     println!("{N} x {K} layers, {} cores", rayon::current_num_threads());
-    println!("{:<20} {:>6} {:>12} {:>14} {:>14}", "format", "layers", "GB/s, 1 core", "GB/s, all", "peak so far");
+    println!("{:<20} {:>6} {:>12} {:>14} {:>14}", "format", "layers", "GB/s, 1 core", "GB/s, all", "peak resident");
     let formats = [compressed_tensors, gptq, gptq_act_order, awq, nvfp4].map(|case| (case, 4));
     for (case, layers) in formats.into_iter().chain([(formats[0].0, 40)]) {
         let folder = tempfile::tempdir()?;
         let name = save(case()?, layers, folder.path())?;
+        // Linux restarts its count of the peak, which so far includes making the files.
+        std::fs::write("/proc/self/clear_refs", "5").ok();
         let (one, all) = (speed(folder.path(), 1)?, speed(folder.path(), 0)?);
         println!("{name:<20} {layers:>6} {one:>12.2} {all:>14.2} {:>14}", peak_resident().unwrap_or_default());
     }

@@ -5,9 +5,11 @@
 
 mod build;
 mod quantize;
+mod read;
 mod regularize;
 mod slice;
 pub(crate) mod storage;
+mod transpose;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,7 +21,7 @@ pub use regularize::Regularized;
 use storage::{StoredCodes, StoredScales};
 
 use crate::error::ensure;
-use crate::{Code, DType, HostTensor, Result, WeightScheme};
+use crate::{DType, HostTensor, Result, WeightScheme};
 
 /// The second-level scale of a row.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -133,11 +135,6 @@ pub struct QuantizedMatrix {
     parts: Vec<Part>,
 }
 
-/// The smallest range that holds all of `indices`.
-fn extent(indices: impl Iterator<Item = usize> + Clone) -> Range<usize> {
-    indices.clone().min().unwrap_or(0)..indices.max().map_or(0, |last| last + 1)
-}
-
 impl QuantizedMatrix {
     /// The most rows or columns that a matrix may have.
     pub const MAX_EXTENT: usize = 1 << 24;
@@ -237,8 +234,9 @@ impl QuantizedMatrix {
     /// The scale of each group of each of `rows`, row-major, without the global scale. Exact.
     pub fn scales(&self, rows: Range<usize>) -> Result<Vec<f32>> {
         self.check_rows(&rows)?;
-        let bits = self.read_scales(rows, 0..self.group_count);
-        Ok(bits.into_iter().map(|bits| self.scheme.scale_type.decode(bits)).collect())
+        let (count, bits) = (rows.len(), self.read_scales(rows, 0..self.group_count));
+        let of_row = |row| bits[row..].iter().step_by(count).map(|&bits| self.scheme.scale_type.decode(bits));
+        Ok((0..count).flat_map(of_row).collect())
     }
 
     /// The unsigned zero point of each group of each of `rows`, if the scheme has them.
@@ -312,131 +310,5 @@ impl QuantizedMatrix {
     fn check_rows(&self, rows: &Range<usize>) -> Result<()> {
         ensure!(rows.start <= rows.end && rows.end <= self.rows(), "rows {rows:?} are not within 0..{}", self.rows());
         Ok(())
-    }
-
-    /// The parts that hold some of `rows`, each with those rows.
-    fn parts_in(&self, rows: Range<usize>) -> impl Iterator<Item = (&Part, Range<usize>)> {
-        let first = self.parts.partition_point(|part| part.rows.end <= rows.start);
-        let overlap = move |part: &Part| part.rows.start.max(rows.start)..part.rows.end.min(rows.end);
-        self.parts[first..].iter().map(move |part| (part, overlap(part))).take_while(|(_, rows)| !rows.is_empty())
-    }
-
-    /// Which row of its source's scales a row uses.
-    fn scale_row(&self, part: &Part, row: usize) -> usize {
-        self.scheme.granularity.rows().map_or(0, |block| part.source_row(row) / block as usize)
-    }
-
-    /// Whether each aligned run of `count` rows takes its scales from one stored row.
-    pub(crate) fn rows_share_scales(&self, count: usize) -> bool {
-        let shared = |part: &Part, row: usize| {
-            self.scale_row(part, row) == self.scale_row(part, (row + count).min(part.rows.end) - 1)
-        };
-        self.scheme.granularity.rows().is_some_and(|block| (block as usize).is_multiple_of(count))
-            && self.parts.iter().all(|part| {
-                part.rows.start.is_multiple_of(count) && part.rows.clone().step_by(count).all(|row| shared(part, row))
-            })
-    }
-
-    /// Whether a few columns cost as much to read as whole rows.
-    pub(crate) fn gathers_columns(&self) -> bool {
-        self.parts.iter().any(|part| matches!(part.cols, Select::List(_)))
-    }
-
-    /// The code that padding holds when there are no zero points.
-    pub(crate) fn padding_code(code: Code) -> u8 {
-        code.nearest(0.0)
-    }
-
-    /// Writes the code at `(rows.start + r, cols.start + c)` to `out[r * stride + c]`.
-    pub(crate) fn read_codes(
-        &self,
-        rows: Range<usize>,
-        cols: Range<usize>,
-        out: &mut [u8],
-        stride: usize,
-    ) -> Result<()> {
-        for (part, own) in self.parts_in(rows.clone()) {
-            let out = &mut out[(own.start - rows.start) * stride..];
-            let source_rows = part.source_row(own.start)..part.source_row(own.end - 1) + 1;
-            match (&part.cols, part.step) {
-                (&Select::From(start), 1) => {
-                    part.source.codes.read(source_rows, start + cols.start..start + cols.end, out, stride)?;
-                }
-                _ => self.gather_codes(part, own, cols.clone(), out, stride)?,
-            }
-        }
-        Ok(())
-    }
-
-    fn gather_codes(
-        &self,
-        part: &Part,
-        rows: Range<usize>,
-        cols: Range<usize>,
-        out: &mut [u8],
-        stride: usize,
-    ) -> Result<()> {
-        let span = extent(cols.clone().filter_map(|col| part.cols.get(col)));
-        // Padding reads one byte past the span, which holds the padding code.
-        let width = span.len() + 1;
-        let from = |col| part.cols.get(col).map_or(span.len(), |col| col - span.start) as u32;
-        let from: Vec<u32> = cols.clone().map(from).collect();
-        let source_rows = part.source_row(rows.start)..part.source_row(rows.end - 1) + 1;
-        let mut stored = vec![Self::padding_code(self.scheme.code); source_rows.len() * width];
-        part.source.codes.read(source_rows, span, &mut stored, width)?;
-        for (stored, out) in stored.chunks(width).step_by(part.step).zip(out.chunks_mut(stride)) {
-            out.iter_mut().zip(&from).for_each(|(out, &from)| *out = stored[from as usize]);
-        }
-
-        let padding: Vec<usize> = cols.clone().filter(|&col| part.cols.get(col).is_none()).collect();
-        if !padding.is_empty()
-            && let Some(zeros) = self.zeros(rows)?
-        {
-            for (zeros, out) in zeros.chunks(self.group_count).zip(out.chunks_mut(stride)) {
-                padding.iter().for_each(|&col| out[col - cols.start] = zeros[self.groups.of(col)]);
-            }
-        }
-        Ok(())
-    }
-
-    /// The bits of the scales of `groups` in `rows`, row-major.
-    pub(crate) fn read_scales(&self, rows: Range<usize>, groups: Range<usize>) -> Vec<u32> {
-        let mut out = Vec::with_capacity(rows.len() * groups.len());
-        for (part, rows) in self.parts_in(rows) {
-            let groups: Vec<usize> = groups.clone().filter_map(|group| part.groups.get(group)).collect();
-            let (scales, start) = (&part.source.scales, out.len());
-            rows.for_each(|row| scales.read(self.scale_row(part, row), &groups, &mut out));
-            if scales.dtype != self.scheme.scale_type {
-                out[start..].iter_mut().for_each(|bits| *bits = scales.dtype.decode(*bits).to_bits());
-            }
-        }
-        out
-    }
-
-    /// The zero points of `groups` in `rows`, row-major. Empty without zero points.
-    pub(crate) fn read_zeros(&self, rows: Range<usize>, groups: Range<usize>) -> Result<Vec<u8>> {
-        let mut out = Vec::with_capacity(rows.len() * groups.len());
-        for (part, rows) in self.parts_in(rows) {
-            let Some(zeros) = &part.source.zeros else { continue };
-            let groups: Vec<usize> = groups.clone().filter_map(|group| part.groups.get(group)).collect();
-            let span = extent(groups.iter().copied());
-            let scale_rows = self.scale_row(part, rows.start)..self.scale_row(part, rows.end - 1) + 1;
-            let mut stored = vec![0; scale_rows.len() * span.len()];
-            zeros.read(scale_rows.clone(), span.clone(), &mut stored, span.len())?;
-            for row in rows {
-                let stored = &stored[(self.scale_row(part, row) - scale_rows.start) * span.len()..];
-                out.extend(groups.iter().map(|group| stored[group - span.start]));
-            }
-        }
-        Ok(out)
-    }
-
-    /// The global scales of `rows`. Empty without them.
-    pub(crate) fn read_globals(&self, rows: Range<usize>) -> Vec<GlobalScale> {
-        let of_row = |part: &Part, row| match part.source.globals[..] {
-            [only] => Some(only),
-            ref each => each.get(part.source_row(row)).copied(),
-        };
-        self.parts_in(rows).flat_map(|(part, rows)| rows.filter_map(move |row| of_row(part, row))).collect()
     }
 }

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use super::transpose::{self, SIDE};
 use crate::error::ensure;
 use crate::{DType, Result};
 
@@ -72,27 +73,33 @@ impl StoredCodes {
         let (period, period_bytes) = self.period();
         let periods = span.start / period..span.end.div_ceil(period);
         let wanted = span.start % period..span.start % period + span.len();
-        let raw_bytes = periods.len() * period_bytes;
-        // The odd spacing keeps the lines out of each other's cache sets.
-        let raw_stride = raw_bytes | 64;
-        let mut raw = self.gather(lines, periods.start * period_bytes, raw_bytes, raw_stride);
+        // An odd spacing keeps lines that are filled side by side out of each other's cache sets.
+        let spacing = periods.len() | usize::from(self.word_stride != 4);
+        let (raw_stride, width) = (spacing * period_bytes, spacing * period);
+        let mut raw = self.gather(lines, periods.start * period_bytes, raw_stride);
 
-        let width = periods.len() * period;
-        let mut decoded = vec![0; 8 * (width + 8)];
-        for (batch, raw) in raw.chunks_mut(8 * raw_stride).enumerate() {
+        // A transposition reads up to one block past the last line.
+        let mut decoded = vec![0; SIDE * width + SIDE];
+        for (batch, raw) in raw.chunks_mut(SIDE * raw_stride).enumerate() {
             let count = raw.len() / raw_stride;
-            for (raw, codes) in raw.chunks_mut(raw_stride).zip(decoded.chunks_mut(width + 8)) {
-                self.decode(&mut raw[..raw_bytes], &mut codes[..width])?;
-            }
-            if self.along == Along::N {
-                transpose(&decoded[wanted.start..], width + 8, count, span.len(), &mut out[8 * batch..], stride);
+            self.decode(raw, &mut decoded[..count * width])?;
+            if self.along == Along::K {
+                for (line, codes) in decoded.chunks(width).take(count).enumerate() {
+                    out[(SIDE * batch + line) * stride..][..span.len()].copy_from_slice(&codes[wanted.clone()]);
+                }
                 continue;
             }
-            for (line, codes) in decoded.chunks(width + 8).take(count).enumerate() {
-                out[(8 * batch + line) * stride..][..span.len()].copy_from_slice(&codes[wanted.clone()]);
+            for done in (0..span.len()).step_by(SIDE) {
+                let block = transpose::columns(&decoded[wanted.start + done..], width);
+                transpose::store(&block, [span.len() - done, count], &mut out[done * stride + SIDE * batch..], stride);
             }
         }
         Ok(())
+    }
+
+    /// Whether each row of the matrix lies in consecutive bytes.
+    pub fn is_row_major(&self) -> bool {
+        self.along == Along::K && self.word_stride == 4
     }
 
     /// A count of codes that fills whole words, and their bytes.
@@ -104,10 +111,10 @@ impl StoredCodes {
         }
     }
 
-    /// Copies `len` bytes from `start` of each line, with zeros past the line's end.
-    fn gather(&self, lines: Range<usize>, start: usize, len: usize, stride: usize) -> Vec<u8> {
+    /// Copies `stride` bytes from `start` of each line, with zeros past the line's end.
+    fn gather(&self, lines: Range<usize>, start: usize, stride: usize) -> Vec<u8> {
         let mut raw = vec![0; lines.len() * stride];
-        let len = len.min(self.line_bytes - start);
+        let len = stride.min(self.line_bytes - start);
         if self.word_stride == 4 {
             for (line, raw) in lines.zip(raw.chunks_mut(stride)) {
                 raw[..len].copy_from_slice(&self.bytes[line * self.line_stride + start..][..len]);
@@ -151,11 +158,13 @@ impl StoredCodes {
                     .zip(codes.chunks_mut(32))
                     .for_each(|(raw, codes)| join_planes(raw, codes));
             }
+            // Swapping the middle bytes, and then the middle nibbles of each half, puts the nibbles in order.
             Packing::Awq => {
-                for (word, codes) in raw.as_chunks::<4>().0.iter().zip(codes.as_chunks_mut::<8>().0) {
-                    let word = u32::from_le_bytes(*word);
-                    *codes = (nibbles_to_even_bytes(word) | nibbles_to_even_bytes(word >> 16) << 8).to_le_bytes();
+                for word in raw.as_chunks_mut::<4>().0 {
+                    let swap = |x: u32, mask: u32, by: u32| x ^ ((x ^ x >> by) & mask) * (1 + (1 << by));
+                    *word = swap(swap(u32::from_le_bytes(*word), 0xFF00, 8), 0xF0_00F0, 4).to_le_bytes();
                 }
+                spread(bits, raw, codes);
             }
             Packing::Unsigned => codes.copy_from_slice(raw),
             Packing::Signed => {
@@ -183,11 +192,15 @@ fn spread(bits: u32, raw: &[u8], codes: &mut [u8]) {
             *codes = x.to_le_bytes();
         }
     }
-    let by_width =
-        [of_width::<1>, of_width::<2>, of_width::<3>, of_width::<4>, of_width::<5>, of_width::<6>, of_width::<7>];
-    match by_width.get(bits as usize - 1) {
-        Some(unpack) => unpack(raw, codes),
-        None => codes.copy_from_slice(raw),
+    match bits {
+        1 => of_width::<1>(raw, codes),
+        2 => of_width::<2>(raw, codes),
+        3 => of_width::<3>(raw, codes),
+        4 => codes.as_chunks_mut().0.iter_mut().zip(raw).for_each(|(pair, byte)| *pair = [byte & 0xF, byte >> 4]),
+        5 => of_width::<5>(raw, codes),
+        6 => of_width::<6>(raw, codes),
+        7 => of_width::<7>(raw, codes),
+        _ => codes.copy_from_slice(raw),
     }
 }
 
@@ -199,37 +212,6 @@ fn join_planes(raw: &[u8], codes: &mut [u8]) {
         spread(width as u32, &raw[4 * done..][..4 * width], &mut plane);
         codes.iter_mut().zip(plane).for_each(|(code, part)| *code |= part << done);
         done += width;
-    }
-}
-
-fn nibbles_to_even_bytes(word: u32) -> u64 {
-    let x = u64::from(word & 0xFFFF);
-    let x = (x | x << 24) & 0xFF_0000_00FF;
-    (x | x << 12) & 0xF_000F_000F_000F
-}
-
-/// `out[i * out_stride + line] = lines[line * stride + i]` for up to eight lines, which may be read past `len`.
-fn transpose(lines: &[u8], stride: usize, count: usize, len: usize, out: &mut [u8], out_stride: usize) {
-    for start in (0..len).step_by(8) {
-        let mut block = [0u64; 8];
-        for (line, word) in block.iter_mut().enumerate() {
-            *word = u64::from_le_bytes(lines[line * stride + start..].first_chunk().copied().unwrap_or_default());
-        }
-        for (distance, mask) in [(1, 0x00FF_00FF_00FF_00FF), (2, 0xFFFF_0000_FFFF), (4, 0xFFFF_FFFF_u64)] {
-            for pair in 0..4 {
-                let low = pair / distance * 2 * distance + pair % distance;
-                let swap = (block[low] >> (8 * distance) ^ block[low + distance]) & mask;
-                block[low] ^= swap << (8 * distance);
-                block[low + distance] ^= swap;
-            }
-        }
-        for (i, word) in (start..len).zip(block) {
-            let out = &mut out[i * out_stride..][..count];
-            match out.first_chunk_mut() {
-                Some(whole) => *whole = word.to_le_bytes(),
-                None => out.iter_mut().zip(word.to_le_bytes()).for_each(|(out, code)| *out = code),
-            }
-        }
     }
 }
 
@@ -256,14 +238,27 @@ impl StoredScales {
         StoredScales { bytes, dtype, row_stride: groups, group_stride: 1 }
     }
 
-    /// Appends the bits of the scales of `groups` in `row`.
-    pub fn read(&self, row: usize, groups: &[usize], out: &mut Vec<u32>) {
-        let at = groups.iter().map(|group| row * self.row_stride + group * self.group_stride);
-        let bytes = &self.bytes[..];
+    /// Writes the bits of the scale of `groups[g]` in `rows[r]` to `out[g * stride + r]`.
+    pub fn read(&self, rows: &[usize], groups: &[usize], out: &mut [u32], stride: usize) {
         match self.dtype.bits() {
-            8 => out.extend(at.map(|at| u32::from(bytes[at]))),
-            16 => out.extend(at.map(|at| u32::from(u16::from_le_bytes(bytes.as_chunks().0[at])))),
-            _ => out.extend(at.map(|at| u32::from_le_bytes(bytes.as_chunks().0[at]))),
+            8 => self.read_sized(rows, groups, out, stride, |[byte]| byte.into()),
+            16 => self.read_sized(rows, groups, out, stride, |bytes| u16::from_le_bytes(bytes).into()),
+            _ => self.read_sized(rows, groups, out, stride, u32::from_le_bytes),
+        }
+    }
+
+    fn read_sized<const SIZE: usize>(
+        &self,
+        rows: &[usize],
+        groups: &[usize],
+        out: &mut [u32],
+        stride: usize,
+        bits: impl Fn([u8; SIZE]) -> u32,
+    ) {
+        let starts: Vec<usize> = rows.iter().map(|row| row * self.row_stride).collect();
+        for (group, out) in groups.iter().zip(out.chunks_mut(stride)) {
+            let elements = &self.bytes.as_chunks().0[group * self.group_stride..];
+            out.iter_mut().zip(&starts).for_each(|(out, &start)| *out = bits(elements[start]));
         }
     }
 }

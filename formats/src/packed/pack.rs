@@ -9,10 +9,12 @@ use super::{GroupScales, PackedArray, PackedLayout, paired};
 use crate::error::ensure;
 use crate::{Code, ColumnGroups, DType, Error, QuantizedMatrix, Result};
 
-/// Rows of N in one task: a whole cache line in the checkpoints that pack along N.
-const TILE_ROWS: usize = 128;
-/// Units of K in one task, which keep its codes in the second-level cache.
-const TILE_UNITS: usize = 16;
+/// Rows and units of codes in one task. Either way they fit in the second-level cache, and the checkpoint is read in
+/// long runs: along K where it is row-major, and otherwise along N.
+const WIDE_TILE: [usize; 2] = [32, 64];
+const TALL_TILE: [usize; 2] = [256, 8];
+/// Rows and groups of scales or zero points in one task.
+const SCALE_TILE: [usize; 2] = [128, 64];
 
 /// Some bytes of one packed array.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +34,7 @@ struct Tile<'a> {
     rows: Range<usize>,
     /// Rows of the array: units or groups.
     steps: Range<usize>,
-    /// The zeroed bytes of each step that belong to these rows.
+    /// The bytes of each step that belong to these rows.
     out: Vec<&'a mut [u8]>,
 }
 
@@ -93,16 +95,21 @@ impl PackedLayout {
     ) -> Result<(), E> {
         self.check_matrix(matrix)?;
         let packer = Packer { layout: self, matrix, shuffle: Shuffle::new(&self.placement()) };
-        let mut staging = Vec::new();
-        for (index, array) in self.arrays(matrix.rows(), matrix.cols()).into_iter().enumerate() {
+        let arrays = self.arrays(matrix.rows(), matrix.cols());
+        let chunk_bytes = |array: &PackedArray| array.bytes().min(Self::STAGING_BYTES.max(array.bytes() / array.rows));
+        let mut staging = vec![0; arrays.iter().flatten().map(chunk_bytes).max().unwrap_or(0)];
+        for (index, array) in arrays.into_iter().enumerate() {
             let Some(array) = array else { continue };
             let row_bytes = array.bytes() / array.rows;
-            let chunk_rows = (Self::STAGING_BYTES / row_bytes).max(1);
+            let chunk_rows = chunk_bytes(&array) / row_bytes;
             for first in (0..array.rows).step_by(chunk_rows) {
-                staging.clear();
-                staging.resize(chunk_rows.min(array.rows - first) * row_bytes, 0);
-                packer.fill(index, array, first, &mut staging)?;
-                sink(PackedChunk { array: index, offset: first * row_bytes, bytes: &staging })?;
+                let bytes = &mut staging[..chunk_rows.min(array.rows - first) * row_bytes];
+                // Codes overwrite every byte. The other arrays have padding.
+                if index > 0 {
+                    bytes.fill(0);
+                }
+                packer.fill(index, array, first, bytes)?;
+                sink(PackedChunk { array: index, offset: first * row_bytes, bytes })?;
             }
         }
         Ok(())
@@ -147,27 +154,33 @@ impl Packer<'_> {
     /// Fills `staging` with the rows of array `index` from `first` on.
     fn fill(&self, index: usize, array: PackedArray, first: usize, staging: &mut [u8]) -> Result<()> {
         let element = array.dtype.bytes_for(1);
-        let code_steps = if self.matrix.gathers_columns() { array.rows } else { TILE_UNITS };
-        let (panel_bytes, tile_steps, fill): (_, _, fn(&Self, Tile) -> Result<()>) = match index {
-            0 => (self.shuffle.unit_bytes(), code_steps, Self::codes),
-            1 => (if self.per_panel() { element } else { PANEL * element }, 64, Self::group_scales),
-            2 => (PANEL, 64, Self::zeros),
-            _ => (PANEL * element, 1, Self::row_scales),
+        let code_tile = match (self.matrix.gathers_columns(), self.matrix.is_row_major()) {
+            (true, _) => [WIDE_TILE[0], array.rows],
+            (false, true) => WIDE_TILE,
+            (false, false) => TALL_TILE,
+        };
+        let (panel_bytes, [tile_rows, tile_steps], fill): (_, _, fn(&Self, Tile) -> Result<()>) = match index {
+            0 => (self.shuffle.unit_bytes(), code_tile, Self::codes),
+            1 => (if self.per_panel() { element } else { PANEL * element }, SCALE_TILE, Self::group_scales),
+            2 => (PANEL, SCALE_TILE, Self::zeros),
+            _ => (PANEL * element, SCALE_TILE, Self::row_scales),
         };
         let (rows, row_bytes) = (self.matrix.rows(), array.bytes() / array.rows);
         let mut tiles = Vec::new();
         for (band, bytes) in staging.chunks_mut(tile_steps * row_bytes).enumerate() {
             let start = first + band * tile_steps;
             let (steps, at) = (start..start + bytes.len() / row_bytes, tiles.len());
-            let tile = |row| Tile { rows: row..rows.min(row + TILE_ROWS), steps: steps.clone(), out: Vec::new() };
-            tiles.extend((0..rows).step_by(TILE_ROWS).map(tile));
+            let tile = |row| Tile { rows: row..rows.min(row + tile_rows), steps: steps.clone(), out: Vec::new() };
+            tiles.extend((0..rows).step_by(tile_rows).map(tile));
             for step in bytes.chunks_mut(row_bytes) {
-                let pieces = step.chunks_mut(TILE_ROWS / PANEL * panel_bytes);
+                let pieces = step.chunks_mut(tile_rows / PANEL * panel_bytes);
                 tiles[at..].iter_mut().zip(pieces).for_each(|(tile, piece)| tile.out.push(piece));
             }
         }
-        // Neighbouring tasks then read on along the same rows.
-        tiles.sort_by_key(|tile| tile.rows.start);
+        // Neighbouring tasks then read on where the last one stopped.
+        if self.matrix.is_row_major() {
+            tiles.sort_by_key(|tile| tile.rows.start);
+        }
         tiles.into_par_iter().map(|tile| fill(self, tile)).find_first(Result::is_err).unwrap_or(Ok(()))
     }
 
@@ -208,21 +221,30 @@ impl Packer<'_> {
         Err(Error::Invalid(format!("the {code} weight at row {row}, column {col} is {value}")))
     }
 
-    fn group_scales(&self, mut tile: Tile) -> Result<()> {
-        let dtype = self.matrix.scheme().scale_type;
+    fn group_scales(&self, tile: Tile) -> Result<()> {
         let scales = self.matrix.read_scales(tile.rows.clone(), tile.steps.clone());
         self.check_scales(&scales, &tile)?;
-        let rows = scales.chunks(tile.steps.len()).enumerate().step_by(if self.per_panel() { PANEL } else { 1 });
-        for (row, scales) in rows {
-            let at = if self.per_panel() { row / PANEL } else { paired(row) };
-            let pairs = tile.out.iter_mut().zip(scales);
-            match dtype.bits() {
-                8 => pairs.for_each(|(out, &bits)| out[at] = bits as u8),
-                16 => pairs.for_each(|(out, &bits)| out.as_chunks_mut().0[at] = (bits as u16).to_le_bytes()),
-                _ => pairs.for_each(|(out, &bits)| out.as_chunks_mut().0[at] = bits.to_le_bytes()),
+        for (out, scales) in tile.out.into_iter().zip(scales.chunks(tile.rows.len())) {
+            match self.matrix.scheme().scale_type.bits() {
+                8 => self.place_scales(scales, out, |bits| [bits as u8]),
+                16 => self.place_scales(scales, out, |bits| (bits as u16).to_le_bytes()),
+                _ => self.place_scales(scales, out, u32::to_le_bytes),
             }
         }
         Ok(())
+    }
+
+    /// Writes one group's scale of each row, or of each panel.
+    fn place_scales<const SIZE: usize>(&self, scales: &[u32], out: &mut [u8], bytes: impl Fn(u32) -> [u8; SIZE]) {
+        let out = out.as_chunks_mut::<SIZE>().0;
+        if self.per_panel() {
+            return out.iter_mut().zip(scales.iter().step_by(PANEL)).for_each(|(out, &bits)| *out = bytes(bits));
+        }
+        let (panels, rest) = scales.as_chunks::<PANEL>();
+        for (out, panel) in out.as_chunks_mut::<PANEL>().0.iter_mut().zip(panels) {
+            (0..PANEL).for_each(|row| out[paired(row)] = bytes(panel[row]));
+        }
+        (panels.len() * PANEL..).zip(rest).for_each(|(row, &bits)| out[paired(row)] = bytes(bits));
     }
 
     fn check_scales(&self, scales: &[u32], tile: &Tile) -> Result<()> {
@@ -231,11 +253,14 @@ impl Packer<'_> {
         let unsigned = dtype == DType::E8m0 || (dtype == DType::E4m3 && self.layout.operand == DType::E2m1);
         let magnitude = u32::MAX >> (32 - dtype.bits() + u32::from(!unsigned));
         let largest = dtype.encode(dtype.max_value());
-        let negative_zero = |bits: u32| dtype == DType::E4m3 && bits == 0x80;
-        let Some(at) = scales.iter().position(|&bits| bits & magnitude > largest && !negative_zero(bits)) else {
+        let negative_zero = if dtype == DType::E4m3 { 0x80 } else { 0 };
+        let is_refused = |&bits: &u32| (bits & magnitude > largest) & (bits != negative_zero);
+        // Without an early exit, the usual case is vectorised.
+        if !scales.iter().fold(false, |any, bits| any | is_refused(bits)) {
             return Ok(());
-        };
-        let (row, group) = (tile.rows.start + at / tile.steps.len(), tile.steps.start + at % tile.steps.len());
+        }
+        let at = scales.iter().position(is_refused).unwrap_or(0);
+        let (row, group) = (tile.rows.start + at % tile.rows.len(), tile.steps.start + at / tile.rows.len());
         let value = dtype.decode(scales[at]);
         let why = if value.is_finite() { ", and block-scaled fp4 instructions take no negative scale" } else { "" };
         Err(Error::Invalid(format!("the scale of row {row}, group {group} is {value}{why}")))

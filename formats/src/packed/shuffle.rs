@@ -28,8 +28,8 @@ struct Move {
 pub(super) struct Shuffle {
     slot: u32,
     bits: usize,
-    /// The code bits that are stored inverted, in every slot.
-    flip: u32,
+    /// The bits of each word that are stored inverted.
+    flips: [u32; 8],
     moves: Vec<Move>,
 }
 
@@ -51,7 +51,9 @@ impl Shuffle {
                 }
             }
         }
-        Shuffle { slot: table.slot, bits: table.bits as usize, flip: table.splat(inverted.into()), moves }
+        let mut flips = [0; 8];
+        moves.iter().for_each(|m| flips[m.word] |= (table.splat(inverted.into()) & m.mask) << m.left >> m.right);
+        Shuffle { slot: table.slot, bits: table.bits as usize, flips, moves }
     }
 
     /// The size of one packed unit.
@@ -78,23 +80,24 @@ impl Shuffle {
         }
         let mut words = [[0; LANES]; 8];
         for &Move { register, word, mask, left, right } in &self.moves {
-            let source = lanes(&registers[register]);
-            for (word, source) in words[word].iter_mut().zip(source) {
-                *word |= ((source ^ self.flip) & mask) << left >> right;
+            let pairs = words[word].iter_mut().zip(lanes(&registers[register]));
+            match right {
+                0 => pairs.for_each(|(word, source)| *word |= (source & mask) << left),
+                _ => pairs.for_each(|(word, source)| *word |= (source & mask) >> right),
             }
         }
-        for (out, word) in out.as_chunks_mut::<4>().0.iter_mut().zip(words.as_flattened()) {
-            *out = word.to_le_bytes();
+        for ((out, word), flip) in out.as_chunks_mut::<{ 4 * LANES }>().0.iter_mut().zip(&words).zip(self.flips) {
+            out.as_chunks_mut().0.iter_mut().zip(word).for_each(|(out, word)| *out = (word ^ flip).to_le_bytes());
         }
     }
 
     /// The inverse of [`Shuffle::pack`].
     pub fn unpack(&self, packed: &[u8], codes: &mut [u8], stride: usize) {
-        let mut registers = [[self.flip; LANES]; 16];
+        let mut registers = [[0; LANES]; 16];
         for &Move { register, word, mask, left, right } in &self.moves {
             let source = lanes(&packed.as_chunks().0[word]);
             for (register, source) in registers[register].iter_mut().zip(source) {
-                *register ^= source << right >> left & mask;
+                *register |= (source ^ self.flips[word]) << right >> left & mask;
             }
         }
         let slots = (32 / self.slot) as usize;
