@@ -32,3 +32,23 @@ fn every_case_matches_under_several_schedules() {
     }
     assert!(problems.is_empty(), "{}", problems.join("\n"));
 }
+
+#[test]
+fn deleting_a_barrier_wait_or_fence_is_noticed() {
+    let needed: [(_, &[_]); 3] = [
+        ("sm80_split_k_last_block", &["cp.async.wait_group", "cp.async.commit_group", "bar.sync"]),
+        ("sm90_tma_wgmma", &["fence.proxy", "wgmma.fence", "wgmma.commit", "wgmma.wait", "bulk.wait", "bar.sync"]),
+        ("sm90_bulk_griddep", &["fence.proxy", "bulk.commit", "bulk.wait", "bar.sync"]),
+    ];
+    for (name, instructions) in needed {
+        let case = Case::bundled(name);
+        for instruction in instructions {
+            let kept: Vec<_> = case.ptx.lines().filter(|line| !line.contains(instruction)).collect();
+            assert!(kept.len() < case.ptx.lines().count(), "{name} has no {instruction}");
+            match case.run(&kept.join("\n"), |_| {}) {
+                Ok(outcome) => assert!(!outcome.report.hazards.is_empty(), "{name} without {instruction}"),
+                Err(error) => assert!(matches!(error, bittile_sim::Error::Fault { .. }), "{error}"),
+            }
+        }
+    }
+}

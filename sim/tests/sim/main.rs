@@ -1,4 +1,14 @@
 //! Tests of the simulator through its public API.
 
+mod arithmetic;
+mod asynchronous;
+mod availability;
 mod case;
+mod control;
 mod corpus;
+mod kernel;
+mod limits;
+mod malformed;
+mod ordering;
+mod products;
+mod profile;
