@@ -15,6 +15,10 @@ pub use bittile_kernels as kernels;
 pub use bittile_kernels::{Linear, LinearOptions};
 pub use bittile_runtime::*;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/language.md")]
+struct LanguagePage;
+
 /// The language, the attributes, and the host types that most programs use.
 pub mod prelude {
     pub use bittile_formats::{Checkpoint, DType, Layer, QuantizedMatrix, Scheme};

@@ -97,7 +97,10 @@ fn scales(entry: &Expr) -> Result<TokenStream> {
         ("group", []) => quote!(AnyGroup),
         ("group", [columns]) | ("block", [_, columns]) => quote!(Group(#columns)),
         _ => {
-            return Err(Error::new_spanned(entry, "expected `tensor`, `channel`, `group`, `group(G)` or `block(R, C)`"));
+            return Err(Error::new_spanned(
+                entry,
+                "expected `tensor`, `channel`, `group`, `group(G)` or `block(R, C)`",
+            ));
         }
     };
     Ok(quote!(::bittile::expansion::Scales::#variant))

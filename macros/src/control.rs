@@ -51,7 +51,8 @@ impl Rewriter {
         finder.visit_expr_for_loop(repeat);
         let state = State(finder.found);
         if self.escapes("loop", |escapes| escapes.visit_block(&repeat.body)) {
-            return quote!(::core::unreachable!());
+            let range = &repeat.expr;
+            return quote!(let _ = #range;);
         }
         self.visit_block_mut(&mut repeat.body);
         let (index, range, span) = (&repeat.pat, &repeat.expr, repeat.for_token.span);
@@ -69,7 +70,8 @@ impl Rewriter {
         };
         if self.escapes("branch", |escapes| [&branch.then_branch, &no].into_iter().for_each(|b| escapes.visit_block(b)))
         {
-            return quote!(::core::unreachable!());
+            let test = &branch.cond;
+            return quote!(let _ = #test;);
         }
         self.visit_block_mut(&mut branch.then_branch);
         self.visit_block_mut(&mut no);
@@ -113,7 +115,7 @@ impl State {
     }
 
     fn initial(&self, span: Span) -> TokenStream {
-        self.nest(span, |name, _| quote!(#name.clone()))
+        self.nest(span, |name, _| quote_spanned!(name.span()=> #name.clone()))
     }
 
     fn closure(&self, index: TokenStream, body: &Block) -> TokenStream {
@@ -130,7 +132,7 @@ impl State {
     fn finish(&self, call: TokenStream) -> TokenStream {
         let slots = self.nest(Span::call_site(), |_, slot| slot.into_token_stream());
         let (names, results) = (self.0.iter().map(|carried| &carried.name), (0..self.0.len()).map(slot));
-        quote!(let #slots = #call; #(#names.clone_from(&#results);)*)
+        quote!(#[allow(clippy::clone_on_copy)] let #slots = #call; #(#names.clone_from(&#results);)*)
     }
 }
 

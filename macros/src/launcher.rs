@@ -48,7 +48,7 @@ impl Kernel<'_> {
         let (by_specs, by_arguments, launch) = (self.by_specs(), self.by_arguments(), self.launch());
         quote! {
             #[doc = #doc]
-            #[allow(dead_code, unused_imports, clippy::too_many_arguments)]
+            #[allow(dead_code, unused_imports, unused_variables, clippy::too_many_arguments)]
             #visibility mod #name {
                 use super::*;
 

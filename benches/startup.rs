@@ -1,0 +1,105 @@
+//! What a layer costs on the host: `cargo bench -p bittile`. It needs `ptxas` on the path, and no GPU.
+//!
+//! The driver is the test driver with launches that do nothing, so the times of a launch and of a warm start leave out
+//! what the real driver adds. A cold start has `ptxas` do the driver's assembling.
+
+use std::collections::HashSet;
+use std::hint::black_box;
+use std::process::{Command, ExitCode};
+use std::time::Instant;
+
+use bittile::kernels::LinearTuning;
+use bittile::prelude::*;
+use bittile::tune::Search;
+use bittile::{Buffer, Cache, LinearOptions, RowRange};
+use bittile_test_driver::TestDriver;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const SIDE: usize = 8192;
+
+fn median(mut sample: impl FnMut() -> Result<f64>) -> Result<f64> {
+    let mut samples = (0..15).map(|_| sample()).collect::<Result<Vec<_>>>()?;
+    samples.sort_by(f64::total_cmp);
+    Ok(samples[samples.len() / 2])
+}
+
+/// Of this process and the children that it has waited for.
+fn cpu_seconds() -> Result<f64> {
+    let stat = std::fs::read_to_string("/proc/self/stat")?;
+    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    Ok(fields.skip(11).take(4).map(str::parse::<f64>).sum::<std::result::Result<f64, _>>()? / 100.0)
+}
+
+/// Builds the default variants of every range of M, and gives their PTX.
+fn start(device: &Device, layer: &Layer) -> Result<Vec<bittile::Variant>> {
+    let mut variants = Vec::new();
+    for job in LinearTuning::new(device.info(), layer, LinearOptions::default(), RowRange::all())? {
+        let build =
+            |tiling| job.variants(tiling).iter().map(|(family, tiling)| family.build(device, *tiling)).collect();
+        variants.extend(device.cache().choose::<Vec<_>>(device.info(), &job, build)?);
+    }
+    Ok(variants)
+}
+
+fn cold_start(device: &Device, layer: &Layer, folder: &std::path::Path) -> Result<(usize, f64)> {
+    let before = cpu_seconds()?;
+    let variants = start(device, layer)?;
+    let modules: HashSet<&str> = variants.iter().map(|variant| variant.ptx()).collect();
+    for ptx in &modules {
+        std::fs::write(folder.join("kernel.ptx"), ptx)?;
+        if !Command::new("ptxas").args(["-arch=sm_90a", "kernel.ptx"]).current_dir(folder).status()?.success() {
+            return Err("ptxas refused a kernel".into());
+        }
+    }
+    Ok((modules.len(), cpu_seconds()? - before))
+}
+
+fn launch_nanoseconds(linear: &Linear, rows: usize) -> Result<f64> {
+    let device = linear.device();
+    let (stream, workspace) = (Stream::new(device)?, Buffer::new(device, linear.workspace_bytes(rows))?);
+    let (x, mut out) = (Tensor::new(device, DType::F16, [rows, SIDE])?, Tensor::new(device, DType::F16, [rows, SIDE])?);
+    median(|| {
+        let start = Instant::now();
+        (0..10_000).try_for_each(|_| linear.forward(&stream, black_box(&x), &mut out, &workspace))?;
+        Ok(start.elapsed().as_secs_f64() * 1e9 / 10_000.0)
+    })
+}
+
+fn report(what: &str, figure: f64, target: f64, unit: &str) -> bool {
+    println!("{what}: {figure:.1} {unit} (target: under {target})");
+    figure < target
+}
+
+fn measure() -> Result<bool> {
+    let (device, folder, scheme) = (Device::open("cuda")?, tempfile::tempdir()?, "W4A16".parse::<Scheme>()?);
+    let layer = Layer::new(scheme, QuantizedMatrix::placeholder(scheme.weights, SIDE, SIDE)?)?;
+    println!("one {SIDE} x {SIDE} W4A16 layer on {}", device.info().name);
+
+    device.set_cache(Cache::in_directory(folder.path()));
+    let (count, seconds) = cold_start(&device, &layer, folder.path())?;
+    let mut met = report(&format!("its {count} default variants, to cubins"), seconds, 8.0, "s of CPU");
+
+    let warm = median(|| {
+        device.set_cache(Cache::in_directory(folder.path()));
+        let began = Instant::now();
+        black_box(start(&device, &layer)?);
+        Ok(began.elapsed().as_secs_f64() * 1e3)
+    })?;
+    met &= report("a warm start of every range of M, from the disk", warm, 10.0, "ms");
+
+    let linear = Linear::new(&device, &layer)?;
+    linear.prepare(1..=4096)?;
+    for rows in [16, 4096] {
+        met &= report(&format!("a launch with M = {rows}"), launch_nanoseconds(&linear, rows)?, 2000.0, "ns");
+    }
+    Ok(met)
+}
+
+fn main() -> Result<ExitCode> {
+    let met = match TestDriver::is_active() {
+        true => measure()?,
+        false => TestDriver::new().gpu("h100").null().command(std::env::current_exe()?).status()?.success(),
+    };
+    Ok(if met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,16 @@
+//! The language, its launcher, the cache and the tuner, through the public API alone.
+
+mod bundles;
+mod cache;
+mod casts;
+mod common;
+mod control;
+mod dots;
+mod elementwise;
+mod examples;
+mod launch;
+mod memory;
+mod messages;
+mod reductions;
+mod tuner;
+mod weights;
