@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, ensure};
-use bittile_formats::{Checkpoint, DType, Layer, QuantizedMatrix, Rank, Scheme, Split};
-use bittile_kernels::{LinearOptions, LinearTuning};
+use bittile_formats::{Checkpoint, Layer, QuantizedMatrix, Rank, Scheme, Split};
+use bittile_kernels::LinearTuning;
 use bittile_runtime::tune::Tunable;
 use bittile_runtime::{DeviceInfo, RowRange};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crate::layers::{self, Arithmetic, Axis};
 
 #[derive(clap::Args)]
 pub struct Workload {
@@ -24,21 +25,14 @@ pub struct Workload {
     /// Only the ranges of M that hold these values [default: every range]
     #[arg(long, value_delimiter = ',', value_name = "M,..", value_parser = clap::value_parser!(u32).range(1..=1 << 30))]
     m: Vec<u32>,
-    /// The model's type, in place of the checkpoint's
-    #[arg(long, value_parser = dtype(&["f16", "bf16"]))]
-    dtype: Option<DType>,
-    /// The type of the outputs [default: the model's]
-    #[arg(long, value_parser = dtype(&["f16", "bf16", "f32"]))]
-    out_type: Option<DType>,
-    /// Take the kernels whose rows do not depend on the batch
-    #[arg(long)]
-    batch_invariant: bool,
+    #[command(flatten)]
+    arithmetic: Arithmetic,
     /// Take each layer's shards for this many ranks
-    #[arg(long, value_name = "RANKS", requires = "split", value_parser = clap::value_parser!(u16).range(1..))]
-    tp: Option<u16>,
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    tp: u16,
     /// The axes along which layers are cut
-    #[arg(long, requires = "tp", value_delimiter = ',', value_parser = ["n", "k"])]
-    split: Vec<String>,
+    #[arg(long, value_name = "AXIS,..", value_delimiter = ',', default_value = "n,k", ignore_case = true)]
+    split: Vec<Axis>,
 }
 
 fn shape(text: &str) -> Result<[usize; 2], &'static str> {
@@ -46,14 +40,10 @@ fn shape(text: &str) -> Result<[usize; 2], &'static str> {
     sides.filter(|sides| !sides.contains(&0)).ok_or("expected two positive numbers, as in 4096x14336")
 }
 
-fn dtype(names: &'static [&'static str]) -> impl TypedValueParser<Value = DType> {
-    PossibleValuesParser::new(names).try_map(|name| name.parse::<DType>())
-}
-
 impl Workload {
     /// One job for each layer and range of M. Layers given by a shape get random weights if the jobs `will_run`.
     pub fn jobs(&self, gpu: &DeviceInfo, will_run: bool) -> Result<Vec<Box<dyn Tunable>>> {
-        let options = LinearOptions::default().batch_invariant(self.batch_invariant);
+        let options = self.arithmetic.options();
         let mut jobs: Vec<Box<dyn Tunable>> = Vec::new();
         for layer in self.layers(will_run)? {
             let mut add = |layer: Layer| {
@@ -81,9 +71,7 @@ impl Workload {
     fn layers(&self, will_run: bool) -> Result<Vec<Layer>> {
         if let Some(path) = &self.checkpoint {
             let checkpoint = Checkpoint::open(path)?;
-            let names = checkpoint.layer_names();
-            ensure!(!names.is_empty(), "{} has no quantized layers", path.display());
-            return names.iter().map(|name| Ok(checkpoint.layer(name)?)).collect();
+            return layers::selected(&checkpoint, None)?.iter().map(|name| Ok(checkpoint.layer(name)?)).collect();
         }
         let scheme = self.scheme.context("give a checkpoint, or --scheme and --shape")?;
         let layer = |&[n, k]: &[usize; 2]| {
@@ -100,14 +88,25 @@ impl Workload {
     }
 
     fn with_types(&self, layer: Layer) -> Result<Layer> {
-        let Scheme { dtype, out, .. } = layer.scheme;
-        Ok(layer.with_types(self.dtype.unwrap_or(dtype), self.out_type.or(self.dtype).unwrap_or(out))?)
+        let (dtype, out) = self.arithmetic.types(layer.scheme.dtype, layer.scheme.out);
+        Ok(layer.with_types(dtype, out)?)
     }
 
     fn shards(&self, layer: Layer) -> Result<Vec<Layer>> {
-        let Some(count @ 2..) = self.tp.map(usize::from) else { return Ok(vec![layer]) };
-        let splits = self.split.iter().map(|axis| if axis == "n" { Split::N } else { Split::K });
-        let cuts = splits.flat_map(|split| (0..count).map(move |index| (split, Rank { index, count })));
-        cuts.map(|(split, rank)| Ok(layer.shard(split, rank)?)).collect()
+        let count @ 2.. = usize::from(self.tp) else { return Ok(vec![layer]) };
+        let mut shards = Vec::new();
+        for axis in &self.split {
+            match axis {
+                // Such a cut leaves each matrix whole.
+                Axis::Expert => shards.push(layer.clone()),
+                Axis::N | Axis::K => {
+                    let split = if *axis == Axis::N { Split::N } else { Split::K };
+                    for index in 0..count {
+                        shards.push(layer.shard(split, Rank { index, count })?);
+                    }
+                }
+            }
+        }
+        Ok(shards)
     }
 }

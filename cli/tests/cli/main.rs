@@ -7,4 +7,5 @@ mod dequantize;
 mod doctor;
 mod layers;
 mod replay;
+mod tune;
 mod usage;

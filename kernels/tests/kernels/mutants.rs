@@ -1,0 +1,151 @@
+//! The hazard checks bite, and the compiler emits no needless synchronisation: the GEMM fails without any one of its
+//! barriers, waits and fences.
+
+use bittile_formats::{DType, Layer, reference};
+use bittile_kernels::gemm::Schedule;
+use bittile_kernels::input::gather_columns;
+use bittile_kernels::{Linear, LinearOptions, verify};
+use bittile_runtime::launch::Parameter;
+use bittile_runtime::{Launch, Module, Result, Stream, Tensor, TensorMap, TensorMapSpec, Tiling, Variant};
+
+use crate::common::*;
+
+const SYNCHRONISING: &[&str] = &[
+    "bar.",
+    "barrier.",
+    "membar",
+    "fence.",
+    "cp.async.commit_group",
+    "cp.async.wait_",
+    "cp.async.bulk.commit_group",
+    "cp.async.bulk.wait_group",
+    "cp.async.mbarrier.arrive",
+    "mbarrier.arrive",
+    "mbarrier.try_wait",
+    "mbarrier.test_wait",
+    "wgmma.fence",
+    "wgmma.commit_group",
+    "wgmma.wait_group",
+    "griddepcontrol.wait",
+];
+
+/// The line without its synchronisation, if it has any.
+fn mutated(line: &str) -> Option<String> {
+    let mut words = line.split_whitespace().skip_while(|word| word.starts_with('@') || *word == "{");
+    let mnemonic = words.next()?;
+    if mnemonic.starts_with("atom.") && mnemonic.contains(".acq_rel") {
+        return Some(line.replace(".acq_rel", ".relaxed"));
+    }
+    SYNCHRONISING.iter().find(|prefix| mnemonic.starts_with(*prefix))?;
+    // A wait in a loop is deleted by making it succeed at once.
+    Some(if mnemonic.contains("_wait.") { format!("setp.eq.u32 {} 0, 0;", words.next()?) } else { String::new() })
+}
+
+/// One GEMM with its arguments, launched by hand so that its PTX can be changed.
+struct Subject {
+    layer: Layer,
+    linear: Linear,
+    variant: Variant,
+    rows: usize,
+}
+
+impl Subject {
+    fn new(gpu: &str, tiling: Tiling, [m, n, k]: [usize; 3]) -> Self {
+        let (device, layer) = (device(gpu), random_layer(scheme("W4A16"), [n, k], 1));
+        let linear = Linear::with_options(&device, &layer, LinearOptions::default().tiling(tiling)).unwrap();
+        let variant = linear.plan().gemm(tiling).build(&device, tiling).unwrap();
+        Self { layer, linear, variant, rows: m }
+    }
+
+    /// Whether `ptx` gives the right answer, straight after a kernel that writes its input.
+    fn is_right(&self, ptx: &str) -> Result<bool> {
+        let (device, [n, k], m) = (self.linear.device(), self.linear.plan().shape(), self.rows);
+        let (stream, values) = (Stream::new(device)?, verify::random_input(&self.layer, m, 1));
+        let (source, mut x) =
+            (Tensor::from_f32(device, DType::F16, [m, k], &values)?, Tensor::new(device, DType::F16, [m, k])?);
+        let same_order =
+            Tensor::from_f32(device, DType::I32, [1, k], &(0..k).map(|col| col as f32).collect::<Vec<_>>())?;
+        let out = Tensor::new(device, DType::F16, [m, n])?;
+        let scratch = Schedule::scratch(m, n, self.variant.tiling()).expect("the subjects share tiles");
+        let partials = Tensor::new(device, DType::F32, scratch.partials)?;
+
+        let matrix = |tensor: &Tensor| [tensor.address(), tensor.rows() as u64, tensor.row_stride_bytes() as u64];
+        let mut words = matrix(&x).to_vec();
+        words.extend(self.linear.weights().buffers().iter().flatten().map(|buffer| buffer.address()));
+        words.extend([matrix(&out), matrix(&partials)].concat());
+        words.extend([stream.counters()?.address(), Stream::COUNTERS as u64]);
+
+        let copy = gather_columns::prepare_with(device, Tiling::new(4, 1, 512), &source, &same_order, &x)?;
+        copy.launch(&stream, &source, &same_order, &mut x)?;
+        self.launch(&stream, ptx, &words)?;
+        let error = reference::relative_l2(&out.to_f32(&stream)?, &reference::linear(&self.layer, &values)?);
+        Ok(error < 1e-3)
+    }
+
+    fn launch(&self, stream: &Stream, ptx: &str, words: &[u64]) -> Result<()> {
+        let (device, description) = (stream.device(), self.variant.description());
+        let function = Module::load(device, ptx)?.function(&description.entry)?;
+        let evaluate = |formulas: &[bittile_runtime::launch::Formula]| -> Vec<u64> {
+            formulas.iter().map(|formula| formula.evaluate(words).unwrap() as u64).collect()
+        };
+        let mut params = function.params();
+        for parameter in &description.parameters {
+            match parameter {
+                Parameter::Address(word) => params.push(words[*word as usize])?,
+                Parameter::Scalar(word) => params.push(words[*word as usize] as u32)?,
+                Parameter::TensorMap(map) => {
+                    let (element, address) = (map.element_bytes.trailing_zeros(), words[map.address as usize]);
+                    let mut spec =
+                        TensorMapSpec::new(element, address, &evaluate(&map.dims), &evaluate(&map.strides), &map.tile)?;
+                    spec.swizzle = (map.swizzle_bytes / 16).checked_ilog2().unwrap_or(0);
+                    params.push(&TensorMap::encode(device, &spec)?)?
+                }
+            };
+        }
+        let grid = description.grid.each_ref().map(|side| side.evaluate(words).unwrap() as u32);
+        let shape = Launch::new(grid, [description.threads, 1, 1]).shared_bytes(description.shared_bytes);
+        // SAFETY: the device is the simulator, which checks every access.
+        unsafe { stream.launch(&function, &shape.dependent(description.dependent_launch), params.as_bytes()) }
+    }
+
+    /// The instructions whose deletion goes unnoticed.
+    fn survivors(&self) -> Vec<String> {
+        assert!(self.is_right(self.variant.ptx()).unwrap());
+        let lines: Vec<&str> = self.variant.ptx().lines().collect();
+        let mutants: Vec<_> = lines.iter().enumerate().filter_map(|(at, line)| Some((at, mutated(line)?))).collect();
+        assert!(mutants.len() >= 6, "only {} mutants", mutants.len());
+        let survives = |(at, line): &(usize, String)| match self
+            .is_right(&[&lines[..*at], &[line.as_str()], &lines[at + 1..]].concat().join("\n"))
+        {
+            Ok(right) => right,
+            Err(bittile_runtime::Error::Hazards { .. } | bittile_runtime::Error::Fault { .. }) => false,
+            Err(error) => panic!("line {}: {error}", at + 1),
+        };
+        let describe =
+            |(at, _): (usize, String)| format!("{}, line {}: {}", self.variant.tiling(), at + 1, lines[at].trim());
+        mutants.into_iter().filter(survives).map(describe).collect()
+    }
+}
+
+/// Few rows with K split across warps and blocks, and many rows on a persistent grid. Each loop goes round its ring
+/// more than twice.
+fn no_mutant_survives(gpu: &str) {
+    let few = Subject::new(gpu, Tiling::new(16, 64, 128).stages(3).split(2), [16, 64, 2048]);
+    let many = Subject::new(gpu, Tiling::new(64, 64, 64).stages(3).persistent(2), [64, 320, 512]);
+    assert_no_faults([few, many].iter().flat_map(Subject::survivors));
+}
+
+#[test]
+fn t4() {
+    no_mutant_survives("t4");
+}
+
+#[test]
+fn a100() {
+    no_mutant_survives("a100");
+}
+
+#[test]
+fn h100() {
+    no_mutant_survives("h100");
+}
