@@ -30,6 +30,11 @@ impl Arithmetic {
         (self.dtype.unwrap_or(dtype), self.out_type.or(follows_model).unwrap_or(out))
     }
 
+    /// The output type of a shard along K.
+    pub fn partial_type(&self) -> DType {
+        self.out_type.unwrap_or(DType::F32)
+    }
+
     pub fn layer(&self, checkpoint: &Checkpoint, name: &str) -> bittile_formats::Result<Layer> {
         let layer = checkpoint.layer(name)?;
         let (dtype, out) = self.types(layer.scheme.dtype, layer.scheme.out);

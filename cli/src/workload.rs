@@ -10,6 +10,7 @@ use bittile_runtime::tune::Tunable;
 use bittile_runtime::{DeviceInfo, RowRange};
 
 use crate::layers::{self, Arithmetic, Axis};
+use crate::parse;
 
 #[derive(clap::Args)]
 pub struct Workload {
@@ -20,7 +21,7 @@ pub struct Workload {
     #[arg(long, requires = "shape")]
     scheme: Option<Scheme>,
     /// The outputs and inputs of a layer; may repeat
-    #[arg(long, requires = "scheme", value_name = "NxK", value_parser = shape)]
+    #[arg(long, requires = "scheme", value_name = "NxK", value_parser = parse::shape::<2>)]
     shape: Vec<[usize; 2]>,
     /// Only the ranges of M that hold these values [default: every range]
     #[arg(long, value_delimiter = ',', value_name = "M,..", value_parser = clap::value_parser!(u32).range(1..=1 << 30))]
@@ -33,11 +34,6 @@ pub struct Workload {
     /// The axes along which layers are cut
     #[arg(long, value_name = "AXIS,..", value_delimiter = ',', default_value = "n,k", ignore_case = true)]
     split: Vec<Axis>,
-}
-
-fn shape(text: &str) -> Result<[usize; 2], &'static str> {
-    let sides = text.split_once(['x', 'X']).and_then(|(n, k)| Some([n.parse().ok()?, k.parse().ok()?]));
-    sides.filter(|sides| !sides.contains(&0)).ok_or("expected two positive numbers, as in 4096x14336")
 }
 
 impl Workload {
@@ -99,10 +95,16 @@ impl Workload {
             match axis {
                 // Such a cut leaves each matrix whole.
                 Axis::Expert => shards.push(layer.clone()),
-                Axis::N | Axis::K => {
-                    let split = if *axis == Axis::N { Split::N } else { Split::K };
+                Axis::N => {
                     for index in 0..count {
-                        shards.push(layer.shard(split, Rank { index, count })?);
+                        shards.push(layer.shard(Split::N, Rank { index, count })?);
+                    }
+                }
+                // Partial results are summed in f32, unless `--out-type` says that the engine does otherwise.
+                Axis::K => {
+                    let partial = layer.clone().with_types(layer.scheme.dtype, self.arithmetic.partial_type())?;
+                    for index in 0..count {
+                        shards.push(partial.shard(Split::K, Rank { index, count })?);
                     }
                 }
             }

@@ -155,7 +155,8 @@ pub enum Error {
     /// A build without the `jit` feature needs a variant that neither a bundle nor the cache holds.
     #[error(
         "this build has no compiler, and no loaded bundle holds {variant}; add it with \
-         `bittile cache export CHECKPOINT --gpu GPU --output FILE`"
+         `bittile cache export CHECKPOINT --gpu GPU --output FILE --append`, and the --dtype, --out-type, --tp and \
+         --batch-invariant that it runs with"
     )]
     MissingVariant {
         /// The kernel, the target and the tiling.

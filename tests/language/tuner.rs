@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bittile::prelude::*;
-use bittile::tune::{Basis, Expected, KernelTuning, Report, Tuner, Verdict};
-use bittile::{Cache, Variant};
+use bittile::tune::{Basis, Expected, KernelTuning, Report, Trial, Tuner, Verdict};
+use bittile::{Bundle, Cache, Variant};
 use bittile_test_driver::{Plant, TestDriver};
 
 use crate::common::*;
@@ -169,7 +169,8 @@ fn results_of_older_code_are_used_and_are_tried_first() {
         assert_eq!(call.prepared().tiling().warps, 16);
         let report = call.tuner().candidates(2).tune(call.job()).unwrap();
         assert_eq!(winner(&report), 16);
-        assert!(report.results[0].trials.iter().filter(|trial| !trial.outdated).count() <= 2);
+        let tried_again = |trial: &&Trial| !trial.outdated && !matches!(trial.verdict, Verdict::DoesNotFit { .. });
+        assert_eq!(report.results[0].trials.iter().filter(tried_again).count(), 2);
     });
 }
 
@@ -178,13 +179,20 @@ fn modelled_results_say_so_and_never_displace_measured_ones() {
     planted(&[(4, 9.0), (8, 8.0), (16, 3.0)]).run(|| {
         let folder = tempfile::tempdir().unwrap();
         let (real, simulated) = (Call::new("cuda", folder.path()), Call::new("sim:a100", folder.path()));
-        assert_eq!(real.gpu.device.info().name, simulated.gpu.device.info().name);
         real.tuner().tune(real.job()).unwrap();
         let report = simulated.tuner().tune(simulated.job()).unwrap();
         assert_eq!((report.basis, report.results[0].model_agreement), (Basis::Modelled, None));
         assert!(report.to_string().contains("modelled") && report.plot().contains("modelled"));
         assert_eq!(serde_json::to_value(&report).unwrap()["results"][0]["winner"]["basis"], "modelled");
         assert_eq!(Call::new("cuda", folder.path()).prepared().tiling().warps, 16);
+
+        // A bundle holds both choices. The simulated A100 has the name of the modelled one, and takes the measured.
+        let (mut bundle, cache) = (Bundle::new(), simulated.gpu.device.cache());
+        bundle.add(&cache, simulated.gpu.device.info(), &[&simulated.job()]).unwrap();
+        assert_eq!([Basis::Measured, Basis::Modelled].map(|basis| bundle.choice_count(basis)), [1, 1]);
+        assert_ne!(simulated.prepared().tiling().warps, 16);
+        cache.add_bundle(bundle);
+        assert_eq!(simulated.prepared().tiling().warps, 16);
     });
 }
 

@@ -9,8 +9,8 @@ use bytesize::ByteSize;
 use serde::Serialize;
 
 use crate::context::Context;
-use crate::output;
 use crate::workload::Workload;
+use crate::{output, parse};
 
 /// List, prune or export compiled kernels and tuning results
 ///
@@ -43,7 +43,7 @@ struct Export {
     #[command(flatten)]
     workload: Workload,
     /// Models such as a100 or h100, which need not be present, or cuda:N for one that is [default: the device]
-    #[arg(long, value_delimiter = ',', value_name = "GPU,..", value_parser = gpu)]
+    #[arg(long, value_delimiter = ',', value_name = "GPU,..", value_parser = parse::gpu)]
     gpu: Vec<DeviceSpec>,
     /// The file to write
     #[arg(long, value_name = "FILE")]
@@ -51,10 +51,6 @@ struct Export {
     /// Keep what the file already holds
     #[arg(long)]
     append: bool,
-}
-
-fn gpu(name: &str) -> bittile_runtime::Result<DeviceSpec> {
-    name.parse().or_else(|error| format!("sim:{name}").parse().map_err(|_| error))
 }
 
 pub fn run(args: Args, context: &Context) -> Result<()> {

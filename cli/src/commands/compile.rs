@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use bittile_formats::Scheme;
 use bittile_kernels::{LinearPlan, RowRange};
-use bittile_runtime::lang::MatrixSpec;
 use bittile_runtime::{Device, DeviceSpec, Summary, Tiling};
 use serde::Serialize;
 
 use crate::context::Context;
 use crate::layers::Arithmetic;
+use crate::parse;
 
 /// Write the code of the GEMM that `run` would launch untuned. It needs no GPU
 #[derive(clap::Args)]
@@ -19,12 +19,12 @@ use crate::layers::Arithmetic;
 pub struct Args {
     /// A preset such as W4A16, or a spelled-out scheme
     #[arg(long)]
-    scheme: String,
+    scheme: Scheme,
     /// Rows of input, outputs and inputs
-    #[arg(long, value_name = "MxNxK", value_parser = shape)]
+    #[arg(long, value_name = "MxNxK", value_parser = parse::shape::<3>)]
     shape: [usize; 3],
     /// t4, a100, rtx4090, h100, h200, b200 or rtx5090 [default: the device]
-    #[arg(long, value_parser = |name: &str| format!("sim:{}", name.trim_start_matches("sim:")).parse::<DeviceSpec>())]
+    #[arg(long, value_parser = parse::gpu)]
     gpu: Option<DeviceSpec>,
     /// The file to write
     #[arg(long, value_name = "FILE")]
@@ -63,15 +63,9 @@ struct Report<'a> {
     output: String,
 }
 
-fn shape(text: &str) -> Result<[usize; 3], String> {
-    let side = |side: &str| side.parse().ok().filter(|side| (1..=MatrixSpec::LARGEST_EXTENT as usize).contains(side));
-    let sides: Option<Vec<usize>> = text.split(['x', 'X']).map(side).collect();
-    sides.and_then(|sides| sides.try_into().ok()).ok_or("write three sizes from 1 to 2^30, as in 16x8192x8192".into())
-}
-
 fn tiling(text: &str) -> Result<Tiling, String> {
     let mut words = text.split([' ', ',']).filter(|word| !word.is_empty());
-    let [m, n, k] = shape(words.next().unwrap_or_default())?.map(|side| side as i32);
+    let [m, n, k] = parse::shape(words.next().unwrap_or_default())?.map(|side| side as i32);
     words.try_fold(Tiling::new(m, n, k), |t, word| {
         match word.split_once('=').and_then(|(name, value)| Some((name, value.parse().ok()?))) {
             Some(("warps", value)) => Ok(t.warps(value)),
@@ -86,7 +80,7 @@ fn tiling(text: &str) -> Result<Tiling, String> {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<()> {
-    let (mut scheme, [m, n, k]) = (args.scheme.parse::<Scheme>()?, args.shape);
+    let (mut scheme, [m, n, k]) = (args.scheme, args.shape);
     (scheme.dtype, scheme.out) = args.arithmetic.types(scheme.dtype, scheme.out);
     let device = match &args.gpu {
         Some(gpu) => &Device::from_spec(gpu)?,

@@ -12,7 +12,7 @@ fn flipped(suffix: &str) -> Scratch {
     let mut bytes = std::fs::read(scratch.path("model.safetensors")).unwrap();
     let (header, metadata) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
     let start = metadata.tensors().into_iter().find(|(name, _)| name.ends_with(suffix)).unwrap().1.data_offsets.0;
-    bytes[8 + header + start + 4] ^= 1;
+    bytes[8 + header + start] ^= 1;
     std::fs::write(scratch.path("model.safetensors"), bytes).unwrap();
     scratch
 }

@@ -60,7 +60,7 @@ fn run_takes_types_shards_and_a_profile() {
     assert_eq!(run(&["--tp", "3", "--split", "k"]).1.dtype(), DType::Bf16);
     let profile = run(&["--tp", "2", "--split", "n", "--profile", "--json"]).0.json()["profile"].clone();
     assert_eq!(profile.as_array().unwrap().len(), 2);
-    assert!(profile[0]["counters"]["global_bytes_read"].as_u64().unwrap() > 64 * 512 / 2);
+    assert!(profile[0]["counters"]["global_bytes_read"].as_u64().unwrap() > 32 * 384 / 2);
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn run_takes_inputs_as_people_save_them() {
     let (scratch, driver, x) = (Scratch::new(), TestDriver::absent(), expected(CASE, "input"));
     let (input, output, k) = (scratch.path("a:b.safetensors"), scratch.path("y"), x.shape()[1]);
     let none = HostTensor::from_f32(DType::F16, &[0, k], &[]).unwrap();
-    for (x, shape) in [(x.cast(DType::Bf16).reshape(&[1, 5, k]).unwrap(), vec![1, 5, 128]), (none, vec![0, 128])] {
+    for (x, shape) in [(x.cast(DType::Bf16).reshape(&[1, 5, k]).unwrap(), vec![1, 5, 64]), (none, vec![0, 64])] {
         TensorFile::write(&input, &[("hidden", &x)]).unwrap();
         run(&driver, &input, &output, &[]).succeeds();
         assert_eq!(TensorFile::open(&output).unwrap().get("output").unwrap().shape(), shape);
@@ -85,7 +85,7 @@ fn run_names_what_is_wrong_and_writes_nothing() {
     let attempt = |tensor: &str, more: &[&str]| run(&driver, &format!("{input}{tensor}"), &output, more);
 
     attempt("", &[]).fails(1, "holds 3 tensors; name one");
-    attempt(":narrow", &[]).fails(1, "[1, 2], but the layer takes M x 512");
+    attempt(":narrow", &[]).fails(1, "[1, 2], but the layer takes M x 384");
     attempt(":ids", &[]).fails(1, "is i32");
     attempt(":other", &[]).fails(1, "other");
     attempt(".missing:good", &[]).fails(1, "x.missing");
@@ -131,7 +131,7 @@ fn inspect_gives_instructions_or_the_reason_for_none() {
     let inspect =
         |case: &str, device| bittile(&["inspect", &data(case), "--device", device, "--json"]).succeeds().json();
     let layer = inspect(CASE, "sim:h100")["layers"][0].clone();
-    assert_eq!((&layer["shape"], &layer["scheme"]), (&serde_json::json!([128, 512]), &"w=int4:g128,a=bf16".into()));
+    assert_eq!((&layer["shape"], &layer["scheme"]), (&serde_json::json!([64, 384]), &"w=int4:g128,a=bf16".into()));
     assert!(layer["kernels"][1]["instructions"].to_string().contains("wgmma"), "{layer}");
     assert!(inspect(CASE, "sim:t4")["layers"][0]["refused"].to_string().contains("--dtype f16"));
     let operands =
@@ -162,8 +162,8 @@ fn compile_writes_the_untuned_gemm() {
     compile("W8A8", "1x64x256", &["--emit", "ir", "--tile", "8x32x128 warps=1 stages=2"]).succeeds();
     assert!(written().contains("dot") && written().contains("8x32x128"));
 
-    compile("w=int9:g128,a=f16", "1x64x256", &[]).fails(1, "1 to 8 bits");
-    compile("W4A16", "1x64", &[]).fails(2, "three sizes");
+    compile("w=int9:g128,a=f16", "1x64x256", &[]).fails(2, "1 to 8 bits");
+    compile("W4A16", "1x64", &[]).fails(2, "3 sizes");
     compile("W4A16", "1x99999999x64", &[]).fails(1, "limit");
     compile("W8A16", "1x512x512", &["--tile", "64x256x256 warps=8 stages=8"]).fails(1, "shared memory");
 }

@@ -114,7 +114,7 @@ fn a_planted_winner_is_found_and_exported_and_a_faster_wrong_one_is_not() {
     }
     let bundle = host.scratch.path("layer.bundle");
     let export = host.json(&[&["cache", "export", "--gpu", "a100", "--output", &bundle], &LAYER]);
-    assert_eq!([&export["measured_choices"], &export["modelled_choices"], &export["compiled"]], [1, 0, 0]);
+    assert_eq!([&export["measured_choices"], &export["modelled_choices"], &export["compiled"]], [1, 1, 0]);
 }
 
 #[test]
@@ -195,6 +195,17 @@ fn a_bundle_spares_another_machine_all_compiling() {
 }
 
 #[test]
+fn a_bundle_for_several_ranks_holds_what_their_shards_run() {
+    let (maker, server) = (Host::new(TestDriver::absent()), Host::new(TestDriver::absent()));
+    let (checkpoint, bundle) = (data("checkpoints/ct-w4-sym-channel-ragged"), maker.scratch.path("model.bundle"));
+    maker.json(&[&["cache", "export", &checkpoint, "--m", "8", "--tp", "2", "--output", &bundle]]);
+    let listed = maker.run(&[&["cache", "list"]]).succeeds().stdout;
+    assert!(listed.contains("gemm int4 33x261 sm_80") && listed.contains("gemm int4 65x130 sm_80"), "{listed}");
+    server.run(&[&["verify", &checkpoint, "--tp", "2", "--bundle", &bundle]]).succeeds();
+    assert_eq!(server.entries("kernel"), 0);
+}
+
+#[test]
 fn pruning_keeps_tuning_results_longest() {
     let host = Host::new(TestDriver::absent());
     assert_eq!(host.json(&[&["cache", "prune"]])["removed"], 0);
@@ -210,7 +221,7 @@ fn wrong_usage_and_refusals() {
     let host = Host::new(TestDriver::absent());
     host.run(&[&["tune"]]).fails(2, "CHECKPOINT");
     host.run(&[&["tune", "--scheme", "W4A16"]]).fails(2, "--shape");
-    host.run(&[&["tune", "--scheme", "W4A16", "--shape", "16x0"]]).fails(2, "two positive numbers");
+    host.run(&[&["tune", "--scheme", "W4A16", "--shape", "16x0"]]).fails(2, "2 sizes");
     host.run(&[&["tune", "--budget", "nan"], &LAYER]).fails(2, "seconds");
     host.run(&[&["tune", "--scheme", "W4A16", "--shape", "9999999x9999999"]]).fails(1, "too large");
     host.run(&[&["tune", "--device", "sim:t4", "--dtype", "bf16"], &LAYER]).fails(1, "no bf16");

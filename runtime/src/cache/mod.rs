@@ -160,7 +160,7 @@ impl Cache {
             if let Some(bundled) = self.bundled(family, target, tiling)?.filter(|bundled| bundled.ir == *ir.to_hex()) {
                 return Ok((bundled.compiled, false));
             }
-            let compiled = compile(traced, format!("{} {target} {tiling}", family.name()))?;
+            let compiled = compile(traced, format!("{} {target} {tiling}", family.label()))?;
             self.write_json(EntryKind::Kernel, &code, &compiled);
             Ok((Arc::new(compiled), true))
         })

@@ -78,6 +78,21 @@ impl Family {
         &self.0.slots
     }
 
+    /// Its name with the type and shape of its first weights, or else the width of its first matrix, for listings.
+    pub(crate) fn label(&self) -> String {
+        let specs = || self.slots().iter().map(|slot| &slot.spec);
+        let weights = specs().find_map(|spec| match spec {
+            Spec::Weights(w) if w.experts > 1 => Some(format!(" {} {}x{}x{}", w.layout.code, w.experts, w.n, w.k)),
+            Spec::Weights(w) => Some(format!(" {} {}x{}", w.layout.code, w.n, w.k)),
+            _ => None,
+        });
+        let matrix = specs().find_map(|spec| match spec {
+            Spec::Matrix(x) => Some(format!(" {} Mx{}", x.dtype, x.cols)),
+            _ => None,
+        });
+        format!("{}{}", self.name(), weights.or(matrix).unwrap_or_default())
+    }
+
     /// Names the family without its code, for what must outlive a compiler: tuning results and bundles.
     pub(crate) fn key(&self) -> Result<String> {
         for slot in self.slots() {
