@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use bittile::{Device, Error, Result, Tiling};
-use bittile_formats::{DType, Layer, QuantizedMatrix, Scheme, StaticInput};
+use bittile::{Device, Error, Result, Stream, Tensor, Tiling};
+use bittile_formats::{Code, DType, Layer, QuantizedMatrix, Scheme, StaticInput};
 use serde::Serialize;
 
-use crate::LinearOptions;
 use crate::verify::{self, Accuracy};
+use crate::{CheckpointLayout, CheckpointTensors, Linear, LinearOptions};
 
 /// How one check ended.
 #[derive(Clone, Debug, Serialize)]
@@ -140,6 +140,7 @@ pub fn checks() -> Vec<Check> {
         dense("batch-invariant", int4, [3, 256, 2048], plain.batch_invariant(true)),
         dense("batch-invariant", int4, [70, 256, 2048], plain.tiling(large.batch_invariant(true))),
     ]);
+    checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16"].map(repack));
     checks
 }
 
@@ -155,4 +156,32 @@ fn dense(family: &'static str, scheme: &'static str, [m, n, k]: [usize; 3], opti
     Check::new(family, format!("{scheme} {m}x{n}x{k}"), move |device| {
         verify::layer(device, &random_layer(scheme.parse()?, [n, k], 1)?, options, m, 2)
     })
+}
+
+/// Loads one layer, and then another over it from tensors on the device.
+fn repack(scheme: &'static str) -> Check {
+    let [m, n, k] = [5, 72, 288];
+    Check::new("repack", format!("{scheme} {m}x{n}x{k}"), move |device| {
+        let (old, new) = (random_layer(scheme.parse()?, [n, k], 1)?, random_layer(scheme.parse()?, [n, k], 2)?);
+        let linear = Linear::new(device, &old)?;
+        linear.reload_from_device(&Stream::new(device)?, &checkpoint_tensors(device, &new)?)?;
+        verify::live(&linear, &new, m, 2)
+    })
+}
+
+fn checkpoint_tensors(device: &Device, layer: &Layer) -> Result<CheckpointTensors> {
+    let (weights, scheme) = (&layer.weights, layer.scheme.weights);
+    let (n, groups) = (weights.rows(), weights.group_count());
+    let upload = |dtype, shape, values: &[f32]| Tensor::from_f32(device, dtype, shape, values);
+    let signed = |codes: Vec<u8>| codes.into_iter().map(|code| scheme.code.value(code)).collect::<Vec<_>>();
+    let code_type = if scheme.code == Code::E2M1 { DType::E2m1 } else { DType::I8 };
+    let codes = upload(code_type, [n, weights.cols()], &signed(weights.codes(0..n)?))?;
+    let scales = upload(scheme.scale_type, [n, groups], &weights.scales(0..n)?)?;
+
+    let mut tensors = CheckpointTensors::new(CheckpointLayout::ModelOpt, codes, scales);
+    tensors.zeros = weights.zeros(0..n)?.map(|zeros| upload(DType::I8, [n, groups], &signed(zeros))).transpose()?;
+    let global = weights.global_scales().map(|all| upload(DType::F32, [1, 1], &[all[0].multiplier()]));
+    tensors.global_scale = global.transpose()?;
+    tensors.bias = layer.bias.as_ref().map(|bias| upload(DType::F32, [1, n], bias)).transpose()?;
+    Ok(tensors)
 }

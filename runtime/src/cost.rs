@@ -6,7 +6,7 @@
 
 use bittile_compiler::lang::{ActivationsSpec, WeightsSpec};
 use bittile_compiler::{Target, Tiling};
-use bittile_formats::DType;
+use bittile_formats::{DType, PackedLayout};
 
 use crate::DeviceInfo;
 
@@ -61,8 +61,9 @@ impl Workload {
     pub fn of(target: Target, rows: u32, x: ActivationsSpec, w: WeightsSpec) -> Self {
         let (layout, operand) = (w.layout, w.layout.operand);
         let bytes: usize = layout.arrays(w.n as usize, w.k as usize).iter().flatten().map(|array| array.bytes()).sum();
-        let mut work =
-            Self::new([rows, w.n, w.k], bytes as f64 * 8.0 / f64::from(w.n) / f64::from(w.k), operand.bits());
+        let padded = [w.n.next_multiple_of(PackedLayout::PANEL), w.k.next_multiple_of(PackedLayout::UNIT)];
+        let bits = bytes as f64 * 8.0 / f64::from(padded[0]) / f64::from(padded[1]);
+        let mut work = Self::new([rows, w.n, w.k], bits, operand.bits());
         work.decodes = layout.code.bits() != operand.bits() || layout.zero_points;
 
         let in_mma = x.groups.is_some_and(|groups| target.scales_in_mma(operand, groups.dtype, groups.size));

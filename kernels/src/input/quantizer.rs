@@ -1,11 +1,11 @@
 //! Launches the input quantizer: which kernels a plan needs, with which tilings.
 
 use bittile::lang::{ActivationsSpec, MatrixSpec};
-use bittile::{Buffer, Device, Error, Family, QuantizedTensor, Result, Stream, Tensor, Tiling};
+use bittile::{Buffer, Device, Family, QuantizedTensor, Result, Stream, Tensor, Tiling};
 use bittile_formats::{DType, InputGranularity, StaticInput};
 
 use super::kernels::{extremes, quantize};
-use crate::{InputPlan, RowRange};
+use crate::{InputPlan, RowRange, invalid};
 
 /// How many blocks look for the extremes of a whole tensor.
 const SHARES: usize = 128;
@@ -107,13 +107,14 @@ impl Quantizer {
     pub fn prepare(device: &Device, plan: InputPlan, stored: &StaticInput, x: &Tensor) -> Result<Self> {
         stored.validate(&plan.scheme)?;
         if !matches!(x.dtype(), DType::F32 | DType::F16 | DType::Bf16) {
-            let message = format!("the quantizer takes f32, f16 or bf16, not {}", x.dtype());
-            return Err(Error::InvalidArgument { message });
+            return Err(invalid(format!("the quantizer takes f32, f16 or bf16, not {}", x.dtype())));
         }
         // Only a value of 16 bits is sure to survive having its scale multiplied back in.
         if x.dtype() == DType::F32 && plan.group.is_some() && plan.layout.is_none() {
-            let message = format!("this plan stores {} values, so it cannot take f32 inputs", plan.values);
-            return Err(Error::InvalidArgument { message });
+            return Err(invalid(format!("this plan stores {} values, so it cannot take f32 inputs", plan.values)));
+        }
+        if plan.values.bits() == 4 && !x.cols().is_multiple_of(2) {
+            return Err(invalid(format!("{} values need an even number of columns, not {}", plan.values, x.cols())));
         }
         let stored = Tensor::from_f32(device, DType::F32, [1, 4], &stored_values(stored))?;
         Recipe { plan, x: x.spec()?, gathered: None, rows: RowRange::of(x.rows()) }.build(&stored, None)
@@ -127,15 +128,16 @@ impl Quantizer {
     /// Queues the quantization of `x` into `out`. It does not allocate, compile or wait.
     pub fn forward(&self, stream: &Stream, x: &Tensor, out: &mut QuantizedTensor, workspace: &Buffer) -> Result<()> {
         if x.rows() != out.values().rows() {
-            let message = format!("the input has {} rows, but the quantized output {}", x.rows(), out.values().rows());
-            return Err(Error::InvalidArgument { message });
+            let (given, room) = (x.rows(), out.values().rows());
+            return Err(invalid(format!("the input has {given} rows, but the quantized output {room}")));
+        }
+        if x.rows() == 0 {
+            return Ok(());
         }
         let mut shares = None;
-        if let Some(kernel) = self.extremes.as_ref().filter(|_| x.rows() > 0) {
+        if let Some(kernel) = &self.extremes {
             let shares = shares.insert(Tensor::from_buffer(workspace.clone(), 0, DType::F32, [2, SHARES], SHARES)?);
             kernel.launch(stream, x, shares)?;
-        } else if x.rows() == 0 {
-            return Ok(());
         }
         self.quantize.launch(stream, x, &self.stored, self.columns.as_ref(), shares.as_ref(), out)
     }

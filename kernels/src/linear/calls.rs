@@ -91,6 +91,9 @@ impl LinearPlan {
         if x.values.dtype != scheme.dtype {
             return refuse(format!("but these values are {}", x.values.dtype));
         }
+        if x.values.dtype.bits() == 4 && !x.values.cols.is_multiple_of(2) {
+            return refuse(format!("but rows of {} such values end inside a byte; use `forward`", x.values.cols));
+        }
         if x.zero_points == scheme.symmetric {
             return refuse(format!("but these have {}zero points", if x.zero_points { "" } else { "no " }));
         }

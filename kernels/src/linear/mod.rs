@@ -13,6 +13,7 @@ use bittile::{Buffer, Device, DeviceWeights, Error, QuantizedTensor, Result, Str
 use bittile_formats::{DType, HostTensor, Layer, QuantizedMatrix, Scheme, WeightScheme};
 use calls::Call;
 pub use plan::{LinearOptions, LinearPlan};
+use rayon::prelude::*;
 pub use sharded::TensorParallel;
 pub use tuning::LinearTuning;
 
@@ -122,10 +123,11 @@ impl Linear {
         &self.weights
     }
 
-    /// Compiles what contiguous tensors of these numbers of rows need, with output in the scheme's type.
+    /// Compiles, on all cores, what contiguous tensors of these numbers of rows need, with output in the scheme's type.
     pub fn prepare(&self, rows: RangeInclusive<usize>) -> Result<()> {
         let wanted = |range: &RowRange| range.rows().start() <= rows.end() && range.rows().end() >= rows.start();
-        RowRange::all().filter(wanted).try_for_each(|range| self.compile(self.plan.dense_call(range)))
+        let ranges: Vec<RowRange> = RowRange::all().filter(wanted).collect();
+        ranges.into_par_iter().try_for_each(|range| self.compile(self.plan.dense_call(range)))
     }
 
     /// Compiles what views like these need: their range of M, their alignment, and the type of `out`.

@@ -1,5 +1,7 @@
 //! Runs the shards of a layer in turn on one device, to show what tensor parallelism would compute.
 
+use std::ops::{AddAssign, Range};
+
 use bittile::{Device, Result, Stream, Tensor};
 use bittile_formats::{DType, HostTensor, Layer, Rank, Split, reference};
 
@@ -38,12 +40,12 @@ impl TensorParallel {
             [m, cols] if cols == k => m,
             ref shape => return Err(invalid(format!("the input's shape is {shape:?}, but the layer takes M x {k}"))),
         };
-        let stream = Stream::new(device)?;
-        let x = Tensor::from_bytes(device, scheme.dtype, [m, k], x.cast(scheme.dtype).bytes())?;
+        let (stream, x) = (Stream::new(device)?, x.to_f32());
         let out = if self.split == Split::K && self.ranks > 1 { DType::F32 } else { scheme.out };
         let y = self.combine(layer, m, |shard, inputs| {
             let linear = Linear::with_options(device, &shard.with_types(scheme.dtype, out)?, options)?;
-            linear.run(&stream, &x.slice_cols(inputs)?)?.to_f32(&stream)
+            let x = Tensor::from_f32(device, scheme.dtype, [m, inputs.len()], &columns(&x, k, inputs))?;
+            linear.run(&stream, &x)?.to_f32(&stream)
         })?;
         Ok(HostTensor::from_f32(scheme.out, &[m, n], &y)?)
     }
@@ -54,18 +56,15 @@ impl TensorParallel {
         if !x.len().is_multiple_of(k) {
             return Err(invalid(format!("an input of {} values is not whole rows of {k}", x.len())));
         }
-        self.combine(layer, x.len() / k, |shard, inputs| {
-            let x: Vec<f32> = x.chunks(k).flat_map(|row| &row[inputs.clone()]).copied().collect();
-            Ok(reference::linear(&shard, &x)?)
-        })
+        self.combine(layer, x.len() / k, |shard, inputs| Ok(reference::linear(&shard, &columns(x, k, inputs))?))
     }
 
     /// Puts together the outputs that `run` gives for each shard and its columns of the input.
-    fn combine<T: Copy + Default + std::ops::AddAssign>(
+    fn combine<T: Copy + Default + AddAssign>(
         &self,
         layer: &Layer,
         m: usize,
-        run: impl Fn(Layer, std::ops::Range<usize>) -> Result<Vec<T>>,
+        run: impl Fn(Layer, Range<usize>) -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
         let (n, k) = (layer.weights.rows(), layer.weights.cols());
         let mut y = vec![T::default(); m * n];
@@ -84,4 +83,9 @@ impl TensorParallel {
         }
         Ok(y)
     }
+}
+
+/// Some columns of rows of `k`, packed together as a rank would hold them.
+fn columns(x: &[f32], k: usize, wanted: Range<usize>) -> Vec<f32> {
+    x.chunks(k).flat_map(|row| &row[wanted.clone()]).copied().collect()
 }

@@ -31,10 +31,11 @@ pub struct Plan {
 impl Plan {
     /// Plans `scheme` for `gpu`. Whatever cannot run is an [`Error::Refused`].
     pub fn new(scheme: Scheme, gpu: &DeviceInfo) -> Result<Self> {
-        Self::for_width(scheme, gpu, usize::MAX)
+        Self::for_width(scheme, gpu, 1 << 30)
     }
 
-    /// As [`Plan::new`] for inputs of `k` columns. An input group that covers a whole row is planned as the row.
+    /// As [`Plan::new`] for inputs of `k` columns. An input group that covers a whole row is planned as the row, and
+    /// 4-bit inputs are widened where a row would end inside a byte.
     pub fn for_width(scheme: Scheme, gpu: &DeviceInfo, k: usize) -> Result<Self> {
         scheme.validate()?;
         let target = gpu.target()?;
@@ -52,7 +53,7 @@ impl Plan {
             InputGranularity::Group(size) if (size as usize) < k => Some(size),
             _ => None,
         };
-        let native = native_operand(target, &scheme, input, group);
+        let native = native_operand(target, &scheme, input, group, k);
         let wide = [scheme.dtype, DType::Bf16].into_iter().find(|&operand| holds(target, &scheme, operand));
         let operand =
             native.or(wide).ok_or(Refusal::CodeOutOfRange { code: scheme.weights.code, dtype: DType::F16 })?;
@@ -125,7 +126,7 @@ fn holds(target: Target, scheme: &Scheme, operand: DType) -> bool {
 }
 
 /// The narrowest type of under 16 bits in which this GPU can multiply the quantized input by the weights.
-fn native_operand(target: Target, scheme: &Scheme, input: InputScheme, group: Option<u32>) -> Option<DType> {
+fn native_operand(target: Target, scheme: &Scheme, input: InputScheme, group: Option<u32>, k: usize) -> Option<DType> {
     let choices: &[DType] = match input.dtype {
         DType::I4 => &[DType::I4, DType::I8],
         DType::I8 => &[DType::I8],
@@ -135,7 +136,8 @@ fn native_operand(target: Target, scheme: &Scheme, input: InputScheme, group: Op
     // A scale can change only between instructions. Groups that are no multiple of 16 are padded in any case.
     let whole_steps = |operand, size: u32| size.is_multiple_of(step(operand)) || size % 16 != 0 && size > step(operand);
     let groups = [group, scheme.weights.granularity.cols()];
-    choices.iter().copied().filter(|&operand| holds(target, scheme, operand)).find(|&operand| {
+    let possible = |operand: &DType| holds(target, scheme, *operand) && (operand.bits() > 4 || k.is_multiple_of(2));
+    choices.iter().copied().filter(possible).find(|&operand| {
         scales_in_mma(target, scheme, input, group, operand)
             || operand != DType::E2m1 && groups.into_iter().flatten().all(|size| whole_steps(operand, size))
     })

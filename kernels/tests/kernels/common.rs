@@ -30,7 +30,7 @@ pub fn random_layer(scheme: Scheme, [n, k]: [usize; 2], seed: u64) -> Layer {
     let weights = QuantizedMatrix::random(scheme.weights, n, k, seed).unwrap();
     let zero = if scheme.input.is_some_and(|input| !input.symmetric && !input.dynamic) { -3 } else { 0 };
     let input = StaticInput { scale: 0.02 + seed as f32 % 7.0 / 512.0, zero, global: 1.3 + seed as f32 % 3.0 };
-    Layer::new(scheme, weights).unwrap().with_input(input).unwrap()
+    Layer::new(scheme, weights).unwrap().with_input(scheme.input.map(|_| input).unwrap_or_default()).unwrap()
 }
 
 pub fn with_bias(layer: Layer, seed: u64) -> Layer {

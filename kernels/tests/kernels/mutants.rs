@@ -6,7 +6,7 @@ use bittile_kernels::gemm::Schedule;
 use bittile_kernels::input::gather_columns;
 use bittile_kernels::{Linear, LinearOptions, verify};
 use bittile_runtime::launch::Parameter;
-use bittile_runtime::{Launch, Module, Result, Stream, Tensor, TensorMap, TensorMapSpec, Tiling, Variant};
+use bittile_runtime::{Error, Launch, Module, Result, Stream, Tensor, TensorMap, TensorMapSpec, Tiling, Variant};
 
 use crate::common::*;
 
@@ -37,8 +37,22 @@ fn mutated(line: &str) -> Option<String> {
         return Some(line.replace(".acq_rel", ".relaxed"));
     }
     SYNCHRONISING.iter().find(|prefix| mnemonic.starts_with(*prefix))?;
+    // The runtime starts a kernel early only if it has this instruction, so it stays, and never runs.
+    if mnemonic.starts_with("griddepcontrol") {
+        return Some("{ .reg .pred never; setp.ne.u32 never, 0, 0; @never griddepcontrol.wait; }".into());
+    }
     // A wait in a loop is deleted by making it succeed at once.
     Some(if mnemonic.contains("_wait.") { format!("setp.eq.u32 {} 0, 0;", words.next()?) } else { String::new() })
+}
+
+/// The ISA leaves open whether TMA needs a proxy fence after an `mbarrier.init`, or before it overwrites what plain
+/// loads have read. The compiler emits both, and the simulator demands neither.
+fn is_precaution(lines: &[&str], at: usize) -> bool {
+    let ordering = |line: &&&str| line.contains("mbarrier") || mutated(line).is_some();
+    let (before, after) = (lines[..at].iter().rev().find(ordering), lines[at + 1..].iter().find(ordering));
+    let is = |line: Option<&&str>, text| line.is_some_and(|line| line.contains(text));
+    lines[at].contains("fence.proxy.async")
+        && (is(before, "mbarrier.init") || is(before, "try_wait") && is(after, "expect_tx"))
 }
 
 /// One GEMM with its arguments, launched by hand so that its PTX can be changed.
@@ -112,40 +126,49 @@ impl Subject {
     fn survivors(&self) -> Vec<String> {
         assert!(self.is_right(self.variant.ptx()).unwrap());
         let lines: Vec<&str> = self.variant.ptx().lines().collect();
-        let mutants: Vec<_> = lines.iter().enumerate().filter_map(|(at, line)| Some((at, mutated(line)?))).collect();
+        let required = (0..lines.len()).filter(|&at| !is_precaution(&lines, at));
+        let mutants: Vec<_> = required.filter_map(|at| Some((at, mutated(lines[at])?))).collect();
         assert!(mutants.len() >= 6, "only {} mutants", mutants.len());
-        let survives = |(at, line): &(usize, String)| match self
-            .is_right(&[&lines[..*at], &[line.as_str()], &lines[at + 1..]].concat().join("\n"))
-        {
-            Ok(right) => right,
-            Err(bittile_runtime::Error::Hazards { .. } | bittile_runtime::Error::Fault { .. }) => false,
-            Err(error) => panic!("line {}: {error}", at + 1),
+        // Each role of a block waits for the kernel before, and one's wait often orders the others. They go together.
+        let is_grid_wait = |at: usize| lines[at].contains("griddepcontrol.wait");
+        let survives = |&&(at, _): &&(usize, String)| {
+            let mut changed = lines.clone();
+            for (other, line) in mutants.iter().filter(|m| m.0 == at || is_grid_wait(at) && is_grid_wait(m.0)) {
+                changed[*other] = line;
+            }
+            match self.is_right(&changed.join("\n")) {
+                Ok(right) => right,
+                Err(Error::Hazards { .. } | Error::Fault { .. }) => false,
+                Err(error) => panic!("line {}: {error}", at + 1),
+            }
         };
         let describe =
-            |(at, _): (usize, String)| format!("{}, line {}: {}", self.variant.tiling(), at + 1, lines[at].trim());
-        mutants.into_iter().filter(survives).map(describe).collect()
+            |&(at, _): &(usize, String)| format!("{}, line {}: {}", self.variant.tiling(), at + 1, lines[at]);
+        mutants.iter().filter(survives).map(describe).collect()
     }
 }
 
-/// Few rows with K split across warps and blocks, and many rows on a persistent grid. Each loop goes round its ring
-/// more than twice.
-fn no_mutant_survives(gpu: &str) {
-    let few = Subject::new(gpu, Tiling::new(16, 64, 128).stages(3).split(2), [16, 64, 2048]);
-    let many = Subject::new(gpu, Tiling::new(64, 64, 64).stages(3).persistent(2), [64, 320, 512]);
+/// Few rows with K split across warps and blocks, and many rows on a persistent grid, whose K is `steps` long.
+///
+/// The shapes are those in which every barrier counts: each loop ends on the slot whose memory the epilogue then takes.
+fn no_mutant_survives(gpu: &str, steps: usize) {
+    let few = Subject::new(gpu, Tiling::new(16, 64, 128).stages(3).split(2), [16, 64, 2304]);
+    let many = Subject::new(gpu, Tiling::new(64, 128, 64).stages(3).persistent(2), [64, 640, 64 * steps]);
     assert_no_faults([few, many].iter().flat_map(Subject::survivors));
 }
 
 #[test]
 fn t4() {
-    no_mutant_survives("t4");
+    no_mutant_survives("t4", 9);
 }
 
 #[test]
 fn a100() {
-    no_mutant_survives("a100");
+    no_mutant_survives("a100", 9);
 }
 
+/// The ring goes round from tile to tile. In a longer loop its barriers would also order one epilogue after another.
 #[test]
 fn h100() {
-    no_mutant_survives("h100");
+    no_mutant_survives("h100", 3);
 }

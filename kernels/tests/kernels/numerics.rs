@@ -34,6 +34,8 @@ fn a_scaled_weight_may_exceed_f16() {
     assert_eq!(run("a100", &layer, &[1.0 / 4096.0; 64]), [-2048.0; 16]);
     let layer = uniform(scheme("w=e5m2:g32:f16,a=f16"), [16, 64], 57344.0, 4.0, None);
     assert_eq!(run("a100", &layer, &[1.0 / 4096.0; 64]), [3584.0; 16]);
+    let layer = uniform(scheme("w=e4m3:g32:e4m3,a=f16"), [16, 64], 448.0, 448.0, None);
+    assert_eq!(run("a100", &layer, &[1.0 / 4096.0; 64]), [3136.0; 16]);
 }
 
 #[test]

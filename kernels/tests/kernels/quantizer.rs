@@ -121,9 +121,19 @@ fn every_scheme_gives_the_host_s_bits() {
         let plan = layouts.take(3).find_map(|layout| InputPlan::native(scheme, layout).ok()).unwrap();
         let gpu = GPUS[index % GPUS.len()];
         let dtype = if gpu == "t4" || index % 4 == 0 { DType::F16 } else { DType::Bf16 };
-        difference(gpu, plan, dtype, [200, 77, 2100][index % 5 % 3])
+        difference(gpu, plan, dtype, [200, if scheme.dtype.bits() == 4 { 78 } else { 77 }, 2100][index % 5 % 3])
     };
     assert_no_faults(input_schemes(32).into_iter().enumerate().filter_map(check));
+}
+
+#[test]
+fn four_bit_inputs_of_odd_width_are_widened() {
+    for (gpu, text) in [("a100", "w=int4:channel,a=int4:token"), ("rtx5090", "NVFP4"), ("rtx5090", "MXFP4")] {
+        assert_no_faults(fault(gpu, &random_layer(scheme(text), [32, 77], 1), Default::default(), 5));
+    }
+    let (device, input) = (device("a100"), scheme("W4A4").input.unwrap());
+    let (plan, x) = (InputPlan::native(input, ScaleLayout::RowMajor), Tensor::zeros(&device, DType::F16, [1, 77]));
+    assert_refused(quantize(&device, plan.unwrap(), &StaticInput::default(), &x.unwrap()), "an even number");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Any shape, any view and any tiling give the reference's result, and touch nothing outside the output.
 
+use std::collections::HashSet;
+
 use bittile_formats::{DType, Layer, QuantizedMatrix, reference};
 use bittile_kernels::gemm::Schedule;
 use bittile_kernels::{Linear, LinearOptions, LinearPlan, RowRange, verify};
@@ -39,11 +41,20 @@ fn random_schemes_shapes_and_tilings() {
 }
 
 #[test]
-fn every_range_of_rows_has_a_default_that_is_right() {
+fn one_packed_copy_and_a_few_variants_serve_every_number_of_rows() {
     let layer = with_bias(random_layer(scheme("W4A16"), [136, 256], 1), 1);
-    let cases =
-        ["a100", "h100"].into_iter().flat_map(|gpu| RowRange::all().map(move |range| (gpu, *range.rows().start())));
-    assert_no_faults(cases.filter_map(|(gpu, m)| fault(gpu, &layer, LinearOptions::default(), m)));
+    for gpu in ["a100", "h100"] {
+        let device = device(gpu);
+        let linear = Linear::new(&device, &layer).unwrap();
+        linear.prepare(1..=1 << 30).unwrap();
+        let tilings: HashSet<Tiling> = (1..=16384).map(|m| linear.tiling(m).unwrap()).collect();
+        assert!((3..=10).contains(&tilings.len()), "{gpu}: {tilings:?}");
+        for m in RowRange::all().map(|range| *range.rows().start()) {
+            assert!(verify::live(&linear, &layer, m, 7).unwrap().passed(), "{gpu}, M = {m}");
+        }
+        // Hopper's kernels each keep 16 bytes for their empty tensor maps.
+        assert!(device.memory_in_use() <= linear.weights().bytes() + 4 * 136 + 16 * 10, "{gpu}");
+    }
 }
 
 #[test]
@@ -64,7 +75,7 @@ fn more_slices_than_steps_leave_some_blocks_idle() {
 
 #[test]
 fn the_smallest_layers_run() {
-    for [n, k] in [[1, 1], [1, 70], [3, 2]] {
+    for [n, k] in [[1, 1], [1, 70], [3, 2], [1, 4096], [4096, 1]] {
         let layer = random_layer(scheme("w=int8:channel,a=f16,out=f32"), [n, k], 4);
         assert_no_faults(fault("a100", &layer, LinearOptions::default(), 3));
     }
