@@ -76,7 +76,7 @@ impl Launch {
 
         // `.maxnreg` is only an upper bound, unless `setmaxnreg` makes the assembler take all of it.
         let threads = threads.next_multiple_of(32);
-        let registers = bounds.registers().filter(|_| entry.program().moves_registers()).unwrap_or(0) * threads;
+        let registers = entry.program().launch_registers().unwrap_or(0) * threads;
         require!(registers <= Gpu::REGISTERS_PER_SM, "a block needs {registers} registers, more than an SM has");
         let reserved = gpu.shared_bytes_per_sm - limit;
         let per_sm = (gpu.blocks_per_sm.min(gpu.threads_per_sm / threads))

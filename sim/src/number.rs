@@ -21,6 +21,18 @@ impl Rounding {
             Rounding::Up => x.ceil(),
         }
     }
+
+    /// Rounds `near + error` to an f64, where `near` is the nearest one. A result that overflowed stays infinite.
+    pub fn adjust(self, near: f64, error: f64) -> f64 {
+        match self {
+            _ if !near.is_finite() => near,
+            Rounding::Up if error > 0.0 => near.next_up(),
+            Rounding::Down if error < 0.0 => near.next_down(),
+            Rounding::Zero if error > 0.0 && near < 0.0 => near.next_up(),
+            Rounding::Zero if error < 0.0 && near > 0.0 => near.next_down(),
+            _ => near,
+        }
+    }
 }
 
 /// A signed binary format with subnormals.
@@ -139,7 +151,7 @@ pub fn f32_bits(x: f32) -> u32 {
 
 /// What the rounding of `sum = a + b` lost.
 #[inline(always)]
-fn sum_error(a: f64, b: f64, sum: f64) -> f64 {
+pub fn sum_error(a: f64, b: f64, sum: f64) -> f64 {
     let b_part = sum - a;
     (a - (sum - b_part)) + (b - b_part)
 }

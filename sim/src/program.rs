@@ -46,8 +46,15 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn moves_registers(&self) -> bool {
-        self.code.iter().any(|instr| matches!(instr.op, Op::SetMaxRegisters { .. }))
+    /// The registers that each thread starts with, if the kernel moves them and its directives fix the count. The
+    /// assembler gives a thread no more than the largest `setmaxnreg.inc` asks for.
+    pub fn launch_registers(&self) -> Option<u32> {
+        let counts = self.code.iter().filter_map(|instr| match instr.op {
+            Op::SetMaxRegisters { count, increase } => Some((increase, count)),
+            _ => None,
+        });
+        let ((increase, count), most) = counts.max().zip(self.bounds.registers())?;
+        Some(if increase { most.min(count) } else { most })
     }
 }
 
@@ -133,6 +140,10 @@ pub enum Op {
     Mbarrier(Address, Mbarrier),
     CpAsync(CpAsync),
     Bulk(Box<Bulk>),
+    CopyTensorMap {
+        to: Address,
+        from: Address,
+    },
     Commit(Queue),
     /// Waits until at most this many groups are pending.
     Wait(Queue, u32),
@@ -228,8 +239,22 @@ pub struct Atomic {
 
 pub struct Matrices {
     pub address: Address,
+    /// Each register goes with eight rows of 16 bytes.
     pub values: Vec<Slot>,
-    pub transposed: bool,
+    pub layout: MatrixLayout,
+    /// The width of each row's 16 elements, where a load widens them to a byte each.
+    pub packed_bits: Option<u32>,
+}
+
+/// What a lane's register holds of a matrix.
+#[derive(Clone, Copy)]
+pub enum MatrixLayout {
+    /// Four bytes of a row.
+    Rows,
+    /// Two 16-bit elements of a column.
+    HalfColumns,
+    /// Bytes of two columns eight apart.
+    ByteColumns,
 }
 
 /// An instruction that passes values between lanes.
@@ -287,6 +312,7 @@ pub enum Mbarrier {
         complete: bool,
     },
     Arrive {
+        /// The phase in the low word, and in the high one the arrivals that were pending.
         state: Reg,
         count: Slot,
         bytes: Slot,

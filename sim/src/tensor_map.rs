@@ -3,7 +3,38 @@
 use crate::bytes::from_le;
 use crate::{Error, Result};
 
-const MAGIC: [u8; 4] = *b"TMA1";
+/// Where the opaque bytes hold `count` numbers of `width` bytes. Each is aligned, so that a kernel's
+/// `tensormap.replace` is one store.
+#[derive(Clone, Copy)]
+pub(crate) struct Field {
+    offset: usize,
+    pub width: usize,
+    pub count: usize,
+}
+
+pub(crate) const ADDRESS: Field = Field { offset: 0, width: 8, count: 1 };
+pub(crate) const STRIDES: Field = Field { offset: 8, width: 8, count: 5 };
+/// 0 stands for 2^32.
+pub(crate) const DIMS: Field = Field { offset: 48, width: 4, count: 5 };
+pub(crate) const BOX_DIMS: Field = Field { offset: 68, width: 4, count: 5 };
+pub(crate) const ELEMENT_STRIDES: Field = Field { offset: 88, width: 4, count: 5 };
+pub(crate) const RANK_LESS_ONE: Field = Field { offset: 108, width: 4, count: 1 };
+pub(crate) const DATA_TYPE: Field = Field { offset: 112, width: 4, count: 1 };
+pub(crate) const INTERLEAVE: Field = Field { offset: 116, width: 4, count: 1 };
+pub(crate) const SWIZZLE: Field = Field { offset: 120, width: 4, count: 1 };
+pub(crate) const OOB_FILL: Field = Field { offset: 124, width: 4, count: 1 };
+
+impl Field {
+    pub fn at(self, index: usize) -> std::ops::Range<usize> {
+        self.offset + index * self.width..self.offset + (index + 1) * self.width
+    }
+
+    fn write<T: Copy + Into<u64>>(self, bytes: &mut [u8; 128], values: &[T]) {
+        for (index, &value) in values.iter().enumerate() {
+            bytes[self.at(index)].copy_from_slice(&value.into().to_le_bytes()[..self.width]);
+        }
+    }
+}
 
 /// The arguments of `cuTensorMapEncodeTiled`. Arrays run innermost first; enums have the driver's numbers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,33 +74,37 @@ impl TensorMap {
     /// Checks the arguments as the driver does, and returns the bytes to pass to a simulated kernel.
     pub fn encode(&self) -> Result<[u8; 128]> {
         self.check()?;
-        let mut bytes = MAGIC.to_vec();
-        bytes.extend([self.dims.len() as u32, self.data_type, self.swizzle, self.oob_fill].map(|v| v as u8));
-        bytes.extend(self.address.to_le_bytes());
-        for (i, dim) in self.dims.iter().enumerate() {
-            let stride = if i == 0 { 0 } else { self.strides[i - 1] };
-            bytes.extend(((dim - 1) as u32).to_le_bytes());
-            bytes.extend(stride.to_le_bytes());
-            bytes.extend([(self.box_dims[i] - 1) as u8, self.element_strides[i] as u8]);
-        }
-        Ok(std::array::from_fn(|i| bytes.get(i).copied().unwrap_or(0)))
+        let mut bytes = [0; 128];
+        ADDRESS.write(&mut bytes, &[self.address]);
+        STRIDES.write(&mut bytes, &self.strides);
+        DIMS.write(&mut bytes, &self.dims);
+        BOX_DIMS.write(&mut bytes, &self.box_dims);
+        ELEMENT_STRIDES.write(&mut bytes, &self.element_strides);
+        RANK_LESS_ONE.write(&mut bytes, &[self.strides.len() as u64]);
+        DATA_TYPE.write(&mut bytes, &[self.data_type]);
+        SWIZZLE.write(&mut bytes, &[self.swizzle]);
+        OOB_FILL.write(&mut bytes, &[self.oob_fill]);
+        Ok(bytes)
     }
 
-    /// The inverse of [`encode`](Self::encode); `None` for bytes that it cannot have made.
-    pub(crate) fn decode(bytes: &[u8; 128]) -> Option<TensorMap> {
-        let dims = || bytes[16..].chunks_exact(14).take(bytes[4].into());
+    /// The inverse of [`encode`](Self::encode), for bytes that a kernel may have edited or made.
+    pub(crate) fn decode(bytes: &[u8; 128]) -> Result<TensorMap> {
+        let one = |field: Field| from_le(&bytes[field.at(0)]);
+        let rank = one(RANK_LESS_ONE) as usize + 1;
+        let list = |field: Field, len: usize| (0..len.min(field.count)).map(move |i| from_le(&bytes[field.at(i)]));
         let map = TensorMap {
-            data_type: bytes[5].into(),
-            swizzle: bytes[6].into(),
-            oob_fill: bytes[7].into(),
-            address: from_le(&bytes[8..16]),
-            dims: dims().map(|dim| from_le(&dim[..4]) + 1).collect(),
-            strides: dims().skip(1).map(|dim| from_le(&dim[4..12])).collect(),
-            box_dims: dims().map(|dim| u32::from(dim[12]) + 1).collect(),
-            element_strides: dims().map(|dim| dim[13].into()).collect(),
-            ..TensorMap::default()
+            data_type: one(DATA_TYPE) as u32,
+            address: one(ADDRESS),
+            dims: list(DIMS, rank).map(|dim| if dim == 0 { 1 << 32 } else { dim }).collect(),
+            strides: list(STRIDES, rank - 1).collect(),
+            box_dims: list(BOX_DIMS, rank).map(|size| size as u32).collect(),
+            element_strides: list(ELEMENT_STRIDES, rank).map(|step| step as u32).collect(),
+            interleave: one(INTERLEAVE) as u32,
+            swizzle: one(SWIZZLE) as u32,
+            l2_promotion: 0,
+            oob_fill: one(OOB_FILL) as u32,
         };
-        (bytes[..4] == MAGIC && map.check().is_ok()).then_some(map)
+        map.check().map(|()| map)
     }
 
     pub(crate) fn element_bytes(&self) -> u32 {

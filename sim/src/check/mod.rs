@@ -26,13 +26,15 @@ pub struct Access {
     pub write: bool,
     pub scope: Scope,
     pub non_coherent: bool,
+    /// Whether it is one half of an atomic.
+    pub atomic: bool,
     /// Whether it is an mbarrier operation, which alone may touch an mbarrier.
     pub on_mbarrier: bool,
 }
 
 impl Access {
     pub fn read(at: At, agent: Agent) -> Access {
-        Access { at, agent, write: false, scope: Scope::Weak, non_coherent: false, on_mbarrier: false }
+        Access { at, agent, write: false, scope: Scope::Weak, non_coherent: false, atomic: false, on_mbarrier: false }
     }
 
     pub fn write(at: At, agent: Agent) -> Access {
@@ -40,24 +42,25 @@ impl Access {
     }
 }
 
+/// The accesses to a block's shared memory. The next block on the same host thread reuses its allocations.
+#[derive(Default)]
+pub struct SharedShadow(Vec<Line>);
+
 /// The hazard checks of one block.
 pub struct Checker<'a> {
     cx: &'a Context<'a>,
     pub order: Order,
     pub findings: Findings,
     /// Empty when hazards are not looked for.
-    shared: Vec<Line>,
+    pub shared: SharedShadow,
 }
 
 impl<'a> Checker<'a> {
-    pub fn new(cx: &'a Context<'a>, block: u32, warps: usize, shared_bytes: usize) -> Self {
+    pub fn new(cx: &'a Context<'a>, block: u32, warps: usize, shared_bytes: usize, mut shared: SharedShadow) -> Self {
         let lines = if cx.launch.hazards { shared_bytes.div_ceil(LINE) } else { 0 };
-        Checker {
-            cx,
-            order: Order::new(block, warps),
-            findings: Findings::default(),
-            shared: vec![Line::default(); lines],
-        }
+        shared.0.iter_mut().for_each(Line::clear);
+        shared.0.resize(lines, Line::default());
+        Checker { cx, order: Order::new(block, warps), findings: Findings::default(), shared }
     }
 
     #[cold]
@@ -94,14 +97,14 @@ impl<'a> Checker<'a> {
         if self.cx.launch.hazards {
             // All strong accesses to a block's memory are strong enough for each other.
             let scope = if access.scope == Scope::Weak { Scope::Weak } else { Scope::Gpu };
-            let lines = Lines { lines: &mut self.shared, space: Space::Shared, start: SHARED_START.into() };
+            let lines = Lines { lines: &mut self.shared.0, space: Space::Shared, start: SHARED_START.into() };
             lines.access(self.cx, &self.order, &mut self.findings, &Access { scope, ..*access }, cells);
         }
     }
 
     /// Marks the 8 bytes at a shared address as a live mbarrier, or as free again.
     pub fn mark_mbarrier(&mut self, address: u32, live: bool) {
-        if let Some(line) = self.shared.get_mut((address - SHARED_START) as usize / LINE) {
+        if let Some(line) = self.shared.0.get_mut((address - SHARED_START) as usize / LINE) {
             let bytes = 0xff << (address as usize % LINE);
             line.mbarrier = if live { line.mbarrier | bytes } else { line.mbarrier & !bytes };
         }
@@ -146,9 +149,10 @@ impl<'a> Checker<'a> {
 }
 
 fn record(order: &Order, access: &Access) -> Record {
-    let Access { at, agent, write, scope, .. } = *access;
+    let Access { at, agent, write, scope, atomic, .. } = *access;
     let (group, warp) = (order.group(agent, at.warp) as u16, at.warp as u8);
-    Record { block: order.block, pc: at.pc, time: order.now, lanes: at.lanes, bytes: 0, group, warp, scope, write }
+    let (block, time) = (order.block, order.now);
+    Record { block, pc: at.pc, time, lanes: at.lanes, bytes: 0, group, warp, scope, write, atomic }
 }
 
 /// The shadow of a stretch of memory that starts at the address `start`.
@@ -181,18 +185,18 @@ impl Lines<'_> {
         };
         for (unchanged, cell) in cells {
             let line = &mut self.lines[cell.line];
-            let address = self.start + (cell.line * LINE) as u64 + u64::from(cell.bytes.trailing_zeros());
+            let address = || self.start + (cell.line * LINE) as u64 + u64::from(cell.bytes.trailing_zeros());
             if line.mbarrier & cell.bytes != 0 && !access.on_mbarrier {
                 let site = cx.site(access.at.pc, order.block, (32 * access.at.warp + first(cell.lanes)) as u32);
                 let detail =
-                    || format!("the mbarrier at shared address {address:#x} is accessed as data before its inval");
+                    || format!("the mbarrier at shared address {:#x} is accessed as data before its inval", address());
                 findings.add(false, HazardKind::MbarrierMisuse, site, None, detail);
             }
             for view in views.iter().filter(|view| view.lanes & cell.lanes != 0) {
                 (probe.clock, probe.unchanged) = (&view.clock, unchanged);
                 (probe.record.lanes, probe.record.bytes) = (view.lanes & cell.lanes, cell.bytes);
                 line.access(&probe, |earlier, cause| {
-                    findings.conflict(cx, self.space, address, &probe.record, &earlier, cause)
+                    findings.conflict(cx, self.space, address(), &probe.record, &earlier, cause)
                 });
             }
         }

@@ -19,6 +19,7 @@ pub struct Record {
     pub warp: u8,
     pub scope: Scope,
     pub write: bool,
+    pub atomic: bool,
 }
 
 impl Record {
@@ -115,7 +116,7 @@ fn later_than(earlier: &Record, times: &Lanes) -> u32 {
 
 impl Probe<'_> {
     /// The lanes of `earlier` that do not happen before this access.
-    #[inline]
+    #[inline(always)]
     fn unordered(&self, earlier: &Record) -> u32 {
         let (this, group) = (&self.record, usize::from(earlier.group));
         if earlier.block != this.block {
@@ -130,7 +131,7 @@ impl Probe<'_> {
 
     /// Tests against an access that overlaps this one, where one of the two writes. Returns whether the pair is let
     /// pass although it is unordered.
-    #[inline]
+    #[inline(always)]
     fn test(&self, earlier: &Record, found: &mut impl FnMut(Record, Cause)) -> bool {
         let (late, same_block) = (self.unordered(earlier), earlier.block == self.record.block);
         if late != 0 {
@@ -168,6 +169,11 @@ pub struct Line {
 const RECENT: usize = 64;
 
 impl Line {
+    pub fn clear(&mut self) {
+        self.records.clear();
+        (self.writes_end, self.reads_end, self.mbarrier) = (0, 0, 0);
+    }
+
     /// Reports the conflicts of a new access, and remembers it.
     #[inline]
     pub fn access(&mut self, probe: &Probe, mut found: impl FnMut(Record, Cause)) {
@@ -182,10 +188,12 @@ impl Line {
             }
         }
         if this.scope != Scope::Gpu {
-            // A thread that is ordered after a strong read is also ordered after the strong writes that it saw.
+            // A thread that is ordered after a strong read is also ordered after the strong writes that it saw, and
+            // an atomic's read goes with its write.
             let mut observed = 0;
             for earlier in strong.iter_mut().rev().filter(|earlier| earlier.bytes & this.bytes != 0) {
-                if if earlier.write { earlier.bytes & !observed != 0 } else { this.write } {
+                let seen = (earlier.write || earlier.atomic) && earlier.bytes & !observed == 0;
+                if (earlier.write || this.write) && !seen {
                     probe.test(earlier, &mut found);
                 }
                 if !earlier.write && probe.unordered(earlier) != earlier.lanes {
@@ -209,7 +217,7 @@ impl Line {
         self.writes_end = self.records[..self.reads_end as usize].partition_point(|record| record.write) as u32;
     }
 
-    #[inline]
+    #[inline(always)]
     fn remember(&mut self, this: Record) {
         let (writes_end, reads_end) = (self.writes_end as usize, self.reads_end as usize);
         let (start, end) = match (this.scope, this.write) {
@@ -233,7 +241,11 @@ impl Line {
         if !merged {
             // Most lines of global memory only ever get one record.
             self.records.reserve_exact(usize::from(self.records.is_empty()));
-            self.records.insert(end, this);
+            if end == self.records.len() {
+                self.records.push(this)
+            } else {
+                self.records.insert(end, this)
+            }
             self.reads_end += u32::from(this.scope != Scope::Gpu);
             self.writes_end += u32::from(this.scope != Scope::Gpu && this.write);
         }

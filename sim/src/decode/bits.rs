@@ -200,3 +200,18 @@ pub fn scan(d: &mut Decoder) -> Result<Op, Refusal> {
     };
     d.alu(B32, &[ty], Spread::Whole, compute)
 }
+
+/// `fns`: the position of the nth set bit from a base, upwards or downwards.
+pub fn nth_set(d: &mut Decoder) -> Result<Op, Refusal> {
+    d.need("b32")?;
+    let compute = values(|[mask, base, offset]| {
+        let (base, offset, is_set) = (base & 31, offset as i32, |position: &u64| mask >> position & 1 != 0);
+        let found = match offset {
+            0 => Some(base).filter(is_set),
+            1.. => (base..32).filter(is_set).nth(offset as usize - 1),
+            _ => (0..=base).rev().filter(is_set).nth(offset.unsigned_abs() as usize - 1),
+        };
+        found.unwrap_or(u64::MAX)
+    });
+    d.alu(B32, &[B32; 3], Spread::Whole, compute)
+}

@@ -96,18 +96,8 @@ fn integer_to_float(to: Type, from: Type, style: Style) -> Compute {
     values(move |[a]| {
         let exact = from.integer(a);
         let near = exact as f64;
-        let error = exact - near as i128;
-        let x = match style.rounding {
-            _ if error == 0 => near,
-            _ if to.bits < 64 => sum_to_odd(near, error as f64),
-            Rounding::Up | Rounding::Zero if error > 0 && (exact < 0 || style.rounding == Rounding::Up) => {
-                near.next_up()
-            }
-            Rounding::Down | Rounding::Zero if error < 0 && (exact > 0 || style.rounding == Rounding::Down) => {
-                near.next_down()
-            }
-            _ => near,
-        };
+        let error = (exact - near as i128) as f64;
+        let x = if to.bits < 64 { sum_to_odd(near, error) } else { style.rounding.adjust(near, error) };
         encode(to, style, x)
     })
 }

@@ -55,7 +55,8 @@ pub fn rounding(name: &str) -> Option<Rounding> {
 fn typed(d: &mut Decoder, choices: &str) -> Result<(Type, Format, Style), Refusal> {
     let (style, ty) = (Style::read(d), d.ty(choices)?);
     let format = ty.format().expect("the choices are float types");
-    if format != F32 && style.rounding != Rounding::NearestEven {
+    let directed = format == F32 || (format == F64 && matches!(d.opcode, "add" | "sub" | "mul" | "div"));
+    if !directed && style.rounding != Rounding::NearestEven {
         return Err(format!("only .rn is simulated for .{}", ty.name));
     }
     Ok((ty, format, style))
@@ -106,12 +107,26 @@ pub fn arithmetic(d: &mut Decoder) -> Result<Op, Refusal> {
     let approximate = opcode == "div" && d.any("approx full") == Some("approx");
     let (ty, format, style) =
         typed(d, if opcode == "div" { "f32 f64" } else { "f16 f16x2 bf16 bf16x2 f32 f32x2 f64" })?;
+    let arity = if matches!(opcode, "fma" | "mad") { 3 } else { 2 };
     let sum = move |a: f64, b: f64| match (format, style.rounding) {
-        (F64, _) => a + b,
         // Rounding down makes an exact zero negative.
+        (F64, Rounding::Down) => -Rounding::Up.adjust(-a - b, sum_error(-a, -b, -a - b)),
+        (F64, rounding) => rounding.adjust(a + b, sum_error(a, b, a + b)),
         (_, Rounding::Down) => -sum_to_odd(-a, -b),
         _ => sum_to_odd(a, b),
     };
+    // In the forms of mixed precision, all sources but the last are 16 bits wide.
+    if ty.name == "f32" && matches!(opcode, "add" | "sub" | "fma") && d.is_float() {
+        let narrow = d.ty("f16 bf16")?;
+        let widen = move |code| narrow.format().map_or(0.0, |format| format.decode(code & 0xffff));
+        let sign = if opcode == "sub" { -1.0 } else { 1.0 };
+        let compute = values(move |[a, b, c]| {
+            let (term, last) = if arity == 3 { (widen(a) * widen(b), c) } else { (widen(a), b) };
+            style.encode(F32, sum(term, sign * F32.decode(last)))
+        });
+        return d.alu(ty, &[narrow, narrow, ty][3 - arity..], Spread::Whole, compute);
+    }
+    let directed = move |near: f64, error: f64| if format == F64 { style.rounding.adjust(near, error) } else { near };
     let compute = match (opcode, ty.name) {
         // `div.approx` multiplies by a reciprocal, which underflows for the largest divisors.
         _ if approximate => {
@@ -127,12 +142,13 @@ pub fn arithmetic(d: &mut Decoder) -> Result<Op, Refusal> {
         (_, "bf16" | "bf16x2") if style == Style::PLAIN => half_arithmetic::<Brain16>(opcode),
         ("add", _) => elementwise(ty, format, style, move |[a, b, _]| sum(a, b)),
         ("sub", _) => elementwise(ty, format, style, move |[a, b, _]| sum(a, -b)),
-        ("mul", _) => elementwise(ty, format, style, |[a, b, _]| a * b),
-        ("div", _) => elementwise(ty, format, style, |[a, b, _]| a / b),
+        ("mul", _) => elementwise(ty, format, style, move |[a, b, _]| directed(a * b, a.mul_add(b, -(a * b)))),
+        ("div", _) => {
+            elementwise(ty, format, style, move |[a, b, _]| directed(a / b, (a / b).mul_add(-b, a) * b.signum()))
+        }
         (_, "f64") => elementwise(ty, format, style, |[a, b, c]| a.mul_add(b, c)),
         _ => elementwise(ty, format, style, move |[a, b, c]| sum(a * b, c)),
     };
-    let arity = if matches!(opcode, "fma" | "mad") { 3 } else { 2 };
     d.alu(ty, &[ty; 3][..arity], spread(ty), compute)
 }
 

@@ -1,4 +1,4 @@
-//! Loads, stores, atomics, address conversions and asynchronous copies.
+//! Loads, stores, atomics and address conversions.
 
 use super::Refusal;
 use super::compute::values;
@@ -14,7 +14,7 @@ const CACHE_HINTS: &str = "ca cg cs lu cv wb wt L1::evict_normal L1::evict_uncha
     L1::no_allocate L2::evict_normal L2::evict_first L2::evict_last L2::64B L2::128B L2::256B";
 
 /// Reads the cache policy that ends the operands, which changes no value.
-fn cache_policy(d: &mut Decoder) -> Result<(), Refusal> {
+pub fn cache_policy(d: &mut Decoder) -> Result<(), Refusal> {
     if d.has("L2::cache_hint") {
         d.source(B64)?;
     }
@@ -39,13 +39,11 @@ pub fn transfer(d: &mut Decoder) -> Result<Op, Refusal> {
     };
     let (space, count) = (d.space(), vector_len(d));
     let non_coherent = d.opcode == "ldu" || (!store && space == Space::Global && d.has("nc"));
-    while d.has(CACHE_HINTS) {}
+    while d.has("mmio") || d.has(CACHE_HINTS) {}
     let ty = d.ty("b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64")?;
     let width = ty.bits as usize / 8;
     if width * count > if matches!(space, Space::Global | Space::Generic) { 32 } else { 16 } {
         return Err("the vector is too long".into());
-    } else if store && matches!(space, Space::Param | Space::Const) {
-        return Err("this state space is read-only".into());
     }
     let (address, values) = if store {
         (d.address(space)?, d.sources(count, ty, Fit::OrWider)?)
@@ -53,6 +51,9 @@ pub fn transfer(d: &mut Decoder) -> Result<Op, Refusal> {
         let results = d.results(count, ty, Fit::OrWider)?;
         (d.address(space)?, results)
     };
+    if store && matches!(address.space, Space::Param | Space::Const) {
+        return Err("this state space is read-only".into());
+    }
     cache_policy(d)?;
     let transfer = Transfer { address, values, width, signed: ty.signed(), ordering, non_coherent };
     Ok(if store { Op::Store(transfer) } else { Op::Load(transfer) })
@@ -89,9 +90,9 @@ pub fn combine(operation: &str, ty: Type, flush: bool) -> Option<Combine> {
     Some(Box::new(move |a, b, c| op(ty.integer(a), ty.integer(b), ty.integer(c)) as u64))
 }
 
-const REDUCTIONS: &str = "and or xor add inc dec min max";
+pub const REDUCTIONS: &str = "and or xor add inc dec min max";
 
-fn reduction_type(d: &mut Decoder, operation: &str) -> Result<Type, Refusal> {
+pub fn reduction_type(d: &mut Decoder, operation: &str) -> Result<Type, Refusal> {
     d.has("noftz");
     d.ty(match operation {
         "and" | "or" | "xor" | "exch" => "b32 b64",
@@ -125,21 +126,33 @@ pub fn atomic(d: &mut Decoder) -> Result<Op, Refusal> {
 
 /// `ldmatrix` and `stmatrix`.
 pub fn matrices(d: &mut Decoder) -> Result<Op, Refusal> {
-    for word in ["sync", "aligned", "m8n8", "b16"] {
-        d.need(word)?;
-    }
+    d.need("sync")?;
+    d.need("aligned")?;
     d.meeting = Meeting::Whole;
-    let count = usize::from(d.need("x1 x2 x4")?.as_bytes()[1] - b'0');
-    let (transposed, space) =
-        (d.has("trans"), if d.has("shared shared::cta") { Space::Shared } else { Space::Generic });
-    let low_words = |regs: Vec<Reg>| regs.iter().map(|reg| reg[0]).collect();
-    Ok(if d.opcode == "ldmatrix" {
-        let values = low_words(d.results(count, B32, Fit::Exact)?);
-        Op::LoadMatrix(Matrices { address: d.address(space)?, values, transposed })
+    let loads = d.opcode == "ldmatrix";
+    let shape = d.need(if loads { "m8n8 m8n16 m16n16" } else { "m8n8 m16n8" })?;
+    let (transposed, ty) = (d.has("trans"), d.need("b16 b8 b8x16")?);
+    let layout = match (shape, transposed, ty) {
+        ("m8n8", false, "b16") | ("m8n16", false, "b8x16") => MatrixLayout::Rows,
+        ("m8n8", true, "b16") => MatrixLayout::HalfColumns,
+        ("m16n16", true, "b8" | "b8x16") | ("m16n8", true, "b8") => MatrixLayout::ByteColumns,
+        _ => return Err("the shape, .trans and the type do not go together".into()),
+    };
+    let packed_bits = (ty == "b8x16").then(|| d.need("b4x16_p64 b6x16_p32")).transpose()?;
+    let packed_bits = packed_bits.map(|name| u32::from(name.as_bytes()[1] - b'0'));
+    let count = match shape {
+        "m16n16" => 2 * (d.need("x1 x2")?.as_bytes()[1] - b'0'),
+        _ => d.need("x1 x2 x4")?.as_bytes()[1] - b'0',
+    };
+    let space = if d.has("shared shared::cta") { Space::Shared } else { Space::Generic };
+    let (address, regs) = if loads {
+        let results = d.results(count.into(), B32, Fit::Exact)?;
+        (d.address(space)?, results)
     } else {
-        let address = d.address(space)?;
-        Op::StoreMatrix(Matrices { address, values: low_words(d.sources(count, B32, Fit::Exact)?), transposed })
-    })
+        (d.address(space)?, d.sources(count.into(), B32, Fit::Exact)?)
+    };
+    let matrices = Matrices { address, values: regs.iter().map(|reg| reg[0]).collect(), layout, packed_bits };
+    Ok(if loads { Op::LoadMatrix(matrices) } else { Op::StoreMatrix(matrices) })
 }
 
 /// `cvta`, `isspacep`, `mapa` and `getctarank`.
@@ -171,102 +184,4 @@ pub fn hint(d: &mut Decoder) -> Result<Op, Refusal> {
     };
     d.operands = &[];
     Ok(op)
-}
-
-pub fn group_count(d: &mut Decoder) -> Result<u32, Refusal> {
-    u32::try_from(d.immediate()?).map_err(|_| "the number of groups is out of range".into())
-}
-
-/// Everything that starts with `cp`.
-pub fn copy(d: &mut Decoder) -> Result<Op, Refusal> {
-    d.need("async")?;
-    let bulk = d.has("bulk");
-    let queue = if bulk { Queue::Bulk } else { Queue::CpAsync };
-    if d.has("commit_group") {
-        Ok(Op::Commit(queue))
-    } else if d.has("wait_group") {
-        Ok(Op::Wait(if bulk && d.has("read") { Queue::BulkRead } else { queue }, group_count(d)?))
-    } else if bulk {
-        bulk_copy(d)
-    } else if d.has("wait_all") {
-        Ok(Op::CpAsyncWaitAll)
-    } else if d.has("mbarrier") {
-        d.need("arrive")?;
-        d.need("b64")?;
-        let (increment, space) = (!d.has("noinc"), d.space());
-        Ok(Op::Mbarrier(d.address(space)?, Mbarrier::ArriveAfterCopies { increment }))
-    } else {
-        small_copy(d)
-    }
-}
-
-fn small_copy(d: &mut Decoder) -> Result<Op, Refusal> {
-    let level = d.need("ca cg")?;
-    d.need("shared shared::cta")?;
-    d.need("global")?;
-    d.has("L2::64B L2::128B L2::256B");
-    let (to, from, size) = (d.address(Space::Shared)?, d.address(Space::Global)?, d.immediate()?);
-    if !matches!((level, size), ("ca", 4 | 8) | (_, 16)) {
-        return Err(format!("a .{level} copy cannot have {size} bytes"));
-    }
-    let (mut source_size, mut ignore_source) =
-        (d.symbols.constant(size as u64)[0], Predicate { slot: ZERO, negated: false });
-    if d.operands.len() > usize::from(d.modifiers.contains(&"L2::cache_hint")) {
-        match d.next_register_bits() {
-            Some(1) => ignore_source = d.predicate()?,
-            _ => source_size = d.word()?,
-        }
-    }
-    cache_policy(d)?;
-    Ok(Op::CpAsync(CpAsync { to, from, size: size as u32, source_size, ignore_source }))
-}
-
-fn bulk_copy(d: &mut Decoder) -> Result<Op, Refusal> {
-    let mut rank = 0;
-    if d.has("tensor") {
-        rank = usize::from(d.need("1d 2d 3d 4d 5d")?.as_bytes()[0] - b'0');
-        d.has("tile");
-    }
-    let global_space = if rank == 0 { Space::Global } else { Space::Generic };
-    let extent = |d: &mut Decoder, coordinates| match rank {
-        0 => d.word().map(Extent::Bytes),
-        _ => Ok(Extent::Tile(coordinates)),
-    };
-    if d.has("prefetch") {
-        d.need("L2")?;
-        d.need("global")?;
-        let (_, coordinates) = d.address_with_coordinates(global_space, rank)?;
-        extent(d, coordinates)?;
-        return cache_policy(d).map(|()| Op::Nothing);
-    }
-    let bulk = match (d.space(), d.space()) {
-        (Space::Shared, Space::Global) => {
-            d.need("mbarrier::complete_tx::bytes")?;
-            d.has("cta_group::1");
-            let (shared, (global, coordinates)) =
-                (d.address(Space::Shared)?, d.address_with_coordinates(global_space, rank)?);
-            let (extent, mbarrier) = (extent(d, coordinates)?, Some(d.address(Space::Shared)?));
-            let multicast = if d.has("multicast::cluster") { Some(d.source(B16)?[0]) } else { None };
-            Bulk { shared, global, extent, mbarrier, multicast, reduction: None }
-        }
-        (Space::Global, Space::Shared) => {
-            d.need("bulk_group")?;
-            let reduction = if d.has("reduce") { Some(bulk_reduction(d, rank > 0)?) } else { None };
-            let ((global, coordinates), shared) =
-                (d.address_with_coordinates(global_space, rank)?, d.address(Space::Shared)?);
-            Bulk { shared, global, extent: extent(d, coordinates)?, mbarrier: None, multicast: None, reduction }
-        }
-        _ => return Err("only copies between global and shared memory are simulated".into()),
-    };
-    cache_policy(d)?;
-    Ok(Op::Bulk(Box::new(bulk)))
-}
-
-fn bulk_reduction(d: &mut Decoder, tensor: bool) -> Result<Reduction, Refusal> {
-    let operation = d.need(REDUCTIONS)?;
-    let types = match tensor {
-        true => ["", "", "u32", "s32", "u64", "s64", "f16", "f32", "", "bf16", "f32"].map(Type::named).to_vec(),
-        false => vec![Some(reduction_type(d, operation)?)],
-    };
-    Ok(types.into_iter().map(|ty| Some((ty?.bits as usize / 8, combine(operation, ty?, true)?))).collect())
 }

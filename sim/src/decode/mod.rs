@@ -5,6 +5,7 @@ mod bits;
 mod compare;
 mod compute;
 mod convert;
+mod copy;
 mod float;
 mod flow;
 mod integer;
@@ -15,7 +16,9 @@ mod sync;
 mod tensor;
 mod types;
 
-use rustc_hash::FxHashSet;
+use std::collections::hash_map::Entry;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::program::{Instr, Meeting, Op, Program, SHARED_START};
 use crate::ptx::{Instruction, Kernel, Operand, Source, Space, Statement, Variable, check_available};
@@ -47,7 +50,8 @@ pub fn decode<'a>(source: &'a Source<'a>, kernel: &'a Kernel<'a>) -> Result<(Pro
         match statement {
             Statement::Open => symbols.open(labels.next().unwrap_or_default()),
             Statement::Close => symbols.close(),
-            Statement::Label(_) | Statement::BranchTargets(..) => {}
+            Statement::Label(_) | Statement::BranchTargets(..) | Statement::Call(_) => {}
+            Statement::Aliases(aliases) => at(line, symbols.alias(aliases))?,
             Statement::Registers { type_name, name, count } => {
                 at(line, symbols.declare_registers(type_name, name, *count))?;
             }
@@ -85,8 +89,14 @@ fn place_variables<'a>(symbols: &mut Symbols<'a>, source: &'a Source<'a>, kernel
         let (address, _) = at(variable.line, symbols.place(variable))?;
         at(variable.line, symbols.bind(variable, address))?;
     }
-    let addresses =
-        own.iter().map(|variable| Ok(at(variable.line, symbols.place(variable))?.0)).collect::<Result<_>>()?;
+    // A function that is inlined twice still has each variable once, which its place in the text identifies.
+    let (mut placed, mut addresses) = (FxHashMap::default(), Vec::new());
+    for variable in own {
+        addresses.push(match placed.entry(variable.name.as_ptr()) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(at(variable.line, symbols.place(variable))?.0),
+        });
+    }
     let mut start = u64::from(SHARED_START + symbols.program.static_shared_bytes);
     for variable in &dynamic {
         start = start.next_multiple_of(at(variable.line, element_type(variable))?.1);
@@ -172,14 +182,16 @@ fn family(decoder: &Decoder) -> Option<(&'static str, Family)> {
         "prmt" => ("integer", bits::permute),
         "bfe" | "bfi" | "bmsk" | "szext" => ("integer", bits::field),
         "popc" | "clz" | "brev" | "bfind" => ("integer", bits::scan),
+        "fns" => ("integer", bits::nth_set),
         "mov" => ("move", bits::mov),
         "cvt" => ("convert", convert::convert),
         "cvta" | "isspacep" | "mapa" | "getctarank" => ("move", memory::address),
         "ld" | "ldu" | "st" => (memory_class, memory::transfer),
         "atom" | "red" => (memory_class, memory::atomic),
         "ldmatrix" | "stmatrix" => ("shared", memory::matrices),
-        "prefetch" | "prefetchu" | "createpolicy" | "applypriority" => ("memory", memory::hint),
-        "cp" => ("async_copy", memory::copy),
+        "prefetch" | "prefetchu" | "createpolicy" | "applypriority" | "discard" => ("memory", memory::hint),
+        "cp" => ("async_copy", copy::copy),
+        "tensormap" => ("memory", copy::tensor_map),
         "bra" | "brx" | "ret" | "exit" | "trap" | "brkpt" | "nanosleep" => ("control", flow::control),
         "setmaxnreg" => ("control", sync::set_max_registers),
         "shfl" | "vote" | "redux" | "match" | "elect" | "activemask" | "movmatrix" => ("warp", sync::collective),

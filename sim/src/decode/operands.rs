@@ -82,7 +82,7 @@ impl<'a> Decoder<'a, '_> {
             "global" => Some(Space::Global),
             "shared" | "shared::cta" | "shared::cluster" => Some(Space::Shared),
             "local" => Some(Space::Local),
-            "param" | "param::entry" => Some(Space::Param),
+            "param" | "param::entry" | "param::func" => Some(Space::Param),
             "const" => Some(Space::Const),
             _ => None,
         });
@@ -239,6 +239,11 @@ impl<'a> Decoder<'a, '_> {
             Operand::Integer(address) => ([ZERO; 2], address),
             Operand::Name(name, offset) => match self.symbols.variable(name) {
                 Some((home, address)) if home == space => ([ZERO; 2], address.wrapping_add(offset)),
+                // The parameters of a call lie in local memory.
+                Some((Space::Local, address)) if space == Space::Param => {
+                    let offset = address.wrapping_add(offset);
+                    return Ok((Address { space: Space::Local, base: [ZERO; 2], offset }, Vec::new()));
+                }
                 Some((home, address)) if space == Space::Generic => {
                     ([ZERO; 2], (window(home) + address).wrapping_add(offset))
                 }

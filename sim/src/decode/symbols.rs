@@ -15,8 +15,9 @@ const MAX_CONSTANTS: u64 = 16 << 20;
 
 #[derive(Default)]
 struct Scope<'a> {
-    /// Each register or numbered range, with its type and its count.
-    registers: FxHashMap<&'a str, (Type, Option<u64>)>,
+    registers: FxHashMap<&'a str, Type>,
+    /// Numbered registers, with their count. A range may share its name with a single register.
+    ranges: FxHashMap<&'a str, (Type, u64)>,
     used: FxHashMap<&'a str, (Reg, Type)>,
     variables: FxHashMap<&'a str, (Space, u64)>,
     labels: Labels<'a>,
@@ -86,10 +87,11 @@ impl<'a> Symbols<'a> {
 
     pub fn declare_registers(&mut self, type_name: &str, name: &'a str, count: Option<u64>) -> Result<(), Refusal> {
         let ty = Type::named(type_name).ok_or_else(|| format!("registers of type `.{type_name}` are not simulated"))?;
-        match self.innermost().registers.insert(name, (ty, count)) {
-            Some(_) => Err(format!("`{name}` is declared twice")),
-            None => Ok(()),
-        }
+        let is_new = match count {
+            Some(count) => self.innermost().ranges.insert(name, (ty, count)).is_none(),
+            None => self.innermost().registers.insert(name, ty).is_none(),
+        };
+        if is_new { Ok(()) } else { Err(format!("`{name}` is declared twice")) }
     }
 
     /// A declared register. It gets its slots when first named, since compilers declare far more than they use.
@@ -118,6 +120,7 @@ impl<'a> Symbols<'a> {
             ("%cluster_nctaid", Some(_)) => Preset::Constant(1),
             _ => match name {
                 "%cluster_ctarank" | "%is_explicit_cluster" | "%gridid" => Preset::Constant(0),
+                "%clock_hi" | "%globaltimer_hi" => Preset::Constant(0),
                 "%cluster_nctarank" => Preset::Constant(1),
                 "%nwarpid" => Preset::Constant(64),
                 "%laneid" => Preset::Lane,
@@ -161,6 +164,17 @@ impl<'a> Symbols<'a> {
             Some(_) => Err(format!("`{}` is declared twice", variable.name)),
             None => Ok(()),
         }
+    }
+
+    /// Gives each variable a second name. All are looked up first, since a new name may hide an old one.
+    pub fn alias(&mut self, aliases: &[(&'a str, &str)]) -> Result<(), Refusal> {
+        let look_up = |&(new, old): &(&'a str, &str)| match self.variable(old) {
+            Some(place @ (Space::Local, _)) => Ok((new, place)),
+            _ => Err(format!("`{old}` is not a .param variable of this call")),
+        };
+        let places = aliases.iter().map(look_up).collect::<Result<Vec<_>, _>>()?;
+        self.innermost().variables.extend(places);
+        Ok(())
     }
 
     /// Gives a variable of known size its place, and returns its address and its size.
@@ -210,13 +224,13 @@ pub fn element_type(variable: &Variable) -> Result<(Type, u64), Refusal> {
 
 impl Scope<'_> {
     fn declared_type(&self, name: &str) -> Option<Type> {
-        if let Some(&(ty, None)) = self.registers.get(name) {
+        if let Some(&ty) = self.registers.get(name) {
             return Some(ty);
         }
         let digits = name.bytes().rev().take_while(u8::is_ascii_digit).count().min(10);
         (name.len() - digits..name.len()).find_map(|split| {
-            let &(ty, count) = self.registers.get(&name[..split])?;
-            (name[split..].parse::<u64>().ok()? < count?).then_some(ty)
+            let &(ty, count) = self.ranges.get(&name[..split])?;
+            (name[split..].parse::<u64>().ok()? < count).then_some(ty)
         })
     }
 }

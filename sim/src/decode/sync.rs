@@ -1,6 +1,7 @@
 //! Barriers, fences, mbarriers and the instructions that pass values between lanes.
 
 use super::Refusal;
+use super::compute::values;
 use super::float::extreme;
 use super::memory::{combine, ordering};
 use super::operands::Decoder;
@@ -48,13 +49,20 @@ pub fn fence(d: &mut Decoder) -> Result<Op, Refusal> {
         let scope = if d.need("cta gl sys")? == "cta" { Scope::Block } else { Scope::Gpu };
         return Ok(Op::Fence(ordering("sc", scope)));
     }
+    d.has("sync_restrict::shared::cta sync_restrict::shared::cluster");
     let (only_inits, semantics) = (d.has("mbarrier_init"), d.any("sc acq_rel acquire release").unwrap_or("acq_rel"));
     let scope = d.scope().ok_or("expected a scope such as .gpu")?;
     Ok(if only_inits { Op::MbarrierInitFence } else { Op::Fence(ordering(semantics, scope)) })
 }
 
 fn proxy_fence(d: &mut Decoder) -> Result<Op, Refusal> {
-    match d.need("async alias tensormap::generic")? {
+    match d.need("async async::generic alias tensormap::generic")? {
+        "async::generic" => {
+            d.need("acquire release")?;
+            d.need("sync_restrict::shared::cta sync_restrict::shared::cluster")?;
+            d.need("cluster")?;
+            return Ok(Op::ProxyFence { shared: true, global: false });
+        }
         "async" => {
             let space = d.space();
             return Ok(Op::ProxyFence { shared: space != Space::Global, global: space != Space::Shared });
@@ -72,13 +80,14 @@ fn proxy_fence(d: &mut Decoder) -> Result<Op, Refusal> {
 }
 
 pub fn mbarrier(d: &mut Decoder) -> Result<Op, Refusal> {
-    let action = d.need("init inval arrive arrive_drop expect_tx complete_tx test_wait try_wait")?;
+    let action = d.need("init inval arrive arrive_drop expect_tx complete_tx test_wait try_wait pending_count")?;
     let ordered = d.any("release acquire relaxed") != Some("relaxed");
     d.scope();
     d.need("b64")?;
     let space = if d.has("shared shared::cta shared::cluster") { Space::Shared } else { Space::Generic };
     Ok(match action {
         "init" => Op::Mbarrier(d.address(space)?, Mbarrier::Init { count: d.word()? }),
+        "pending_count" => d.alu(B32, &[B64], Spread::Whole, values(|[state]| state >> 32))?,
         "inval" => Op::Mbarrier(d.address(space)?, Mbarrier::Invalidate),
         "expect_tx" | "complete_tx" => {
             Op::Mbarrier(d.address(space)?, Mbarrier::Bytes { bytes: d.word()?, complete: action == "complete_tx" })

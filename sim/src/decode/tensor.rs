@@ -1,7 +1,7 @@
 //! `mma.sync` and `wgmma`.
 
 use super::Refusal;
-use super::memory::group_count;
+use super::copy::group_count;
 use super::operands::{Decoder, Fit};
 use super::types::*;
 use crate::number::*;

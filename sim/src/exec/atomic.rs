@@ -45,7 +45,11 @@ impl Block<'_> {
             let address = if space == Space::Global { addresses[lane] } else { addresses[lane] & 0xffff_ffff };
             let (at, range) = (at.lane(lane), lane * size..(lane + 1) * size);
             let (access, span) = (
-                Access { scope: ordering.scope, ..Access::read(at, Agent::Thread) },
+                Access {
+                    scope: ordering.scope,
+                    atomic: old.is_some() && new.is_some(),
+                    ..Access::read(at, Agent::Thread)
+                },
                 Span::joint(address, size, at.lanes),
             );
             self.check_aligned(at, space, address, size)?;

@@ -11,7 +11,7 @@ use super::warp::{Flow, Warp};
 use super::warpgroup::Warpgroups;
 use super::{At, Context, Step, coordinates, shuffled};
 use crate::bytes::Bytes;
-use crate::check::{Checker, Fence, Released};
+use crate::check::{Checker, Fence, Released, SharedShadow};
 use crate::lanes::{ALL, Lanes, each, groups, tabulate};
 use crate::program::{Instr, Op, Predicate, Preset, Queue, SHARED_START, Slot};
 use crate::{Error, FaultKind, HazardKind};
@@ -53,7 +53,7 @@ pub struct Block<'a> {
 }
 
 impl<'a> Block<'a> {
-    pub fn new(cx: &'a Context<'a>, index: u32) -> Self {
+    pub fn new(cx: &'a Context<'a>, index: u32, shadow: SharedShadow) -> Self {
         let (program, threads) = (cx.program, cx.launch.block.iter().product::<u32>());
         let warp = |warp| {
             let mut registers = Registers::new(program.slots);
@@ -72,10 +72,10 @@ impl<'a> Block<'a> {
             local: (0..with_local).map(|_| Bytes::uninitialized(program.local_bytes as usize)).collect(),
             barriers: Barriers::default(),
             mbarriers: Vec::new(),
-            warpgroups: Warpgroups::new(warps.len(), program.bounds.registers()),
+            warpgroups: Warpgroups::new(warps.len(), cx.launch_registers),
             released: FxHashMap::default(),
             operands: Box::default(),
-            check: Checker::new(cx, index, warps.len(), shared_bytes),
+            check: Checker::new(cx, index, warps.len(), shared_bytes, shadow),
             counters: cx.launch.profile.then(|| Counters::new(program.code.len())),
             warps,
             executed: 0,
@@ -209,6 +209,7 @@ impl<'a> Block<'a> {
             Op::Mbarrier(address, action) => return self.mbarrier(at, address, action),
             Op::CpAsync(copy) => self.cp_async(at, copy)?,
             Op::Bulk(bulk) => self.bulk_copy(at, bulk)?,
+            Op::CopyTensorMap { to, from } => self.copy_tensor_map(at, to, from)?,
             Op::Commit(queue) => self.commit(at, *queue),
             Op::Wait(queue, pending) => self.wait(at, *queue, *pending),
             Op::CpAsyncWaitAll => {

@@ -7,7 +7,7 @@ use crate::bytes::{Bytes, from_le};
 use crate::check::{Access, Agent, LINE, Span};
 use crate::lanes::{ALL, Lanes, each, first};
 use crate::memory::lock;
-use crate::program::{Bulk, Combine, Extent, Op, SHARED_START, Scope, space_of};
+use crate::program::{Address, Bulk, Combine, Extent, Op, SHARED_START, Scope, space_of};
 use crate::ptx::Space;
 use crate::{FaultKind, HazardKind, TensorMap};
 
@@ -129,10 +129,24 @@ impl<'a> Block<'a> {
         let span = Span::joint(if space == Space::Global { address } else { address & 0xffff_ffff }, 128, at.lanes);
         self.access_span(&Access::read(at, Agent::Thread), space, span, staging.io(false, 0..128))?;
         match TensorMap::decode(&staging.data) {
-            Some(map) if !matches!(space, Space::Shared | Space::Local) => Ok(map),
-            _ => self
-                .illegal(at, format!("there is no tensor map in global, constant or parameter memory at {address:#x}")),
+            Ok(map) if !matches!(space, Space::Shared | Space::Local) => Ok(map),
+            Ok(_) => self.illegal(at, format!("a tensor map cannot be used from {space} memory")),
+            Err(why) => self.illegal(at, format!("there is no tensor map at {address:#x}; {why}")),
         }
+    }
+
+    /// The warp copies a map that any of its lanes has edited, for any of them to use.
+    pub fn copy_tensor_map(&mut self, at: At, to: &Address, from: &Address) -> Step {
+        let (lane, mut staging) = (first(at.lanes), Staging::<128>::new());
+        self.check.order.sync_lanes(at);
+        for (address, write) in [(from, false), (to, true)] {
+            let span = Span::joint(self.addresses(at, address)[lane], 128, 1 << lane);
+            self.check_aligned(at, address.space, span.address, 128)?;
+            let access = Access { write, ..Access::read(at.lane(lane), Agent::Thread) };
+            self.access_span(&access, address.space, span, staging.io(write, 0..128))?;
+        }
+        self.check.order.sync_lanes(at);
+        Ok(())
     }
 
     fn tensor_tile(&mut self, at: At, shared: u64, map: u64, origin: &[i64], store: bool) -> Step<Tile> {

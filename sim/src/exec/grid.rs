@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use super::block::{Block, Status};
 use super::counters::Counters;
 use super::{Context, shuffled};
-use crate::check::Findings;
+use crate::check::{Findings, SharedShadow};
 use crate::memory::lock;
 use crate::{Error, Report, Result};
 
@@ -45,12 +45,13 @@ pub fn run_grid<'a>(cx: &'a Context<'a>, max_resident: u32) -> Result<Outcome> {
         })
     };
     let work = || {
+        let mut shadow = SharedShadow::default();
         while let Some(index) = next_block() {
-            let mut block = Block::new(cx, index);
+            let mut block = Block::new(cx, index, shadow);
             let status = block.run();
             // A finished block is dropped outside the lock.
             let finished = lock(&shared).settle(block, status);
-            drop(finished);
+            shadow = finished.map(|block| block.check.shared).unwrap_or_default();
         }
     };
     let helpers = if blocks == 1 { 0 } else { host_threads().min(blocks as usize) - 1 };

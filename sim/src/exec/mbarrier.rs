@@ -135,7 +135,8 @@ impl Block<'_> {
             mbarrier.arrived.join(&clock);
         }
         let phase = mbarrier.phase;
-        self.warps[at.warp].registers.set_wide(state, &[(phase - mbarrier.first_phase).into(); 32], at.lanes);
+        let before = u64::from(phase - mbarrier.first_phase) | (mbarrier.pending as u64) << 32;
+        self.warps[at.warp].registers.set_wide(state, &[before; 32], at.lanes);
         mbarrier.bytes += bytes;
         mbarrier.expected -= if drop { count } else { 0 };
         self.count_arrivals(at, index, count, &phases);

@@ -101,17 +101,19 @@ impl Operands {
 /// Four columns of sums fit in the host's vector registers.
 #[inline(always)]
 fn four_columns<const FIRST: usize>(a: &[[f32; 128]], b: &[[f32; 64]], words: &Range<usize>) -> [[f32; 16]; 4] {
-    let mut sums = [[0.0f32; 16]; 4];
+    #[inline(always)]
+    fn step(sums: [f32; 16], a: &[f32; 16], b: f32) -> [f32; 16] {
+        tabulate(|m| a[m].mul_add(b, sums[m]))
+    }
+    // The compiler keeps these in registers only while each has a name of its own.
+    let [mut s0, mut s1, mut s2, mut s3] = [[0.0f32; 16]; 4];
     for w in words.start..words.end.min(8) {
         for (a, b) in a.iter().zip(b) {
-            for (n, column) in sums.iter_mut().enumerate() {
-                for (m, sum) in column.iter_mut().enumerate() {
-                    *sum = a[16 * w + m].mul_add(b[8 * (FIRST + n) + w], *sum);
-                }
-            }
+            let (a, b) = (&a.as_chunks().0[w], |n: usize| b[8 * (FIRST + n) + w]);
+            (s0, s1, s2, s3) = (step(s0, a, b(0)), step(s1, a, b(1)), step(s2, a, b(2)), step(s3, a, b(3)));
         }
     }
-    sums
+    [s0, s1, s2, s3]
 }
 
 /// Orders the words of an A fragment of 8 or 16 rows.
@@ -256,7 +258,8 @@ impl Block<'_> {
     pub fn mma(&mut self, at: At, mma: &Mma) -> Step {
         let registers = &mut self.warps[at.warp].registers;
         if mma.d.0 == Accumulator::F64 {
-            return Ok(double_mma(registers, at.lanes, mma));
+            double_mma(registers, at.lanes, mma);
+            return Ok(());
         }
         let mut spoiled = Spoiled::of_fragments(registers, mma.rows, &mma.a, &mma.b);
         self.operands.load_rows(&row_words(mma.rows, &mma.a, |slot| *registers.get(slot)), mma.elements[0]);

@@ -64,6 +64,7 @@ pub struct Context<'a> {
     pub params: &'a [u8],
     pub memory: &'a Memory,
     pub launches: Launches,
+    pub launch_registers: Option<u32>,
     /// An address in each page that was given a shadow.
     pub shadowed_pages: Mutex<Vec<u64>>,
     /// By global address. Holding this lock is also what makes an atomic indivisible.
@@ -86,6 +87,7 @@ impl<'a> Context<'a> {
             params,
             memory,
             launches,
+            launch_registers: program.launch_registers(),
             shadowed_pages: Mutex::default(),
             released: Mutex::default(),
         }

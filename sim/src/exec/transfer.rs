@@ -8,7 +8,7 @@ use super::{At, Step};
 use crate::bytes::any_set;
 use crate::check::{Access, Agent};
 use crate::lanes::{ALL, Lanes, tabulate};
-use crate::program::{Matrices, Reg, SINK, Scope, Transfer};
+use crate::program::{Matrices, MatrixLayout, Reg, SINK, Scope, Transfer};
 use crate::ptx::Space;
 
 /// The part of each lane's `stride` bytes that starts at `offset`, widened to a word.
@@ -71,6 +71,43 @@ pub fn transpose(matrix: &Lanes) -> Lanes {
     tabulate(|lane| element(2 * (lane % 4), lane / 4) | element(2 * (lane % 4) + 1, lane / 4) << 16)
 }
 
+/// Widens the 16 elements at the start of each row to a byte each.
+fn widen_rows(bytes: &mut [u8], bits: u32) {
+    for row in bytes.as_chunks_mut::<16>().0 {
+        let packed = u128::from_le_bytes(*row);
+        *row = tabulate(|i| (packed >> (i as u32 * bits)) as u8 & !(u8::MAX << bits));
+    }
+}
+
+/// Register `index` of a load, from the bytes of the rows.
+fn load_fragment(layout: MatrixLayout, bytes: &[u8], index: usize) -> Lanes {
+    let rows = || gather(bytes, 4, 128 * index, 4, false);
+    match layout {
+        MatrixLayout::Rows => rows(),
+        MatrixLayout::HalfColumns => transpose(&rows()),
+        // Two registers share 16 rows: each has four rows of one column.
+        MatrixLayout::ByteColumns => tabulate(|lane| {
+            let start = 256 * (index / 2) + 64 * (lane % 4) + 8 * (index % 2) + lane / 4;
+            u32::from_le_bytes(tabulate(|row| bytes[start + 16 * row]))
+        }),
+    }
+}
+
+fn store_fragment(layout: MatrixLayout, bytes: &mut [u8], index: usize, words: &Lanes) {
+    match layout {
+        MatrixLayout::Rows => scatter(bytes, 4, 128 * index, 4, words),
+        MatrixLayout::HalfColumns => scatter(bytes, 4, 128 * index, 4, &transpose(words)),
+        // A register has two rows of each of two columns.
+        MatrixLayout::ByteColumns => {
+            for (lane, word) in words.iter().enumerate() {
+                for (i, byte) in word.to_le_bytes().into_iter().enumerate() {
+                    bytes[128 * index + 16 * (2 * (lane % 4) + i % 2) + 8 * (i / 2) + lane / 4] = byte;
+                }
+            }
+        }
+    }
+}
+
 impl Block<'_> {
     pub fn load(&mut self, at: At, load: &Transfer) -> Step<Flow> {
         let (addresses, size) = (self.addresses(at, &load.address), load.width * load.values.len());
@@ -122,12 +159,13 @@ impl Block<'_> {
     pub fn load_matrices(&mut self, at: At, matrices: &Matrices) -> Step {
         let mut staging = Staging::new();
         self.access_rows(at, matrices, false, &mut staging)?;
+        if let Some(bits) = matrices.packed_bits {
+            widen_rows(&mut staging.data, bits);
+            widen_rows(&mut staging.undefined, bits);
+        }
         let (registers, spoiled) = (&mut self.warps[at.warp].registers, any_set(&staging.undefined));
         for (i, &slot) in matrices.values.iter().enumerate() {
-            let read = |bytes| {
-                let matrix = gather(bytes, 4, 128 * i, 4, false);
-                if matrices.transposed { transpose(&matrix) } else { matrix }
-            };
+            let read = |bytes| load_fragment(matrices.layout, bytes, i);
             registers.set(slot, &read(&staging.data), at.lanes);
             if spoiled {
                 registers.spoil(slot, &read(&staging.undefined), at.lanes);
@@ -139,11 +177,8 @@ impl Block<'_> {
     pub fn store_matrices(&mut self, at: At, matrices: &Matrices) -> Step {
         let (mut staging, registers) = (Staging::new(), &self.warps[at.warp].registers);
         for (i, &slot) in matrices.values.iter().enumerate() {
-            let write = |bytes, matrix| {
-                scatter(bytes, 4, 128 * i, 4, &if matrices.transposed { transpose(&matrix) } else { matrix })
-            };
-            write(&mut staging.data, *registers.get(slot));
-            write(&mut staging.undefined, registers.undefined_bits(slot));
+            store_fragment(matrices.layout, &mut staging.data, i, registers.get(slot));
+            store_fragment(matrices.layout, &mut staging.undefined, i, &registers.undefined_bits(slot));
         }
         self.access_rows(at, matrices, true, &mut staging)
     }

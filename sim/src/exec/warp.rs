@@ -154,7 +154,10 @@ impl<'a> Block<'a> {
             match flow {
                 Flow::Next if alone && self.warps[at.warp].barrier.is_none() => at.pc += 1,
                 Flow::Jump(target) if alone && active.lanes == at.lanes => at.pc = target,
-                _ => return Ok(self.diverge(at, active.lanes, flow)),
+                _ => {
+                    self.diverge(at, active.lanes, flow);
+                    return Ok(());
+                }
             }
         }
     }

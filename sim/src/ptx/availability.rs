@@ -56,6 +56,7 @@ enum Needs {
 use Needs::{Sm, Specific};
 
 const HOPPER: Needs = Specific(90..=90, "sm_90a");
+const FROM_HOPPER: Needs = Specific(90..=129, "an `a` or `f` target from sm_90 on");
 const BLACKWELL: Needs = Specific(100..=129, "an `a` or `f` target from sm_100 on");
 const SM_120: Needs = Specific(120..=129, "an `a` or `f` target of the sm_120 family");
 
@@ -64,6 +65,7 @@ const RULES: &[(&str, Needs, u32)] = &[
     ("ldmatrix", Sm(75), 65),
     ("movmatrix", Sm(75), 78),
     ("stmatrix", Sm(90), 78),
+    ("ldmatrix|stmatrix b8|b8x16", BLACKWELL, 86),
     ("mma m16n8k8|m8n8k16|m8n8k32", Sm(75), 65),
     ("mma m8n8k128", Sm(75), 70),
     ("mma m16n8k4|m16n8k16|m16n8k32|m16n8k64|m16n8k128|m16n8k256|tf32|f64", Sm(80), 70),
@@ -74,11 +76,12 @@ const RULES: &[(&str, Needs, u32)] = &[
     ("mma kind::f8f6f4|block_scale", SM_120, 87),
     ("wgmma", HOPPER, 80),
     ("wgmma s8 u8", HOPPER, 84),
-    ("setmaxnreg", Specific(90..=129, "an `a` or `f` target from sm_90 on"), 80),
+    ("setmaxnreg", FROM_HOPPER, 80),
     ("* bf16|bf16x2|tf32", Sm(80), 70),
     ("add|sub|mul|setp|set|tanh|ex2|atom|red bf16|bf16x2", Sm(90), 78),
     ("add|min|max s16x2|u16x2|relu", Sm(90), 80),
     ("add|sub|mul|fma f32x2", Sm(100), 86),
+    ("add|sub|fma f32 f16|bf16", Sm(100), 86),
     ("fma|cvt relu", Sm(80), 70),
     ("min|max NaN|f16|f16x2", Sm(80), 70),
     ("min|max xorsign", Sm(86), 72),
@@ -93,6 +96,7 @@ const RULES: &[(&str, Needs, u32)] = &[
     ("cvt satfinite f16|bf16|tf32|bf16x2", Sm(80), 81),
     ("cvt e4m3x2|e5m2x2", Sm(89), 78),
     ("cvt e2m1x2|e2m3x2|e3m2x2|ue8m0x2", BLACKWELL, 86),
+    ("cvt bf16x2 e4m3x2|e5m2x2|e2m1x2|e2m3x2|e3m2x2", BLACKWELL, 91),
     ("cvta|isspacep param", Sm(70), 77),
     ("redux", Sm(80), 70),
     ("redux f32", Specific(100..=109, "an `a` or `f` target of the sm_100 family"), 86),
@@ -107,7 +111,10 @@ const RULES: &[(&str, Needs, u32)] = &[
     ("fence async|mbarrier_init", Sm(90), 80),
     ("fence acquire|release", Sm(90), 80),
     ("fence tensormap::generic", Sm(90), 83),
+    ("fence sync_restrict::shared::cta|sync_restrict::shared::cluster", Sm(90), 86),
     ("prefetch tensormap", Sm(90), 80),
+    ("tensormap", Sm(90), 83),
+    ("tensormap replace", FROM_HOPPER, 83),
     ("griddepcontrol|mapa|getctarank", Sm(90), 78),
     ("* cluster|shared::cluster", Sm(90), 78),
     ("* shared::cta", Sm(50), 78),

@@ -1,6 +1,7 @@
 //! PTX as text: tokens, syntax, and which target and version has which instruction.
 
 mod availability;
+mod inline;
 mod lexer;
 mod parser;
 mod syntax;

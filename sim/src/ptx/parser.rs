@@ -1,6 +1,6 @@
-//! Builds the syntax tree. Debug directives and the bodies of `.func` are skipped. Nesting is bounded, so that no input
-//! can overflow the stack.
+//! Builds the syntax tree. Debug directives are skipped. Nesting is bounded, so that no input can overflow the stack.
 
+use super::inline::inline_calls;
 use super::lexer::{Token, tokenize};
 use super::*;
 use crate::{Error, Result};
@@ -10,9 +10,14 @@ const MAX_DEPTH: u32 = 64;
 /// Parses a whole module.
 pub fn parse(text: &str) -> Result<Source<'_>> {
     let mut parser = Parser { tokens: tokenize(text)?, position: 0, depth: 0 };
-    let mut source = parser.header()?;
+    let (mut source, mut functions) = (parser.header()?, Vec::new());
     while parser.peek() != Token::End {
-        parser.item(&mut source)?;
+        parser.item(&mut source, &mut functions)?;
+    }
+    for kernel in &mut source.kernels {
+        if kernel.body.iter().any(|(_, statement)| matches!(statement, Statement::Call(_))) {
+            kernel.body = inline_calls(&kernel.body, &functions)?;
+        }
     }
     Ok(source)
 }
@@ -28,8 +33,8 @@ fn variable_space(token: Token) -> Option<Space> {
         Token::Directive("global") => Some(Space::Global),
         Token::Directive("const") => Some(Space::Const),
         Token::Directive("shared") => Some(Space::Shared),
-        Token::Directive("local") => Some(Space::Local),
-        Token::Directive("param") => Some(Space::Param),
+        // What a thread passes to a function is its own.
+        Token::Directive("local" | "param") => Some(Space::Local),
         _ => None,
     }
 }
@@ -126,6 +131,11 @@ impl<'a> Parser<'a> {
         Ok(items)
     }
 
+    /// A list in parentheses, which may be left out when it is empty.
+    fn parenthesized<T>(&mut self, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        if self.mark('(') { self.list_until(')', item) } else { Ok(Vec::new()) }
+    }
+
     fn skip_line(&mut self) {
         let line = self.line();
         while self.line() == line && self.peek() != Token::End {
@@ -169,11 +179,12 @@ impl<'a> Parser<'a> {
         Ok(Source { version, target, variables: Vec::new(), kernels: Vec::new() })
     }
 
-    fn item(&mut self, source: &mut Source<'a>) -> Result<()> {
+    fn item(&mut self, source: &mut Source<'a>, functions: &mut Vec<Function<'a>>) -> Result<()> {
         match self.peek() {
             Token::Directive("visible" | "extern" | "weak" | "common") => self.advance(),
             Token::Directive("file") => self.skip_line(),
-            Token::Directive("func" | "section" | "pragma" | "alias") => self.skip_declaration()?,
+            Token::Directive("func") => functions.extend(self.function()?),
+            Token::Directive("section" | "pragma" | "alias") => self.skip_declaration()?,
             Token::Directive("entry") => source.kernels.push(self.kernel()?),
             Token::Directive("global" | "const" | "shared") => source.variables.extend(self.variables()?),
             _ => return self.expected("`.entry` or a declaration"),
@@ -184,9 +195,17 @@ impl<'a> Parser<'a> {
     fn kernel(&mut self) -> Result<Kernel<'a>> {
         let line = self.line();
         self.advance();
-        let name = self.name()?;
-        let params = if self.mark('(') { self.list_until(')', Self::param)? } else { Vec::new() };
+        let (name, params) = (self.name()?, self.parenthesized(Self::param)?);
         Ok(Kernel { line, name, params, bounds: self.bounds()?, body: self.body()? })
+    }
+
+    /// `None` for a declaration with no body.
+    fn function(&mut self) -> Result<Option<Function<'a>>> {
+        self.advance();
+        let (mut params, name) = (self.parenthesized(Self::param)?, self.name()?);
+        params.extend(self.parenthesized(Self::param)?);
+        self.eat(Token::Directive("noreturn"));
+        if self.mark(';') { Ok(None) } else { Ok(Some(Function { name, params, body: self.body()? })) }
     }
 
     fn param(&mut self) -> Result<Variable<'a>> {
@@ -287,12 +306,11 @@ impl<'a> Parser<'a> {
                 Token::Directive("loc") => self.skip_line(),
                 Token::Directive("pragma") => self.skip_declaration()?,
                 Token::Directive("reg") => self.registers()?.into_iter().for_each(add),
-                Token::Directive("param") => return self.error("function calls are not simulated"),
-                Token::Directive("shared" | "local" | "const" | "global") => {
+                Token::Directive("shared" | "local" | "param" | "const" | "global") => {
                     self.variables()?.into_iter().map(Statement::Variable).for_each(add);
                 }
                 Token::Word(_) if self.tokens[self.position + 1].1 == Token::Mark(':') => add(self.label()?),
-                Token::Word(_) | Token::Mark('@') => add(Statement::Instruction(self.instruction()?)),
+                Token::Word(_) | Token::Mark('@') => add(self.instruction()?),
                 _ => return self.expected("an instruction, a declaration or `}`"),
             }
         }
@@ -317,25 +335,40 @@ impl<'a> Parser<'a> {
         self.advance();
         if self.eat(Token::Directive("branchtargets")) {
             return Ok(Statement::BranchTargets(name, self.list_until(';', Self::name)?));
+        } else if matches!(self.peek(), Token::Directive("callprototype" | "calltargets")) {
+            self.skip_declaration()?;
         }
         Ok(Statement::Label(name))
     }
 
-    fn instruction(&mut self) -> Result<Instruction<'a>> {
+    fn instruction(&mut self) -> Result<Statement<'a>> {
         let guard = match self.mark('@') {
             true if self.mark('!') => Some(Operand::Not(self.name()?)),
             true => Some(Operand::Name(self.name()?, 0)),
             false => None,
         };
         let mut words: Vec<_> = self.name()?.split('.').collect();
-        if words[0] == "call" {
-            return self.error("function calls are not simulated");
-        }
         while let Token::Directive(word) = self.peek() {
             words.push(word);
             self.advance();
         }
-        Ok(Instruction { guard, words, operands: self.list_until(';', Self::operand)? })
+        if matches!(words[..], ["call"] | ["call", "uni"]) {
+            return self.call(guard).map(Statement::Call);
+        }
+        Ok(Statement::Instruction(Instruction { guard, words, operands: self.list_until(';', Self::operand)? }))
+    }
+
+    fn call(&mut self, guard: Option<Operand<'a>>) -> Result<Call<'a>> {
+        let mut arguments = self.parenthesized(Self::name)?;
+        self.mark(',');
+        let name = self.name()?;
+        self.mark(',');
+        arguments.extend(self.parenthesized(Self::name)?);
+        // An indirect call goes on with its prototype. It is refused only if a kernel reaches it.
+        if self.mark(',') {
+            self.name()?;
+        }
+        self.expect(Token::Mark(';')).map(|()| Call { guard, name, arguments })
     }
 
     fn nested<T>(&mut self, inner: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
@@ -396,6 +429,9 @@ impl<'a> Parser<'a> {
         if self.mark('(') {
             let inner = self.nested(Self::sum)?;
             return self.expect(Token::Mark(')')).map(|()| inner);
+        } else if self.peek() == Token::Word("generic") && self.tokens[self.position + 1].1 == Token::Mark('(') {
+            self.advance();
+            return self.nested(Self::factor);
         } else if self.mark('-') {
             return match self.nested(Self::factor)? {
                 Operand::Integer(value) => Ok(Operand::Integer(value.wrapping_neg())),

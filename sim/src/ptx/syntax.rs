@@ -19,6 +19,14 @@ pub struct Kernel<'a> {
     pub body: Vec<(u32, Statement<'a>)>,
 }
 
+/// A `.func` with a body.
+pub struct Function<'a> {
+    pub name: &'a str,
+    /// The results, then the parameters.
+    pub params: Vec<Variable<'a>>,
+    pub body: Vec<(u32, Statement<'a>)>,
+}
+
 /// The directives that limit how a kernel is launched.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bounds {
@@ -34,14 +42,13 @@ impl Bounds {
         self.required_block.and_then(|block| block.into_iter().reduce(u32::saturating_mul)).or(self.max_threads)
     }
 
-    /// The registers that each thread starts with, where the directives fix that.
+    /// The most registers that a thread may start with, where the directives say.
     pub fn registers(&self) -> Option<u32> {
         let share = self.threads().zip(self.min_blocks_per_sm).map(|(threads, blocks)| {
             Gpu::REGISTERS_PER_SM / threads.div_ceil(32).saturating_mul(32).saturating_mul(blocks) / 8 * 8
         });
-        Some(
-            self.max_registers.map(|count| count.min(256).next_multiple_of(8)).into_iter().chain(share).min()?.min(256),
-        )
+        let stated = self.max_registers.map(|count| count.min(256).next_multiple_of(8));
+        Some(stated.into_iter().chain(share).min()?.min(256))
     }
 }
 
@@ -61,6 +68,7 @@ impl std::fmt::Display for Space {
     }
 }
 
+#[derive(Clone)]
 pub struct Variable<'a> {
     pub line: u32,
     pub name: &'a str,
@@ -72,6 +80,7 @@ pub struct Variable<'a> {
     pub initializer: Vec<Operand<'a>>,
 }
 
+#[derive(Clone)]
 pub enum Statement<'a> {
     Open,
     Close,
@@ -85,8 +94,21 @@ pub enum Statement<'a> {
     Label(&'a str),
     BranchTargets(&'a str, Vec<&'a str>),
     Instruction(Instruction<'a>),
+    /// Only until calls are inlined.
+    Call(Call<'a>),
+    /// Each parameter of an inlined function, with the caller's variable that it stands for.
+    Aliases(Vec<(&'a str, &'a str)>),
 }
 
+#[derive(Clone)]
+pub struct Call<'a> {
+    pub guard: Option<Operand<'a>>,
+    pub name: &'a str,
+    /// The results, then the arguments.
+    pub arguments: Vec<&'a str>,
+}
+
+#[derive(Clone)]
 pub struct Instruction<'a> {
     pub guard: Option<Operand<'a>>,
     /// The opcode, then its modifiers, without their dots.

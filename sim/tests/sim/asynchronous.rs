@@ -99,7 +99,8 @@ fn bulk_ring() -> Kernel {
 fn a_ring_of_bulk_copies_needs_every_wait() {
     let correct = bulk_ring();
     correct.gives(96, ring_sums);
-    correct.replace(&wait("bars", "%r2"), "").has(BulkCopyNotAwaited);
+    // Consumers that never wait either read a copy in flight, or run through the phases before there is one.
+    correct.replace(&wait("bars", "%r2"), "").has_one_of(&[BulkCopyNotAwaited, MbarrierPhase]);
     correct.replace(&wait("bars+8", "%r3"), "").has(BulkCopyNotAwaited);
     correct.replace("bar.warp.sync -1; // read", "").has(SharedRace);
     correct.replace("[bars+8], 2", "[bars+8], 1").has(MbarrierPhase);
@@ -245,6 +246,32 @@ fn tensor_copies_keep_the_rules_of_the_hardware() {
     load_box(&[0, 0], tensor::<3, 0>).faults(IllegalOperand, "rank 3");
     let swizzled = load_box(&[0, 0], tensor::<2, 1>);
     swizzled.replace("[smem+0]", "[smem+128]").replace("[%mine]", "[%mine+128]").warns(SwizzleMisaligned);
+}
+
+#[test]
+fn a_kernel_can_build_a_tensor_map_of_its_own() {
+    let fields = [
+        "rank.shared::cta.b1024.b32 [smem+1024], 1",
+        "global_address.shared::cta.b1024.b64 [smem+1024], %in",
+        "elemtype.shared::cta.b1024.b32 [smem+1024], 10",
+        "global_stride.shared::cta.b1024.b64 [smem+1024], 0, 256",
+        "global_dim.shared::cta.b1024.b32 [smem+1024], 0, 12",
+        "global_dim.shared::cta.b1024.b32 [smem+1024], 1, 9",
+        "box_dim.shared::cta.b1024.b32 [smem+1024], 0, 16",
+        "box_dim.shared::cta.b1024.b32 [smem+1024], 1, 2",
+        "element_stride.shared::cta.b1024.b32 [smem+1024], 0, 1",
+        "element_stride.shared::cta.b1024.b32 [smem+1024], 1, 1",
+    ];
+    let edits = fields.map(|field| format!("@%leader tensormap.replace.tile.{field};")).concat();
+    let build = format!(
+        "st.shared.u32 [%mine+1024], 0; bar.warp.sync -1; {edits} add.u64 %map, %out, 1024;
+         tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%map], [smem+1024], 128;
+         fence.proxy.tensormap::generic.acquire.gpu [%map], 128;"
+    );
+    let built = load_box(&[0, 1], tensor::<2, 0>).replace(MAP, &build).with(|kernel| kernel.launch.block[0] = 32);
+    let built = built.replace("ld.shared", "setp.ge.u32 %p1, %t, 16; @%p1 ret; ld.shared");
+    built.gives(16, |i| if i % 8 < 6 { 64 * (1 + i / 8) + i % 8 } else { 0 });
+    built.replace("0, 256", "0, 250").faults(IllegalOperand, "not a multiple of 16");
 }
 
 /// A 64 x 8 x 16 product of ones: A in registers, and B written to shared memory by the threads.

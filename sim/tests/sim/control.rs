@@ -53,6 +53,56 @@ fn local_arrays_and_module_constants_are_indexed() {
     storing(40, body).gives(40, |t| t + 27 + t % 3);
 }
 
+const FUNCTIONS: &str = "
+    .extern .func (.param .b32 count) vprintf(.param .b64 format, .param .b64 values);
+    .extern .func __assertfail(.param .b64 message) .noreturn;
+    .func (.param .b32 result) clamp(.param .b32 a, .param .b32 b) {
+        .reg .pred %p1; .reg .b32 %r<2>; ld.param.b32 %r0, [a]; ld.param.b32 %r1, [b]; st.param.b32 [result], %r0;
+        setp.le.u32 %p1, %r0, %r1; @%p1 ret; st.param.b32 [result+0], %r1; ret;
+    }
+    .func (.param .b32 b) at_most_20(.param .b32 result) {
+        { .param .b32 a; st.param.b32 [a], 20; call.uni (b), clamp, (result, a); }
+    }
+    .func forever() { call forever; }";
+
+#[test]
+fn functions_are_called_with_their_own_registers() {
+    let call = |text: &str| {
+        let body = format!("mov.b32 %r1, 100; .param .b32 a, b; st.param.b32 [a], %t; st.param.b32 [b], 77;\n{text};");
+        storing(32, &(body + "ld.param.b32 %r0, [b]; add.u32 %r0, %r0, %r1;")).with(|k| k.functions = FUNCTIONS)
+    };
+    call("call (b), at_most_20, (a)").gives(32, |t| 100 + t.min(20));
+    call("@!%leader call (b), at_most_20, (a); call (a), vprintf, (a, a)")
+        .gives(32, |t| if t == 0 { 177 } else { 100 + t.min(20) });
+    call("@%leader call __assertfail, (a)").faults(Trap, "trapped");
+    for (text, why) in [
+        ("call forever", "recursion"),
+        ("call missing, ()", "does not define it"),
+        ("call clamp, (a)", "3 results and parameters, not 1"),
+        ("call (b), at_most_20, (%r1)", "not a .param variable"),
+    ] {
+        let error = call(text).run().err().unwrap().to_string();
+        assert!(error.contains(why), "{error}");
+    }
+}
+
+#[test]
+fn matrices_of_bytes_are_transposed_and_widened() {
+    let with = |code: &str| {
+        let fill = "mad.lo.u32 %r1, %t, 0x08080808, 0x03020100; add.u32 %r2, %r1, 0x04040404;
+            mad.lo.u32 %r3, %t, 8, %s; st.shared.v2.u32 [%r3], {%r1, %r2}; mad.lo.u32 %r3, %t, 16, %s; bar.sync 0;";
+        storing(32, &format!("{fill} {code}")).with(|kernel| kernel.target = "sm_120a")
+    };
+    let word = |byte: &dyn Fn(u32) -> u32| (0..4).map(|j| byte(j) << (8 * j)).sum::<u32>();
+    with("ldmatrix.sync.aligned.m16n16.x1.trans.shared.b8 {%r4, %r0}, [%r3];")
+        .gives(32, |t| word(&|j| 16 * (4 * (t % 4) + j) + 8 + t / 4));
+    with("ldmatrix.sync.aligned.m8n16.x1.shared.b8x16.b4x16_p64 {%r0}, [%r3];")
+        .gives(32, |t| word(&|j| (16 * (t / 4) + 2 * (t % 4) + j / 2) >> (4 * (j % 2)) & 15));
+    let stored = |at: u32| 8 * (4 * (at % 8) + at / 32) + at / 16 % 2 + at / 8 % 2 * 2;
+    with("stmatrix.sync.aligned.m16n8.x1.trans.shared.b8 [%r3], {%r1}; bar.sync 0; ld.shared.u32 %r0, [%mine];")
+        .gives(32, |t| word(&|j| stored(4 * t + j)));
+}
+
 #[test]
 fn barriers_reduce_over_the_block() {
     storing(96, "bar.red.popc.u32 %r0, 0, %first_lane;").gives(96, |_| 3);
@@ -132,7 +182,9 @@ fn registers_come_from_the_pool_of_the_block() {
     let balanced = storing(256, body).with(|kernel| kernel.directives = ".maxnreg 128");
     balanced.gives(256, |_| 1);
     balanced.replace("232", "240").faults(Deadlock, "setmaxnreg.inc");
-    balanced.replace("inc.sync.aligned.u32 232", "inc.sync.aligned.u32 64").has(SetmaxnregMisuse);
+    balanced.replace("dec.sync.aligned.u32 24", "dec.sync.aligned.u32 136").has(SetmaxnregMisuse);
+    // The assembler starts no thread with more registers than the largest increase asks for.
+    balanced.replace("232", "64").gives(256, |_| 1);
     balanced.replace("%t, 128", "%t, 96").has(SetmaxnregMisuse);
     balanced
         .with(|kernel| kernel.directives = "")

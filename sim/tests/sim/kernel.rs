@@ -27,6 +27,8 @@ pub struct Kernel {
     pub target: &'static str,
     pub version: &'static str,
     pub directives: &'static str,
+    /// What stands between the header and the kernel.
+    pub functions: &'static str,
     pub launch: Launch,
     /// By default word `i` is `i`. The output starts as zeros.
     pub input: Vec<u32>,
@@ -41,7 +43,16 @@ pub struct Run {
 
 pub fn kernel(threads: u32, body: &str) -> Kernel {
     let (launch, input) = (Launch::new([1; 3], [threads, 1, 1]), (0..WORDS as u32).collect());
-    Kernel { body: body.into(), target: "sm_90a", version: "8.7", directives: "", launch, input, map: None }
+    Kernel {
+        body: body.into(),
+        target: "sm_90a",
+        version: "8.7",
+        directives: "",
+        functions: "",
+        launch,
+        input,
+        map: None,
+    }
 }
 
 pub fn upload(machine: &Machine, words: &[u32]) -> u64 {
@@ -70,9 +81,9 @@ impl Kernel {
     }
 
     pub fn ptx(&self) -> String {
-        let Kernel { version, target, directives, body, .. } = self;
+        let Kernel { version, target, directives, functions, body, .. } = self;
         format!(
-            ".version {version}\n.target {target}\n.address_size 64\n\
+            ".version {version}\n.target {target}\n.address_size 64\n{functions}\n\
              .visible .entry test(.param .align 64 .b8 map[128], .param .u64 input, .param .u64 output) {directives}\n\
              {{{PRELUDE}\n{body}\n}}\n"
         )
@@ -123,13 +134,18 @@ impl Kernel {
     /// Asserts that every schedule finds this hazard, whether or not the kernel then gets to its end.
     #[track_caller]
     pub fn has(&self, kind: HazardKind) {
+        self.has_one_of(&[kind]);
+    }
+
+    #[track_caller]
+    pub fn has_one_of(&self, expected: &[HazardKind]) {
         for run in self.schedules() {
             let found = match run {
                 Ok(run) => kinds(&run.report.hazards),
                 Err(Error::Fault { hazards, .. }) => kinds(&hazards),
                 Err(error) => panic!("{error}"),
             };
-            assert!(found.contains(&kind), "{kind} is not among {found:?}\n{}", self.body);
+            assert!(found.iter().any(|kind| expected.contains(kind)), "{found:?}, not {expected:?}\n{}", self.body);
         }
     }
 

@@ -29,7 +29,7 @@ fn mistakes_are_named_with_their_line() {
         ("cp.async.cg.shared.global [smem], [%in], 8;", "cannot have 8 bytes"),
         ("mma.sync.aligned.m16n8k12.row.col.f32.f16.f16.f32 {%r0};", "m16n8k12"),
         ("setmaxnreg.inc.sync.aligned.u32 100;", "multiple of 8"),
-        ("call.uni helper;", "calls are not simulated"),
+        ("call.uni helper;", "does not define it"),
         (".shared .b64 big[4294967295][4294967295][9];", "past its limit"),
         (".local .align 0 .b8 odd[4];", "alignment 0"),
         (".const .b8 few[1] = {1, 2};", "cannot hold"),
