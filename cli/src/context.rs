@@ -1,6 +1,6 @@
 //! The options that every command takes, and the device and the report that they decide.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -30,6 +30,8 @@ pub struct Context {
     bundle: Vec<PathBuf>,
     #[arg(skip)]
     opened: OnceCell<Device>,
+    #[arg(skip)]
+    taken: RefCell<Vec<LaunchProfile>>,
 }
 
 impl Context {
@@ -53,6 +55,12 @@ impl Context {
         Ok(self.opened.get_or_init(|| device))
     }
 
+    /// Keeps for `--profile` the launches that a command has taken from the device itself.
+    #[cfg(feature = "jit")]
+    pub fn add_profile(&self, launches: impl Iterator<Item = LaunchProfile>) {
+        self.taken.borrow_mut().extend(launches);
+    }
+
     /// Prints a command's result, once: `report` under `--json`, which must serialise as an object, and else `text`.
     pub fn report(&self, report: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
         #[derive(Serialize)]
@@ -63,7 +71,8 @@ impl Context {
             #[serde(skip_serializing_if = "Option::is_none")]
             profile: Option<Vec<LaunchProfile>>,
         }
-        let profile = self.opened.get().filter(|_| self.profile).map(Device::take_profile);
+        let launches = |device: &Device| [self.taken.take(), device.take_profile()].concat();
+        let profile = self.opened.get().filter(|_| self.profile).map(launches);
         if self.json {
             return output::print(serde_json::to_string_pretty(&Document {
                 version: REPORT_VERSION,

@@ -5,6 +5,7 @@
 
 extern crate bittile_runtime as bittile;
 
+pub mod bench;
 pub mod gemm;
 pub mod input;
 mod linear;

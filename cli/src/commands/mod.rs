@@ -22,6 +22,8 @@ macro_rules! commands {
     };
 }
 
+#[cfg(feature = "jit")]
+mod bench;
 mod cache;
 mod check;
 #[cfg(feature = "jit")]
@@ -44,6 +46,8 @@ commands! {
     Check => check,
     Dequantize => dequantize,
     Tune => tune,
+    #[cfg(feature = "jit")]
+    Bench => bench,
     Cache => cache,
     Replay => replay,
     Doctor => doctor,

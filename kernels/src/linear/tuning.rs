@@ -112,13 +112,19 @@ impl Search for LinearTuning {
     }
 }
 
+impl LinearPlan {
+    /// How much a call of `rows` rows does.
+    pub(crate) fn size(&self, rows: usize) -> Size {
+        let ([n, k], scheme) = (self.shape().map(|side| side as f64), self.arithmetic().scheme);
+        let row_bits = k * f64::from(scheme.dtype.bits()) + n * f64::from(scheme.out.bits());
+        let bits = n * k * self.workload(RowRange::of(rows)).weight_bits + rows as f64 * row_bits;
+        Size::new(rows, bits / 8.0, 2.0 * rows as f64 * n * k)
+    }
+}
+
 impl Tunable for LinearTuning {
     fn size(&self) -> Size {
-        let CallSearch { plan, call } = self.search;
-        let (rows, [n, k], scheme) = (call.rows.typical(), plan.shape().map(|side| side as f64), self.layer.scheme);
-        let row_bits = k * f64::from(scheme.dtype.bits()) + n * f64::from(scheme.out.bits());
-        let bits = n * k * plan.workload(call.rows).weight_bits + rows as f64 * row_bits;
-        Size::new(rows, bits / 8.0, 2.0 * rows as f64 * n * k)
+        self.search.plan.size(self.search.call.rows.typical())
     }
 
     fn modelled_cycles(&self, tiling: Tiling) -> Option<f64> {

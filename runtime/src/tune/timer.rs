@@ -14,14 +14,11 @@ const ENOUGH_MICROSECONDS: f64 = 20_000.0;
 
 pub(super) struct Timer {
     flush: Buffer,
-    events: Vec<[Event; 2]>,
 }
 
 impl Timer {
     pub fn new(device: &Device) -> Result<Self> {
-        let flush = Buffer::new(device, FLUSH_BYTES.min(device.info().memory_bytes / 32) as usize)?;
-        let events = (0..MORE_SAMPLES).map(|_| Ok([Event::new(device)?, Event::new(device)?]));
-        Ok(Self { flush, events: events.collect::<Result<_>>()? })
+        Ok(Self { flush: Buffer::new(device, FLUSH_BYTES.min(device.info().memory_bytes / 32) as usize)? })
     }
 
     /// `leader` is the best time so far, in microseconds.
@@ -42,14 +39,27 @@ impl Timer {
     }
 
     fn sample(&self, stream: &Stream, count: usize, launch: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
-        let events = &self.events[..count];
-        for [start, end] in events {
-            // The fill also keeps the GPU busy while the host queues the launch, whose cost then stays out of the time.
-            self.flush.fill(stream, 0, self.flush.len(), 0)?;
-            start.record(stream)?;
-            launch()?;
-            end.record(stream)?;
-        }
-        events.iter().map(|[start, end]| Ok(end.elapsed_since(start)?.as_secs_f64() * 1e6)).collect()
+        time_each(stream, count, || self.flush.fill(stream, 0, self.flush.len(), 0), launch)
     }
+}
+
+/// Runs `before` and then `work`, `count` times, and gives the microseconds that `stream` spent on each `work`.
+///
+/// `before` is the place to empty L2. It also keeps the GPU busy while the host queues `work`, whose cost on the host
+/// then stays out of the time.
+pub fn time_each(
+    stream: &Stream,
+    count: usize,
+    mut before: impl FnMut() -> Result<()>,
+    mut work: impl FnMut() -> Result<()>,
+) -> Result<Vec<f64>> {
+    let pair = |_| Ok([Event::new(stream.device())?, Event::new(stream.device())?]);
+    let events: Vec<_> = (0..count).map(pair).collect::<Result<_>>()?;
+    for [start, end] in &events {
+        before()?;
+        start.record(stream)?;
+        work()?;
+        end.record(stream)?;
+    }
+    events.iter().map(|[start, end]| Ok(end.elapsed_since(start)?.as_secs_f64() * 1e6)).collect()
 }
