@@ -6,7 +6,7 @@
 
 use bittile_compiler::lang::{ActivationsSpec, WeightsSpec};
 use bittile_compiler::{Target, Tiling};
-use bittile_formats::{DType, PackedLayout};
+use bittile_formats::DType;
 
 use crate::DeviceInfo;
 
@@ -60,10 +60,10 @@ impl Workload {
     /// The product of `rows` rows of `x` times one matrix of `w`.
     pub fn of(target: Target, rows: u32, x: ActivationsSpec, w: WeightsSpec) -> Self {
         let (layout, operand) = (w.layout, w.layout.operand);
-        let bytes: usize = layout.arrays(w.n as usize, w.k as usize).iter().flatten().map(|array| array.bytes()).sum();
-        let padded = [w.n.next_multiple_of(PackedLayout::PANEL), w.k.next_multiple_of(PackedLayout::UNIT)];
-        let bits = bytes as f64 * 8.0 / f64::from(padded[0]) / f64::from(padded[1]);
-        let mut work = Self::new([rows, w.n, w.k], bits, operand.bits());
+        // Padding would make a tiny matrix seem to have huge weights.
+        let [n, k] = [w.n, w.k].map(|side| side.next_multiple_of(256) as usize);
+        let bytes: usize = layout.arrays(n, k).iter().flatten().map(|array| array.bytes()).sum();
+        let mut work = Self::new([rows, w.n, w.k], (8 * bytes) as f64 / (n * k) as f64, operand.bits());
         work.decodes = layout.code.bits() != operand.bits() || layout.zero_points;
 
         let in_mma = x.groups.is_some_and(|groups| target.scales_in_mma(operand, groups.dtype, groups.size));
