@@ -68,11 +68,18 @@ pub fn groups<K: PartialEq>(mut mask: u32, key: impl Fn(usize) -> K) -> impl Ite
     })
 }
 
+/// Whether the host has AVX2 and fused multiply-add.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn has_avx2() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+}
+
 /// Runs `work` compiled for the host's wide vectors. Mark the closure, and what it calls, `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+    if has_avx2() {
         #[target_feature(enable = "avx2,fma")]
         fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
             work()

@@ -150,6 +150,6 @@ impl Memory {
     /// The allocation that holds the whole range.
     pub fn find(&self, address: u64, len: u64) -> Result<&Allocation> {
         let holds = |allocation: &&Allocation| (address - allocation.start).saturating_add(len) <= allocation.size;
-        self.nearest(address).filter(holds).ok_or_else(|| Error::InvalidAddress { address, len })
+        self.nearest(address).filter(holds).ok_or(Error::InvalidAddress { address, len })
     }
 }

@@ -105,7 +105,9 @@ impl Knowledge {
 
 /// What is known of any number of blocks, sorted by block. Copies share their contents.
 #[derive(Clone, Default)]
-pub struct Blocks(Option<Arc<Vec<(u32, Arc<Knowledge>)>>>);
+pub struct Blocks(Option<Arc<Vec<Entry>>>);
+
+type Entry = (u32, Arc<Knowledge>);
 
 impl Blocks {
     pub fn of(block: u32, knowledge: Knowledge) -> Blocks {

@@ -14,7 +14,7 @@ use crate::program::{Op, SINK, Spread, ZERO};
 const COMPARED: &str = "b16 b32 b64 u16 u32 u64 s16 s32 s64 f16 f16x2 bf16 bf16x2 f32 f64";
 
 /// Whether a comparison holds for less, equal, greater and unordered operands.
-fn outcomes(name: &str) -> Option<[bool; 4]> {
+pub fn outcomes(name: &str) -> Option<[bool; 4]> {
     let (ordered, unordered) = name.strip_suffix('u').map_or((name, false), |ordered| (ordered, true));
     let [less, equal, greater] = match ordered {
         "eq" => [false, true, false],

@@ -15,6 +15,7 @@ mod symbols;
 mod sync;
 mod tensor;
 mod types;
+mod video;
 
 use std::collections::hash_map::Entry;
 
@@ -182,6 +183,8 @@ fn family(decoder: &Decoder) -> Option<(&'static str, Family)> {
         "prmt" => ("integer", bits::permute),
         "bfe" | "bfi" | "bmsk" | "szext" => ("integer", bits::field),
         "popc" | "clz" | "brev" | "bfind" => ("integer", bits::scan),
+        "vadd2" | "vsub2" | "vavrg2" | "vabsdiff2" | "vmin2" | "vmax2" | "vset2" => ("integer", video::simd),
+        "vadd4" | "vsub4" | "vavrg4" | "vabsdiff4" | "vmin4" | "vmax4" | "vset4" => ("integer", video::simd),
         "fns" => ("integer", bits::nth_set),
         "mov" => ("move", bits::mov),
         "cvt" => ("convert", convert::convert),

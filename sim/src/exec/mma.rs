@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::block::Block;
+use super::product::{Sums, product};
 use super::registers::Registers;
 use super::{At, Step};
 use crate::lanes::{Lanes, each, first, tabulate, truth, vectorized};
@@ -17,8 +18,6 @@ use crate::program::{Accumulator, BlockScales, Element, Mma, Reg};
 pub type RowWords = [u32; 128];
 /// Word `w` of column `n` is at `8 * n + w`.
 pub type ColumnWords = [u32; 64];
-/// Indexed by column, then row.
-pub type Sums = [[f32; 16]; 8];
 
 /// Decoded operands: plane `j` holds element `j` of every word.
 pub struct Operands {
@@ -86,34 +85,8 @@ impl Operands {
         }
         decode(&mut self.b, columns, element);
         let planes = 32 / element.bits() as usize;
-        let (a, b) = (&self.a[..planes], &self.b[..planes]);
-        vectorized(
-            #[inline(always)]
-            || {
-                let ([s0, s1, s2, s3], [s4, s5, s6, s7]) =
-                    (four_columns::<0>(a, b, &words), four_columns::<4>(a, b, &words));
-                [s0, s1, s2, s3, s4, s5, s6, s7]
-            },
-        )
+        product(&self.a[..planes], &self.b[..planes], words)
     }
-}
-
-/// Four columns of sums fit in the host's vector registers.
-#[inline(always)]
-fn four_columns<const FIRST: usize>(a: &[[f32; 128]], b: &[[f32; 64]], words: &Range<usize>) -> [[f32; 16]; 4] {
-    #[inline(always)]
-    fn step(sums: [f32; 16], a: &[f32; 16], b: f32) -> [f32; 16] {
-        tabulate(|m| a[m].mul_add(b, sums[m]))
-    }
-    // The compiler keeps these in registers only while each has a name of its own.
-    let [mut s0, mut s1, mut s2, mut s3] = [[0.0f32; 16]; 4];
-    for w in words.start..words.end.min(8) {
-        for (a, b) in a.iter().zip(b) {
-            let (a, b) = (&a.as_chunks().0[w], |n: usize| b[8 * (FIRST + n) + w]);
-            (s0, s1, s2, s3) = (step(s0, a, b(0)), step(s1, a, b(1)), step(s2, a, b(2)), step(s3, a, b(3)));
-        }
-    }
-    [s0, s1, s2, s3]
 }
 
 /// Orders the words of an A fragment of 8 or 16 rows.

@@ -12,6 +12,7 @@ mod cp_async;
 mod grid;
 mod mbarrier;
 mod mma;
+mod product;
 mod registers;
 mod transfer;
 mod warp;
