@@ -88,6 +88,13 @@ impl Workload {
     fn stage_bytes(&self, t: Tiling) -> f64 {
         f64::from(t.k) * (f64::from(t.n) * self.weight_bits + f64::from(t.m) * f64::from(self.operand_bits)) / 8.0
     }
+
+    /// What a step reads. Rows past M take room in the ring, but no traffic.
+    fn fetched_bytes(&self, t: Tiling) -> f64 {
+        let mut live = t;
+        live.m = t.m.min(self.m as i32);
+        self.stage_bytes(live)
+    }
 }
 
 /// The model of one GPU.
@@ -101,6 +108,7 @@ pub struct CostModel {
     mma_rate: f64,
     /// Bytes from device memory per cycle, for each multiprocessor.
     memory_rate: f64,
+    dependent_launch: bool,
 }
 
 impl CostModel {
@@ -115,7 +123,8 @@ impl CostModel {
             _ => (512.0, 4.0),
         };
         let (shared_per_block, shared_per_sm) = (gpu.shared_bytes_per_block, gpu.shared_bytes_per_sm);
-        Self { target, multiprocessors: gpu.sm_count.max(1), shared_per_block, shared_per_sm, mma_rate, memory_rate }
+        let (multiprocessors, dependent_launch) = (gpu.sm_count.max(1), gpu.sm() >= 90);
+        Self { target, multiprocessors, shared_per_block, shared_per_sm, mma_rate, memory_rate, dependent_launch }
     }
 
     /// How many multiprocessors the GPU has.
@@ -164,9 +173,14 @@ impl CostModel {
 
         let outputs = f64::from(t.m.min(work.m as i32) * t.n);
         // Nothing overlaps the wait for the first stage, nor the store of the result.
-        let ends = waves * pieces * (LATENCY + (work.stage_bytes(t) + outputs * 2.0) / L2_RATE);
-        let fix_up = if parts > 1.0 { LATENCY + (parts + 1.0) * outputs * 4.0 / L2_RATE } else { 0.0 };
+        let ends = waves * pieces * (LATENCY + (work.fetched_bytes(t) + outputs * 2.0) / L2_RATE);
+        // Storing, counting and loading are three trips to L2, one after the other.
+        let fix_up = if parts > 1.0 { 2.0 * LATENCY + (parts + 1.0) * outputs * 4.0 / L2_RATE } else { 0.0 };
         let first_trip = FETCH_CYCLES * self.loop_length(work, t);
+        // Where two kernels fit side by side, one fills its ring while the one before it ends.
+        let rings = together * (work.stage_bytes(t) * f64::from(t.stages) + f64::from(2 * RESERVED_SHARED));
+        let fits_twice = 2.0 * rings <= f64::from(self.shared_per_sm) && together * f64::from(t.warps) <= 8.0;
+        let ends = if self.dependent_launch && fits_twice && t.m <= 32 { ends - LATENCY / 2.0 } else { ends };
         let setting_up = on_busiest * pieces * f64::from(t.warps) * OUTSIDE_LOOP / 4.0;
         Some(overlapped([working, waiting, self.memory_cycles(work)], 4.0) + ends + fix_up + first_trip + setting_up)
     }
@@ -193,9 +207,9 @@ impl CostModel {
         decoding + scaling + feeding + 16.0 * warps
     }
 
-    /// The instructions of the main loop, which is unrolled once around the ring.
+    /// The instructions of the main loop.
     fn loop_length(&self, work: &Workload, t: Tiling) -> f64 {
-        self.step_instructions(work, t) / f64::from(t.warps) * f64::from(t.stages)
+        self.step_instructions(work, t) / f64::from(t.warps)
     }
 
     /// What one step of one block takes of a multiprocessor that runs `together` blocks.
@@ -207,7 +221,7 @@ impl CostModel {
         let stalls = 1.0 + 1.5 / (f64::from(t.warps) * together / 4.0);
         let cache_misses = 1.0 + 0.05 * (self.loop_length(work, t) / CACHED_INSTRUCTIONS - 1.0).max(0.0);
         let issuing = self.step_instructions(work, t) / 4.0 * stalls;
-        overlapped([multiplying, issuing, work.stage_bytes(t) / L2_RATE], 2.5) * cache_misses
+        overlapped([multiplying, issuing, work.fetched_bytes(t) / L2_RATE], 2.5) * cache_misses
     }
 
     fn memory_cycles(&self, work: &Workload) -> f64 {

@@ -9,7 +9,7 @@ use super::tracer::{Tracer, is_run, size, with};
 use super::{Element, Number, Tile};
 use crate::ir::{Binary, Dot, Op, Position, Value};
 
-/// The longest sum of 8-bit products, zero points included, that cannot overflow 32 bits.
+/// The longest sum of 8-bit products that cannot overflow 32 bits.
 const LONGEST_INTEGER_SUM: u32 = 65536;
 
 /// Where a tile of weights lies along K. Past `k` its decoded values are finite, but need not be zero.

@@ -54,6 +54,24 @@ impl Layout {
         Self { registers, threads, partial: 0 }
     }
 
+    /// As [`blocked`](Self::blocked), but each warp has a piece of its own, so that one address and small offsets
+    /// reach all of a thread's runs. A piece's width need not be a power of two, which rules out a swizzle.
+    pub fn by_warps(shape: Shape, run: u32, thread_bits: usize) -> Self {
+        let (mut piece, mut warps) = (shape, Vec::new());
+        for _ in LANE_BITS..thread_bits {
+            let Some(axis) = (0..2).find(|&axis| piece[axis].is_multiple_of([2, 64 * run][axis])) else { break };
+            piece[axis] /= 2;
+            warps.insert(0, [0, 1].map(|along| if along == axis { piece[axis] } else { 0 }));
+        }
+        let mut layout = Self::blocked(piece, run, LANE_BITS);
+        layout.threads.extend(warps);
+        if layout.threads.len() == thread_bits && layout.copies() == 0 {
+            layout
+        } else {
+            Self::blocked(shape, run, thread_bits)
+        }
+    }
+
     pub fn with_registers(&self, registers: Vec<Coord>) -> Self {
         Self { registers, threads: self.threads.clone(), partial: self.partial }
     }
@@ -116,8 +134,11 @@ mod tests {
 
     #[test]
     fn blocked_layouts_cover_each_element_once() {
-        for shape in [[1, 1], [16, 128], [40, 64], [176, 24], [3, 7], [2, 768]] {
-            let layout = Layout::blocked(shape, 8, 7);
+        let shapes = [[1, 1], [16, 128], [40, 64], [176, 24], [3, 7], [2, 768], [2, 1536]];
+        for (shape, make) in
+            shapes.into_iter().flat_map(|shape| [Layout::blocked, Layout::by_warps].map(|f| (shape, f)))
+        {
+            let layout = make(shape, 8, 7);
             let mut held = Vec::new();
             for thread in (0..128).filter(|thread| thread & layout.copies() == 0) {
                 let bases = || layout.threads.iter().enumerate().filter(|(bit, _)| thread >> bit & 1 == 1);

@@ -77,12 +77,14 @@ impl<'c> Emitter<'c, '_> {
     fn integer(&self, op: Binary, x: IntValue<'c>, y: IntValue<'c>) -> Built<IntValue<'c>> {
         let b = &self.builder;
         let distance = || b.build_and(y, self.word(31), "");
+        // LLVM may assume that a divisor is not zero, and a division may have left the branch that made sure of it.
+        let divisor = || Built::Ok(b.build_select(self.truth(y)?, y, self.word(1), "")?.into_int_value());
         match op {
             Binary::Add => b.build_int_add(x, y, ""),
             Binary::Sub => b.build_int_sub(x, y, ""),
             Binary::Mul => b.build_int_mul(x, y, ""),
-            Binary::Div => b.build_int_signed_div(x, y, ""),
-            Binary::Rem => b.build_int_signed_rem(x, y, ""),
+            Binary::Div => b.build_int_signed_div(x, divisor()?, ""),
+            Binary::Rem => b.build_int_signed_rem(x, divisor()?, ""),
             Binary::Min => self.one("smin", &[x.get_type().into()], &[x, y]),
             Binary::Max => self.one("smax", &[x.get_type().into()], &[x, y]),
             Binary::And => b.build_and(x, y, ""),

@@ -34,6 +34,8 @@ pub(super) struct Emitter<'c, 'm> {
     pub module: &'m Module<'c>,
     pub builder: Builder<'c>,
     pub function: FunctionValue<'c>,
+    /// The condition of the branch whose copies are being emitted in line.
+    pub predicate: Option<IntValue<'c>>,
     lines: DebugInfoBuilder<'c>,
     scope: DIScope<'c>,
     registers: Vec<Option<IntValue<'c>>>,
@@ -48,7 +50,8 @@ pub(super) fn function<'c>(context: &'c Context, module: &Module<'c>, unit: &Uni
     let variables =
         (0..unit.program.variables).map(|_| builder.build_alloca(context.i32_type(), "")).collect::<Built<_>>()?;
     let registers = vec![None; unit.program.registers as usize];
-    let mut emitter = Emitter { context, module, builder, function, lines, scope, registers, variables };
+    let mut emitter =
+        Emitter { context, module, builder, function, predicate: None, lines, scope, registers, variables };
     emitter.block(&unit.program.body)?;
     emitter.builder.build_return(None)?;
     emitter.lines.finalize();
@@ -123,6 +126,9 @@ impl<'c> Emitter<'c, '_> {
     fn block(&mut self, block: &Block) -> Built<()> {
         block.iter().try_for_each(|statement| match statement {
             Statement::Do(instruction) => self.instruction(instruction),
+            Statement::If(condition, [yes, no]) if no.is_empty() && yes.iter().all(Statement::only_copies) => {
+                self.predicated(*condition, yes)
+            }
             Statement::If(condition, branches) => self.branch(*condition, branches),
             Statement::For { index, bounds, body } => self.for_loop(*index, *bounds, body),
             Statement::Touch(..) => Ok(()),
@@ -135,6 +141,15 @@ impl<'c> Emitter<'c, '_> {
 
     pub fn new_block(&self) -> BasicBlock<'c> {
         self.context.append_basic_block(self.function, "")
+    }
+
+    /// Without a branch around them, the assembler can spread copies among the products.
+    fn predicated(&mut self, condition: Reg, block: &Block) -> Built<()> {
+        let (outer, own) = (self.predicate, self.truth(self.value(condition))?);
+        self.predicate = Some(outer.map_or(Ok(own), |outer| self.builder.build_and(outer, own, ""))?);
+        self.block(block)?;
+        self.predicate = outer;
+        Ok(())
     }
 
     fn branch(&mut self, condition: Reg, branches: &[Block; 2]) -> Built<()> {

@@ -37,6 +37,11 @@ impl<'c> Emitter<'c, '_> {
                 call("barrier.cta.sync.aligned.count", &[self.word(CONSUMER_BARRIER), self.word(threads)])
             }
             Op::SyncWarp => call("bar.warp.sync", &[self.word(u32::MAX)]),
+            Op::Elect => Ok(call("elect.sync", &[self.word(u32::MAX)])?.split_off(1)),
+            Op::PrefetchMap(index) => {
+                let map = self.parameter(index);
+                self.call("nvvm.prefetch.tensormap", &[map.get_type()], &[map])
+            }
             Op::CopyAsync(global, offset) => self.copy_async(global, offset, args),
             Op::CommitCopies => call("cp.async.commit.group", &[]),
             Op::WaitCopies(pending) => call("cp.async.wait.group", &[self.word(pending)]),
@@ -137,22 +142,22 @@ impl<'c> Emitter<'c, '_> {
         }
     }
 
-    /// A masked copy reads nothing and writes zeros. Only whole 16 bytes may bypass L1.
+    /// A masked copy reads nothing and writes zeros. Only whole 16 bytes may bypass L1. The intrinsics
+    /// take no predicate.
     fn copy_async(&self, global: Global, offset: u32, args: &[IntValue<'c>]) -> Built<Words<'c>> {
-        let mut operands =
-            vec![self.pointer(args[0], SHARED, offset)?.into(), self.pointer(args[1], GLOBAL, global.offset)?.into()];
-        let mut name =
-            format!("nvvm.cp.async.{}.shared.global.{}", if global.bytes == 16 { "cg" } else { "ca" }, global.bytes);
-        if global.guarded {
-            operands.push(self.builder.build_select(
-                self.truth(args[2])?,
-                self.word(global.bytes),
-                self.word(0),
-                "",
-            )?);
-            name += ".s";
+        let (bytes, cache) = (global.bytes, if global.bytes == 16 { "cg" } else { "ca" });
+        let mut text = format!("cp.async.{cache}.shared.global [$0+{offset}], [$1+{}], {bytes}", global.offset);
+        let mut args = args.to_vec();
+        if let Some(guard) = args.get_mut(2) {
+            *guard =
+                self.builder.build_select(self.truth(*guard)?, self.word(bytes), self.word(0), "")?.into_int_value();
+            text += ", $2";
         }
-        self.call(&name, &[], &operands)
+        if let Some(predicate) = self.predicate {
+            text = format!("@${} {text}", args.len());
+            args.push(predicate);
+        }
+        self.assembly(text + ";", 0, 0, &args, true)
     }
 
     fn copy_tensor(&self, parameter: u32, args: &[IntValue<'c>]) -> Built<Words<'c>> {

@@ -25,18 +25,13 @@ const BOTH_HALVES: u32 = 0x1_0001;
 
 impl Lowerer<'_> {
     pub(super) fn cast(&mut self, fields: &[Field], from: DType, to: DType) -> Vec<Field> {
-        let in_pairs = |this: &mut Self, convert: fn(&mut Self, [Field; 2], DType) -> Reg| {
-            let pairs: Vec<Reg> =
-                fields.chunks(2).map(|pair| convert(this, [pair[0], pair[pair.len() - 1]], from)).collect();
-            Field::all(&pairs, 16, fields.len())
-        };
         match (from, to) {
             _ if from == to => fields.to_vec(),
             (DType::E4m3 | DType::E5m2 | DType::E2m1, _) => {
-                let halves = in_pairs(self, Self::small_floats_to_f16);
+                let halves = self.in_pairs(fields, |this, pair| this.small_floats_to_f16(pair, from));
                 self.cast(&halves, DType::F16, to)
             }
-            (DType::E8m0, DType::Bf16) => in_pairs(self, Self::e8m0_to_bf16),
+
             (DType::I8 | DType::I4 | DType::U8, _) => {
                 let extend = if from == DType::U8 { super::Builder::extract } else { super::Builder::extract_signed };
                 let integers = whole(fields.iter().map(|&field| extend(&mut self.b, field, from.bits())));
@@ -131,11 +126,18 @@ impl Lowerer<'_> {
         self.b.arithmetic(Binary::Mul, DType::F16, signed, factor)
     }
 
-    /// Code 0 becomes the subnormal 2^-127. Code 255, which no weights hold, becomes infinity.
-    fn e8m0_to_bf16(&mut self, pair: [Field; 2], _: DType) -> Reg {
-        let top = self.spread_to_halves(pair, 8);
-        let (exponents, smallest) = (self.b.shift(top, -1), self.b.constant(0x0040 * BOTH_HALVES));
-        self.b.arithmetic(Binary::Max, DType::Bf16, exponents, smallest)
+    /// For e8m0 scales of weights, none of which is NaN. Code 0 becomes the subnormal 2^-127.
+    pub(super) fn finite_e8m0_to_bf16(&mut self, fields: &[Field]) -> Vec<Field> {
+        self.in_pairs(fields, |this, pair| {
+            let top = this.spread_to_halves(pair, 8);
+            let (exponents, smallest) = (this.b.shift(top, -1), this.b.constant(0x0040 * BOTH_HALVES));
+            this.b.arithmetic(Binary::Max, DType::Bf16, exponents, smallest)
+        })
+    }
+
+    fn in_pairs(&mut self, fields: &[Field], convert: impl Fn(&mut Self, [Field; 2]) -> Reg) -> Vec<Field> {
+        let pairs: Vec<Reg> = fields.chunks(2).map(|pair| convert(self, [pair[0], pair[pair.len() - 1]])).collect();
+        Field::all(&pairs, 16, fields.len())
     }
 
     fn round_to_small_float(&mut self, x: Reg, to: DType, (exponent, mantissa): (u32, u32)) -> Reg {

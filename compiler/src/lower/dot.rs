@@ -7,13 +7,17 @@ use super::fields::{whole, words};
 use crate::error::Result;
 use crate::ir::{Binary, Dot, Value};
 use crate::layout::{Family, Layout, MmaPlan, Scaling};
-use crate::thread::{Conversion, Mma, Op, Reg};
+use crate::passes::Registers;
+use crate::thread::{Builder, Conversion, Mma, Op, Reg};
 
 /// 1.5 * 2^23. An integer sum that starts from these bits is, read as a float, this number plus the sum. Subtracting
 /// it costs a quarter of a conversion on sm_80.
 const FLOAT_ORIGIN: u32 = 0x4b40_0000;
 /// The longest sum of 8-bit products that stays within that float's mantissa.
 const FLOAT_ORIGIN_RUN: u32 = 128;
+
+/// Of `wgmma`. More would only hold registers.
+const MOST_STEPS_IN_FLIGHT: u32 = 5;
 
 /// The registers of one instruction step.
 struct Operands {
@@ -67,6 +71,7 @@ impl Lowerer<'_> {
                 }
                 if plan.family == Family::Warpgroup {
                     running = Some(self.warpgroup_step(&product, &now, k, running, k == start));
+                    self.end_warpgroup_step(plan, (k - start) / step + 1, run / step, k + step < depth);
                 }
                 next = (k + step < depth).then(|| self.operands(&product, k + step)).transpose()?;
                 if plan.family == Family::Warp {
@@ -188,7 +193,21 @@ impl Lowerer<'_> {
         }
     }
 
-    /// Starts one step, and waits for the one before, so that the next can be decoded into its registers.
+    /// A running `wgmma` keeps its operand's registers. Where there is no room for those of a run's `steps` and of the
+    /// step after, each is a group of its own, and this waits for the oldest of the `started` ones.
+    fn end_warpgroup_step(&mut self, plan: &MmaPlan, started: u32, steps: u32, more_follow: bool) {
+        let Registers { consumer, estimate, .. } = self.schedule.registers;
+        let sets = (2 + (consumer - estimate) / (4 * plan.panels().len() as u32)).min(MOST_STEPS_IN_FLIGHT);
+        let needed = steps + u32::from(steps * plan.step() < plan.depth());
+        if needed > sets || started == steps {
+            self.b.effect(Op::WgmmaCommit, &[]);
+        }
+        if more_follow && started >= sets {
+            self.b.effect(Op::WgmmaWait { pending: sets - 1, registers: 0 }, &[]);
+        }
+    }
+
+    /// Starts one step.
     fn warpgroup_step(
         &mut self,
         product: &Product,
@@ -212,10 +231,7 @@ impl Lowerer<'_> {
             let arguments = [weights, &descriptor, earlier.next().unwrap_or_default()].concat();
             sums.extend(self.b.effect(Op::Wgmma { mma, accumulates }, &arguments));
         }
-        self.b.effect(Op::WgmmaCommit, &[]);
-        if !first && k + plan.step() < plan.depth() {
-            self.b.effect(Op::WgmmaWait { pending: 1, registers: 0 }, &[]);
-        }
+
         sums
     }
 
@@ -232,13 +248,11 @@ impl Lowerer<'_> {
         let add = |(index, (&sum, &part)): (usize, (&Reg, &Reg))| {
             let (panel, token, half) = (index / (4 * blocks), index / 4 % blocks * 2 + index % 2, index / 2 % 2);
             let mut part = part;
-            if let (Some(zeros), Some(weight_sums)) = (&scales.zeros, weight_sums) {
-                let excess = b.integer(Binary::Mul, zeros[token], weight_sums[4 * panel + 2 * half]);
-                part = b.integer(Binary::Sub, part, excess);
-            }
             if starts_as_float(product) {
                 let origin = b.constant(FLOAT_ORIGIN);
                 part = b.arithmetic(Binary::Sub, DType::F32, part, origin);
+            } else if let (Some(zeros), Some(weight_sums)) = (&scales.zeros, weight_sums) {
+                part = b.less_zero_point(part, zeros[token], weight_sums[4 * panel + 2 * half]);
             } else if product.sum_type.is_float() && !product.operands[0].is_float() {
                 part = b.pure(Op::Convert(Conversion::IntegerToFloat), &[part]);
             }
@@ -250,6 +264,20 @@ impl Lowerer<'_> {
             }
         };
         sums.iter().zip(run).enumerate().map(add).collect()
+    }
+}
+
+impl Builder {
+    /// `sum - zero * weights` in f32, for any `zero`. The part of it within a byte's range, which may cancel the sum,
+    /// is taken off exactly. The rest could overflow an integer.
+    fn less_zero_point(&mut self, sum: Reg, zero: Reg, weights: Reg) -> Reg {
+        let raised = self.with(Binary::Max, zero, -256i32 as u32);
+        let near = self.with(Binary::Min, raised, 256);
+        let (excess, far) = (self.integer(Binary::Mul, near, weights), self.integer(Binary::Sub, near, zero));
+        let exact = self.integer(Binary::Sub, sum, excess);
+        let floats =
+            [far, weights, exact].map(|integer| self.pure(Op::Convert(Conversion::IntegerToFloat), &[integer]));
+        self.pure(Op::Fma, &floats)
     }
 }
 

@@ -17,6 +17,7 @@ mod pull;
 mod reduce;
 mod ring;
 mod ring_async;
+mod ring_barriers;
 mod ring_producer;
 mod shared;
 
@@ -82,8 +83,8 @@ pub(crate) fn lower(kernel: &Kernel, schedule: &Schedule) -> Result<(Program, La
     let Lowerer { b, parameters, shared_peak, .. } = lowerer;
     let mut program = b.finish();
     sync::place_barriers(&mut program.body, barrier);
-    if dependent_launch {
-        sync::place_dependency_wait(&mut program.body);
+    if dependent_launch && !schedule.is_specialised() {
+        sync::place_dependency_wait(&mut program.body, true);
     }
     let [x, y, z] = [0, 1, 2].map(|axis| launch::formula(kernel, kernel.grid[axis]));
     let launch = Launch {
@@ -145,10 +146,6 @@ impl Lowerer<'_> {
     fn is_first_along(&mut self, bits: u32) -> Reg {
         let masked = self.b.with(Binary::And, self.thread, bits);
         self.b.compare_with(Compare::Eq, masked, 0)
-    }
-
-    fn is_first_thread(&mut self) -> Reg {
-        self.is_first_along((1 << self.thread_bits) - 1)
     }
 
     fn lane(&mut self) -> Reg {

@@ -23,10 +23,9 @@ pub(super) struct Prefetch {
 pub(super) struct RingState {
     /// Where the ring starts in shared memory.
     pub start: u32,
-    /// Which slot is next. With a producer it counts slots, and else bytes.
-    pub position: Variable,
-    /// With a producer, the parity of the round. Else the slot that is free, in bytes.
-    pub other: Variable,
+    /// Where this thread is. With a producer: the addresses of the slot and of its mbarrier, and the parity of the
+    /// round. Else the first two are the offsets of the slot in use and of the free one.
+    pub cursor: [Variable; 3],
     /// The address of this iteration's slot, while the loop's body is lowered.
     pub slot: Option<Reg>,
     /// The scope of the loop's body, and how many of its statements there are up to the last that needs the slot.
@@ -39,11 +38,9 @@ pub(super) struct RingState {
 
 impl RingState {
     pub fn new(b: &mut Builder) -> Self {
-        let (position, other) = (b.variable(), b.variable());
         Self {
             start: 0,
-            position,
-            other,
+            cursor: [(); 3].map(|()| b.variable()),
             slot: None,
             depth: 0,
             used_until: 0,
@@ -95,11 +92,11 @@ impl Lowerer<'_> {
     }
 
     pub(super) fn ring_wait(&mut self, ring: usize) {
-        let position = self.b.get(self.rings[ring].position);
         let slot = if self.schedule.is_specialised() {
-            self.wait_until_full(ring, position)
+            self.wait_until_full(ring)
         } else {
-            self.slot_address(ring, position)
+            let offset = self.b.get(self.rings[ring].cursor[0]);
+            self.slot_address(ring, offset)
         };
         (self.rings[ring].slot, self.rings[ring].depth) = (Some(slot), self.b.depth());
         self.mark_ring_use();
@@ -193,7 +190,10 @@ impl Lowerer<'_> {
 
     pub(super) fn copy_async(&mut self, tile: &StagedTile, slot: Reg) -> Result<()> {
         let length = self.kernel.run(&tile.access, tile.layout.shape);
-        let layout = self.copy_layout(tile, length);
+        let layout = match tile.layout.swizzle {
+            0 => Layout::by_warps(tile.layout.shape, length, self.thread_bits),
+            _ => self.copy_layout(tile, length),
+        };
         let sources = self.runs(&tile.access, tile.layout.shape, &layout, length, false)?;
         let targets = self.vector_transfers(&tile.layout, &layout, length)?;
         self.once(&layout, |this| {

@@ -55,7 +55,7 @@ impl Lowerer<'_> {
                 }
             }
         }
-        for (variable, stage) in [(self.rings[ring].position, 0), (self.rings[ring].other, self.stages() - 1)] {
+        for (variable, stage) in self.rings[ring].cursor.into_iter().zip([0, self.stages() - 1]) {
             let bytes = self.b.constant(stage * plan.slot_bytes);
             self.b.set(variable, bytes);
         }
@@ -83,7 +83,7 @@ impl Lowerer<'_> {
 
     pub(super) fn fill_ahead(&mut self, ring: usize) -> Result<()> {
         let plan = &self.schedule.rings[ring];
-        let (index, free) = (self.scalar(self.index_of(plan.owner))?, self.b.get(self.rings[ring].other));
+        let (index, free) = (self.scalar(self.index_of(plan.owner))?, self.b.get(self.rings[ring].cursor[1]));
         let (slot, ahead) = (self.slot_address(ring, free), self.stages() - 1);
         let mut in_flight: Vec<(&StagedTile, Held, Vec<Variable>)> = Vec::new();
         self.in_iteration(ring, index, ahead, |this| {
@@ -141,7 +141,7 @@ impl Lowerer<'_> {
     pub(super) fn advance(&mut self, ring: usize) -> Result<()> {
         std::mem::take(&mut self.rings[ring].late_stores).into_iter().for_each(|store: Statement| self.b.push(store));
         let (state, slot_bytes) = (&self.rings[ring], self.schedule.rings[ring].slot_bytes);
-        let (position, free) = (state.position, state.other);
+        let [position, free, _] = state.cursor;
         let now = self.b.get(position);
         let (after, first) = (self.b.with(Binary::Add, now, slot_bytes), self.b.constant(0));
         let wraps = self.b.compare_with(Compare::Eq, after, self.stages() * slot_bytes);

@@ -1,69 +1,72 @@
 //! Rings that a warpgroup of its own fills, by TMA where it can, while the other warps run `wgmma`.
 //!
-//! Each slot has two mbarriers. *Full* counts the producer's arrivals and bytes; *empty* counts the consumer warps.
 //! Both sides walk the same loops, and keep their place in a ring from one run of its loop to the next, so the
 //! producer fetches the next output tile during the epilogue of this one.
 
 use super::Lowerer;
 use super::launch::formula;
+use super::ring_barriers::Place;
 use crate::error::Result;
-use crate::ir::{self, Binary, Compare, Kernel, Mutability, RegionId, Value};
+use crate::ir::{self, Binary, Compare, Kernel, Mutability, RegionId};
 use crate::launch::{Arithmetic, Formula, Parameter, TensorMap};
 use crate::layout::{LANE_BITS, SharedLayout};
 use crate::passes::{Engine, PRODUCERS, Registers, StagedTile};
-use crate::thread::{Op, Reg, Statement};
-
-const BARRIER_BYTES: u32 = 8;
-
-#[derive(Clone, Copy)]
-enum State {
-    Full,
-    Empty,
-}
-
-impl StagedTile {
-    fn by_tma(&self) -> bool {
-        matches!(self.engine, Engine::Tma(_))
-    }
-}
+use crate::thread::{Op, Reg, Statement, sync};
 
 impl Lowerer<'_> {
     pub(super) fn specialised_kernel(&mut self) -> Result<()> {
         self.b.origin = self.schedule.rings[0].owner.0;
-        // The mbarriers come first.
-        self.shared_in_use =
-            (2 * self.stages() * self.rings.len() as u32 * BARRIER_BYTES).next_multiple_of(SharedLayout::ALIGN);
+        self.shared_in_use = self.barrier_bytes(self.rings.len()).next_multiple_of(SharedLayout::ALIGN);
         (0..self.rings.len()).try_for_each(|ring| self.allocate_ring(ring))?;
         let first = self.b.compare_with(Compare::Eq, self.thread, 0);
         self.only_if(first, |this| {
-            (0..this.rings.len()).for_each(|ring| this.initialise(ring));
+            (0..this.rings.len()).for_each(|ring| this.initialise_barriers(ring));
             this.b.effect(Op::ProxyFence, &[]);
             Ok(())
         })?;
+        let second_warp = self.b.compare_with(Compare::Eq, self.thread, 1 << LANE_BITS);
+        let before_barrier = self.b.block(0).len();
         self.b.effect(Op::Barrier(None), &[]);
-        let zero = self.b.constant(0);
-        for state in &self.rings {
-            self.b.set(state.position, zero);
-            self.b.set(state.other, zero);
-        }
+        (0..self.rings.len()).for_each(|ring| self.start_at_first_slot(ring));
 
-        // The shuffle tells the assembler that a warp branches as one, so it can keep addresses in uniform registers.
-        let warp = self.b.shift(self.thread, -(LANE_BITS as i32));
-        let warp = self.b.pure(Op::Shuffle, &[warp, zero]);
+        let warp = self.warp();
         let computes = self.b.compare_with(Compare::Lt, warp, self.kernel.tiling.warps as u32);
         let Registers { producer, consumer, .. } = self.schedule.registers;
-        let consumers = self.scope(|this| {
+        let mut consumers = self.scope(|this| {
             this.set_registers(consumer);
             this.region(Kernel::ROOT)
         })?;
         // Producers follow a whole number of warpgroups, so the low bits of their numbers count from zero.
         self.thread_bits = PRODUCERS.ilog2() as usize;
-        let producers = self.scope(|this| {
+        let mut producers = self.scope(|this| {
             this.set_registers(producer);
             this.producer()
         })?;
+        sync::place_dependency_wait(&mut consumers, true);
+        sync::place_dependency_wait(&mut producers, false);
         self.b.push(Statement::If(computes, [consumers, producers]));
+
+        // Only now are the tensor maps known. Fetched together, they cost one trip to memory instead of one each.
+        let maps = (0..).zip(&self.parameters).filter(|(_, parameter)| matches!(parameter, Parameter::TensorMap(_)));
+        let prefetches = maps.map(|(index, _)| Statement::effect(Op::PrefetchMap(index), self.b.origin)).collect();
+        self.b.block(0).insert(before_barrier, Statement::If(second_warp, [prefetches, Vec::new()]));
         Ok(())
+    }
+
+    /// The shuffle tells the assembler that a warp branches as one, so it can keep addresses in uniform registers.
+    fn warp(&mut self) -> Reg {
+        let (warp, first_lane) = (self.b.shift(self.thread, -(LANE_BITS as i32)), self.b.constant(0));
+        self.b.pure(Op::Shuffle, &[warp, first_lane])
+    }
+
+    /// Runs `body` in one producer, always the same. Elected so, it is known to the assembler to be alone.
+    fn in_elected_thread(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let warp = self.warp();
+        let first_warp = self.b.compare_with(Compare::Eq, warp, self.kernel.tiling.warps as u32);
+        self.only_if(first_warp, |this| {
+            let elected = this.b.effect(Op::Elect, &[])[0];
+            this.only_if(elected, body)
+        })
     }
 
     fn set_registers(&mut self, count: u32) {
@@ -73,100 +76,13 @@ impl Lowerer<'_> {
         }
     }
 
-    fn mbarrier(&mut self, ring: usize, state: State, position: Reg) -> Reg {
-        let base = self.b.pure(Op::SharedBase, &[]);
-        let bytes = self.b.with(Binary::Mul, position, BARRIER_BYTES);
-        let address = self.b.integer(Binary::Add, base, bytes);
-        self.b.with(Binary::Add, address, (2 * ring as u32 + state as u32) * self.stages() * BARRIER_BYTES)
-    }
-
-    fn initialise(&mut self, ring: usize) {
-        let by_threads = [Engine::Async, Engine::Plain].into_iter().filter(|&engine| self.uses_engine(ring, engine));
-        let by_tma = self.schedule.rings[ring].tiles.iter().any(StagedTile::by_tma);
-        let producers = PRODUCERS * by_threads.count() as u32 + u32::from(by_tma);
-        for (state, arrivals) in [(State::Full, producers), (State::Empty, self.kernel.tiling.warps as u32)] {
-            for stage in 0..self.stages() {
-                let position = self.b.constant(stage);
-                let barrier = self.mbarrier(ring, state, position);
-                self.b.effect(Op::InitBarrier { arrivals }, &[barrier]);
-            }
-        }
-    }
-
-    fn slot_at(&mut self, ring: usize, position: Reg) -> Reg {
-        let bytes = self.b.with(Binary::Mul, position, self.schedule.rings[ring].slot_bytes);
-        self.slot_address(ring, bytes)
-    }
-
-    fn step_on(&mut self, ring: usize) {
-        let variables = [self.rings[ring].position, self.rings[ring].other];
-        let [position, parity] = variables.map(|variable| self.b.get(variable));
-        let (after, first) = (self.b.with(Binary::Add, position, 1), self.b.constant(0));
-        let wraps = self.b.compare_with(Compare::Eq, after, self.stages());
-        let next = [self.b.select(wraps, first, after), self.b.integer(Binary::Xor, parity, wraps)];
-        variables.into_iter().zip(next).for_each(|(variable, value)| self.b.set(variable, value));
-    }
-
-    /// Gives the slot's address.
-    pub(super) fn wait_until_full(&mut self, ring: usize, position: Reg) -> Reg {
-        let (full, parity) = (self.mbarrier(ring, State::Full, position), self.b.get(self.rings[ring].other));
-        self.b.effect(Op::WaitBarrier, &[full, parity]);
-        let (kernel, tiles) = (self.kernel, &self.schedule.rings[ring].tiles);
-        let written_by_threads = |dot: &Value| match kernel[*dot].op {
-            ir::Op::Dot(dot) => {
-                matches!(kernel[dot.a].op, ir::Op::Staged(wait, tile) if self.ring_of(wait) == ring && !tiles[tile].by_tma())
-            }
-            _ => false,
-        };
-        if self.schedule.warpgroup_dots.iter().any(written_by_threads) {
-            self.b.effect(Op::ProxyFence, &[]);
-        }
-        self.slot_at(ring, position)
-    }
-
-    pub(super) fn mark_empty(&mut self, ring: usize) -> Result<()> {
-        let position = self.b.get(self.rings[ring].position);
-        let (empty, first_lane) =
-            (self.mbarrier(ring, State::Empty, position), self.is_first_along((1 << LANE_BITS) - 1));
-        // After a `wgmma` wait the lanes are together already.
-        let body = self.kernel[self.schedule.rings[ring].owner].op.regions()[0];
-        let last = self.kernel[body].body.iter().rev().nth(1);
-        if !last.is_some_and(|last| self.schedule.warpgroup_dots.contains(last))
-            || self.kernel[body].yields.iter().any(|value| !self.schedule.dots.contains_key(value))
-        {
-            self.b.effect(Op::SyncWarp, &[]);
-        }
-        self.only_if(first_lane, |this| {
-            this.b.effect(Op::Arrive { bytes: 0 }, &[empty]);
-            Ok(())
-        })?;
-        self.step_on(ring);
-        Ok(())
-    }
-
-    /// The two halves of the `wgmma` descriptor of a staged tile, from column `k` on.
-    pub(super) fn descriptor(&mut self, staged: Value, k: u32) -> [Reg; 2] {
-        let ir::Op::Staged(wait, tile) = self.kernel[staged].op else { unreachable!("`wgmma` reads staged tokens") };
-        let ring = self.ring_of(wait);
-        let StagedTile { layout, offset, .. } = self.schedule.rings[ring].tiles[tile];
-        let slot = self.rings[ring].slot.expect("a dot lies between its ring's wait and release");
-        let in_block = self.b.with(Binary::And, slot, (1 << 18) - 1);
-        let start = self.b.shift(in_block, -4);
-        let (leading, stride, mode) = (1, 8 * layout.swizzle / 16, 8 - layout.swizzle.ilog2());
-        [
-            self.b.with(Binary::Add, start, (offset + layout.linear([0, k])) / 16 + (leading << 16)),
-            self.b.constant(stride | mode << 30),
-        ]
-    }
-
     fn only_tma(&self) -> bool {
         self.schedule.rings.iter().flat_map(|ring| &ring.tiles).all(StagedTile::by_tma)
     }
 
     fn producer(&mut self) -> Result<()> {
         if self.only_tma() {
-            let first = self.is_first_thread();
-            return self.only_if(first, |this| this.produce(Kernel::ROOT, true));
+            return self.in_elected_thread(|this| this.produce(Kernel::ROOT, true));
         }
         self.produce(Kernel::ROOT, true)?;
         if (0..self.rings.len()).any(|ring| self.uses_engine(ring, Engine::Async)) {
@@ -179,11 +95,7 @@ impl Lowerer<'_> {
 
     /// Runs `body` in the thread that drives TMA.
     fn in_one_thread(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        if self.only_tma() {
-            return body(self);
-        }
-        let first = self.is_first_thread();
-        self.only_if(first, body)
+        if self.only_tma() { body(self) } else { self.in_elected_thread(body) }
     }
 
     /// Follows the loops and branches of `region` that lead to a ring. `once` says that no loop is around it.
@@ -216,8 +128,8 @@ impl Lowerer<'_> {
         // reach an mbarrier before they are expected, since its arrival is still missing.
         self.in_one_thread(|this| {
             (0..this.stages()).filter(|_| !early.is_empty()).try_for_each(|stage| {
-                let position = this.b.constant(stage);
-                this.in_iteration(ring, start, stage, |this| this.copy_tensors(ring, &early, position))
+                let place = this.place_of(ring, stage);
+                this.in_iteration(ring, start, stage, |this| this.copy_tensors(&early, place))
             })
         })?;
         self.b.effect(Op::WaitForPrevious, &[]);
@@ -225,20 +137,19 @@ impl Lowerer<'_> {
         let second_round = self.b.integer(Binary::Add, start, first_round);
 
         self.repeat(plan.owner, |this| {
-            let [position, parity] =
-                [this.rings[ring].position, this.rings[ring].other].map(|variable| this.b.get(variable));
-            let (empty, previous) = (this.mbarrier(ring, State::Empty, position), this.b.with(Binary::Xor, parity, 1));
-            let (full, slot) = (this.mbarrier(ring, State::Full, position), this.slot_at(ring, position));
+            let (place @ Place { slot, full, empty }, parity) = this.current_place(ring);
+            let previous = this.b.with(Binary::Xor, parity, 1);
             this.b.effect(Op::WaitBarrier, &[empty, previous]);
             if bytes > 0 {
                 this.in_one_thread(|this| {
-                    // Consumers read the slot with ordinary loads, which TMA's writes must not overtake.
-                    this.b.effect(Op::ProxyFence, &[]);
+                    if !this.consumers_fence(ring) {
+                        this.b.effect(Op::ProxyFence, &[]);
+                    }
                     this.b.effect(Op::Arrive { bytes }, &[full]);
                     let index = this.scalar(this.index_of(plan.owner))?;
                     let still_to_copy = this.b.compare(Compare::Le, second_round, index);
-                    this.only_if(still_to_copy, |this| this.copy_tensors(ring, &early, position))?;
-                    this.copy_tensors(ring, &late, position)
+                    this.only_if(still_to_copy, |this| this.copy_tensors(&early, place))?;
+                    this.copy_tensors(&late, place)
                 })?;
             }
             by_threads.iter().try_for_each(|tile| this.copy_now(tile, slot))?;
@@ -253,8 +164,7 @@ impl Lowerer<'_> {
         })
     }
 
-    fn copy_tensors(&mut self, ring: usize, tiles: &[&StagedTile], position: Reg) -> Result<()> {
-        let (slot, full) = (self.slot_at(ring, position), self.mbarrier(ring, State::Full, position));
+    fn copy_tensors(&mut self, tiles: &[&StagedTile], Place { slot, full, .. }: Place) -> Result<()> {
         tiles.iter().try_for_each(|tile| self.copy_tensor(tile, slot, full))
     }
 

@@ -22,7 +22,7 @@ pub(super) fn run(kernel: &mut Kernel, _: &mut Schedule) -> Result<()> {
 }
 
 fn scale_after_loop(kernel: &mut Kernel, value: Value, dot: Dot, owner: Value, index: usize) {
-    let unscaled_integers = !kernel.dtype(dot.b).is_float() && dot.a_scales.is_none() && dot.b_scales.is_none();
+    let unscaled_integers = !kernel.dtype(dot.b).is_float() && dot.factors() == [dot.a, dot.b];
     let dtype = if unscaled_integers && dot.sum_fits { DType::I32 } else { DType::F32 };
     let ty = Type { dtype, shape: kernel.shape(value) };
     let zero = kernel.pure(Op::Constant(0), ty, kernel[value].site);

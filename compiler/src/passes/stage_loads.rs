@@ -31,6 +31,12 @@ pub(crate) struct StagedTile {
     pub engine: Engine,
 }
 
+impl StagedTile {
+    pub fn by_tma(&self) -> bool {
+        matches!(self.engine, Engine::Tma(_))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Ring {
     /// The loop.

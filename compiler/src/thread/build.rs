@@ -95,8 +95,6 @@ impl Builder {
         let first = self.scopes.iter().find_map(|scope| scope.known.get(&key).copied()).unwrap_or_else(|| {
             let floor = match op {
                 Op::Constant(_) => 0,
-                // A branch may be what keeps the divisor from being zero.
-                Op::Integer(Binary::Div | Binary::Rem) if self.value_of(args[1]).is_none() => self.depth(),
                 _ => self.hoist_to.unwrap_or(self.depth()),
             };
             let depth = args.iter().map(|&arg| self.depth_of(arg)).fold(floor, usize::max);

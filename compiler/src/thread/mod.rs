@@ -73,6 +73,19 @@ impl Statement {
         }
     }
 
+    /// Whether it does nothing but integer arithmetic and `cp.async`.
+    #[cfg(feature = "jit")]
+    pub fn only_copies(&self) -> bool {
+        use Op::*;
+        match self {
+            Self::Do(Instruction { op, .. }) => {
+                matches!(op, Integer(_) | Compare(..) | Select | Advance | Pin | CopyAsync(..))
+            }
+            Self::If(_, [yes, no]) => no.is_empty() && yes.iter().all(Self::only_copies),
+            _ => false,
+        }
+    }
+
     pub fn count(&self, counts: impl Fn(&Op) -> bool) -> u32 {
         let mut count = 0;
         self.walk(&mut |instruction| count += u32::from(counts(&instruction.op)));

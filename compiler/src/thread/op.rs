@@ -113,6 +113,8 @@ pub(crate) enum Op {
     /// For all threads, or for that many from thread 0 on.
     Barrier(Option<u32>),
     SyncWarp,
+    /// True in one lane of the warp.
+    Elect,
 
     /// Shared address, global address; the field is the former's offset.
     CopyAsync(Global, u32),
@@ -124,6 +126,8 @@ pub(crate) enum Op {
         parameter: u32,
         dependent: bool,
     },
+    /// Starts fetching the tensor map in this parameter.
+    PrefetchMap(u32),
     /// mbarrier.
     InitBarrier {
         arrivals: u32,
@@ -174,7 +178,8 @@ impl Op {
             WgmmaFence(registers) | WgmmaWait { registers, .. } => registers,
             Constant(_) | ThreadId | BlockId(_) | Parameter(_) | SharedBase | Integer(_) | Float(..) | Unary(_) => 1,
             Fma | Compare(..) | Select | Logic(_) | Permute(_) | Halves(_) | Convert(_) | Advance | ShuffleXor(_) => 1,
-            Shuffle | Pin | Get(_) | AtomicCount => 1,
+            Shuffle | Pin | Get(_) | AtomicCount | Elect => 1,
+            PrefetchMap(_) => 0,
             Set(_) | StoreGlobal(_) | AtomicAdd(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
             CommitCopies | WaitCopies(_) | CopyTensor { .. } | InitBarrier { .. } | Arrive { .. } | ProxyFence => 0,
             ArriveAfterCopies | WaitBarrier | SetRegisters { .. } | WgmmaCommit | WaitForPrevious | ReleaseNext => 0,

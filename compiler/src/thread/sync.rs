@@ -56,16 +56,19 @@ fn merge(pending: &mut Vec<Touch>, more: Vec<Touch>) {
     }
 }
 
-/// Makes every path wait for the previous kernel before it touches what that one may use, and at the latest before
-/// it ends: the next kernel's wait must cover all earlier ones. A wait that is already there marks a good place.
-pub(crate) fn place_dependency_wait(block: &mut Block) {
-    let first = block.iter().position(|statement| statement.count(Op::is_dependent) > 0).unwrap_or(block.len());
+/// Makes every path wait for the previous kernel before it touches what that one may use. A wait that is already there
+/// marks a good place. With `always`, a path that touches nothing waits before it ends: the next kernel's wait must
+/// cover all earlier ones, so some thread of each block has to.
+pub(crate) fn place_dependency_wait(block: &mut Block, always: bool) {
+    let first = block.iter().position(|statement| statement.count(Op::is_dependent) > 0);
+    let Some(first) = first.or(always.then_some(block.len())) else { return };
     let mut rest = block.split_off(first);
     let is_wait = |op: &Op| *op == Op::WaitForPrevious;
+    let used_later = rest.iter().skip(1).any(|statement| statement.count(Op::is_dependent) > 0);
     match rest.first_mut() {
         Some(branch @ Statement::If(..)) if branch.count(is_wait) > 0 => {
             let Statement::If(_, branches) = branch else { unreachable!("matched above") };
-            branches.iter_mut().for_each(place_dependency_wait);
+            branches.iter_mut().for_each(|side| place_dependency_wait(side, always || used_later));
             block.push(rest.remove(0));
         }
         _ => block.extend([Op::WaitForPrevious, Op::ReleaseNext].map(|op| Statement::effect(op, 0))),

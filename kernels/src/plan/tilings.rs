@@ -5,9 +5,9 @@ use bittile::{CostModel, Tiling, Workload};
 /// Rows, columns and warps of a block. Of two that the model rates alike, the earlier wins.
 #[rustfmt::skip]
 const BLOCKS: &[[i32; 3]] = &[
-    [8, 128, 4], [8, 64, 4], [8, 256, 8],
-    [16, 128, 4], [16, 64, 4], [16, 256, 8],
-    [32, 128, 4], [32, 64, 4], [32, 256, 8],
+    [8, 128, 4], [8, 128, 8], [8, 64, 4], [8, 64, 8], [8, 32, 4], [8, 32, 8], [8, 256, 8],
+    [16, 128, 4], [16, 128, 8], [16, 64, 4], [16, 64, 8], [16, 32, 4], [16, 32, 8], [16, 256, 8],
+    [32, 128, 4], [32, 128, 8], [32, 64, 4], [32, 64, 8], [32, 256, 8],
     [64, 128, 4], [64, 256, 8], [64, 128, 8], [64, 64, 4],
     [128, 256, 8], [128, 128, 4], [128, 128, 8],
     [176, 256, 8], [256, 128, 8],
@@ -48,11 +48,11 @@ pub(crate) fn ranked(model: &CostModel, work: Workload, cuts: Cuts) -> Vec<Tilin
 }
 
 /// The model cannot tell a few percent apart. Within that, a tiling wins by being like those that other libraries have
-/// measured to be best: a ring of four, 128 bytes of each row of activations per step, and for few rows at least
+/// measured to be best: a ring of four, and per step 128 bytes of each row of activations, or for few rows at least
 /// 128 x 128 weights.
 fn doubt(work: &Workload, t: Tiling) -> f64 {
-    let usual_k = (1024 / work.operand_bits as i32).max(if t.m <= 32 { 128 } else { 0 });
-    let unusual = [t.stages != 4, t.k != usual_k, t.m <= 32 && t.n != 128];
+    let usual_size = if t.m <= 32 { t.n * t.k >= 128 * 128 } else { t.k as u32 * work.operand_bits == 1024 };
+    let unusual = [t.stages != 4, !usual_size];
     1.05f64.powi(unusual.into_iter().filter(|&unusual| unusual).count() as i32)
 }
 
@@ -60,11 +60,12 @@ fn doubt(work: &Workload, t: Tiling) -> f64 {
 fn blocks(model: &CostModel, work: Workload, batch_invariant: bool) -> impl Iterator<Item = Tiling> {
     let rows = work.m.max(8).next_power_of_two() as i32;
     let sizes = BLOCKS.iter().filter(move |[m, ..]| (rows.min(64)..=rows).contains(m));
-    let tiles = sizes.flat_map(|&[m, n, warps]| [128, 64, 256].map(|k| Tiling::new(m, n, k).warps(warps)));
+    let tiles = sizes.flat_map(|&[m, n, warps]| [128, 64, 256, 512].map(|k| Tiling::new(m, n, k).warps(warps)));
     let suits = move |t: &Tiling| {
         // A row of activations in a stage is a whole cache line, where K has one.
         let long_enough = t.k as u32 * work.operand_bits >= 1024 || t.k as u32 >= work.k;
-        let not_too_long = t.k == 64 || (t.k as u32) < 2 * work.k;
+        let longest = if t.n <= 64 && !batch_invariant { 512 } else { 256 };
+        let not_too_long = t.k == 64 || (t.k as u32) < 2 * work.k && t.k <= longest;
         // With few rows, the warps that N has no room for share K, at least 64 columns each.
         let room_for_warps = t.m > 32 || t.n / 32 * (t.k / 64) >= t.warps;
         long_enough && not_too_long && room_for_warps && (t.m <= 128 || model.uses_warpgroups(&work, *t))
