@@ -2,11 +2,14 @@
 //!
 //! `y = Σ weight_e × down_e(activation(gate_e x, up_e x)) + shared(x)`, over the experts that the router chooses.
 
+use serde::Serialize;
+
 use crate::error::ensure;
-use crate::{DType, HostTensor, Layer, Rank, Result, Split};
+use crate::{DType, Error, HostTensor, Layer, QuantizedMatrix, Rank, Result, Split};
 
 /// How a router turns logits into experts and weights. Ties go to the lower index.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[non_exhaustive]
 pub enum RouterKind {
     /// The softmax of all logits, then the top k. Qwen3-MoE and Mixtral.
     SoftmaxThenTopK {
@@ -25,12 +28,16 @@ pub enum RouterKind {
         /// Whether the chosen weights are divided by their sum plus 1e-20.
         renormalize: bool,
     },
+    /// The caller brings the routing; see [`Router::external`].
+    External,
 }
 
 /// Chooses experts from `logits = x · weightᵀ + bias`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Router {
+    /// The module's name in its checkpoint; empty for a router built in memory.
+    pub name: String,
     /// E × H, in f32, f16 or bf16.
     pub weight: HostTensor,
     /// E values added to the logits.
@@ -48,7 +55,17 @@ pub struct Router {
 impl Router {
     /// A router with no biases and a scale of 1.
     pub fn new(weight: HostTensor, kind: RouterKind, top_k: usize) -> Self {
-        Router { weight, bias: None, choice_bias: None, kind, top_k, scale: 1.0 }
+        Router { name: String::new(), weight, bias: None, choice_bias: None, kind, top_k, scale: 1.0 }
+    }
+
+    /// Stands in for a router that the caller runs. It only gives the block its sizes, and refuses to route.
+    pub fn external(experts: usize, hidden: usize, top_k: usize) -> Result<Self> {
+        let len = experts.saturating_mul(hidden);
+        ensure!(len <= 1 << 30, "a router of {experts} x {hidden} is past the limit of 2^30 weights");
+        let weight = HostTensor::new(DType::Bf16, &[experts, hidden], vec![0; 2 * len])?;
+        let router = Router::new(weight, RouterKind::External, top_k);
+        router.validate()?;
+        Ok(router)
     }
 
     /// E, the number of experts on all ranks.
@@ -87,7 +104,7 @@ impl Router {
 }
 
 /// What joins the gate and up projections.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum Activation {
     /// `gate × sigmoid(gate) × up`.
     Silu,
@@ -104,6 +121,25 @@ pub enum Activation {
     },
 }
 
+/// How a checkpoint stores the gate and up projections of an expert.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GateUp {
+    /// As two layers.
+    Apart,
+    /// As one `gate_up_proj`, with the gate's rows first.
+    Stacked,
+    /// As one `gate_up_proj`, whose even rows are the gate's.
+    Interleaved,
+}
+
+impl GateUp {
+    /// The name of the one layer that holds the gate projection named `gate`.
+    pub fn fused_name(gate: &str) -> String {
+        format!("{}gate_up_proj", gate.strip_suffix("gate_proj").unwrap_or(gate))
+    }
+}
+
 /// One gated MLP. Gate and up are always apart here, however the checkpoint stores them.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -114,12 +150,14 @@ pub struct Expert {
     pub up: Layer,
     /// H × I. Its bias is added before the routing weight.
     pub down: Layer,
+    /// The form under which the weight checker knows `gate` and `up`.
+    pub stored_as: GateUp,
 }
 
 impl Expert {
     /// An expert of layers whose shapes fit each other.
     pub fn new(gate: Layer, up: Layer, down: Layer) -> Result<Self> {
-        let expert = Expert { gate, up, down };
+        let expert = Expert { gate, up, down, stored_as: GateUp::Apart };
         expert.validate(expert.gate.weights.cols())?;
         Ok(expert)
     }
@@ -127,6 +165,23 @@ impl Expert {
     /// I, the width between the projections.
     pub fn inner(&self) -> usize {
         self.gate.weights.rows()
+    }
+
+    /// Gate and up as one `gate_up_proj`, if that is how they are stored. It undoes what the reader did.
+    pub fn stored_gate_up(&self) -> Result<Option<Layer>> {
+        if self.stored_as == GateUp::Apart {
+            return Ok(None);
+        }
+        self.validate(self.gate.weights.cols())?;
+        let mut both = Layer::fuse(&[self.gate.clone(), self.up.clone()])?;
+        both.name = GateUp::fused_name(&self.gate.name);
+        if self.stored_as == GateUp::Interleaved {
+            let rows = || (0..self.inner()).flat_map(|row| [row, self.inner() + row]);
+            let parts = rows().map(|row| both.weights.slice_rows(row..row + 1)).collect::<Result<Vec<_>>>()?;
+            both.weights = QuantizedMatrix::fuse(&parts)?;
+            both.bias = both.bias.map(|bias| rows().map(|row| bias[row]).collect());
+        }
+        Ok(Some(both))
     }
 
     fn validate(&self, hidden: usize) -> Result<()> {
@@ -145,7 +200,7 @@ impl Expert {
     pub fn shard(&self, rank: Rank) -> Result<Expert> {
         let inner = self.down.shard_range(Split::K, rank)?;
         let (gate, up) = (self.gate.slice_rows(inner.clone())?, self.up.slice_rows(inner.clone())?);
-        Ok(Expert { gate, up, down: self.down.slice_cols(inner)? })
+        Ok(Expert { gate, up, down: self.down.slice_cols(inner)?, stored_as: self.stored_as })
     }
 }
 
@@ -171,6 +226,17 @@ impl MoeBlock {
     /// A block that holds all of the router's experts.
     pub fn new(router: Router, activation: Activation, experts: Vec<Expert>, shared: Option<Expert>) -> Result<Self> {
         let expert_map = (0..experts.len() as i32).collect();
+        Self::with_map(router, activation, experts, expert_map, shared)
+    }
+
+    /// A block that holds the experts which [`expert_map`](Self#structfield.expert_map) names.
+    pub fn with_map(
+        router: Router,
+        activation: Activation,
+        experts: Vec<Expert>,
+        expert_map: Vec<i32>,
+        shared: Option<Expert>,
+    ) -> Result<Self> {
         let block = MoeBlock { name: String::new(), router, activation, experts, expert_map, shared };
         block.validate()?;
         Ok(block)
@@ -185,7 +251,8 @@ impl MoeBlock {
     pub fn validate(&self) -> Result<()> {
         self.router.validate()?;
         let (total, mapped, held) = (self.router.experts(), self.expert_map.len(), self.experts.len());
-        ensure!(mapped == total && held > 0, "the router has {total} experts, but the block has {mapped}");
+        ensure!(mapped == total, "the router has {total} experts, but the block has {mapped}");
+        ensure!(held > 0, "a block holds at least one routed expert");
         ensure!(
             self.expert_map.iter().all(|&at| (-1..held as i32).contains(&at)),
             "the expert map points past {held} experts"
@@ -236,7 +303,8 @@ impl MoeBlock {
     /// Expert parallelism: one rank's run of experts. Rank 0 has the shared one, so the ranks' outputs sum to the
     /// block's.
     pub fn shard_experts(&self, rank: Rank) -> Result<Self> {
-        let ids: Vec<usize> = rank.share(self.router.experts())?.collect();
+        let share = rank.share(self.router.experts());
+        let ids: Vec<usize> = share.map_err(|error| Error::Invalid(format!("among the experts, {error}")))?.collect();
         Ok(MoeBlock { shared: self.shared.clone().filter(|_| rank.index == 0), ..self.select_experts(&ids)? })
     }
 

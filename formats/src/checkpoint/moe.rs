@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use super::Checkpoint;
 use crate::error::ensure;
 use crate::tensor_file::some_of;
-use crate::{Activation, DType, Error, Expert, HostTensor, MoeBlock, Result, Router, RouterKind};
+use crate::{Activation, DType, Error, Expert, GateUp, HostTensor, MoeBlock, Result, Router, RouterKind};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Family {
@@ -154,6 +154,7 @@ impl Checkpoint {
             bias: has_bias.then(|| vector("bias")).transpose()?,
             choice_bias: choice_bias.transpose()?,
             scale: settings.scale,
+            name: name.clone(),
             ..Router::new(weight, settings.kind, settings.top_k)
         })
     }
@@ -170,12 +171,12 @@ impl Checkpoint {
         let both = layer("gate_up_proj")?;
         let rows = both.weights.rows();
         ensure!(rows.is_multiple_of(2), "{} has {rows} rows, which are not as many for gate as for up", both.name);
-        let (gate, up) = match family {
-            Family::GptOss => (both.step_rows(0..rows, 2)?, both.step_rows(1..rows, 2)?),
-            _ => (both.slice_rows(0..rows / 2)?, both.slice_rows(rows / 2..rows)?),
+        let (gate, up, stored_as) = match family {
+            Family::GptOss => (both.step_rows(0..rows, 2)?, both.step_rows(1..rows, 2)?, GateUp::Interleaved),
+            _ => (both.slice_rows(0..rows / 2)?, both.slice_rows(rows / 2..rows)?, GateUp::Stacked),
         };
         let named = |layer, projection| crate::Layer { name: format!("{name}.{projection}"), ..layer };
-        Expert::new(named(gate, "gate_proj"), named(up, "up_proj"), layer("down_proj")?)
+        Ok(Expert { stored_as, ..Expert::new(named(gate, "gate_proj"), named(up, "up_proj"), layer("down_proj")?)? })
     }
 }
 

@@ -69,6 +69,24 @@ impl QuantizedMatrix {
         Ok(matrices.iter().zip(&members).map(|(matrix, members)| matrix.sorted(members, size, cols)).collect())
     }
 
+    /// Gives the matrix the group `size` and the `cols` of a stack that [`QuantizedMatrix::regularize_alike`] made, so
+    /// that it can replace one of its members. `sorted` says whether those have a column map.
+    pub fn regularize_as(&self, size: u32, cols: usize, sorted: bool) -> Result<Regularized> {
+        ensure!(size >= 16 && size.is_power_of_two(), "a group of {size} is no power of two from 16 up");
+        let size = size as usize;
+        if !sorted {
+            let fits = cols == self.cols && self.boundaries().is_multiple_of(size);
+            ensure!(fits, "the new weights need their columns reordered (act-order), and the old ones did not");
+            return Ok(self.with_repeated_scales(size));
+        }
+        Self::check_shape(self.rows(), cols)?;
+        let members = self.group_members();
+        let needed: usize = members.iter().map(|group| group.len().next_multiple_of(size)).sum();
+        let fits = needed <= cols && cols.is_multiple_of(size);
+        ensure!(fits, "the new weights' groups take {needed} columns, and the old packing has {cols}");
+        Ok(self.sorted(&members, size, cols))
+    }
+
     /// The OR of all columns at which the group changes.
     fn boundaries(&self) -> usize {
         (1..self.cols).filter(|&col| self.groups.of(col) != self.groups.of(col - 1)).fold(0, |all, col| all | col)

@@ -4,7 +4,7 @@ mod moe;
 
 use rayon::prelude::*;
 
-pub use moe::{activate, moe, route, router_logits};
+pub use moe::{activate, expert, moe, route, router_logits};
 
 use crate::error::ensure;
 use crate::{Layer, QuantizedMatrix, Result};

@@ -7,6 +7,7 @@ use crate::{Activation, Expert, MoeBlock, Result, Router, RouterKind, Routing};
 /// The router's logits for a row-major M × H input, as M × E.
 pub fn router_logits(router: &Router, x: &[f32]) -> Result<Vec<f64>> {
     router.validate()?;
+    ensure!(router.kind != RouterKind::External, "this block has no router of its own");
     let hidden = router.hidden();
     ensure!(x.len().is_multiple_of(hidden), "an input of {} values is not whole rows of H = {hidden}", x.len());
     let (weight, x): (_, Vec<f64>) = (router.weight.to_f64(), x.iter().copied().map(f64::from).collect());
@@ -29,7 +30,7 @@ pub fn route(router: &Router, x: &[f32]) -> Result<Routing> {
 
 fn choose(router: &Router, logits: &[f64]) -> (Vec<usize>, Vec<f64>) {
     let (ids, scores, divisor): (_, Vec<f64>, _) = match router.kind {
-        RouterKind::SoftmaxThenTopK { .. } | RouterKind::TopKThenSoftmax => {
+        RouterKind::SoftmaxThenTopK { .. } | RouterKind::TopKThenSoftmax | RouterKind::External => {
             let ids = best(logits, 0..logits.len(), router.top_k);
             let scores: Vec<f64> = logits.iter().map(|logit| (logit - logits[ids[0]]).exp()).collect();
             let over_all = router.kind == RouterKind::SoftmaxThenTopK { renormalize: false };
@@ -110,6 +111,11 @@ pub fn moe(block: &MoeBlock, x: &[f32], routing: &Routing) -> Result<Vec<f64>> {
         }
     }
     Ok(y)
+}
+
+/// One expert's output for a row-major M × H input, as M × H.
+pub fn expert(expert: &Expert, activation: Activation, x: &[f32]) -> Result<Vec<f64>> {
+    mlp(expert, activation, &x.iter().copied().map(f64::from).collect::<Vec<_>>())
 }
 
 fn mlp(expert: &Expert, activation: Activation, x: &[f64]) -> Result<Vec<f64>> {
