@@ -12,17 +12,29 @@
 
 pub use bittile_formats as formats;
 pub use bittile_kernels as kernels;
-pub use bittile_kernels::{Linear, LinearOptions};
+pub use bittile_kernels::{Linear, LinearOptions, Moe, MoeOptions};
 pub use bittile_runtime::*;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/language.md")]
 struct LanguagePage;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/tutorial.md")]
+struct TutorialPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/checkpoints.md")]
+struct CheckpointsPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/devices.md")]
+struct DevicesPage;
+
 /// The language, the attributes, and the host types that most programs use.
 pub mod prelude {
     pub use bittile_formats::{Checkpoint, DType, Layer, QuantizedMatrix, Scheme};
-    pub use bittile_kernels::Linear;
+    pub use bittile_kernels::{Linear, Moe};
     pub use bittile_runtime::lang::*;
     pub use bittile_runtime::{
         Device, DeviceWeights, QuantizedTensor, Stream, Tensor, Tiling, device_fn, quant_kernel,

@@ -1,7 +1,7 @@
 //! The kernels and layers that ship with bittile. They use nothing that another crate could not.
 //!
 //! A [`Plan`] says how a scheme runs on a GPU. A [`Linear`] holds one layer's packed weights, and launches the
-//! [`gemm`] and whatever its [`input`] needs first.
+//! [`gemm`] and whatever its [`input`] needs first. A [`Moe`] does the same for a whole block of experts.
 
 extern crate bittile_runtime as bittile;
 
@@ -10,6 +10,7 @@ pub mod gemm;
 pub mod input;
 mod linear;
 mod live;
+pub mod moe;
 mod plan;
 mod repack;
 pub mod selftest;
@@ -18,6 +19,7 @@ pub mod verify;
 pub use input::Quantizer;
 pub use linear::{Linear, LinearOptions, LinearPlan, LinearTuning, TensorParallel};
 pub use live::LiveLayers;
+pub use moe::{DeviceRouting, GroupedLinear, Grouping, Moe, MoeOptions, MoePlan};
 pub use plan::{InputPlan, Plan, RowRange};
 pub use repack::{CheckpointLayout, CheckpointTensors};
 

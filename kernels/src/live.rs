@@ -1,21 +1,23 @@
 //! Live layers as the weight checker sees them: read back from the device, and unpacked.
 
+use std::collections::BTreeMap;
+
 use bittile::{Result, Stream};
 use bittile_formats::check::{Entry, Options, Snapshot, WeightSource};
-use bittile_formats::{Error, Layer};
+use bittile_formats::{Error, InputScheme, Layer, Rounding, StaticInput};
 
 use crate::Linear;
 
-/// One quantized matrix on a device, with its bias and its stored input scales.
+/// One module on a device: a quantized matrix with its bias and its stored input scales, or a router.
 pub(crate) trait Live: Sync {
     /// The name that its entries start with.
     fn name(&self) -> String;
 
-    /// A layer with the same parts and no values.
-    fn outline(&self) -> Result<Layer>;
+    /// Its entries, with no values.
+    fn outline(&self) -> Result<Snapshot>;
 
-    /// The layer as the device holds it. Unless `with_weights`, its weights may be a placeholder.
-    fn read(&self, stream: &Stream, with_weights: bool) -> Result<Layer>;
+    /// Its entries as the device holds them. Unless `with_weights`, its weights may be a placeholder.
+    fn read(&self, stream: &Stream, with_weights: bool) -> Result<Snapshot>;
 
     /// Overwrites the parts that `chosen` picks by their suffix (`weight`, `bias`, `input_scale`, ...) with random values.
     fn scramble(&self, stream: &Stream, chosen: &dyn Fn(&str) -> bool, seed: u64) -> Result<()>;
@@ -27,13 +29,13 @@ pub struct LiveLayers<'a> {
     stream: &'a Stream,
     layers: Vec<Box<dyn Live + 'a>>,
     /// The name of each entry, and the layer that it belongs to.
-    entries: Vec<(String, usize)>,
+    entries: BTreeMap<String, usize>,
 }
 
 impl<'a> LiveLayers<'a> {
     /// No layers yet. They will be read after the earlier work of `stream`.
     pub fn new(stream: &'a Stream) -> Self {
-        Self { stream, layers: Vec::new(), entries: Vec::new() }
+        Self { stream, layers: Vec::new(), entries: BTreeMap::new() }
     }
 
     /// Adds a layer. Its name must be its own.
@@ -43,10 +45,10 @@ impl<'a> LiveLayers<'a> {
 
     pub(crate) fn push(&mut self, layer: Box<dyn Live + 'a>) -> Result<()> {
         let name = layer.name();
-        if self.layers.iter().any(|other| other.name() == name) {
+        if self.entries.contains_key(&format!("{name}.weight")) {
             return Err(crate::invalid(format!("two live layers are named {name:?}; give each `Layer` its own name")));
         }
-        self.entries.extend(entries_of(&layer.outline()?).names().into_iter().map(|name| (name, self.layers.len())));
+        self.entries.extend(layer.outline()?.names().into_iter().map(|name| (name, self.layers.len())));
         self.layers.push(layer);
         Ok(())
     }
@@ -65,21 +67,41 @@ impl<'a> LiveLayers<'a> {
 
 impl WeightSource for LiveLayers<'_> {
     fn names(&self) -> Vec<String> {
-        self.entries.iter().map(|(name, _)| name.clone()).collect()
+        self.entries.keys().cloned().collect()
     }
 
     fn entry(&self, name: &str) -> Result<Entry, Error> {
-        let Some(&(_, index)) = self.entries.iter().find(|(own, _)| own == name) else {
+        let Some(&index) = self.entries.get(name) else {
             return Err(Error::NotFound(format!("there is no entry {name:?}")));
         };
         match self.layers[index].read(self.stream, name.ends_with(".weight")) {
-            Ok(layer) => entries_of(&layer).entry(name),
+            Ok(entries) => entries.entry(name),
             Err(error) => Err(Error::Invalid(format!("cannot read {name:?} from the device: {error}"))),
         }
     }
 }
 
-fn entries_of(layer: &Layer) -> Snapshot {
+/// `input` with random values for those of its parts that `scheme` has and `chosen` picks.
+pub(crate) fn scrambled_input(
+    scheme: InputScheme,
+    mut input: StaticInput,
+    chosen: &dyn Fn(&str) -> bool,
+    rng: &mut fastrand::Rng,
+) -> StaticInput {
+    let global_name = if scheme.rounding == Rounding::Nvfp4 { "input_global_scale" } else { "input_scale" };
+    if !scheme.dynamic && chosen("input_scale") {
+        input.scale = 0.5 + rng.f32();
+    }
+    if !scheme.dynamic && !scheme.symmetric && chosen("input_zero_point") {
+        input.zero = (input.zero + rng.i32(1..8)).rem_euclid(8);
+    }
+    if scheme.rounding.has_global_scale() && chosen(global_name) {
+        input.global = 0.5 + rng.f32();
+    }
+    input
+}
+
+pub(crate) fn entries_of(layer: &Layer) -> Snapshot {
     let mut entries = Snapshot::default();
     entries.insert_layer(layer);
     entries

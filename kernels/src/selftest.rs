@@ -141,6 +141,7 @@ pub fn checks() -> Vec<Check> {
         dense("batch-invariant", int4, [70, 256, 2048], plain.tiling(large.batch_invariant(true))),
     ]);
     checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16"].map(repack));
+    checks.extend(crate::moe::checks());
     checks
 }
 

@@ -46,6 +46,8 @@ pub struct Work {
     pub row: Scalar<i32>,
     /// Its first column.
     pub col: Scalar<i32>,
+    /// How many of its rows hold anything. Only their partial sums are stored.
+    pub rows: Scalar<i32>,
     columns: [Scalar<i32>; 2],
     share: Option<Share>,
 }
@@ -107,8 +109,7 @@ impl Schedule {
         let slice = if split > 1 { block_id(1) } else { 0.into_tile() };
         let first_slot = tile * split;
         let share = Share { counter: tile, blocks: split.into_tile(), first_slot, slot: first_slot + slice };
-        let [row, col] = self.order.corner(tile);
-        body(Work { row, col, columns: self.slice(slice, split), share: (split > 1).then_some(share) });
+        body(self.work(tile, self.slice(slice, split), (split > 1).then_some(share)));
     }
 
     /// Gives `multiply` the columns of K that `work` covers, and returns its sums.
@@ -123,22 +124,28 @@ impl Schedule {
         }
     }
 
-    /// Runs `epilogue` on the tile's sum over all of K, in exactly one of the blocks that work on it.
+    /// Runs `epilogue` on the tile's sums over all of K, in exactly one of the blocks that work on it. The partial sums
+    /// lie side by side, so they take `W` times the columns that [`scratch`](Self::scratch) gives.
     #[track_caller]
-    pub fn when_complete(
+    pub fn when_complete<const W: usize>(
         &self,
         work: &Work,
-        sum: Tile<f32>,
+        sums: [Tile<f32>; W],
         scratch: Option<(MatrixMut<f32>, Counters)>,
-        epilogue: impl Fn(Tile<f32>),
+        epilogue: impl Fn([Tile<f32>; W]),
     ) {
-        let Some(share) = work.share else { return epilogue(sum) };
-        let fits = scratch.is_some_and(|(partials, _)| partials.width() == self.t.n);
-        require(fits, format_args!("this tiling needs counters, and partial sums of {} columns", self.t.n));
+        let Some(share) = work.share else { return epilogue(sums) };
+        let width = W as i32 * self.t.n;
+        let fits = scratch.is_some_and(|(partials, _)| partials.width() == width);
+        require(fits, format_args!("this tiling needs counters, and partial sums of {width} columns"));
         if let Some((partials, counters)) = scratch {
-            let live_rows = (self.rows - work.row).min(self.t.m);
-            share_or_finish(share, sum, &|slot| partials.narrow(slot * self.t.m, live_rows), counters, &epilogue);
+            share_or_finish(share, sums, &|slot| partials.narrow(slot * self.t.m, work.rows), counters, &epilogue);
         }
+    }
+
+    fn work(&self, tile: Scalar<i32>, columns: [Scalar<i32>; 2], share: Option<Share>) -> Work {
+        let [row, col] = self.order.corner(tile);
+        Work { row, col, rows: (self.rows - row).min(self.t.m), columns, share }
     }
 
     /// The columns of one of `slices` slices of K, which are as even as whole steps allow.
@@ -171,8 +178,7 @@ fn stream_k(schedule: Schedule, body: &dyn Fn(Work)) {
         let (first_block, last_block) = (origin / each, (origin + steps - 1) / each);
         let blocks = shared.select(last_block - first_block + 1, 1);
         let share = Share { counter: left, blocks, first_slot: first_block + left, slot: block + left };
-        let [row, col] = order.corner(tile.max(0));
-        body(Work { row, col, columns: [first * t.k, (end * t.k).min(w.k as i32)], share: Some(share) });
+        body(schedule.work(tile.max(0), [first * t.k, (end * t.k).min(w.k as i32)], Some(share)));
     }
 }
 
@@ -195,34 +201,47 @@ fn slices_in_turn<const W: usize>(
 type Slots<'a> = &'a dyn Fn(Scalar<i32>) -> MatrixMut<f32>;
 
 #[device_fn]
-fn share_or_finish(share: Share, sum: Tile<f32>, slots: Slots, counters: Counters, epilogue: &dyn Fn(Tile<f32>)) {
+fn share_or_finish<const W: usize>(
+    share: Share,
+    sums: [Tile<f32>; W],
+    slots: Slots,
+    counters: Counters,
+    epilogue: &dyn Fn([Tile<f32>; W]),
+) {
     if share.blocks.constant().is_some() {
-        return finish_if_last(share, sum, slots, counters, epilogue);
+        return finish_if_last(share, sums, slots, counters, epilogue);
     }
     if when(share.blocks.eq(1)) {
-        epilogue(sum);
+        epilogue(sums);
     } else {
-        finish_if_last(share, sum, slots, counters, epilogue);
+        finish_if_last(share, sums, slots, counters, epilogue);
     }
 }
 
 #[device_fn]
-fn finish_if_last(share: Share, sum: Tile<f32>, slots: Slots, counters: Counters, epilogue: &dyn Fn(Tile<f32>)) {
-    slots(share.slot).store([0, 0], sum);
+fn finish_if_last<const W: usize>(
+    share: Share,
+    sums: [Tile<f32>; W],
+    slots: Slots,
+    counters: Counters,
+    epilogue: &dyn Fn([Tile<f32>; W]),
+) {
+    let shape = sums[0].shape();
+    (0..).zip(sums).for_each(|(i, sum)| slots(share.slot).store([0, i * shape[1]], sum));
     if when(counters.arrive(share.counter, share.blocks)) {
-        epilogue(sum_in_order(share, sum.shape(), slots));
+        epilogue(std::array::from_fn(|i| sum_in_order(share, i as i32 * shape[1], shape, slots)));
     }
 }
 
 #[device_fn]
-fn sum_in_order(share: Share, shape: [i32; 2], slots: Slots) -> Tile<f32> {
+fn sum_in_order(share: Share, col: i32, shape: [i32; 2], slots: Slots) -> Tile<f32> {
     let mut total = Tile::zeros(shape);
     // Small tiles are unrolled, so that all their loads are in flight together.
     if let Some(blocks) = share.blocks.constant().filter(|blocks| blocks * shape[0] * shape[1] <= 1 << 14) {
-        return (0..blocks).fold(total, |total, i| total + slots(share.first_slot + i).load([0, 0], shape));
+        return (0..blocks).fold(total, |total, i| total + slots(share.first_slot + i).load([0, col], shape));
     }
     for i in range(0, share.blocks, 1) {
-        total += slots(share.first_slot + i).load([0, 0], shape);
+        total += slots(share.first_slot + i).load([0, col], shape);
     }
     total
 }

@@ -24,12 +24,28 @@ pub fn quantize(
     plan: InputPlan,
     t: Tiling,
 ) {
+    quantize_rows(x, [block_id(0) * t.m; 2], stored, columns, extremes, out, plan, t);
+}
+
+/// The body of [`quantize`] for `t.m` rows, which it takes at `source` and writes at `row`. Either may be a column.
+#[device_fn]
+#[allow(clippy::too_many_arguments)]
+pub(crate) fn quantize_rows(
+    x: Matrix<Any>,
+    [source, row]: [Tile<i32>; 2],
+    stored: Matrix<f32>,
+    columns: Option<Matrix<i32>>,
+    extremes: Option<Matrix<f32>>,
+    out: ActivationsMut,
+    plan: InputPlan,
+    t: Tiling,
+) {
     require(columns.is_none() || plan.group.is_none(), "columns cannot be reordered across input groups");
-    let (row, scheme, stored) = (block_id(0) * t.m, plan.scheme, Stored::load(stored, 0));
+    let (scheme, stored) = (plan.scheme, Stored::load(stored, 0));
     let of_rows = plan.group.is_none().then(|| match extremes {
         _ if !scheme.dynamic => Grid::fixed(scheme, stored),
         Some(extremes) => Grid::spanning(scheme, extremes_of_tensor(extremes), stored),
-        None => Grid::spanning(scheme, extremes_of_rows(x, row, t.m, scheme), stored),
+        None => Grid::spanning(scheme, extremes_of_rows(x, source, t.m, scheme), stored),
     });
 
     if when(block_id(1).eq(0)) {
@@ -44,7 +60,7 @@ pub fn quantize(
 
     for col in range(block_id(1) * t.k, out.cols(), t.split * t.k) {
         let picked = columns.map(|columns| columns.load((0, col), [1, t.k]));
-        let values = x.load([row, picked.unwrap_or(col)], [t.m, t.k]).cast::<f32>();
+        let values = x.load([source, picked.unwrap_or(col)], [t.m, t.k]).cast::<f32>();
         let grid = of_rows.unwrap_or_else(|| quantize_groups(values, [row, col], out, plan, stored));
         let mut codes = stored_form(grid.round(values), grid, plan);
         if let Some(picked) = picked.filter(|_| !scheme.symmetric && !out.spec().zero_points) {
@@ -93,7 +109,7 @@ pub(crate) fn stored_form(codes: Tile<Any>, grid: Grid, plan: InputPlan) -> Tile
 }
 
 #[device_fn]
-fn extremes_of_rows(x: Matrix<Any>, row: Scalar<i32>, rows: i32, scheme: InputScheme) -> Extremes {
+pub(crate) fn extremes_of_rows(x: Matrix<Any>, row: Tile<i32>, rows: i32, scheme: InputScheme) -> Extremes {
     let span = ((x.width() as u32).next_power_of_two() as i32).min(WIDEST_SPAN / rows).max(64);
     let (mut low, mut high) = (Tile::full([rows, 1], f32::INFINITY), Tile::full([rows, 1], f32::NEG_INFINITY));
     for col in range(0, x.cols(), span) {

@@ -45,7 +45,7 @@ impl Recipe {
         (aligned(Self::STORED), columns, needs_extremes(&self.plan).then(|| aligned(Self::EXTREMES)))
     }
 
-    fn tiling(&self) -> Tiling {
+    pub fn tiling(&self) -> Tiling {
         let (width, scheme) = (self.out().values.cols, self.plan.scheme);
         let k = match self.plan.group {
             // Packed scales are written four groups at a time.
@@ -83,7 +83,7 @@ impl Recipe {
     }
 }
 
-fn needs_extremes(plan: &InputPlan) -> bool {
+pub(crate) fn needs_extremes(plan: &InputPlan) -> bool {
     plan.scheme.dynamic && plan.scheme.granularity == InputGranularity::Tensor
 }
 

@@ -72,7 +72,7 @@ impl LinearPlan {
     }
 
     /// Refuses an input that is not in the scheme's own form, nor in the one that the quantizer would give it.
-    fn check_quantized(&self, x: ActivationsSpec) -> Result<()> {
+    pub(crate) fn check_quantized(&self, x: ActivationsSpec) -> Result<()> {
         let plan = self.arithmetic();
         let Some(input) = plan.input else {
             return Err(invalid(format!("{} takes its input unquantized; use `forward`", plan.scheme)));

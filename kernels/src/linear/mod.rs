@@ -264,7 +264,7 @@ impl Linear {
 }
 
 /// No single launch sees both the workspace and all of the caller's tensors, so their overlap is checked here.
-fn check_workspace(workspace: &Buffer, needed: usize, tensors: [&Tensor; 2]) -> Result<()> {
+pub(crate) fn check_workspace<const N: usize>(workspace: &Buffer, needed: usize, tensors: [&Tensor; N]) -> Result<()> {
     if needed == 0 {
         return Ok(());
     }

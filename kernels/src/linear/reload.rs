@@ -3,11 +3,12 @@
 use std::sync::{MutexGuard, PoisonError};
 
 use bittile::{Result, Stream, Tensor};
-use bittile_formats::{DType, HostTensor, Layer, QuantizedMatrix, Regularized, Rounding, StaticInput};
+use bittile_formats::check::Snapshot;
+use bittile_formats::{DType, HostTensor, Layer, QuantizedMatrix, Regularized, StaticInput};
 
 use super::Linear;
 use crate::input::stored_values;
-use crate::live::Live;
+use crate::live::{Live, entries_of, scrambled_input};
 use crate::repack::{Destination, Origin};
 use crate::{CheckpointTensors, invalid};
 
@@ -60,8 +61,15 @@ impl Linear {
         Ok(layer)
     }
 
+    fn without_values(&self) -> Result<Layer> {
+        let (scheme, [n, k]) = (self.plan.arithmetic().scheme, self.plan.shape());
+        let mut layer = Layer::new(scheme, QuantizedMatrix::placeholder(scheme.weights, n, k)?)?;
+        (layer.name, layer.bias) = (self.name.clone(), self.bias.as_ref().map(|_| vec![0.0; n]));
+        Ok(layer)
+    }
+
     fn read_all_but_weights(&self, stream: &Stream) -> Result<Layer> {
-        let mut layer = Live::outline(&self)?;
+        let mut layer = self.without_values()?;
         layer.bias = self.bias.as_ref().map(|bias| bias.to_f32(stream)).transpose()?;
         if let Some(stored) = &self.stored {
             let stored = stored.to_f32(stream)?;
@@ -122,15 +130,12 @@ impl Live for &Linear {
         self.name.clone()
     }
 
-    fn outline(&self) -> Result<Layer> {
-        let (scheme, [n, k]) = (self.plan.arithmetic().scheme, self.plan.shape());
-        let mut layer = Layer::new(scheme, QuantizedMatrix::placeholder(scheme.weights, n, k)?)?;
-        (layer.name, layer.bias) = (self.name.clone(), self.bias.as_ref().map(|_| vec![0.0; n]));
-        Ok(layer)
+    fn outline(&self) -> Result<Snapshot> {
+        Ok(entries_of(&self.without_values()?))
     }
 
-    fn read(&self, stream: &Stream, with_weights: bool) -> Result<Layer> {
-        if with_weights { self.read_back(stream) } else { self.read_all_but_weights(stream) }
+    fn read(&self, stream: &Stream, with_weights: bool) -> Result<Snapshot> {
+        Ok(entries_of(&if with_weights { self.read_back(stream) } else { self.read_all_but_weights(stream) }?))
     }
 
     fn scramble(&self, stream: &Stream, chosen: &dyn Fn(&str) -> bool, seed: u64) -> Result<()> {
@@ -143,17 +148,7 @@ impl Live for &Linear {
             upload(stream, self.bias.as_ref(), &(0..spec.n).map(|_| rng.f32() - 0.5).collect::<Vec<_>>())?;
         }
         let Some(scheme) = self.plan.arithmetic().scheme.input else { return Ok(()) };
-        let mut input = self.read_all_but_weights(stream)?.input;
-        let global_name = if scheme.rounding == Rounding::Nvfp4 { "input_global_scale" } else { "input_scale" };
-        if !scheme.dynamic && chosen("input_scale") {
-            input.scale = 0.5 + rng.f32();
-        }
-        if !scheme.dynamic && !scheme.symmetric && chosen("input_zero_point") {
-            input.zero = (input.zero + rng.i32(1..8)).rem_euclid(8);
-        }
-        if scheme.rounding.has_global_scale() && chosen(global_name) {
-            input.global = 0.5 + rng.f32();
-        }
+        let input = scrambled_input(scheme, self.read_all_but_weights(stream)?.input, chosen, &mut rng);
         upload(stream, self.stored.as_ref(), &stored_values(&input))
     }
 }

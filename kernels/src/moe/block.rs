@@ -1,0 +1,303 @@
+//! One MoE block on a device. Loading packs, preparing compiles, and running only launches.
+
+use std::ops::RangeInclusive;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+
+use bittile::{Buffer, Device, DeviceWeights, Error, Result, Stream, Tensor, Tiling};
+use bittile_formats::{DType, GateUp, HostTensor, MoeBlock, Routing};
+use rayon::prelude::*;
+
+use super::launch::{Prepared, Run};
+use super::load::{MOST_TYPICAL, typical};
+use super::plan::{Call, member};
+use super::router::DeviceRouter;
+use super::stack::Stack;
+use super::{MAX_TOKENS, MoeOptions, MoePlan, check_ids, check_output_type, check_weights, serves};
+use crate::invalid;
+use crate::linear::check_workspace;
+
+/// The experts and weights of each token, on a device.
+#[derive(Clone, Debug)]
+pub struct DeviceRouting {
+    /// M x k of i32: the router's index of each expert. One that is out of range, such as -1, adds nothing.
+    pub ids: Tensor,
+    /// M x k of f32: the factor on each expert's output.
+    pub weights: Tensor,
+}
+
+impl DeviceRouting {
+    /// Room for a routing, with undefined contents.
+    pub fn new(device: &Device, tokens: usize, top_k: usize) -> Result<Self> {
+        let [ids, weights] = [DType::I32, DType::F32].map(|dtype| Tensor::new(device, dtype, [tokens, top_k]));
+        Ok(Self { ids: ids?, weights: weights? })
+    }
+
+    /// A copy of `routing`.
+    pub fn from_host(device: &Device, routing: &Routing) -> Result<Self> {
+        let shape = [routing.ids.len().checked_div(routing.top_k).unwrap_or(0), routing.top_k];
+        Ok(Self {
+            ids: Tensor::from_host(device, &HostTensor::from_i32(&shape, &routing.ids)?)?,
+            weights: Tensor::from_f32(device, DType::F32, shape, &routing.weights)?,
+        })
+    }
+
+    /// Reads it, after the stream's earlier work.
+    pub fn to_host(&self, stream: &Stream) -> Result<Routing> {
+        let (ids, weights) = (self.ids.to_host(stream)?.to_i32()?, self.weights.to_f32(stream)?);
+        Ok(Routing { top_k: self.ids.cols(), ids, weights })
+    }
+}
+
+/// A router, its experts and the weighted sum of their outputs, on one device.
+///
+/// ```
+/// # use bittile_kernels::{Moe, moe::random_block};
+/// # use bittile_runtime::{Buffer, DType, Device, Stream, Tensor};
+/// let device = Device::open("sim:a100")?;
+/// let block = random_block("W4A16".parse()?, [8, 128, 128], 2, 0)?; // Or `Checkpoint::moe`.
+///
+/// let moe = Moe::new(&device, &block)?;
+/// moe.prepare(3..=4)?;
+/// let workspace = Buffer::new(&device, moe.workspace_bytes(4))?;
+///
+/// let stream = Stream::new(&device)?;
+/// let x = Tensor::zeros(&device, DType::F16, [3, 128])?;
+/// let mut y = Tensor::new(&device, DType::F16, [3, 128])?;
+/// moe.forward(&stream, &x, &mut y, &workspace)?;
+/// assert_eq!(y.to_f32(&stream)?, [0.0; 3 * 128]);
+/// # Ok::<(), bittile_runtime::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Moe {
+    name: String,
+    pub(super) plan: MoePlan,
+    pub(super) router: Option<DeviceRouter>,
+    pub(super) map: Option<Tensor>,
+    /// Gate, up and down of each bank.
+    pub(super) stacks: Vec<[Stack; 3]>,
+    /// How the checkpoint stores the expert at each position.
+    pub(super) stored_as: Vec<GateUp>,
+    prepared: RwLock<Vec<Prepared>>,
+}
+
+impl Moe {
+    /// Plans `block` for `device`, and packs its weights there. It compiles nothing.
+    pub fn new(device: &Device, block: &MoeBlock) -> Result<Self> {
+        Self::with_options(device, block, MoeOptions::default())
+    }
+
+    /// As [`Moe::new`], with options.
+    pub fn with_options(device: &Device, block: &MoeBlock, options: MoeOptions) -> Result<Self> {
+        let (plan, contents) = MoePlan::with_contents(device.info(), block, options)?;
+        let mut stacks = Vec::new();
+        for (bank, contents) in plan.banks.iter().zip(&contents) {
+            let stack = |plan, which: usize| Stack::new(device, plan, &contents[which].0, &contents[which].1);
+            stacks.push([stack(bank.gate, 0)?, stack(bank.gated.up, 1)?, stack(bank.down, 2)?]);
+        }
+        let map = || Tensor::from_host(device, &HostTensor::from_i32(&[1, plan.experts()], &plan.map)?);
+        Ok(Self {
+            name: block.name.clone(),
+            router: plan.router.map(|router| DeviceRouter::new(device, router, &block.router)).transpose()?,
+            map: plan.is_mapped().then(map).transpose()?,
+            stored_as: plan.members.iter().map(|&index| member(block, index).stored_as).collect(),
+            prepared: RwLock::default(),
+            stacks,
+            plan,
+        })
+    }
+
+    /// The block's name in its checkpoint.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        self.stacks[0][0].weights.device()
+    }
+
+    /// How it runs.
+    pub fn plan(&self) -> &MoePlan {
+        &self.plan
+    }
+
+    /// The packed weights: gate, up and down of each run of experts that share a scheme and a shape.
+    pub fn weights(&self) -> impl Iterator<Item = &DeviceWeights> {
+        self.stacks.iter().flatten().map(|stack| &stack.weights)
+    }
+
+    /// Compiles, on all cores, what contiguous tensors of these numbers of tokens need, with the router's top-k.
+    pub fn prepare(&self, rows: RangeInclusive<usize>) -> Result<()> {
+        let wanted = typical(*rows.start())..=typical(*rows.end());
+        let powers = (0..=MOST_TYPICAL.ilog2()).into_par_iter().map(|power| 1 << power);
+        powers
+            .filter(|tokens| !rows.is_empty() && wanted.contains(tokens))
+            .try_for_each(|tokens| self.compile(self.plan.dense_call(tokens)))
+    }
+
+    /// Compiles what views like these need: their number of tokens, their alignment, the width of `routing` and the
+    /// type of `out`.
+    pub fn prepare_for(&self, x: &Tensor, routing: Option<&DeviceRouting>, out: &Tensor) -> Result<()> {
+        self.call(x, routing, out)?.map_or(Ok(()), |call| self.compile(call))
+    }
+
+    /// The workspace that every call prepared so far needs, with up to `rows` tokens.
+    pub fn workspace_bytes(&self, rows: usize) -> usize {
+        let need = |prepared: &Prepared| match prepared.call.tokens {
+            tokens if rows <= tokens / 2 => 0,
+            tokens => prepared.layout(self, rows.min(if tokens == MOST_TYPICAL { MAX_TOKENS } else { tokens })).bytes,
+        };
+        self.prepared().iter().map(need).max().unwrap_or(0)
+    }
+
+    /// The tilings that are prepared for `rows` tokens: of gate and up, then of down, for each run of like experts.
+    pub fn tilings(&self, rows: usize) -> Option<Vec<Tiling>> {
+        let all = self.prepared();
+        let prepared = all.iter().find(|prepared| prepared.call.tokens == typical(rows))?;
+        Some(prepared.products.iter().map(|product| product.tiling()).collect())
+    }
+
+    /// Queues the block on `stream`. It does not allocate, compile, wait or read anything back, so one captured graph
+    /// serves every routing.
+    ///
+    /// `x` is M x H in the model's type, and `out` is M x H; every element of it is written. What `workspace` held
+    /// before does not matter, but calls that may run at the same time each need their own.
+    pub fn forward(&self, stream: &Stream, x: &Tensor, out: &mut Tensor, workspace: &Buffer) -> Result<()> {
+        self.launch(stream, x, None, out, workspace, |run| {
+            let routing = run.own_routing()?;
+            run.experts(&routing, run.route(&routing)?, out)
+        })
+    }
+
+    /// As [`forward`](Self::forward), with `routing` in place of the router's. Its weights are used as they are.
+    ///
+    /// An id that is out of range, or that another rank holds, adds nothing, whatever its weight.
+    pub fn forward_routed(
+        &self,
+        stream: &Stream,
+        x: &Tensor,
+        routing: &DeviceRouting,
+        out: &mut Tensor,
+        workspace: &Buffer,
+    ) -> Result<()> {
+        self.launch(stream, x, Some(routing), out, workspace, |run| run.experts(routing, false, out))
+    }
+
+    /// Queues the router alone, which writes to `routing` what [`forward`](Self::forward) would use, best expert first.
+    pub fn route(&self, stream: &Stream, x: &Tensor, routing: &mut DeviceRouting, workspace: &Buffer) -> Result<()> {
+        if routing.ids.cols() != self.plan.top_k() {
+            let (top_k, room) = (self.plan.top_k(), routing.ids.cols());
+            return Err(invalid(format!("the router chooses {top_k} experts, but the routing has room for {room}")));
+        }
+        let Some(call) = self.call(x, Some(routing), x)? else { return Ok(()) };
+        let suits = |own: &Call| (own.tokens, own.top_k) == (call.tokens, call.top_k) && serves(own.x, call.x);
+        self.with_run(stream, call, suits, [x, x, &routing.ids, &routing.weights], workspace, |run| {
+            run.route(routing).map(drop)
+        })
+    }
+
+    /// Prepares, allocates, runs and waits, for when those costs do not matter. Gives the output and the routing,
+    /// which is the router's unless there is a `routing`.
+    pub fn run(&self, stream: &Stream, x: &Tensor, routing: Option<&DeviceRouting>) -> Result<(Tensor, DeviceRouting)> {
+        let (device, tokens) = (self.device(), x.rows());
+        let out = Tensor::new(device, self.plan.out(), [tokens, self.plan.hidden()])?;
+        self.prepare_for(x, routing, &out)?;
+        let used = routing.map_or_else(|| DeviceRouting::new(device, tokens, self.plan.top_k()), |r| Ok(r.clone()))?;
+        let workspace = Buffer::new(device, self.workspace_bytes(tokens))?;
+        self.launch(stream, x, Some(&used), &out, &workspace, |run| {
+            run.experts(&used, routing.is_none() && run.route(&used)?, &out)
+        })?;
+        stream.synchronize()?;
+        Ok((out, used))
+    }
+
+    /// The stacks of product `index`: a bank's gate and up, then its down.
+    pub(super) fn stacks_of(&self, index: usize) -> &[Stack] {
+        let stacks = &self.stacks[index / 2];
+        if index.is_multiple_of(2) { &stacks[..2] } else { &stacks[2..] }
+    }
+
+    fn prepared(&self) -> RwLockReadGuard<'_, Vec<Prepared>> {
+        self.prepared.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn compile(&self, call: Call) -> Result<()> {
+        if !self.prepared().iter().any(|prepared| prepared.call == call) {
+            let prepared = self.build(call, |index| self.plan.forced(index))?;
+            self.prepared.write().unwrap_or_else(PoisonError::into_inner).push(prepared);
+        }
+        Ok(())
+    }
+
+    /// The call that these arguments make, or `None` if they have no rows.
+    fn call(&self, x: &Tensor, routing: Option<&DeviceRouting>, out: &Tensor) -> Result<Option<Call>> {
+        let ([tokens, cols], hidden, dtype) = (x.shape(), self.plan.hidden(), self.plan.dtype());
+        if cols != hidden {
+            return Err(invalid(format!("the input has {cols} columns, but the block takes {hidden}")));
+        }
+        if x.dtype() != dtype {
+            return Err(invalid(format!("the input is {}, but the model's type is {dtype}", x.dtype())));
+        }
+        if out.shape() != x.shape() {
+            return Err(invalid(format!(
+                "the output must be {tokens} x {hidden}, not {} x {}",
+                out.rows(),
+                out.cols()
+            )));
+        }
+        check_output_type(out)?;
+        if tokens > MAX_TOKENS {
+            return Err(invalid(format!("a call takes at most {MAX_TOKENS} tokens, not {tokens}")));
+        }
+        if let Some(DeviceRouting { ids, weights }) = routing {
+            check_ids(ids)?;
+            check_weights(weights, ids)?;
+            if ids.rows() != tokens {
+                return Err(invalid(format!("the routing has {} rows, but the input has {tokens}", ids.rows())));
+            }
+        }
+        let top_k = routing.map_or(self.plan.top_k(), |routing| routing.ids.cols());
+        let call = Call { tokens: typical(tokens), top_k, x: x.spec()?, out: out.spec()? };
+        Ok((tokens > 0).then_some(call))
+    }
+
+    fn launch(
+        &self,
+        stream: &Stream,
+        x: &Tensor,
+        routing: Option<&DeviceRouting>,
+        out: &Tensor,
+        workspace: &Buffer,
+        body: impl FnOnce(Run) -> Result<()>,
+    ) -> Result<()> {
+        let Some(call) = self.call(x, routing, out)? else { return Ok(()) };
+        let suits = |own: &Call| {
+            Call { x: call.x, out: call.out, ..*own } == call && serves(own.x, call.x) && serves(own.out, call.out)
+        };
+        let [ids, weights] = routing.map_or([x, x], |routing| [&routing.ids, &routing.weights]);
+        self.with_run(stream, call, suits, [x, out, ids, weights], workspace, body)
+    }
+
+    /// Gives `body` the best aligned of the prepared calls that suit. `tensors` are the caller's, the input first.
+    fn with_run(
+        &self,
+        stream: &Stream,
+        call: Call,
+        suits: impl Fn(&Call) -> bool,
+        tensors: [&Tensor; 4],
+        workspace: &Buffer,
+        body: impl FnOnce(Run) -> Result<()>,
+    ) -> Result<()> {
+        let (all, x) = (self.prepared(), tensors[0]);
+        let fitting = all.iter().filter(|prepared| suits(&prepared.call));
+        let Some(prepared) = fitting.max_by_key(|prepared| (prepared.call.x.align, prepared.call.out.align)) else {
+            let (tokens, Call { top_k, x, out, .. }) = (x.rows(), call);
+            let input = format!("{tokens} tokens with top-{top_k}, {} input aligned to {} bytes", x.dtype, x.align);
+            let call = format!("{input} and {} output aligned to {} bytes", out.dtype, out.align);
+            return Err(Error::NotPrepared { call });
+        };
+        let layout = prepared.layout(self, x.rows());
+        check_workspace(workspace, layout.bytes, tensors)?;
+        body(Run { moe: self, prepared, stream, x, workspace, layout })
+    }
+}

@@ -1,0 +1,17 @@
+//! The device side of a mixture of experts.
+//!
+//! Each token has a *slot* for each expert that it goes to, and the shared expert's comes last. Sorting the slots by
+//! expert gives their *order*, in which an expert's rows lie together with no padding. A table of *tiles* then cuts
+//! each expert's rows into pieces that one block multiplies.
+
+mod gemm;
+mod router;
+mod slots;
+mod sort;
+mod stage;
+
+pub(super) use gemm::{Rows, gate_up, grouped_gemm, sum_slots};
+pub(super) use router::{Rule, SLICE_UNIT, route};
+pub(super) use slots::{Slots, TILE_FIELDS};
+pub(super) use sort::{FEW_SLOTS, Few, cut_into_tiles, sort_few, sort_many};
+pub(super) use stage::{extremes_of_experts, stage_rows};

@@ -1,0 +1,145 @@
+//! Sorts slots by expert, and cuts each expert's rows into tiles.
+//!
+//! Both sorts are stable and use no atomic addition, so equal ids give equal tiles.
+
+use bittile::lang::*;
+use bittile::{Tiling, device_fn, quant_kernel};
+use serde::Serialize;
+
+use super::slots::{RowTile, Slots, TILE_FIELDS};
+
+/// The most slots that [`sort_few`] takes. A count of them fits 8 bits.
+pub(crate) const FEW_SLOTS: i32 = 128;
+
+/// The sizes of a sort that one block does alone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct Few {
+    /// The most tokens, which is also the height of a tile.
+    pub tokens: i32,
+    /// The first position of each stack of experts, and the one after its last. Each gets a table.
+    pub stacks: Vec<[i32; 2]>,
+}
+
+/// Sorts up to [`FEW_SLOTS`] slots by comparing each with all others. `tiles` holds tables of equal length.
+#[quant_kernel(grid = [ids.rows().min(1)])]
+pub(crate) fn sort_few(
+    ids: Matrix<i32>,
+    map: Option<Matrix<i32>>,
+    order: MatrixMut<i32>,
+    tiles: MatrixMut<i32>,
+    slots: Slots,
+    few: Few,
+) {
+    let side = (few.tokens * slots.per_token(ids.width())).cast_unsigned().next_power_of_two().cast_signed();
+    require(side <= FEW_SLOTS, format_args!("one block sorts at most {FEW_SLOTS} slots"));
+    let (slot, other) = (Tile::row_indices(side), Tile::col_indices(side));
+    let own = slots.position_of(ids, map, slot);
+    let (less, same) = (own.t().lt(own), own.t().eq(own));
+    let earlier = same & other.lt(slot);
+
+    let one = |holds: Tile<bool>| holds.select(1.into_tile(), 0);
+    let counts = (one(less) + (one(earlier) << 8) + (one(same) << 16)).sum(1);
+    let (first, within, count) = (counts & 0xff, (counts >> 8) & 0xff, counts >> 16);
+    order.store((own.lt(slots.held).select(first + within, -1), 0), slot);
+
+    let length = tiles.rows() / few.stacks.len() as i32;
+    for (index, &[from, to]) in (0..).zip(&few.stacks) {
+        let table = tiles.narrow(index * length, length);
+        // The first slot of each tile writes it. Such a grid is never persistent, so nothing reads their number.
+        let leads = own.ge(from) & own.lt(to) & (within % few.tokens).eq(0);
+        let index = one(leads.t() & (less | earlier)).sum(1);
+        table.store([1, 0], Tile::zeros([side, TILE_FIELDS]));
+        RowTile::nth(own - from, [first, count], within / few.tokens, few.tokens.into_tile())
+            .store(table, index, leads);
+    }
+}
+
+/// Sorts any number of slots, `t.n` at a time. Each block collects those of one expert, and notes their first place
+/// and their number in its row of `spans`. The last block writes a table of tiles for each row of `tables`.
+#[quant_kernel(grid = [ids.rows().min(1) * slots.held])]
+#[allow(clippy::too_many_arguments)]
+pub(crate) fn sort_many(
+    ids: Matrix<i32>,
+    map: Option<Matrix<i32>>,
+    tables: Matrix<i32>,
+    order: MatrixMut<i32>,
+    spans: MatrixMut<i32>,
+    tiles: MatrixMut<i32>,
+    counters: Counters,
+    slots: Slots,
+    t: Tiling,
+) {
+    let (expert, all) = (block_id(0), ids.rows() * slots.per_token(ids.width()));
+    let one = |holds: Tile<bool>| holds.select(1.into_tile(), 0);
+    let (mut before, mut own) = (Tile::zeros([1, t.n]), Tile::zeros([1, t.n]));
+    for start in range(0, all, t.n) {
+        let position = slots.position_of(ids, map, start + Tile::col_indices(t.n));
+        (before, own) = (before + one(position.lt(expert)), own + one(position.eq(expert)));
+    }
+    let (first, count) = (before.sum(1), own.sum(1));
+    spans.store((expert, 0), Tile::col_indices(2).eq(0).select(first, count));
+
+    // The tables need only the counts, so one block writes them while the others place their slots.
+    if when(counters.arrive(0, slots.held)) {
+        let shape = [column_for(slots.held), 1];
+        write_tables([0, 1].map(|field| spans.load([0, field], shape)), tables, tiles);
+    }
+    let mut next = first;
+    for start in range(0, count.min(1) * all, t.n) {
+        let slot = start + Tile::col_indices(t.n);
+        let is_own = slots.position_of(ids, map, slot).eq(expert);
+        let place = is_own.select(next + one(is_own).cumsum(1) - 1, -1);
+        order.store([place, Tile::zeros([1, t.n])], slot);
+        next += one(is_own).sum(1);
+    }
+}
+
+/// Writes the tiles of `rows` rows that are in order already. `bounds` is a row of counts if `masked`, each of an equal
+/// share of the rows, and else of offsets. Whatever it holds, tiles lie within the rows.
+#[quant_kernel(grid = [1])]
+pub(crate) fn cut_into_tiles(
+    bounds: Matrix<i32>,
+    tables: Matrix<i32>,
+    tiles: MatrixMut<i32>,
+    rows: Scalar<i32>,
+    masked: bool,
+) {
+    let experts = bounds.width() - i32::from(!masked);
+    let side = column_for(experts);
+    let [own, next] = [0, 1].map(|col| bounds.load([0, col], [1, side]).t().clamp(0, rows));
+    let span = if masked {
+        let capacity = rows / experts;
+        [Tile::row_indices(side) * capacity, own.min(capacity)]
+    } else {
+        // Offsets that go backwards would make experts overlap, so each starts where the one before it ends.
+        let count = (next - own).max(0);
+        let first = (bounds.get([0, 0]).clamp(0, rows) + count.cumsum(0) - count).clamp(0, rows);
+        [first, count.min(rows - first)]
+    };
+    write_tables(span, tables, tiles);
+}
+
+fn column_for(experts: i32) -> i32 {
+    experts.cast_unsigned().next_power_of_two().cast_signed()
+}
+
+/// `first` and `count` are columns with the rows of each position. A row of `tables` has the first position of a stack,
+/// the one after its last, and the height of its tiles.
+#[device_fn]
+fn write_tables([first, count]: [Tile<i32>; 2], tables: Matrix<i32>, tiles: MatrixMut<i32>) {
+    const CLEARED_AT_ONCE: i32 = 256;
+    let (position, length) = (Tile::row_indices(count.shape()[0]), tiles.rows() / tables.rows().max(1));
+    for index in range(0, tables.rows(), 1) {
+        let [from, to, height] = [0, 1, 2].map(|field| tables.get((index, field)));
+        let table = tiles.narrow(index * length, length);
+        let needed = (position.ge(from) & position.lt(to)).select(count.div_ceil(height.max(1)), 0);
+        let (start, used) = (needed.cumsum(0) - needed, needed.sum(0).min(length - 1));
+        table.store([0, 0], used);
+        for nth in range(0, needed.max_along(0), 1) {
+            RowTile::nth(position - from, [first, count], nth, height).store(table, start + nth, nth.lt(needed));
+        }
+        for unused in range(used + 1, length, CLEARED_AT_ONCE) {
+            table.store((unused, 0), Tile::zeros([CLEARED_AT_ONCE, TILE_FIELDS]));
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Mixtures of experts: the whole block as [`Moe`], and its grouped GEMMs alone as [`GroupedLinear`].
+//!
+//! A call routes, sorts its slots by expert, multiplies by gate and up in one kernel that also applies the activation,
+//! multiplies by down, and sums each token's slots. With few tokens the router also sorts, and down also sums.
+
+mod arena;
+mod block;
+mod grouped;
+mod kernels;
+mod launch;
+mod load;
+mod parallel;
+mod plan;
+mod product;
+mod reload;
+mod router;
+mod sorter;
+mod stack;
+mod tuning;
+mod verify;
+
+use bittile::lang::MatrixSpec;
+use bittile::{Result, Tensor};
+use bittile_formats::DType;
+pub use block::{DeviceRouting, Moe};
+pub use grouped::{GroupedLinear, Grouping};
+pub use load::realistic_routing;
+pub use parallel::{MoeParallel, MoeSplit};
+pub use plan::{MoeOptions, MoePlan, Step};
+pub use reload::{ExpertId, Projection};
+pub use tuning::MoeTuning;
+pub(crate) use verify::checks;
+pub use verify::{random_block, tolerance, verify};
+
+use crate::invalid;
+
+/// The most experts of a router, or in a stack.
+pub const MAX_EXPERTS: usize = 1024;
+/// The most experts of one token.
+pub const MAX_TOP_K: usize = 32;
+/// The most tokens of one call.
+pub const MAX_TOKENS: usize = 1 << 19;
+
+/// Whether a kernel for matrices like `prepared` also takes one like `given`, which may be better aligned.
+fn serves(prepared: MatrixSpec, given: MatrixSpec) -> bool {
+    (prepared.dtype, prepared.cols) == (given.dtype, given.cols) && prepared.align <= given.align
+}
+
+fn check_output_type(out: &Tensor) -> Result<()> {
+    match out.dtype() {
+        DType::F16 | DType::Bf16 | DType::F32 => Ok(()),
+        other => Err(invalid(format!("the output must be f16, bf16 or f32, not {other}"))),
+    }
+}
+
+fn check_ids(ids: &Tensor) -> Result<()> {
+    match (ids.dtype(), ids.cols()) {
+        (DType::I32, 1..=MAX_TOP_K) => Ok(()),
+        (DType::I32, top_k) => Err(invalid(format!("a token has 1 to {MAX_TOP_K} expert ids, not {top_k}"))),
+        (other, _) => Err(invalid(format!("expert ids must be i32, not {other}"))),
+    }
+}
+
+fn check_weights(weights: &Tensor, ids: &Tensor) -> Result<()> {
+    let ([tokens, top_k], [rows, cols], dtype) = (ids.shape(), weights.shape(), weights.dtype());
+    if (dtype, weights.shape()) == (DType::F32, ids.shape()) {
+        return Ok(());
+    }
+    Err(invalid(format!("the routing weights must be {tokens} x {top_k} of f32, not {rows} x {cols} of {dtype}")))
+}

@@ -1,0 +1,334 @@
+//! Everything about a block that can be decided without a device: its banks, its kernels and their tilings.
+
+use std::ops::Range;
+
+use bittile::lang::{ActivationsSpec, MatrixSpec};
+use bittile::tune::{Search, first_that_fits};
+use bittile::{CostModel, DeviceInfo, Family, Result, RowRange, Tiling};
+use bittile_formats::{DType, Expert, Layer, MoeBlock, Regularized};
+use serde::Serialize;
+
+use super::arena::{aligned, contiguous};
+use super::kernels::{Rows, Slots, sum_slots};
+use super::load::{ProductSearch, realistic_routing, typical};
+use super::product::{Gated, Product, Total, routing_specs};
+use super::router::RouterPlan;
+use super::sorter::Sort;
+use super::stack::{StackPlan, kind_of};
+use super::{MAX_EXPERTS, MAX_TOP_K};
+use crate::invalid;
+
+/// Up to this many tokens the experts' outputs stay in L2, so keeping them in f32 costs little.
+const WIDE_OUTPUTS: usize = 256;
+
+/// Choices that a block is loaded with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MoeOptions {
+    /// Makes a token's experts, weights and output bits independent of the other tokens, and of the tilings.
+    pub batch_invariant: bool,
+    /// Runs every M with these tilings of gate and up and of down. The first has `n` columns of each of its two.
+    pub tilings: Option<[Tiling; 2]>,
+}
+
+impl MoeOptions {
+    /// Sets [`batch_invariant`](Self#structfield.batch_invariant).
+    #[must_use]
+    pub fn batch_invariant(self, batch_invariant: bool) -> Self {
+        Self { batch_invariant, ..self }
+    }
+
+    /// Sets [`tilings`](Self#structfield.tilings).
+    #[must_use]
+    pub fn tilings(self, gate_up: Tiling, down: Tiling) -> Self {
+        Self { tilings: Some([gate_up, down]), ..self }
+    }
+}
+
+/// Experts of one scheme and shape, which share launches. Most blocks are a single bank, the shared expert included.
+#[derive(Clone, Debug)]
+pub(super) struct Bank {
+    pub positions: Range<usize>,
+    pub gate: StackPlan,
+    pub gated: Gated,
+    pub down: StackPlan,
+}
+
+/// What one call's kernels are specialised on, besides the block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Call {
+    /// A [`typical`] number.
+    pub tokens: usize,
+    pub top_k: usize,
+    pub x: MatrixSpec,
+    pub out: MatrixSpec,
+}
+
+/// One launch of a block.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// The kernel's name.
+    pub kernel: &'static str,
+    /// Its tiling.
+    pub tile: Tiling,
+    /// The tensor-core and copy instructions that it uses.
+    pub instructions: Vec<String>,
+}
+
+/// How one MoE block runs on one GPU.
+#[derive(Clone, Debug)]
+pub struct MoePlan {
+    model: CostModel,
+    options: MoeOptions,
+    top_k: usize,
+    pub(super) router: Option<RouterPlan>,
+    pub(super) banks: Vec<Bank>,
+    pub(super) slots: Slots,
+    /// The position of each of the router's experts, or -1.
+    pub(super) map: Vec<i32>,
+    /// The expert at each position, as an index for [`member`].
+    pub(super) members: Vec<usize>,
+}
+
+/// One of the block's routed experts, or after those the shared one.
+pub(super) fn member(block: &MoeBlock, index: usize) -> &Expert {
+    block.experts.get(index).or(block.shared.as_ref()).expect("members are numbered from the block's experts")
+}
+
+pub(super) fn projections(expert: &Expert) -> [&Layer; 3] {
+    [&expert.gate, &expert.up, &expert.down]
+}
+
+/// Whether one staged input serves both layers.
+pub(super) fn take_input_alike([gate, up]: [(&Layer, &Regularized); 2]) -> bool {
+    (gate.0.scheme.input.is_none() || gate.0.input == up.0.input) && gate.1.columns == up.1.columns
+}
+
+/// The layers of one stack, and how each is packed.
+pub(super) type Contents<'a> = (Vec<&'a Layer>, Vec<Regularized>);
+
+impl MoePlan {
+    /// Plans `block` for `gpu`. It reads no code of the weights.
+    pub fn new(gpu: &DeviceInfo, block: &MoeBlock, options: MoeOptions) -> Result<Self> {
+        Ok(Self::with_contents(gpu, block, options)?.0)
+    }
+
+    pub(super) fn with_contents<'a>(
+        gpu: &DeviceInfo,
+        block: &'a MoeBlock,
+        mut options: MoeOptions,
+    ) -> Result<(Self, Vec<[Contents<'a>; 3]>)> {
+        check_block(block)?;
+        options.batch_invariant |= options.tilings.iter().flatten().any(|t| t.batch_invariant);
+        options.tilings = options.tilings.map(|both| both.map(|t| t.batch_invariant(options.batch_invariant)));
+
+        let kind = |index: usize| projections(member(block, index)).map(kind_of);
+        let mut groups: Vec<Vec<usize>> = Vec::new();
+        for index in 0..block.experts.len() + usize::from(block.shared.is_some()) {
+            match groups.iter_mut().find(|group| kind(group[0]) == kind(index)) {
+                Some(group) => group.push(index),
+                None => groups.push(vec![index]),
+            }
+        }
+        let (mut banks, mut contents) = (Vec::<Bank>::new(), Vec::new());
+        for group in &groups {
+            let stack = |which: usize| {
+                let layers: Vec<&Layer> = group.iter().map(|&index| projections(member(block, index))[which]).collect();
+                StackPlan::new(gpu, &layers, options.batch_invariant).map(|(plan, arranged)| (plan, (layers, arranged)))
+            };
+            let ((gate, gates), (up, ups), (down, downs)) = (stack(0)?, stack(1)?, stack(2)?);
+            let alike = |at: usize| take_input_alike([&gates, &ups].map(|(layers, packed)| (layers[at], &packed[at])));
+            let apart = gate.plan.input != up.plan.input || !(0..group.len()).all(alike);
+            let first = banks.last().map_or(0, |bank| bank.positions.end);
+            let gated = Gated { up, apart, activation: block.activation };
+            banks.push(Bank { positions: first..first + group.len(), gate, gated, down });
+            contents.push([gates, ups, downs]);
+        }
+
+        let members = groups.concat();
+        let position = |index: usize| members.iter().position(|&own| own == index).map(|position| position as i32);
+        let map = block.expert_map.iter().map(|&held| usize::try_from(held).ok().and_then(position).unwrap_or(-1));
+        let (experts, shared) = (block.router.experts() as i32, position(block.experts.len()));
+        let arithmetic = banks[0].gate.plan;
+        let plan = Self {
+            model: CostModel::new(gpu, arithmetic.target),
+            options,
+            top_k: block.router.top_k,
+            router: RouterPlan::new(&block.router, arithmetic.scheme.dtype),
+            slots: Slots { experts, held: members.len() as i32, shared },
+            map: map.collect(),
+            banks,
+            members,
+        };
+        Ok((plan, contents))
+    }
+
+    /// H, the width of a token.
+    pub fn hidden(&self) -> usize {
+        self.banks[0].gate.inputs
+    }
+
+    /// The number of the router's experts, on all ranks.
+    pub fn experts(&self) -> usize {
+        self.map.len()
+    }
+
+    /// How many of them the router gives each token.
+    pub fn top_k(&self) -> usize {
+        self.top_k
+    }
+
+    /// The model's type, which the input has.
+    pub fn dtype(&self) -> DType {
+        self.banks[0].gate.plan.scheme.dtype
+    }
+
+    /// The type of the output, unless a call is prepared for another.
+    pub fn out(&self) -> DType {
+        self.banks[0].down.plan.scheme.out
+    }
+
+    /// The options in force.
+    pub fn options(&self) -> MoeOptions {
+        self.options
+    }
+
+    /// What `forward` launches untuned for `tokens` rows of contiguous tensors, in order. It needs no LLVM.
+    pub fn steps(&self, tokens: usize) -> Result<Vec<Step>> {
+        let step = |(family, tile): (Family, Tiling)| {
+            let scheduled = family.trace(self.banks[0].gate.plan.target, tile)?.schedule()?;
+            Ok(Step { kernel: family.name(), tile, instructions: scheduled.summary().instructions.clone() })
+        };
+        let call = self.dense_call(tokens);
+        let (router, sort) = (self.router_variant(&call), self.sort(&call));
+        let sort = (router.is_none() || sort.few.is_none()).then(|| sort.variant());
+        let mut steps = router.into_iter().chain(sort).map(step).collect::<Result<Vec<_>>>()?;
+        for (index, search) in self.searches(&call).iter().enumerate() {
+            steps.extend(search.product.input_kernels().into_iter().map(step).collect::<Result<Vec<_>>>()?);
+            let tilings = self.forced(index).map_or_else(|| search.candidates(), |tiling| vec![tiling]);
+            steps.push(first_that_fits(tilings, |tiling| step((search.product.gemm(tiling), tiling)))?);
+        }
+        steps.extend(self.sum_variant(&call).map(step).transpose()?);
+        Ok(steps)
+    }
+
+    /// The call with contiguous tensors that start on 16 bytes.
+    pub(super) fn dense_call(&self, tokens: usize) -> Call {
+        let [x, out] = [self.dtype(), self.out()].map(|dtype| contiguous(dtype, self.hidden()));
+        Call { tokens: typical(tokens), top_k: self.top_k, x, out }
+    }
+
+    /// Whether ids are not their own positions.
+    pub(super) fn is_mapped(&self) -> bool {
+        !self.map.iter().copied().eq(0..self.slots.experts)
+    }
+
+    /// The tiling that the options set for product `index`.
+    pub(super) fn forced(&self, index: usize) -> Option<Tiling> {
+        self.options.tilings.map(|both| both[index % 2])
+    }
+
+    pub(super) fn sort(&self, call: &Call) -> Sort {
+        let stacks: Vec<_> = self.banks.iter().map(|bank| bank.positions.clone()).collect();
+        let forced = self.options.tilings.as_ref().map_or(&[][..], |both| both);
+        Sort::new(self.slots, [call.tokens, call.top_k], self.is_mapped(), &stacks, forced)
+    }
+
+    pub(super) fn router_variant(&self, call: &Call) -> Option<(Family, Tiling)> {
+        let (router, sort) = (self.router.filter(|_| call.top_k == self.top_k)?, self.sort(call));
+        Some((router.family(call.x, &sort), router.tiling(call.tokens, &sort, self.options.batch_invariant)))
+    }
+
+    /// Each slot's weighted output.
+    pub(super) fn outputs(&self, call: &Call) -> MatrixSpec {
+        let wide = call.tokens <= WIDE_OUTPUTS || self.options.batch_invariant;
+        aligned(if wide { DType::F32 } else { call.out.dtype }, self.hidden())
+    }
+
+    /// The kernel that sums the slots, unless they are so few that the last GEMM does.
+    pub(super) fn sum_variant(&self, call: &Call) -> Option<(Family, Tiling)> {
+        let (sort, [ids, _]) = (self.sort(call), routing_specs(call.top_k));
+        let family = || sum_slots::family(self.outputs(call), ids, sort.map, call.out, self.slots);
+        sort.few.is_none().then(|| (family(), Tiling::new(1, self.hidden().next_power_of_two().min(1024) as i32, 1)))
+    }
+
+    /// The products of a call: for each bank gate and up, then down.
+    pub(super) fn searches(&self, call: &Call) -> Vec<ProductSearch> {
+        let (sort, [ids, factors]) = (self.sort(call), routing_specs(call.top_k));
+        let (counts, per_token) = (self.counts(call), Some(sort.per_token() as i32));
+        let plain = |values| ActivationsSpec::new(values, None, false, false);
+        let context = format!("{call:?} {:?} {:?} {:?}", self.router, self.slots, (sort.map, &sort.few));
+        let mut searches = Vec::new();
+        for bank in &self.banks {
+            let inner = aligned(self.dtype(), bank.down.inputs);
+            let gate_up = Product {
+                stack: bank.gate,
+                gated: Some(bank.gated),
+                x: plain(call.x),
+                quantized: false,
+                range: RowRange::of(call.tokens),
+                rows: Rows { gather: per_token, scatter: None },
+                factors: None,
+                out: inner,
+                total: None,
+            };
+            let is_last = bank.positions.end == self.members.len();
+            let down = Product {
+                stack: bank.down,
+                gated: None,
+                x: plain(inner),
+                quantized: false,
+                range: RowRange::of(call.tokens * sort.per_token()),
+                rows: Rows { gather: None, scatter: per_token },
+                factors: Some(factors),
+                out: self.outputs(call),
+                total: (is_last && sort.few.is_some()).then_some(Total {
+                    ids,
+                    map: sort.map,
+                    out: call.out,
+                    slots: self.slots,
+                }),
+            };
+            searches.extend([gate_up, down].map(|product| ProductSearch {
+                product,
+                model: self.model,
+                batch_invariant: self.options.batch_invariant,
+                tokens: call.tokens,
+                counts: counts[bank.positions.clone()].to_vec(),
+                context: context.clone(),
+                others: Vec::new(),
+            }));
+        }
+        let others = [self.router_variant(call), Some(sort.variant()), self.sum_variant(call)];
+        searches[0].others.extend(others.into_iter().flatten());
+        searches
+    }
+
+    /// The rows of each position under the routing that tuning runs.
+    fn counts(&self, call: &Call) -> Vec<u32> {
+        let mut counts = vec![0; self.members.len()];
+        let routing = realistic_routing(call.tokens, self.experts(), call.top_k, 0);
+        let routed = routing.ids.iter().map(|&id| self.map[id as usize]);
+        let shared = self.slots.shared.into_iter().flat_map(|shared| std::iter::repeat_n(shared, call.tokens));
+        routed.chain(shared).filter(|&position| position >= 0).for_each(|position| counts[position as usize] += 1);
+        counts
+    }
+}
+
+fn check_block(block: &MoeBlock) -> Result<()> {
+    block.validate()?;
+    let (experts, top_k) = (block.router.experts().max(block.experts.len()), block.router.top_k);
+    if experts > MAX_EXPERTS || top_k > MAX_TOP_K {
+        let limits = format!("the limits are {MAX_EXPERTS} experts and top-{MAX_TOP_K}");
+        return Err(invalid(format!("the block has {experts} experts and top-{top_k}; {limits}")));
+    }
+    let (first, mut layers) = (&block.experts[0].gate, block.experts.iter().chain(&block.shared).flat_map(projections));
+    match layers.find(|layer| layer.scheme.dtype != first.scheme.dtype) {
+        Some(other) => Err(invalid(format!(
+            "the layers of a block share one model type, but {:?} is {} and {:?} is {}",
+            first.name, first.scheme.dtype, other.name, other.scheme.dtype
+        ))),
+        None => Ok(()),
+    }
+}
