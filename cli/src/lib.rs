@@ -8,6 +8,7 @@
 mod commands;
 mod context;
 mod layers;
+mod moe;
 mod output;
 mod parse;
 #[cfg(feature = "sim")]

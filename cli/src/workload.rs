@@ -10,11 +10,11 @@ use bittile_runtime::tune::Tunable;
 use bittile_runtime::{DeviceInfo, RowRange};
 
 use crate::layers::{self, Arithmetic, Axis};
-use crate::parse;
+use crate::{moe, parse};
 
 #[derive(clap::Args)]
 pub struct Workload {
-    /// A checkpoint, whose quantized layers are all taken
+    /// A checkpoint, whose quantized layers and MoE blocks are all taken
     #[arg(required_unless_present = "scheme", conflicts_with_all = ["scheme", "shape"])]
     checkpoint: Option<PathBuf>,
     /// A preset such as W4A16, or a scheme such as w=int4:g128,a=f16
@@ -34,6 +34,9 @@ pub struct Workload {
     /// The axes along which layers are cut
     #[arg(long, value_name = "AXIS,..", value_delimiter = ',', default_value = "n,k", ignore_case = true)]
     split: Vec<Axis>,
+    /// Take sibling layers with these names as one, as in q_proj+k_proj+v_proj; may repeat
+    #[arg(long, value_name = "NAME+..", conflicts_with = "scheme")]
+    fuse: Vec<String>,
 }
 
 impl Workload {
@@ -41,17 +44,27 @@ impl Workload {
     pub fn jobs(&self, gpu: &DeviceInfo, will_run: bool) -> Result<Vec<Box<dyn Tunable>>> {
         let options = self.arithmetic.options();
         let mut jobs: Vec<Box<dyn Tunable>> = Vec::new();
-        for layer in self.layers(will_run)? {
-            let mut add = |layer: Layer| {
-                for shard in self.shards(self.with_types(layer)?)? {
+        let mut layers = self.layers(will_run)?;
+        if let Some(path) = &self.checkpoint {
+            let (checkpoint, ranges) = (Checkpoint::open(path)?, Vec::from_iter(self.ranges()));
+            for (name, block) in moe::selected(&checkpoint, None, self.arithmetic) {
+                let own = moe::jobs(gpu, &block?, self.arithmetic, &moe::cuts(self.tp.into(), &self.split), &ranges);
+                jobs.extend(own.with_context(|| format!("block {name}"))?.into_iter().map(|job| Box::new(job) as _));
+                // A model runs its experts only as a block, so they are not worth timing alone.
+                let prefix = format!("{name}.experts.");
+                layers.retain(|layer| !will_run || !layer.name.starts_with(&prefix));
+            }
+        }
+        for parts in self.fused(layers)? {
+            let mut add = || {
+                for shard in self.shards(&parts)? {
                     for job in LinearTuning::new(gpu, &shard, options, self.ranges())? {
                         jobs.push(Box::new(job));
                     }
                 }
                 anyhow::Ok(())
             };
-            let name = layer.name.clone();
-            add(layer).with_context(|| format!("layer {name}"))?;
+            add().with_context(|| format!("layer {}", parts[0].name))?;
         }
         Ok(jobs)
     }
@@ -71,42 +84,50 @@ impl Workload {
         }
         let scheme = self.scheme.context("give a checkpoint, or --scheme and --shape")?;
         let layer = |&[n, k]: &[usize; 2]| {
-            let placeholder = QuantizedMatrix::placeholder(scheme.weights, n, k)?;
-            ensure!(!will_run || n * k <= 1 << 33, "{n}x{k} is too large to tune: the limit is 2^33 weights");
-            let mut layer = Layer::new(
-                scheme,
-                if will_run { QuantizedMatrix::random(scheme.weights, n, k, 0)? } else { placeholder },
-            )?;
+            let weights = match will_run {
+                true => QuantizedMatrix::random(scheme.weights, n, k, 0)?,
+                false => QuantizedMatrix::placeholder(scheme.weights, n, k)?,
+            };
+            let mut layer = Layer::new(scheme, weights)?;
             layer.name = format!("{n}x{k}");
             Ok(layer)
         };
         self.shape.iter().map(layer).collect()
     }
 
-    fn with_types(&self, layer: Layer) -> Result<Layer> {
-        let (dtype, out) = self.arithmetic.types(layer.scheme.dtype, layer.scheme.out);
-        Ok(layer.with_types(dtype, out)?)
+    /// The parts of each layer that will run: one, unless `--fuse` names it.
+    fn fused(&self, mut layers: Vec<Layer>) -> Result<Vec<Vec<Layer>>> {
+        let mut groups = Vec::new();
+        for names in &self.fuse {
+            let (first, before) = (names.split('+').next().unwrap_or_default(), groups.len());
+            let parent = |layer: &Layer| layer.name.strip_suffix(&format!(".{first}")).map(str::to_owned);
+            for parent in layers.iter().filter_map(parent).collect::<Vec<_>>() {
+                let take = |name| {
+                    let place = layers.iter().position(|layer| layer.name == format!("{parent}.{name}"));
+                    Ok(layers.remove(place.with_context(|| format!("{parent} has no quantized {name:?} to fuse"))?))
+                };
+                groups.push(names.split('+').map(take).collect::<Result<_>>()?);
+            }
+            ensure!(groups.len() > before, "no quantized layer is named {first:?}, so there is nothing to fuse");
+        }
+        groups.extend(layers.into_iter().map(|layer| vec![layer]));
+        Ok(groups)
     }
 
-    fn shards(&self, layer: Layer) -> Result<Vec<Layer>> {
-        let count @ 2.. = usize::from(self.tp) else { return Ok(vec![layer]) };
-        let mut shards = Vec::new();
-        for axis in &self.split {
-            match axis {
+    /// What each rank runs, along each axis. Parts are cut each on its own.
+    fn shards(&self, parts: &[Layer]) -> Result<Vec<Layer>> {
+        let (ranks, mut shards) = (usize::from(self.tp), Vec::new());
+        for axis in if ranks > 1 { &self.split[..] } else { &[Axis::N] } {
+            let (dtype, out) = self.arithmetic.types(parts[0].scheme.dtype, parts[0].scheme.out);
+            let (split, count, out) = match axis {
+                Axis::N => (Split::N, ranks, out),
+                Axis::K => (Split::K, ranks, self.arithmetic.partial_type()),
                 // Such a cut leaves each matrix whole.
-                Axis::Expert => shards.push(layer.clone()),
-                Axis::N => {
-                    for index in 0..count {
-                        shards.push(layer.shard(Split::N, Rank { index, count })?);
-                    }
-                }
-                // Partial results are summed in f32, unless `--out-type` says that the engine does otherwise.
-                Axis::K => {
-                    let partial = layer.clone().with_types(layer.scheme.dtype, self.arithmetic.partial_type())?;
-                    for index in 0..count {
-                        shards.push(partial.shard(Split::K, Rank { index, count })?);
-                    }
-                }
+                Axis::Expert => (Split::N, 1, out),
+            };
+            for index in 0..count {
+                let cut = |part: &Layer| part.shard(split, Rank { index, count })?.with_types(dtype, out);
+                shards.push(Layer::fuse(&parts.iter().map(cut).collect::<Result<Vec<_>, _>>()?)?);
             }
         }
         Ok(shards)

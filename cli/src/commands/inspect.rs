@@ -11,18 +11,19 @@ use serde::Serialize;
 
 use crate::context::Context;
 use crate::layers::{Arithmetic, selected};
+use crate::moe::{self, Summary};
 use crate::output::table;
 
 /// Decoding and prefill, which may get different instructions.
 const FEW_AND_MANY: [usize; 2] = [1, 4096];
 
-/// List each quantized layer's shape and scheme, and the instructions it gets on the device or why it gets none
+/// List the shape and scheme of each quantized layer and MoE block, and its instructions on the device or why it has none
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  bittile inspect Llama-3-8B-W4A16 --device sim:h100")]
 pub struct Args {
     /// The checkpoint's folder, or a file in it
     checkpoint: PathBuf,
-    /// Only the layers whose names contain this
+    /// Only the layers and blocks whose names contain this
     #[arg(long, value_name = "TEXT")]
     layer: Option<String>,
     #[command(flatten)]
@@ -34,6 +35,7 @@ struct Report<'a> {
     format: String,
     device: &'a DeviceSpec,
     layers: Vec<Row>,
+    blocks: Vec<Summary>,
 }
 
 #[derive(Default, Serialize)]
@@ -88,9 +90,12 @@ pub fn run(args: Args, context: &Context) -> Result<()> {
         row
     };
     let layers = names.into_iter().map(row).collect();
-    let report = Report { format: checkpoint.format().to_string(), device: &gpu.spec, layers };
+    let summary = |(name, block)| Summary::new(name, block, gpu, args.arithmetic.moe_options(), &FEW_AND_MANY);
+    let blocks = moe::selected(&checkpoint, args.layer.as_deref(), args.arithmetic).map(summary).collect();
+    let report = Report { format: checkpoint.format().to_string(), device: &gpu.spec, layers, blocks };
     context.report(&report, || describe(&report))?;
-    let errors: Vec<&str> = report.layers.iter().filter_map(|row| row.error.as_deref()).collect();
+    let errors = report.layers.iter().map(|row| &row.error).chain(report.blocks.iter().map(|block| &block.error));
+    let errors: Vec<&str> = errors.filter_map(Option::as_deref).collect();
     ensure!(errors.is_empty(), "{} layer(s) cannot be read:\n  {}", errors.len(), errors.join("\n  "));
     Ok(())
 }
@@ -110,7 +115,8 @@ fn describe(report: &Report) -> String {
     };
     let layers = table(&["layer", "NxK", "scheme", "instructions"], report.layers.iter().map(line));
     let (runs, all) = (report.layers.iter().filter(|row| !row.kernels.is_empty()).count(), report.layers.len());
-    format!("{layers}\n{}: {runs} of {all} quantized layers run on {}", report.format, report.device)
+    let blocks = Summary::table(&report.blocks);
+    format!("{blocks}{layers}\n{}: {runs} of {all} quantized layers run on {}", report.format, report.device)
 }
 
 fn instructions(row: &Row) -> String {

@@ -9,24 +9,27 @@ use serde::Serialize;
 
 use crate::context::Context;
 use crate::layers::{Arithmetic, Axis, Sharding};
-use crate::output;
+use crate::{moe, output};
 
-/// Run one layer of a checkpoint on an input from a file
+/// Run one layer or MoE block of a checkpoint on an input from a file
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  bittile run Llama-3-8B-W4A16 --layer model.layers.0.mlp.up_proj \
                         --input x.safetensors --output y.safetensors")]
 pub struct Args {
     /// The checkpoint's folder, or a file in it
     checkpoint: PathBuf,
-    /// The layer's name, as `inspect` lists it
+    /// The name of the layer or block, as `inspect` lists it
     #[arg(long, value_name = "NAME")]
     layer: String,
     /// An M x K tensor of f32, f16 or bf16 in a safetensors file [default tensor: the only one, else `input`]
     #[arg(long, value_name = "FILE[:TENSOR]")]
     input: String,
-    /// The safetensors file to write, with the tensor `output`
+    /// The safetensors file to write, with the tensor `output`, and for an MoE block `topk_ids` and `topk_weights`
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
+    /// A safetensors file whose `topk_ids` (i32) and `topk_weights` (f32) take the place of an MoE block's router
+    #[arg(long, value_name = "FILE")]
+    routing: Option<PathBuf>,
     #[command(flatten)]
     arithmetic: Arithmetic,
     #[command(flatten)]
@@ -45,29 +48,51 @@ struct Report<'a> {
 
 pub fn run(args: Args, context: &Context) -> Result<()> {
     let checkpoint = Checkpoint::open(&args.checkpoint)?;
-    let layer = args.arithmetic.layer(&checkpoint, &args.layer)?;
-    let parallel = args.sharding.along(args.sharding.split.unwrap_or(Axis::N))?;
     let (file, tensor) = split_input(&args.input);
-    let is_input = args.output.canonicalize().is_ok_and(|output| file.canonicalize().is_ok_and(|file| file == output));
-    if is_input || checkpoint.owns_file(&args.output) {
+    let is_output =
+        |file: &Path| args.output.canonicalize().is_ok_and(|own| file.canonicalize().is_ok_and(|f| f == own));
+    if is_output(file) || args.routing.as_deref().is_some_and(is_output) || checkpoint.owns_file(&args.output) {
         bail!("{} is one of the inputs; write to another file", args.output.display());
     }
-    let x = read_input(file, tensor, layer.weights.cols(), layer.scheme.dtype)?;
+    let run = if checkpoint.moe_names().contains(&args.layer) { run_block } else { run_layer };
+    let (scheme, tensors) = run(&args, context, &checkpoint, &|k, dtype| read_input(file, tensor, k, dtype))?;
+    TensorFile::write(&args.output, &tensors.iter().map(|(name, tensor)| (*name, tensor)).collect::<Vec<_>>())?;
 
-    let device = context.device()?;
-    let rows = x.reshape(&[x.len() / layer.weights.cols(), layer.weights.cols()])?;
-    let y = parallel
-        .run(device, &layer, args.arithmetic.options(), &rows)
-        .with_context(|| format!("layer {}", layer.name))?;
-    let y = y.reshape(&[&x.shape()[..x.shape().len() - 1], &[layer.weights.rows()]].concat())?;
-    TensorFile::write(&args.output, &[("output", &y)])?;
-
-    let (scheme, output, dtype) = (layer.scheme.to_string(), args.output.display().to_string(), y.dtype().to_string());
-    let report = Report { layer: &layer.name, scheme, device: &device.info().spec, output, shape: y.shape(), dtype };
+    let (y, device) = (&tensors[0].1, &context.device()?.info().spec);
+    let (output, dtype) = (args.output.display().to_string(), y.dtype().to_string());
+    let report = Report { layer: &args.layer, scheme, device, output, shape: y.shape(), dtype };
     context.report(&report, || {
         let Report { layer, scheme, device, output, shape, dtype } = &report;
         format!("{layer} ({scheme}) on {device}: wrote {shape:?} of {dtype} to {output}")
     })
+}
+
+/// Reads the input, given its width and the model's type.
+type Input<'a> = &'a dyn Fn(usize, DType) -> Result<HostTensor>;
+/// The scheme, and the tensors to write, `output` first.
+type Results = (String, Vec<(&'static str, HostTensor)>);
+
+fn run_layer(args: &Args, context: &Context, checkpoint: &Checkpoint, input: Input) -> Result<Results> {
+    let layer = args.arithmetic.layer(checkpoint, &args.layer)?;
+    ensure!(args.routing.is_none(), "--routing is for MoE blocks, and {} is a linear layer", layer.name);
+    let parallel = args.sharding.along(args.sharding.split.unwrap_or(Axis::N))?;
+    let x = input(layer.weights.cols(), layer.scheme.dtype)?;
+    let rows = x.reshape(&[x.len() / layer.weights.cols(), layer.weights.cols()])?;
+    let y = parallel
+        .run(context.device()?, &layer, args.arithmetic.options(), &rows)
+        .with_context(|| format!("layer {}", layer.name))?;
+    let y = y.reshape(&[&x.shape()[..x.shape().len() - 1], &[layer.weights.rows()]].concat())?;
+    Ok((layer.scheme.to_string(), vec![("output", y)]))
+}
+
+fn run_block(args: &Args, context: &Context, checkpoint: &Checkpoint, input: Input) -> Result<Results> {
+    let block = args.arithmetic.block(checkpoint, &args.layer)?;
+    let parallel = moe::cut(args.sharding.tp as usize, args.sharding.split.unwrap_or(Axis::N));
+    let x = input(block.hidden(), block.experts[0].gate.scheme.dtype)?;
+    let read = |path| moe::read_routing(path, &block.name, x.len() / block.hidden());
+    let routing = args.routing.as_deref().map(read).transpose()?;
+    let tensors = moe::run(context.device()?, &block, args.arithmetic.moe_options(), parallel, &x, routing.as_ref());
+    Ok((moe::scheme_of(&block), tensors.with_context(|| format!("block {}", block.name))?))
 }
 
 /// Both a path and a tensor's name may hold colons, so the file is the longest prefix that exists.

@@ -3,16 +3,18 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use bittile_formats::Checkpoint;
+use bittile_formats::{Checkpoint, MoeBlock};
+use bittile_kernels::moe::{self as blocks, MoeParallel, MoeSplit};
 use bittile_kernels::verify::{self, Accuracy};
-use bittile_runtime::DeviceSpec;
+use bittile_runtime::{Device, DeviceSpec};
 use serde::Serialize;
 
 use crate::context::Context;
 use crate::layers::{Arithmetic, Axis, Sharding, progress, selected};
+use crate::moe;
 use crate::output::table;
 
-/// Run every quantized layer on random input, and compare with an f64 reference
+/// Run every quantized layer and MoE block on random input, and compare with an f64 reference
 ///
 /// Fails if a layer cannot run, or if its relative L2 error is above what rounding explains.
 #[derive(clap::Args)]
@@ -20,7 +22,7 @@ use crate::output::table;
 pub struct Args {
     /// The checkpoint's folder, or a file in it
     checkpoint: PathBuf,
-    /// Only the layers whose names contain this
+    /// Only the layers and blocks whose names contain this
     #[arg(long, value_name = "TEXT")]
     layer: Option<String>,
     /// The numbers of input rows to try
@@ -59,13 +61,18 @@ struct Row {
 
 pub fn run(args: Args, context: &Context) -> Result<()> {
     let checkpoint = Checkpoint::open(&args.checkpoint)?;
-    let names = selected(&checkpoint, args.layer.as_deref())?;
+    let mut names = selected(&checkpoint, args.layer.as_deref())?;
+    let blocks: Vec<_> = moe::selected(&checkpoint, args.layer.as_deref(), args.arithmetic).collect();
     let both = if args.sharding.tp > 1 { vec![Axis::N, Axis::K] } else { vec![Axis::N] };
-    let axes = args.sharding.split.map_or(both, |axis| vec![axis]);
+    let mut axes = args.sharding.split.map_or(both, |axis| vec![axis]);
+    if axes == [Axis::Expert] && !blocks.is_empty() {
+        // Such a cut leaves every layer whole.
+        (names, axes) = (Vec::new(), Vec::new());
+    }
     let cuts = axes.into_iter().map(|axis| args.sharding.along(axis)).collect::<Result<Vec<_>>>()?;
-    let (device, bar, mut rows) = (context.device()?, progress(names.len()), Vec::new());
+    let (device, bar, mut rows) = (context.device()?, progress(names.len() + blocks.len()), Vec::new());
 
-    for name in bar.wrap_iter(names.iter()) {
+    for name in names.iter().inspect(|_| bar.inc(1)) {
         bar.set_message(name.clone());
         let layer = args.arithmetic.layer(&checkpoint, name).map_err(|error| error.to_string());
         for (cut, m) in cuts.iter().flat_map(|&cut| args.m.iter().map(move |&m| (cut, m as usize))) {
@@ -85,11 +92,41 @@ pub fn run(args: Args, context: &Context) -> Result<()> {
         }
     }
 
+    for (name, block) in blocks.into_iter().inspect(|_| bar.inc(1)) {
+        bar.set_message(name.clone());
+        rows.extend(block_rows(&args, device, &name, block.map_err(|error| error.to_string())));
+    }
+    bar.finish_and_clear();
+
     let report = Report { device: &device.info().spec, passed: rows.iter().all(|row| row.passed), layers: rows };
     context.report(&report, || describe(&report))?;
     let failures: Vec<String> = report.layers.iter().filter_map(failure).collect();
     ensure!(report.passed, "{} of {} checks failed:\n  {}", failures.len(), report.layers.len(), failures.join("\n  "));
     Ok(())
+}
+
+/// A block's checks. Its N and K are both H.
+fn block_rows(args: &Args, device: &Device, name: &str, block: Result<MoeBlock, String>) -> Vec<Row> {
+    let axes = args.sharding.split.map_or(vec![Axis::N, Axis::Expert], |axis| vec![axis]);
+    let mut cuts = moe::cuts(args.sharding.tp as usize, &axes);
+    if args.sharding.split.is_none() && block.as_ref().is_ok_and(|block| block.experts.len() < cuts[0].ranks) {
+        cuts.truncate(1);
+    }
+    let row = |(cut, m): (MoeParallel, usize)| {
+        let measure = |block| blocks::verify(device, block, args.arithmetic.moe_options(), cut, m, args.seed);
+        let result = block.as_ref().map_err(String::clone).and_then(|block| measure(block).map_err(|e| e.to_string()));
+        Row {
+            name: name.to_owned(),
+            scheme: block.as_ref().ok().map(moe::scheme_of),
+            shape: block.as_ref().ok().map(|block| [m, block.hidden(), block.hidden()]),
+            ranks: cut.ranks,
+            split: (cut.ranks > 1).then(|| if cut.split == MoeSplit::Experts { "expert" } else { "inner" }.into()),
+            passed: result.as_ref().is_ok_and(Accuracy::passed),
+            accuracy: result.as_ref().ok().copied(),
+            error: result.err(),
+        }
+    };
+    cuts.into_iter().flat_map(|cut| args.m.iter().map(move |&m| (cut, m as usize))).map(row).collect()
 }
 
 fn failure(row: &Row) -> Option<String> {

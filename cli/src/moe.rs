@@ -1,0 +1,201 @@
+//! What the commands do with MoE blocks.
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result, ensure};
+use bittile_formats::{Checkpoint, DType, Error, HostTensor, MoeBlock, Routing, TensorFile};
+use bittile_kernels::moe::{MoeParallel, MoeSplit, MoeTuning, Step};
+use bittile_kernels::{MoeOptions, MoePlan};
+use bittile_runtime::{Device, DeviceInfo, RowRange};
+use serde::Serialize;
+
+use crate::layers::{Arithmetic, Axis};
+use crate::output::{self, table};
+
+impl Arithmetic {
+    pub fn block(&self, checkpoint: &Checkpoint, name: &str) -> bittile_formats::Result<MoeBlock> {
+        let (dtype, out) = self.types(checkpoint.dtype(), checkpoint.dtype());
+        checkpoint.moe(name)?.with_types(dtype, out)
+    }
+
+    pub fn moe_options(&self) -> MoeOptions {
+        MoeOptions::default().batch_invariant(self.batch_invariant)
+    }
+}
+
+/// An expert's inner width is N of gate and up and K of down, so both axes name the same cut.
+pub fn cut(ranks: usize, axis: Axis) -> MoeParallel {
+    MoeParallel::new(ranks, if axis == Axis::Expert { MoeSplit::Experts } else { MoeSplit::Inner })
+}
+
+/// The cuts along `axes`, each once.
+pub fn cuts(ranks: usize, axes: &[Axis]) -> Vec<MoeParallel> {
+    let all = [Axis::N, Axis::Expert].map(|axis| cut(ranks, axis));
+    let wanted = all.into_iter().filter(|&own| axes.iter().any(|&axis| cut(ranks, axis) == own));
+    wanted.take(if ranks > 1 { all.len() } else { 1 }).collect()
+}
+
+pub fn scheme_of(block: &MoeBlock) -> String {
+    block.experts[0].gate.scheme.to_string()
+}
+
+/// The blocks whose names contain `filter`, read one at a time. Those of a model whose routing bittile does not know
+/// are left out with a warning: their experts are still ordinary layers.
+pub fn selected<'a>(
+    checkpoint: &'a Checkpoint,
+    filter: Option<&'a str>,
+    arithmetic: Arithmetic,
+) -> impl Iterator<Item = (String, Result<MoeBlock, Error>)> + 'a {
+    let names = checkpoint.moe_names().into_iter().filter(move |name| name.contains(filter.unwrap_or_default()));
+    let mut warned = false;
+    names.filter_map(move |name| match arithmetic.block(checkpoint, &name) {
+        Err(error) if matches!(error.cause(), Error::Unsupported(_)) => {
+            if !std::mem::replace(&mut warned, true) {
+                output::note(format_args!("warning: taking experts as single layers: {error}"));
+            }
+            None
+        }
+        block => Some((name, block)),
+    })
+}
+
+/// The tensors that `run` writes for the rows of `x`, whose last axis is H.
+pub fn run(
+    device: &Device,
+    block: &MoeBlock,
+    options: MoeOptions,
+    parallel: MoeParallel,
+    x: &HostTensor,
+    routing: Option<&Routing>,
+) -> Result<Vec<(&'static str, HostTensor)>> {
+    let rows = x.reshape(&[x.len() / block.hidden(), block.hidden()])?;
+    let (y, routing) = parallel.run(device, block, options, &rows, routing)?;
+    let shape = [&x.shape()[..x.shape().len() - 1], &[routing.top_k]].concat();
+    Ok(vec![
+        ("output", y.reshape(x.shape())?),
+        ("topk_ids", HostTensor::from_i32(&shape, &routing.ids)?),
+        ("topk_weights", HostTensor::from_f32(DType::F32, &shape, &routing.weights)?),
+    ])
+}
+
+/// `topk_ids` and `topk_weights` for `tokens` tokens. Their names may also start with the block's.
+pub fn read_routing(path: &Path, block: &str, tokens: usize) -> Result<Routing> {
+    let (file, shown) = (TensorFile::open(path)?, path.display());
+    let get = |name: &str| {
+        let (names, long) = (file.names(), format!("{block}.{name}"));
+        file.get(if !names.iter().any(|own| own == name) && names.contains(&long) { &long } else { name })
+    };
+    let (ids, weights) = (get("topk_ids")?, get("topk_weights")?);
+    let (shape, other) = (ids.shape(), weights.shape());
+    ensure!(ids.dtype() == DType::I32, "{shown}: `topk_ids` is {}, not i32", ids.dtype());
+    let is_float = matches!(weights.dtype(), DType::F32 | DType::F16 | DType::Bf16);
+    ensure!(is_float, "{shown}: `topk_weights` is {}, not f32", weights.dtype());
+    ensure!(shape == other, "{shown}: `topk_ids` has the shape {shape:?}, but `topk_weights` has {other:?}");
+    let top_k = shape.last().copied().filter(|&top_k| top_k > 0 && tokens.checked_mul(top_k) == Some(ids.len()));
+    let top_k = top_k.with_context(|| format!("{shown}: `topk_ids` has the shape {shape:?}, not {tokens} x top-k"))?;
+    Ok(Routing { top_k, ids: ids.to_i32()?, weights: weights.to_f32() })
+}
+
+/// The jobs of every rank of each cut. Several ranks' outputs are summed, so they have the type of partial sums.
+pub fn jobs(
+    gpu: &DeviceInfo,
+    block: &MoeBlock,
+    arithmetic: Arithmetic,
+    cuts: &[MoeParallel],
+    ranges: &[RowRange],
+) -> Result<Vec<MoeTuning>> {
+    let (mut jobs, dtype) = (Vec::new(), block.experts[0].gate.scheme.dtype);
+    for cut in cuts {
+        for shard in cut.shards(block)? {
+            let shard = if cut.ranks > 1 { shard.with_types(dtype, arithmetic.partial_type())? } else { shard };
+            jobs.extend(MoeTuning::new(gpu, &shard, arithmetic.moe_options(), ranges.iter().copied())?);
+        }
+    }
+    Ok(jobs)
+}
+
+/// One block as `inspect` reports it.
+#[derive(Default, Serialize)]
+pub struct Summary {
+    name: String,
+    #[serde(flatten)]
+    sizes: Option<Sizes>,
+    calls: Vec<Call>,
+    /// Why the device cannot run it.
+    refused: Option<String>,
+    /// Why it cannot be read.
+    pub error: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Sizes {
+    experts: usize,
+    top_k: usize,
+    hidden: usize,
+    inner: usize,
+    shared_inner: Option<usize>,
+    scheme: String,
+    router: bittile_formats::RouterKind,
+    activation: bittile_formats::Activation,
+}
+
+#[derive(Serialize)]
+struct Call {
+    m: usize,
+    launches: Vec<Step>,
+}
+
+impl Summary {
+    /// `rows` are the numbers of tokens whose launches it lists.
+    pub fn new(
+        name: String,
+        block: Result<MoeBlock, Error>,
+        gpu: &DeviceInfo,
+        options: MoeOptions,
+        rows: &[usize],
+    ) -> Self {
+        let block = match block {
+            Ok(block) => block,
+            Err(error) => return Self { name, error: Some(error.to_string()), ..Self::default() },
+        };
+        let sizes = Sizes {
+            experts: block.router.experts(),
+            top_k: block.router.top_k,
+            hidden: block.hidden(),
+            inner: block.experts[0].inner(),
+            shared_inner: block.shared.as_ref().map(|shared| shared.inner()),
+            scheme: scheme_of(&block),
+            router: block.router.kind,
+            activation: block.activation,
+        };
+        let calls = MoePlan::new(gpu, &block, options)
+            .and_then(|plan| rows.iter().map(|&m| Ok(Call { m, launches: plan.steps(m)? })).collect());
+        let refused = calls.as_ref().err().map(ToString::to_string);
+        Self { name, sizes: Some(sizes), calls: calls.unwrap_or_default(), refused, error: None }
+    }
+
+    fn line(&self) -> [String; 5] {
+        let call = |call: &Call| {
+            let last_product = call.launches.iter().rfind(|step| step.kernel == "grouped_gemm");
+            let instructions = last_product.map(|step| step.instructions.join(" ")).unwrap_or_default();
+            format!("M={}: {} launches, {instructions}", call.m, call.launches.len())
+        };
+        let calls = match self.calls.is_empty() {
+            true => format!("none: {}", self.refused.as_deref().unwrap_or("the block cannot be read")),
+            false => self.calls.iter().map(call).collect::<Vec<_>>().join("; "),
+        };
+        let sizes = |sizes: &Sizes| {
+            let shared = if sizes.shared_inner.is_some() { " + shared" } else { "" };
+            let experts = format!("{} of {}{shared}", sizes.top_k, sizes.experts);
+            [experts, format!("{}x{}", sizes.hidden, sizes.inner), sizes.scheme.clone()]
+        };
+        let [experts, shape, scheme] = self.sizes.as_ref().map(sizes).unwrap_or_default();
+        [self.name.escape_debug().to_string(), experts, shape, scheme, calls]
+    }
+
+    /// The table of `blocks`, followed by an empty line; nothing if there are none.
+    pub fn table(blocks: &[Self]) -> String {
+        let header = ["MoE block", "experts", "HxI", "scheme", "instructions"];
+        if blocks.is_empty() { String::new() } else { format!("{}\n\n", table(&header, blocks.iter().map(Self::line))) }
+    }
+}
