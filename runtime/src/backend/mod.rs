@@ -79,6 +79,11 @@ pub(crate) trait Backend: Send + Sync {
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap>;
     fn launch(&self, stream: Handle, function: &Function, launch: &Launch, params: &[u8]) -> Result<()>;
 
+    /// Runs `work`, which may allocate and use other streams, without harming a capture that the caller has begun.
+    fn beside_capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        work()
+    }
+
     fn mark_uninitialized(&self, _address: u64, _len: usize) -> Result<()> {
         Ok(())
     }

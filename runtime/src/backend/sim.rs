@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bittile_sim::{self as sim, Gpu, Machine};
@@ -28,6 +28,7 @@ pub(crate) fn open(name: &str) -> Result<Box<dyn Backend>> {
     Ok(Box::new(Simulator {
         machine: Machine::new(gpu),
         hazard_checks: AtomicBool::new(true),
+        launches: AtomicU64::new(0),
         next_handle: AtomicUsize::new(1),
         profile: Mutex::default(),
         modules: Mutex::default(),
@@ -40,6 +41,8 @@ pub(crate) fn open(name: &str) -> Result<Box<dyn Backend>> {
 struct Simulator {
     machine: Machine,
     hazard_checks: AtomicBool,
+    /// Seeds each launch's order of blocks and warps, so that a result that depends on the order shows.
+    launches: AtomicU64,
     next_handle: AtomicUsize,
     profile: Mutex<Option<Vec<LaunchProfile>>>,
     modules: Mutex<HashMap<Handle, sim::Module>>,
@@ -89,6 +92,7 @@ impl Simulator {
         let mut options = sim::Launch::new(grid, block);
         options.dynamic_shared_bytes = shared_bytes;
         options.dependent = dependent;
+        options.seed = self.launches.fetch_add(1, Ordering::Relaxed);
         options.hazards = self.hazard_checks.load(Ordering::Relaxed);
         options.profile = self.profile.lock().is_some();
 

@@ -221,9 +221,10 @@ impl Cache {
         if let Some(Ok(module)) = store.read(EntryKind::Cubin, &key).as_deref().map(load) {
             return Ok(module);
         }
-        let Some(cubin) = Module::assemble(device, ptx)? else { return Module::load(device, ptx) };
+        // The linker only saves time later. Loading the PTX reports whatever is wrong with it.
+        let Ok(Some(cubin)) = Module::assemble(device, ptx) else { return Module::load(device, ptx) };
         store.write(EntryKind::Cubin, &key, &cubin);
-        load(&cubin)
+        load(&cubin).or_else(|_| Module::load(device, ptx))
     }
 
     fn read_json<T: serde::de::DeserializeOwned>(&self, kind: EntryKind, key: &Key) -> Option<T> {

@@ -9,7 +9,7 @@ mod graph;
 mod info;
 mod launch;
 mod module;
-mod ptx_header;
+pub(crate) mod ptx_header;
 mod report;
 mod source_map;
 mod spec;

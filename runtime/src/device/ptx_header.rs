@@ -1,4 +1,4 @@
-//! Reads the version and the kernels' signatures out of PTX, without the simulator's parser, which a build may lack.
+//! Reads the version, the target and the kernels' signatures out of PTX, without the simulator's parser, which a build may lack.
 //! Bodies are not checked: the device that loads the PTX does that.
 
 use std::ops::Range;
@@ -21,6 +21,11 @@ pub(super) fn version(ptx: &str) -> Option<Version> {
     tokens.next().filter(|&token| token == ".version")?;
     let (major, minor) = tokens.next()?.split_once('.')?;
     Some(Version::new(major.parse().ok()?, minor.parse().ok()?))
+}
+
+/// The name after `.target`, such as `sm_90a`.
+pub(crate) fn target(ptx: &str) -> Option<&str> {
+    Tokens(ptx).skip_while(|&token| token != ".target").nth(1)
 }
 
 pub(super) fn entries(ptx: &str) -> Result<Vec<Entry>> {
@@ -126,7 +131,7 @@ mod tests {
 
     #[test]
     fn reads_signatures_past_comments_and_strings() {
-        assert_eq!(version(PTX), Some(Version::new(8, 7)));
+        assert_eq!((version(PTX), target(PTX)), (Some(Version::new(8, 7)), Some("sm_90a")));
         let params = vec![0..4, 64..192, 192..194, 200..208, 208..216];
         assert_eq!(
             entries(PTX).unwrap(),

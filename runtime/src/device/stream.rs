@@ -91,15 +91,19 @@ impl Stream {
     /// This stream's arrival counters for split-K: [`COUNTERS`](Self::COUNTERS) `u32`s that no other stream shares.
     /// They are zero when a kernel starts, and the kernel must leave them zero.
     ///
-    /// The first call allocates them. Make it ahead of time where a launch must not allocate, and before capturing an
-    /// adopted stream with your own calls to the driver.
+    /// The first call allocates them. Make it ahead of time where a launch must not allocate. A capture that you have
+    /// begun with your own calls to the driver is not harmed by it.
     pub fn counters(&self) -> Result<&Buffer> {
         if let Some(counters) = self.0.counters.get() {
             return Ok(counters);
         }
-        self.expect_not_capturing("allocate the stream's counters (call `Stream::counters` first)")?;
-        let counters = Buffer::zeros(self.device(), Self::COUNTERS * size_of::<u32>())?;
-        Ok(self.0.counters.get_or_init(|| counters))
+        // An engine may capture on a stream of its own, which nothing has run on before.
+        self.device().backend().beside_capture(&mut || {
+            let counters = Buffer::zeros(self.device(), Self::COUNTERS * size_of::<u32>())?;
+            self.0.counters.get_or_init(|| counters);
+            Ok(())
+        })?;
+        self.counters()
     }
 
     /// Queues a kernel. On a GPU this neither allocates nor waits, and can be captured. An empty grid does nothing.

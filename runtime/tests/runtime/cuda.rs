@@ -141,7 +141,7 @@ fn launches_go_into_the_callers_capture() {
 
         assert_eq!(unsafe { cu!(cuStreamBeginCapture_v2(raw_stream, GLOBAL_CAPTURE)) }, 0);
         add(&stream, &function, 5, &values).unwrap();
-        assert_refused(stream.counters(), "call `Stream::counters` first");
+        add(&stream, &function, 1, stream.counters().unwrap()).unwrap();
         assert_refused(stream.synchronize(), "captured");
         drop(unrelated);
         let graph = made(|graph| unsafe { cu!(cuStreamEndCapture(raw_stream, graph)) });
@@ -149,6 +149,7 @@ fn launches_go_into_the_callers_capture() {
         let executable = made(|executable| unsafe { cu!(cuGraphInstantiateWithFlags(executable, graph, 0u64)) });
         (0..3).for_each(|_| assert_eq!(unsafe { cu!(cuGraphLaunch(executable, raw_stream)) }, 0));
         assert_eq!(words(&stream, &values), [15; WORDS]);
+        assert_eq!(words(&stream, stream.counters().unwrap())[..WORDS], [3; WORDS]);
     });
 }
 
@@ -191,9 +192,10 @@ fn a_cubin_loads_without_assembling_again() {
 }
 
 #[test]
-fn code_that_moves_registers_never_goes_through_the_linker() {
+fn hopper_code_goes_through_the_linker_unless_it_moves_registers() {
     TestDriver::new().gpu("h100").run(|| {
         let ptx = KERNELS.replace("7.0", "8.0").replace("sm_80", "sm_90a");
+        assert!(Module::assemble(&open().0, &ptx).unwrap().is_some());
         let ptx = ptx.replace("    ld.global", "    setmaxnreg.dec.sync.aligned.u32 40;\n    ld.global");
         assert_eq!(Module::assemble(&open().0, &ptx).unwrap(), None);
     });

@@ -133,6 +133,8 @@ pub(crate) struct Function {
 
 pub(crate) struct Linker {
     pub log: crate::api::ErrorLog,
+    /// The `CUjit_target` that was asked for.
+    pub target: Option<usize>,
     pub cubin: Option<Vec<u8>>,
 }
 

@@ -8,14 +8,20 @@ use smallvec::SmallVec;
 
 use super::driver::{Versioned, call};
 use crate::backend::{Handle, LoadedFunction};
+use crate::device::ptx_header;
 use crate::{Error, Function, Launch, Result, TensorMap, TensorMapSpec};
 
-/// Runs `work` with the options that collect the assembler's complaints, and reports them if it fails.
-fn with_error_log<T>(work: impl FnOnce(c_uint, *mut CUjit_option, *mut *mut c_void) -> Result<T>) -> Result<T> {
+/// Runs `work` with the assembler's options, and reports its complaints if it fails. `target` is a `CUjit_target`.
+fn with_options<T>(
+    target: Option<usize>,
+    work: impl FnOnce(c_uint, *mut CUjit_option, *mut *mut c_void) -> Result<T>,
+) -> Result<T> {
+    use CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, CU_JIT_TARGET};
     let mut log = vec![0u8; 16 << 10];
-    let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
-    work(options.len() as c_uint, options.as_mut_ptr(), values.as_mut_ptr()).map_err(|error| {
+    let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, CU_JIT_TARGET];
+    let [len, target_value] = [log.len() - 1, target.unwrap_or(0)].map(ptr::without_provenance_mut);
+    let mut values = [log.as_mut_ptr().cast(), len, target_value];
+    work(2 + c_uint::from(target.is_some()), options.as_mut_ptr(), values.as_mut_ptr()).map_err(|error| {
         match CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().trim() {
             "" => error,
             log => Error::InvalidPtx { message: format!("{log}\n{error}") },
@@ -27,9 +33,16 @@ fn c_string(text: &str) -> Result<CString> {
     CString::new(text).map_err(|_| Error::InvalidPtx { message: "the text holds a zero byte".into() })
 }
 
+/// The linker takes the context's plain architecture unless it is told of an `a` target.
+fn specific_target(ptx: &str) -> Option<usize> {
+    const ACCELERATED_TARGET_BASE: usize = 0x10000;
+    let sm: usize = ptx_header::target(ptx)?.strip_prefix("sm_")?.strip_suffix('a')?.parse().ok()?;
+    sm.checked_add(ACCELERATED_TARGET_BASE)
+}
+
 pub(super) fn assemble(ptx: &str) -> Result<Vec<u8>> {
-    let ptx = c_string(ptx)?.into_bytes_with_nul();
-    with_error_log(|count, options, values| {
+    let (target, ptx) = (specific_target(ptx), c_string(ptx)?.into_bytes_with_nul());
+    with_options(target, |count, options, values| {
         let (mut linker, mut cubin, mut len) = (ptr::null_mut(), ptr::null_mut(), 0);
         let (kind, text, name) = (sys::CUjitInputType::CU_JIT_INPUT_PTX, ptx.as_ptr().cast_mut().cast(), c"kernel.ptx");
         // SAFETY: the options outlive the linker, the text is only read, and the cubin is copied while it is alive.
@@ -58,7 +71,7 @@ pub(super) fn load(ptx: &str, cubin: Option<&[u8]>) -> Result<Handle> {
         Some(cubin) => cubin.to_vec(),
         None => c_string(ptx)?.into_bytes_with_nul(),
     };
-    with_error_log(|count, options, values| {
+    with_options(None, |count, options, values| {
         let mut module = ptr::null_mut();
         // SAFETY: the image is terminated text or an intact cubin, and there are `count` options and values.
         unsafe { call!(cuModuleLoadDataEx(&mut module, image.as_ptr().cast(), count, options, values)) }?;

@@ -65,17 +65,21 @@ impl Context {
         result.and_then(|value| popped.map(|()| value))
     }
 
-    /// Releases a resource. A value can be dropped at any moment, and the driver would invalidate a capture in
-    /// progress on seeing the call, so the thread's capture mode is relaxed around it.
-    pub fn release(&self, release: impl FnOnce() -> Result<()>) {
+    /// Runs `work` with the thread's capture mode relaxed. Otherwise the driver would invalidate a capture in progress
+    /// on seeing an allocation, a release or a wait.
+    pub fn relaxed(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: `mode` is a valid source and destination.
         let mut exchange = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
-        let released = self.enter(|| {
+        self.enter(|| {
             exchange()?;
-            release().and(exchange())
-        });
-        if let Err(error) = released {
+            work().and(exchange())
+        })
+    }
+
+    /// Releases a resource. A value can be dropped at any moment, also during a capture.
+    pub fn release(&self, release: impl FnOnce() -> Result<()>) {
+        if let Err(error) = self.relaxed(release) {
             log::debug!("a CUDA resource was not released: {error}");
         }
     }

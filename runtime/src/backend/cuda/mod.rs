@@ -129,6 +129,10 @@ impl Backend for Cuda {
         Ok(status != none)
     }
 
+    fn beside_capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.context.relaxed(work)
+    }
+
     fn begin_capture(&self, stream: Handle) -> Result<()> {
         // Other threads stay free to allocate and load while this one captures.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;

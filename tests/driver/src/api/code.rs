@@ -14,6 +14,8 @@ const SHARED_BYTES_WITHOUT_OPT_IN: u32 = 48 << 10;
 
 const JIT_ERROR_LOG_BUFFER: u32 = 5;
 const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: u32 = 6;
+const JIT_TARGET: u32 = 9;
+const ACCELERATED_TARGET_BASE: usize = 0x10000;
 const JIT_INPUT_PTX: u32 = 1;
 const FUNC_SHARED_SIZE_BYTES: u32 = 1;
 const FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
@@ -30,6 +32,13 @@ pub(super) unsafe fn write_c_string(to: *mut c_char, len: usize, text: &str) {
     }
 }
 
+/// # Safety
+/// There must be `count` options and values.
+unsafe fn option(count: u32, options: *const u32, values: *const usize, wanted: u32) -> Option<usize> {
+    // SAFETY: `i` is below `count`.
+    (0..count as usize).find_map(|i| unsafe { (*options.add(i) == wanted).then(|| *values.add(i)) })
+}
+
 /// The caller's buffer for the assembler's complaints.
 #[derive(Clone, Copy)]
 pub(crate) struct ErrorLog {
@@ -41,9 +50,8 @@ impl ErrorLog {
     /// # Safety
     /// There must be `count` options and values, and the buffer that they name must outlive the result.
     unsafe fn from_options(count: u32, options: *const u32, values: *const usize) -> Self {
-        // SAFETY: `i` is below `count`.
-        let value =
-            |wanted| (0..count as usize).find_map(|i| unsafe { (*options.add(i) == wanted).then(|| *values.add(i)) });
+        // SAFETY: passed on to the caller.
+        let value = |wanted| unsafe { option(count, options, values, wanted) };
         let (address, len) = value(JIT_ERROR_LOG_BUFFER).zip(value(JIT_ERROR_LOG_BUFFER_SIZE_BYTES)).unwrap_or((0, 0));
         Self { address, len }
     }
@@ -134,8 +142,9 @@ exports! {
 
     fn cuLinkCreate_v2(driver, count: u32, options: *const u32, values: *const usize, linker: Out<Handle>) {
         // SAFETY: the caller gives `count` options, and keeps them valid while the linker lives.
-        let log = unsafe { ErrorLog::from_options(count, options, values) };
-        give(linker, insert(&mut driver.context()?.linkers, Linker { log, cubin: None }))
+        let (log, target) =
+            unsafe { (ErrorLog::from_options(count, options, values), option(count, options, values, JIT_TARGET)) };
+        give(linker, insert(&mut driver.context()?.linkers, Linker { log, target, cubin: None }))
     }
 
     fn cuLinkAddData_v2(
@@ -147,7 +156,11 @@ exports! {
         // SAFETY: the caller gives `len` readable bytes.
         let terminated = CStr::from_bytes_until_nul(unsafe { std::slice::from_raw_parts(data, len) });
         let ptx = terminated.or(Err(Status::InvalidValue))?.to_string_lossy();
-        assemble(&ptx, linker.log)?;
+        let (major, minor) = SETTINGS.gpu.compute_capability;
+        let specific = ACCELERATED_TARGET_BASE + (10 * major + minor) as usize;
+        if assemble(&ptx, linker.log)?.target().ends_with('a') && linker.target != Some(specific) {
+            return Err(linker.log.fail(Status::InvalidPtx, "an `a` target needs CU_JIT_TARGET"));
+        }
         linker.cubin = Some(format!("{}{ptx}\0", cubin_header()).into_bytes());
         Ok(())
     }
