@@ -25,6 +25,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Show every entry
+    #[command(after_help = "Example:\n  bittile cache list --json")]
     List,
     /// Delete the least recently used entries, and tuning results last
     #[command(after_help = "Example:\n  bittile cache prune --max-size 200MB")]

@@ -26,11 +26,13 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Print a hash of each entry, and one of them all
+    #[command(after_help = "Example:\n  bittile check checksum Llama-3-8B-W4A16 --json")]
     Checksum {
         /// The checkpoint's folder, or a file in it
         checkpoint: PathBuf,
     },
     /// List the entries that differ, and fail if there are any
+    #[command(after_help = "Example:\n  bittile check compare step-100 step-101 --skip lm_head")]
     Compare {
         /// One checkpoint
         a: PathBuf,
