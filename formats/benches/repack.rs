@@ -1,12 +1,13 @@
 //! Reading and repacking 4-bit checkpoints from the page cache: `cargo bench -p bittile-formats`.
 //!
-//! Prints GB/s of packed codes on one core and on all, and on Linux the peak resident memory, for a model of 4 layers
-//! and one of 40.
+//! Prints GB/s of packed codes: on one core by its CPU time, and on all by the clock. On Linux it adds the peak
+//! resident memory. The models have 4 layers, and one has 40.
 
 use std::path::Path;
 use std::time::Instant;
 
 use bittile_formats::{Checkpoint, DType, Error, HostTensor, PackedLayout, Result, TensorFile};
+use cpu_time::ProcessTime;
 use serde_json::{Value, json};
 
 const N: usize = 4096;
@@ -87,7 +88,7 @@ fn save(case: Case, layers: usize, folder: &Path) -> Result<&'static str> {
 /// The best of three loads, in GB/s of codes. `threads` of 0 means all cores.
 fn speed(folder: &Path, threads: usize) -> Result<f64> {
     let load = || {
-        let start = Instant::now();
+        let (clock, cpu) = (Instant::now(), ProcessTime::now());
         let checkpoint = Checkpoint::open(folder)?;
         for name in checkpoint.layer_names() {
             let matrix = checkpoint.layer(&name)?.weights.regularize(16)?.matrix;
@@ -96,7 +97,8 @@ fn speed(folder: &Path, threads: usize) -> Result<f64> {
                 Ok::<_, Error>(())
             })?;
         }
-        Ok((checkpoint.layer_names().len() * N * K / 2) as f64 / start.elapsed().as_secs_f64() / 1e9)
+        let time = if threads == 1 { cpu.elapsed() } else { clock.elapsed() };
+        Ok((checkpoint.layer_names().len() * N * K / 2) as f64 / time.as_secs_f64() / 1e9)
     };
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(std::io::Error::other)?;
     (0..3).try_fold(0.0, |best: f64, _| pool.install(load).map(|speed| best.max(speed)))

@@ -24,7 +24,7 @@ pub struct Launch {
     pub max_resident_blocks: Option<u32>,
     /// 0, the default, starts blocks and warps in rising order. Any other value shuffles both.
     pub seed: u64,
-    /// Most warp instructions that one block may run, so that an endless loop ends. Default 2^28.
+    /// Most warp instructions that one block may run, so that an endless loop ends. Default 2^26.
     pub instruction_limit: u64,
 }
 
@@ -41,7 +41,7 @@ impl Launch {
             cooperative: false,
             max_resident_blocks: None,
             seed: 0,
-            instruction_limit: 1 << 28,
+            instruction_limit: 1 << 26,
         }
     }
 
