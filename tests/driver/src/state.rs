@@ -20,6 +20,8 @@ pub(crate) const RELAXED: u32 = 2;
 
 /// The handle of each context's default stream.
 const DEFAULT_STREAM: Handle = 0;
+/// `CU_STREAM_PER_THREAD`. All threads share one queue here, which is one of the orders that CUDA allows.
+const PER_THREAD_STREAM: Handle = 2;
 
 pub(crate) static DRIVER: Mutex<Driver> = Mutex::new(Driver {
     initialized: false,
@@ -144,6 +146,7 @@ pub(crate) enum Work {
     Download { host: usize, from: u64, len: usize },
     Fill { address: u64, len: u64, value: u8 },
     Copy { to: u64, from: u64, len: u64 },
+    Free(u64),
     Record(Handle),
     Kernel { function: Handle, launch: Launch, params: Arc<[u8]> },
 }
@@ -154,7 +157,7 @@ impl Context {
             device,
             machine: Machine::with_capacity(SETTINGS.gpu, SETTINGS.memory),
             allocations: 0,
-            streams: BTreeMap::from([(DEFAULT_STREAM, Stream::default())]),
+            streams: BTreeMap::from([(DEFAULT_STREAM, Stream::default()), (PER_THREAD_STREAM, Stream::default())]),
             events: BTreeMap::new(),
             modules: BTreeMap::new(),
             functions: BTreeMap::new(),
@@ -167,7 +170,7 @@ impl Context {
 
     pub fn live_objects(&self) -> usize {
         let code = self.modules.len() + self.linkers.len() + self.graphs.len() + self.executables.len();
-        self.allocations + (self.streams.len() - 1) + self.events.len() + code
+        self.allocations + (self.streams.len() - 2) + self.events.len() + code
     }
 
     /// Fails, and breaks the capture, if `stream` is being captured.
@@ -219,6 +222,10 @@ impl Context {
             }
             Work::Fill { address, len, value } => self.machine.fill(address, len, value)?,
             Work::Copy { to, from, len } => self.machine.copy(to, from, len)?,
+            Work::Free(address) => {
+                self.machine.free(address)?;
+                self.allocations -= 1;
+            }
             Work::Record(event) => {
                 let microseconds = find(&mut self.streams, stream)?.microseconds;
                 self.events.entry(event).and_modify(|event| *event = Event::Done { microseconds });

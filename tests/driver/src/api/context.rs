@@ -50,6 +50,8 @@ exports! {
             81 => gpu.shared_bytes_per_sm,
             97 => gpu.shared_bytes_per_block,
             106 => gpu.blocks_per_sm,
+            // It has memory pools.
+            115 => 1,
             _ => return Err(Status::InvalidValue),
         })
     }
@@ -83,6 +85,16 @@ exports! {
         require(driver.contexts.contains_key(&context), Status::InvalidContext)?;
         // A value in thread-local storage can be dropped after the stack is.
         CONTEXT_STACK.try_with(|stack| stack.borrow_mut().push(context)).or(Err(Status::InvalidContext))
+    }
+
+    fn cuCtxSetCurrent(driver, context: Handle) {
+        require(driver.contexts.contains_key(&context), Status::InvalidContext)?;
+        let replace = |stack: &mut Vec<Handle>| drop(stack.splice(stack.len().saturating_sub(1).., [context]));
+        CONTEXT_STACK.try_with(|stack| replace(&mut stack.borrow_mut())).or(Err(Status::InvalidContext))
+    }
+
+    fn cuCtxSynchronize(driver) {
+        driver.context_outside_capture()?.drain_where(|_, _| true)
     }
 
     fn cuCtxPopCurrent_v2(_, context: Out<Handle>) {

@@ -30,6 +30,18 @@ exports! {
         Ok(())
     }
 
+    fn cuMemAllocAsync(driver, address: Out<u64>, len: u64, stream: Handle) {
+        let context = driver.context()?;
+        context.forbid_capture(stream)?;
+        give(address, context.machine.alloc(len)?)?;
+        context.allocations += 1;
+        Ok(())
+    }
+
+    fn cuMemFreeAsync(driver, address: u64, stream: Handle) {
+        driver.context()?.queue(stream, Work::Free(address))
+    }
+
     fn cuMemcpyHtoDAsync_v2(driver, to: u64, host: *const u8, len: usize, stream: Handle) {
         let context = driver.context()?;
         expect_allocated(context, to, len as u64)?;
