@@ -4,7 +4,7 @@ PROFILE ?= release
 CARGO := scripts/with-llvm.sh cargo
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: build demo test lint dist tools
+.PHONY: instructions build demo test lint dist tools
 
 # Leaves the command at target/release/bittile.
 build:
@@ -23,6 +23,10 @@ lint: tools
 	git ls-files -z '*.py' | xargs -0 ruff check
 	git ls-files -z '*.py' | xargs -0 ruff format --check
 	git ls-files -z '*.py' | xargs -0 mypy
+
+# The main loops' instruction counts, against their limits.
+instructions: tools
+	$(CARGO) bench --profile dev -p bittile --bench instructions
 
 # Leaves an archive in dist/ that needs only the NVIDIA driver.
 dist:

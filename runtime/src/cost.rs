@@ -48,13 +48,26 @@ pub struct Workload {
     pub scales_sums_every: Option<u32>,
     /// Whether one more set of accumulators holds a running total.
     pub keeps_total: bool,
+    /// The columns of K that share a scale of the weights.
+    pub group: Option<u32>,
 }
 
 impl Workload {
     /// One product whose weights are decoded to operands of `operand_bits`, with one set of accumulators.
     pub fn new([m, n, k]: [u32; 3], weight_bits: f64, operand_bits: u32) -> Self {
-        let (matrices, scales_sums_every) = (1, None);
-        Self { m, n, k, matrices, weight_bits, operand_bits, decodes: true, scales_sums_every, keeps_total: false }
+        let (matrices, scales_sums_every, group) = (1, None, None);
+        Self {
+            m,
+            n,
+            k,
+            matrices,
+            weight_bits,
+            operand_bits,
+            decodes: true,
+            scales_sums_every,
+            keeps_total: false,
+            group,
+        }
     }
 
     /// The product of `rows` rows of `x` times one matrix of `w`.
@@ -64,6 +77,7 @@ impl Workload {
         let [n, k] = [w.n, w.k].map(|side| side.next_multiple_of(256) as usize);
         let bytes: usize = layout.arrays(n, k).iter().flatten().map(|array| array.bytes()).sum();
         let mut work = Self::new([rows, w.n, w.k], (8 * bytes) as f64 / (n * k) as f64, operand.bits());
+        work.group = layout.groups.map(|groups| groups.size);
         work.decodes = layout.code.bits() != operand.bits() || layout.zero_points;
 
         let in_mma = x.groups.is_some_and(|groups| target.scales_in_mma(operand, groups.dtype, groups.size));
@@ -134,7 +148,7 @@ impl CostModel {
 
     /// Whether a loop with this tiling is expected to run on `wgmma`.
     pub fn uses_warpgroups(&self, work: &Workload, t: Tiling) -> bool {
-        let suits = t.warps >= 4 && t.n >= 16 * t.warps && (t.m >= 64 || work.operand_bits == 8);
+        let suits = t.warps >= 4 && t.n >= 16 * t.warps && (t.m >= 32 || work.operand_bits == 8);
         self.target.has_warpgroup_mma() && suits && !t.batch_invariant
     }
 
@@ -201,10 +215,17 @@ impl CostModel {
         let warpgroups = self.uses_warpgroups(work, t);
         let decoders = if warpgroups || t.m <= 32 { 1.0 } else { (warps * 32.0 / n).max(1.0) };
         let decoding = decoders * n * k / 1024.0 * if work.decodes { 3.0 * bits } else { 2.0 };
-        let scaling = work.scales_sums_every.map_or(0.0, |every| 2.0 * m * n * k / 32.0 / f64::from(every));
+        // Warps that share K each scale their own part of a group.
+        let depth = k * f64::from(self.warps_on_outputs(work, t)) / warps;
+        let on_sums = |every: u32| (m + 4.0) * n * k / 32.0 / depth.min(every.into());
+        let scaling = match (work.scales_sums_every, work.group) {
+            (Some(every), _) => 2.0 * on_sums(every),
+            (None, Some(group)) if bits == 16.0 => on_sums(group).min(decoders * n * k / 64.0),
+            _ => 0.0,
+        };
         // One `mma.sync` per 8 x 16 x 32 bytes, a quarter as many `ldmatrix`, and copies of 512 bytes.
         let feeding = if warpgroups { 0.0 } else { 1.25 * m * n * k * bits / 32768.0 + work.stage_bytes(t) / 256.0 };
-        decoding + scaling + feeding + 16.0 * warps
+        decoding + scaling + feeding + 24.0 * warps
     }
 
     /// The instructions of the main loop.

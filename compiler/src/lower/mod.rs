@@ -30,8 +30,11 @@ use crate::error::{Diagnostic, Result};
 use crate::ir::{self, Binary, Compare, Kernel, RegionId, Value};
 use crate::launch::{Launch, Parameter};
 use crate::layout::{LANE_BITS, Layout};
-use crate::passes::{PRODUCERS, Schedule};
-use crate::thread::{Block, Builder, Op, Program, Reg, Statement, sync};
+use crate::passes::{PRODUCERS, Registers, Schedule};
+use crate::thread::{Block, Builder, Op, Program, Reg, Statement, load_before_loop, sync};
+
+/// The most registers that hold the epilogue's loads during the main loop.
+const EARLY_LOAD_REGISTERS: u32 = 24;
 
 struct Lowerer<'k> {
     kernel: &'k Kernel,
@@ -75,7 +78,7 @@ pub(crate) fn lower(kernel: &Kernel, schedule: &Schedule) -> Result<(Program, La
     if schedule.is_specialised() {
         lowerer.specialised_kernel()?;
     } else {
-        lowerer.region(Kernel::ROOT)?;
+        lowerer.computing_threads()?;
     }
 
     let dependent_launch = kernel.target.architecture().hopper;
@@ -100,6 +103,16 @@ pub(crate) fn lower(kernel: &Kernel, schedule: &Schedule) -> Result<(Program, La
 }
 
 impl Lowerer<'_> {
+    fn computing_threads(&mut self) -> Result<()> {
+        self.region(Kernel::ROOT)?;
+        if !self.rings.is_empty() {
+            let Registers { consumer, estimate, .. } = self.schedule.registers;
+            let spare = consumer.saturating_sub(estimate + estimate / 2).min(EARLY_LOAD_REGISTERS);
+            load_before_loop(self.b.block(self.b.depth()), spare);
+        }
+        Ok(())
+    }
+
     fn region(&mut self, region: RegionId) -> Result<()> {
         let kernel = self.kernel;
         for &value in &kernel[region].body {

@@ -155,7 +155,7 @@ fn suits_warpgroups(kernel: &Kernel, value: Value, staged: &[Value]) -> bool {
     let ([m, n], operand, warps) = (kernel.shape(value), kernel.dtype(dot.b), kernel.tiling.warps as u32);
     let exists = m <= 256 && (operand != DType::I8 || m <= 32 || m.is_multiple_of(16));
     // With few tokens `mma.sync` keeps up with memory and starts sooner, but it has no native fp8 here.
-    let pays = m >= 64 || operand.bits() == 8;
+    let pays = m >= 32 || operand.bits() == 8;
     kernel.target.has_warpgroup_mma()
         && !kernel.tiling.batch_invariant
         && (4..=16).contains(&warps)

@@ -85,7 +85,7 @@ impl Builder {
 
     /// An instruction that stays where it is.
     pub fn effect(&mut self, op: Op, args: &[Reg]) -> Vec<Reg> {
-        let first = self.append(self.depth(), op, args);
+        let first = self.append(self.depth(), op, args, false);
         results(first, &op)
     }
 
@@ -98,7 +98,7 @@ impl Builder {
                 _ => self.hoist_to.unwrap_or(self.depth()),
             };
             let depth = args.iter().map(|&arg| self.depth_of(arg)).fold(floor, usize::max);
-            let first = self.append(depth, op, args);
+            let first = self.append(depth, op, args, true);
             self.scopes[depth].known.insert(key, first);
             first
         });
@@ -142,11 +142,11 @@ impl Builder {
         self.with(if left >= 0 { Binary::Shl } else { Binary::ShrUnsigned }, word, left.unsigned_abs())
     }
 
-    fn append(&mut self, depth: usize, op: Op, args: &[Reg]) -> Reg {
+    fn append(&mut self, depth: usize, op: Op, args: &[Reg], floats: bool) -> Reg {
         let first_result = Reg(self.registers.len() as u32);
         let value = if let Op::Constant(bits) = op { Some(bits) } else { None };
         self.registers.extend((0..op.results()).map(|_| (depth, value)));
-        let instruction = Instruction { op, args: args.to_vec(), first_result, origin: self.origin };
+        let instruction = Instruction { op, args: args.to_vec(), first_result, origin: self.origin, floats };
         self.scopes[depth].block.push(Statement::Do(instruction));
         first_result
     }

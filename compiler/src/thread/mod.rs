@@ -4,12 +4,14 @@
 //! truth is zero or one. Whatever crosses the end of a loop or a branch does so in a variable.
 
 mod build;
+mod hoist;
 mod op;
 pub(crate) mod sync;
 
 use std::ops::Range;
 
 pub(crate) use self::build::Builder;
+pub(crate) use self::hoist::load_before_loop;
 pub(crate) use self::op::*;
 use crate::ir::ViewId;
 
@@ -27,6 +29,14 @@ pub(crate) struct Instruction {
     pub first_result: Reg,
     /// The tile operation that it comes from.
     pub origin: u32,
+    /// Whether its results depend on its arguments alone.
+    pub floats: bool,
+}
+
+impl Instruction {
+    pub fn results(&self) -> impl Iterator<Item = Reg> + use<> {
+        (self.first_result.0..self.first_result.0 + self.op.results()).map(Reg)
+    }
 }
 
 /// Memory through which threads of a block may meet.
@@ -60,7 +70,7 @@ pub(crate) type Block = Vec<Statement>;
 
 impl Statement {
     pub fn effect(op: Op, origin: u32) -> Self {
-        Self::Do(Instruction { op, args: Vec::new(), first_result: Reg(0), origin })
+        Self::Do(Instruction { op, args: Vec::new(), first_result: Reg(0), origin, floats: false })
     }
 
     /// Calls `visit` on every instruction inside, in order.

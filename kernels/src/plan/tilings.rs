@@ -49,9 +49,9 @@ pub(crate) fn ranked(model: &CostModel, work: Workload, cuts: Cuts) -> Vec<Tilin
 
 /// The model cannot tell a few percent apart. Within that, a tiling wins by being like those that other libraries have
 /// measured to be best: a ring of four, and per step 128 bytes of each row of activations, or for few rows at least
-/// 128 x 128 weights.
+/// 32 x 128 weights for each warp.
 fn doubt(work: &Workload, t: Tiling) -> f64 {
-    let usual_size = if t.m <= 32 { t.n * t.k >= 128 * 128 } else { t.k as u32 * work.operand_bits == 1024 };
+    let usual_size = if t.m <= 32 { t.n * t.k >= 32 * 128 * t.warps } else { t.k as u32 * work.operand_bits == 1024 };
     let unusual = [t.stages != 4, !usual_size];
     1.05f64.powi(unusual.into_iter().filter(|&unusual| unusual).count() as i32)
 }

@@ -1,0 +1,83 @@
+//! Assembles PTX, and counts the machine instructions of its main loop.
+
+use std::process::Command;
+
+use crate::Result;
+
+/// What `ptxas` made of a kernel. Counts are for one warp and one trip of the main loop.
+pub struct Assembled {
+    pub registers: u32,
+    /// Spills, and products that `ptxas` had to serialise.
+    pub faults: Vec<&'static str>,
+    pub instructions: usize,
+    pub products: usize,
+    pub multiply_adds: u64,
+}
+
+struct Instruction<'a> {
+    address: u64,
+    opcode: &'a str,
+    /// Where it branches to.
+    target: Option<u64>,
+}
+
+impl<'a> Instruction<'a> {
+    /// From a line such as `/*0a90*/ @P0 BRA 0xc60 ; /* encoding */`.
+    fn parse(line: &'a str) -> Option<Self> {
+        let (address, rest) = line.trim_start().strip_prefix("/*")?.split_once("*/")?;
+        let mut words = rest.split_once(';')?.0.split_whitespace().skip_while(|word| word.starts_with('@'));
+        let (hexadecimal, opcode) = (|digits| u64::from_str_radix(digits, 16).ok(), words.next()?);
+        let target = words.last().filter(|_| opcode.starts_with("BRA"));
+        let target = target.and_then(|word| hexadecimal(word.strip_prefix("0x")?));
+        Some(Self { address: hexadecimal(address)?, opcode, target })
+    }
+
+    /// One warp's share, if this is a product such as `HMMA.16816.F32` or `HGMMA.64x176x16.F32`.
+    fn multiply_adds(&self) -> Option<u64> {
+        let mut parts = self.opcode.split('.');
+        let (name, shape) = (parts.next()?, parts.next()?);
+        if name.ends_with("GMMA") {
+            return Some(shape.split('x').map(|side| side.parse::<u64>().ok()).product::<Option<u64>>()? / 4);
+        }
+        shape.strip_prefix("168").filter(|_| name.ends_with("MMA"))?.parse().ok().map(|k: u64| 16 * 8 * k)
+    }
+}
+
+/// Both output streams.
+fn run(command: &mut Command) -> Result<String> {
+    let name = command.get_program().display().to_string();
+    let output =
+        command.output().map_err(|error| format!("cannot run {name}, which `make tools` installs: {error}"))?;
+    let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+    if output.status.success() { Ok(text) } else { Err(text.into()) }
+}
+
+pub fn assemble(ptx: &str) -> Result<Assembled> {
+    let folder = tempfile::tempdir()?;
+    std::fs::write(folder.path().join("kernel.ptx"), ptx)?;
+    let target = ptx.lines().find_map(|line| line.strip_prefix(".target ")).ok_or("the PTX names no target")?;
+    let report =
+        run(Command::new("ptxas").args(["-v", "-arch", target, "kernel.ptx", "-o", "cubin"]).current_dir(&folder))?;
+    let listing = run(Command::new("cuobjdump").args(["-sass", "cubin"]).current_dir(&folder))?;
+    let code: Vec<Instruction> = listing.lines().filter_map(Instruction::parse).collect();
+
+    let loops = code.iter().filter_map(|branch| Some(branch.target?..=branch.address));
+    let within = |span: std::ops::RangeInclusive<u64>| code.iter().filter(move |one| span.contains(&one.address));
+    let with_products = loops.filter(|span| within(span.clone()).any(|one| one.multiply_adds().is_some()));
+    let main = with_products.min_by_key(|span| span.end() - span.start()).ok_or("no loop has a product")?;
+    // A wait spins out of line. The branch back from it is part of a trip.
+    let comes_back = |one: &&Instruction| {
+        !main.contains(&one.address) && one.target.is_some_and(|to| to != *main.start() && main.contains(&to))
+    };
+    let products: Vec<u64> = within(main.clone()).filter_map(Instruction::multiply_adds).collect();
+
+    let registers = report.split("Used ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
+    let faults = [("spills", !report.contains(" 0 bytes spill stores")), ("serialised", report.contains("serialized"))];
+    Ok(Assembled {
+        registers: registers.ok_or("ptxas reported no registers")?,
+        faults: faults.into_iter().filter_map(|(fault, found)| found.then_some(fault)).collect(),
+        instructions: within(main.clone()).count() + code.iter().filter(comes_back).count(),
+        products: products.len(),
+        multiply_adds: products.iter().sum(),
+    })
+}
