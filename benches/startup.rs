@@ -1,18 +1,19 @@
-//! What a layer costs on the host: `cargo bench -p bittile`. It needs `ptxas` on the path, and no GPU.
+//! What a layer costs on the host: `cargo bench -p bittile --bench startup`. It needs `ptxas` on the path, and no GPU.
 //!
-//! The driver is the test driver with launches that do nothing, so the times of a launch and of a warm start leave out
-//! what the real driver adds. A cold start has `ptxas` do the driver's assembling.
+//! Times are CPU time. The driver is the test driver with launches that do nothing, so a launch and a warm start leave
+//! out what the real driver adds. A cold start has `ptxas` do the driver's assembling.
 
 use std::collections::HashSet;
 use std::hint::black_box;
+use std::path::Path;
 use std::process::{Command, ExitCode};
-use std::time::Instant;
 
 use bittile::kernels::LinearTuning;
 use bittile::prelude::*;
 use bittile::tune::Search;
-use bittile::{Buffer, Cache, LinearOptions, RowRange};
-use bittile_test_driver::TestDriver;
+use bittile::{Buffer, Cache, LinearOptions, RowRange, Variant};
+use bittile_test_driver::{TestDriver, cu};
+use cpu_time::ProcessTime;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -31,21 +32,15 @@ fn cpu_seconds() -> Result<f64> {
     Ok(fields.skip(11).take(4).map(str::parse::<f64>).sum::<std::result::Result<f64, _>>()? / 100.0)
 }
 
-/// Builds the default variants of every range of M, and gives their PTX.
-fn start(device: &Device, layer: &Layer) -> Result<Vec<bittile::Variant>> {
-    let mut variants = Vec::new();
+/// The number of default variants, and the seconds that it takes to make cubins of them.
+fn cold_start(device: &Device, layer: &Layer, folder: &Path) -> Result<(usize, f64)> {
+    let (before, mut modules) = (cpu_seconds()?, HashSet::new());
     for job in LinearTuning::new(device.info(), layer, LinearOptions::default(), RowRange::all())? {
         let build =
             |tiling| job.variants(tiling).iter().map(|(family, tiling)| family.build(device, *tiling)).collect();
-        variants.extend(device.cache().choose::<Vec<_>>(device.info(), &job, build)?);
+        let variants: Vec<Variant> = device.cache().choose(device.info(), &job, build)?;
+        modules.extend(variants.iter().map(|variant| variant.ptx().to_owned()));
     }
-    Ok(variants)
-}
-
-fn cold_start(device: &Device, layer: &Layer, folder: &std::path::Path) -> Result<(usize, f64)> {
-    let before = cpu_seconds()?;
-    let variants = start(device, layer)?;
-    let modules: HashSet<&str> = variants.iter().map(|variant| variant.ptx()).collect();
     for ptx in &modules {
         std::fs::write(folder.join("kernel.ptx"), ptx)?;
         if !Command::new("ptxas").args(["-arch=sm_90a", "kernel.ptx"]).current_dir(folder).status()?.success() {
@@ -55,12 +50,33 @@ fn cold_start(device: &Device, layer: &Layer, folder: &std::path::Path) -> Resul
     Ok((modules.len(), cpu_seconds()? - before))
 }
 
+/// Milliseconds to prepare a loaded layer for every M, with the cache that a new process would find.
+fn warm_start(device: &Device, layer: &Layer, folder: &Path) -> Result<f64> {
+    median(|| {
+        device.set_cache(Cache::in_directory(folder));
+        let linear = Linear::new(device, layer)?;
+        let start = ProcessTime::now();
+        linear.prepare(1..=usize::MAX)?;
+        let time = start.elapsed();
+        assert_eq!(device.cache().counts().compiled, 0);
+        Ok(time.as_secs_f64() * 1e3)
+    })
+}
+
+/// As an engine leaves it. Otherwise every call to the driver is wrapped in two more.
+fn make_context_current() {
+    let mut context = 0usize;
+    // SAFETY: these are the signatures in cuda.h.
+    let statuses = unsafe { [cu!(cuDevicePrimaryCtxRetain(&raw mut context, 0i32)), cu!(cuCtxSetCurrent(context))] };
+    assert_eq!(statuses, [0, 0]);
+}
+
 fn launch_nanoseconds(linear: &Linear, rows: usize) -> Result<f64> {
     let device = linear.device();
     let (stream, workspace) = (Stream::new(device)?, Buffer::new(device, linear.workspace_bytes(rows))?);
     let (x, mut out) = (Tensor::new(device, DType::F16, [rows, SIDE])?, Tensor::new(device, DType::F16, [rows, SIDE])?);
     median(|| {
-        let start = Instant::now();
+        let start = ProcessTime::now();
         (0..10_000).try_for_each(|_| linear.forward(&stream, black_box(&x), &mut out, &workspace))?;
         Ok(start.elapsed().as_secs_f64() * 1e9 / 10_000.0)
     })
@@ -80,16 +96,12 @@ fn measure() -> Result<bool> {
     let (count, seconds) = cold_start(&device, &layer, folder.path())?;
     let mut met = report(&format!("its {count} default variants, to cubins"), seconds, 8.0, "s of CPU");
 
-    let warm = median(|| {
-        device.set_cache(Cache::in_directory(folder.path()));
-        let began = Instant::now();
-        black_box(start(&device, &layer)?);
-        Ok(began.elapsed().as_secs_f64() * 1e3)
-    })?;
+    let warm = warm_start(&device, &layer, folder.path())?;
     met &= report("a warm start of every range of M, from the disk", warm, 10.0, "ms");
 
     let linear = Linear::new(&device, &layer)?;
     linear.prepare(1..=4096)?;
+    make_context_current();
     for rows in [16, 4096] {
         met &= report(&format!("a launch with M = {rows}"), launch_nanoseconds(&linear, rows)?, 2000.0, "ns");
     }

@@ -31,6 +31,14 @@ struct CheckpointsPage;
 #[doc = include_str!("../docs/devices.md")]
 struct DevicesPage;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/tuning.md")]
+struct TuningPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/reload-and-sharding.md")]
+struct ReloadPage;
+
 /// The language, the attributes, and the host types that most programs use.
 pub mod prelude {
     pub use bittile_formats::{Checkpoint, DType, Layer, QuantizedMatrix, Scheme};

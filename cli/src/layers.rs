@@ -30,7 +30,7 @@ impl Arithmetic {
         (self.dtype.unwrap_or(dtype), self.out_type.or(follows_model).unwrap_or(out))
     }
 
-    /// The output type of a shard along K.
+    /// The output type of a shard along K: f32, unless the engine sums partial results in another.
     pub fn partial_type(&self) -> DType {
         self.out_type.unwrap_or(DType::F32)
     }

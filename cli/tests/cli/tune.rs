@@ -3,6 +3,7 @@
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
+use bittile_formats::TensorFile;
 use bittile_test_driver::{Plant, TestDriver};
 use serde_json::Value;
 
@@ -86,6 +87,24 @@ fn the_simulator_checks_and_models_and_a_second_run_compiles_nothing() {
 fn equal_layers_are_tuned_once() {
     let report = Host::new(TestDriver::absent()).json(&[&["tune", "--shape", "128x256", "--candidates", "1"], &LAYER]);
     assert_eq!((report["results"].as_array().unwrap().len(), &report["results"][0]["uses"]), (1, &2.into()));
+}
+
+#[test]
+fn layers_that_an_engine_fuses_are_tuned_as_one() {
+    let (host, checkpoint) = (Host::new(TestDriver::absent()), Scratch::copy_of(data("checkpoints/ct-w4-sym-g128")));
+    let original = TensorFile::open(checkpoint.path("model.safetensors")).unwrap();
+    let mut tensors = Vec::new();
+    for name in original.names().into_iter().filter(|name| name.contains("q_proj")) {
+        tensors.extend(["q_proj", "k_proj"].map(|part| (name.replace("q_proj", part), original.get(&name).unwrap())));
+    }
+    let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
+    TensorFile::write(checkpoint.path("model.safetensors"), &tensors).unwrap();
+
+    let tune = |names| host.run(&[&["tune", &checkpoint.path(""), "--m", "1", "--tp", "2", "--fuse", names]]);
+    let text = tune("q_proj+k_proj").succeeds().stdout;
+    assert!(text.contains("a=bf16 128x512 (x2)") && text.contains("out=f32 256x256 (x2)"), "{text}");
+    tune("q_proj+v_proj").fails(1, "no quantized \"v_proj\"");
+    tune("proj+k_proj").fails(1, "nothing to fuse");
 }
 
 #[test]
@@ -223,7 +242,7 @@ fn wrong_usage_and_refusals() {
     host.run(&[&["tune", "--scheme", "W4A16"]]).fails(2, "--shape");
     host.run(&[&["tune", "--scheme", "W4A16", "--shape", "16x0"]]).fails(2, "2 sizes");
     host.run(&[&["tune", "--budget", "nan"], &LAYER]).fails(2, "seconds");
-    host.run(&[&["tune", "--scheme", "W4A16", "--shape", "9999999x9999999"]]).fails(1, "too large");
+    host.run(&[&["tune", "--scheme", "W4A16", "--shape", "9999999x9999999"]]).fails(2, "limit of 2^33");
     host.run(&[&["tune", "--device", "sim:t4", "--dtype", "bf16"], &LAYER]).fails(1, "no bf16");
     host.run(&[&["cache", "export", "--gpu", "v100", "--output", "x"], &LAYER]).fails(2, "h100");
     host.run(&[&["cache", "prune", "--max-size", "lots"]]).fails(2, "--max-size");

@@ -80,12 +80,14 @@ impl Plan {
         Ok(arranged)
     }
 
-    /// f16 scales multiply the decoded weights, where a product could overflow. f32 scales go on the sums instead.
+    /// 16-bit scales multiply the decoded weights, where a product could overflow f16, or lose bits of an f16 model in
+    /// bf16. f32 scales go on the sums instead.
     fn needs_f32_scales(&self, matrices: &[QuantizedMatrix]) -> Result<bool> {
         let weights = self.scheme.weights;
         let Some(limit) = self.largest_scale() else {
-            let grouped = weights.granularity.cols().is_some();
-            return Ok(grouped && weights.scale_type == DType::Bf16 && !self.target.multiplies(DType::Bf16));
+            let in_bf16 = weights.granularity.cols().is_some() && weights.scale_type == DType::Bf16;
+            let too_coarse = self.operand == DType::Bf16 && self.scheme.dtype == DType::F16;
+            return Ok(in_bf16 && (too_coarse || !self.target.multiplies(DType::Bf16)));
         };
         for matrix in matrices {
             for first in (0..matrix.rows()).step_by(1024) {

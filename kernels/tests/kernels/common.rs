@@ -21,6 +21,11 @@ pub fn device(gpu: &str) -> Device {
     device
 }
 
+/// `few`, or `many` if `BITTILE_EXHAUSTIVE` is set.
+pub fn effort(few: usize, many: usize) -> usize {
+    if std::env::var_os("BITTILE_EXHAUSTIVE").is_some() { many } else { few }
+}
+
 pub fn scheme(text: &str) -> Scheme {
     text.parse().unwrap()
 }

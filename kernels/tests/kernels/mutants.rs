@@ -55,6 +55,15 @@ fn is_precaution(lines: &[&str], at: usize) -> bool {
         && (is(before, "mbarrier.init") || is(before, "try_wait") && is(after, "expect_tx"))
 }
 
+/// Waits that leave an MMA in flight, and the commits that they count, let ptxas reuse the registers of the weights.
+/// PTX has no end of registers, so the simulator does not need them.
+fn frees_registers(lines: &[&str], at: usize) -> bool {
+    let is_wait = |line: &&&str| line.contains("wgmma.wait_group");
+    let is_partial = |wait: Option<&&str>| wait.is_some_and(|line| !line.ends_with(" 0;"));
+    ["wgmma.commit_group", "wgmma.wait_group"].iter().any(|word| lines[at].contains(word))
+        && is_partial(lines[at..].iter().find(is_wait))
+}
+
 /// One GEMM with its arguments, launched by hand so that its PTX can be changed.
 struct Subject {
     layer: Layer,
@@ -126,7 +135,7 @@ impl Subject {
     fn survivors(&self) -> Vec<String> {
         assert!(self.is_right(self.variant.ptx()).unwrap());
         let lines: Vec<&str> = self.variant.ptx().lines().collect();
-        let required = (0..lines.len()).filter(|&at| !is_precaution(&lines, at));
+        let required = (0..lines.len()).filter(|&at| !is_precaution(&lines, at) && !frees_registers(&lines, at));
         let mutants: Vec<_> = required.filter_map(|at| Some((at, mutated(lines[at])?))).collect();
         assert!(mutants.len() >= 6, "only {} mutants", mutants.len());
         // Each role of a block waits for the kernel before, and one's wait often orders the others. They go together.

@@ -39,6 +39,12 @@ fn a_scaled_weight_may_exceed_f16() {
 }
 
 #[test]
+fn an_f16_model_loses_no_bits_where_its_weights_need_bf16() {
+    let layer = uniform(scheme("w=e5m1:g64:bf16,a=int8:tensor:static,dtype=f16,out=f32"), [16, 64], 1.5, 255.0, None);
+    assert_eq!(run("a100", &layer, &[1.0; 64 * 64]), [64.0 * 1.5 * 255.0; 64 * 16]);
+}
+
+#[test]
 fn the_largest_and_the_smallest_e8m0_scales_are_exact() {
     for (gpu, text) in [("a100", "MXFP4A16"), ("a100", "MXFP8A16")] {
         for exponent in [-127, -126, 120] {

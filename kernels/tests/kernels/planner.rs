@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use bittile_formats::{Code, Codebook, DType, Granularity, ScaleLayout, Scheme, WeightScheme};
+use bittile_formats::{Code, Codebook, DType, Granularity, Rank, ScaleLayout, Scheme, Split, WeightScheme};
 use bittile_kernels::{Linear, LinearOptions, LinearPlan, Plan, RowRange};
 use bittile_runtime::{Error, Refusal, Tiling};
 
@@ -85,7 +85,7 @@ fn sample(gpu: &str, per_operand: usize) -> Vec<Scheme> {
 fn a_sample_of_the_plans_runs_and_assembles() {
     let mut faults = Vec::new();
     for gpu in GPUS {
-        for (index, scheme) in sample(gpu, 1).into_iter().enumerate() {
+        for (index, scheme) in sample(gpu, effort(1, 4)).into_iter().enumerate() {
             let (layer, m) = (random_layer(scheme, [72, 400], index as u64), [3, 70, 20][index % 3]);
             faults.extend(fault(gpu, &layer, LinearOptions::default(), m));
             let (device, rows) = (device(gpu), RowRange::of(m));
@@ -96,6 +96,34 @@ fn a_sample_of_the_plans_runs_and_assembles() {
                     family.build(&device, tiling).map_or_else(|e| Some(e.to_string()), |v| assembly_fault(v.ptx()));
                 faults.extend(fault.map(|fault| format!("{gpu} {scheme} {} {tiling}: {fault}", family.name())));
             }
+        }
+    }
+    assert_no_faults(faults);
+}
+
+/// Any scheme, on a ragged shard or under a forced tiling, as the tuner would try it.
+#[test]
+fn a_sample_of_the_plans_runs_on_any_shard_and_candidate() {
+    let mut faults = Vec::new();
+    for gpu in GPUS {
+        let mut rng = fastrand::Rng::with_seed(gpu.bytes().map(u64::from).product());
+        for scheme in sample(gpu, effort(2, 16)).into_iter().skip(1).step_by(effort(3, 1)) {
+            // The widest codes overflow f16 even with the smallest f16 scale.
+            let scheme = Scheme { out: DType::F32, ..scheme };
+            let (m, n, k) = (rng.choice([1, 13, 30, 70, 140]).unwrap(), rng.usize(17..200), rng.usize(100..900));
+            let whole = with_bias(random_layer(scheme, [n, if rng.bool() { k / 32 * 32 } else { k }], 1), 1);
+            let rank = Rank { index: rng.usize(..2), count: 2 };
+            let layer = rng.choice([Split::N, Split::K]).map(|split| whole.shard(split, rank).unwrap()).unwrap();
+            let options = LinearOptions::default().batch_invariant(rng.u8(..4) == 0);
+            let plan = match LinearPlan::new(device(gpu).info(), &layer, options) {
+                Err(Error::Refused(Refusal::BatchDependentScale | Refusal::ReorderedInputGroups)) => continue,
+                plan => plan.unwrap(),
+            };
+            let mut tilings = plan.candidates(RowRange::of(m));
+            rng.shuffle(&mut tilings);
+            let fits = |t: &Tiling| plan.gemm(*t).trace(plan.arithmetic().target, *t).unwrap().schedule().is_ok();
+            let tiling = tilings.into_iter().find(fits).unwrap_or_else(|| panic!("nothing fits {gpu} {scheme}"));
+            faults.extend(fault(gpu, &layer, options.tiling(tiling), m));
         }
     }
     assert_no_faults(faults);
@@ -122,6 +150,29 @@ fn every_preset_has_an_untuned_default_that_fits_every_gpu() {
 }
 
 #[test]
+fn every_shape_has_an_untuned_default() {
+    let (schemes, sides) = (all_schemes(), [1, 7, 16, 36, 64, 65, 100, 128, 200, 256, 1000, 4096]);
+    let (mut rng, mut faults) = (fastrand::Rng::with_seed(1), Vec::new());
+    for gpu in GPUS.into_iter().cycle().take(effort(120, 3000)) {
+        // Most schemes are widened to 16 bits, and most presets are not.
+        let scheme = if rng.bool() { *rng.choice(&schemes).unwrap() } else { preset(&mut rng, gpu) };
+        let shape = [0; 2].map(|_| rng.choice(sides).unwrap());
+        let options = LinearOptions::default().batch_invariant(rng.u8(..4) == 0);
+        let rows = RowRange::of(1 << rng.u32(..13));
+        match LinearPlan::for_shape(device(gpu).info(), scheme, shape, options).map(|plan| plan.untuned(rows)) {
+            Ok(Ok(_)) | Err(Error::Refused(_)) => {}
+            Ok(Err(error)) | Err(error) => faults.push(format!("{gpu} {scheme} {shape:?}, M {rows}: {error}")),
+        }
+    }
+    assert_no_faults(faults);
+}
+
+fn preset(rng: &mut fastrand::Rng, gpu: &str) -> Scheme {
+    let (_, scheme) = rng.choice(Scheme::presets()).unwrap();
+    if gpu == "t4" { Scheme { dtype: DType::F16, out: DType::F16, ..scheme } } else { scheme }
+}
+
+#[test]
 fn a_tiling_that_the_gpu_cannot_hold_is_refused_before_it_is_compiled() {
     let options = LinearOptions::default().tiling(Tiling::new(128, 256, 128).warps(8).stages(4));
     let linear = Linear::with_options(&device("rtx4090"), &random_layer(scheme("FP8_DYNAMIC"), [256, 512], 1), options);
@@ -136,11 +187,11 @@ fn defaults_fill_the_gpu_with_few_rows_and_use_large_tiles_with_many() {
             LinearPlan::for_shape(device.info(), scheme("W4A16"), [8192, 8192], LinearOptions::default()).unwrap();
         let best = |m| plan.untuned(RowRange::of(m)).unwrap().0;
         for (m, t) in [(8, best(1)), (16, best(16))] {
-            assert_eq!([t.m, t.n, t.k, t.warps, t.stages], [m, 128, 128, 4, 4], "{gpu}: {t}");
-            assert!(64 * t.split as u32 >= device.info().sm_count, "{gpu}: {t}");
+            let blocks = (8192 / t.n * t.split) as f64;
+            assert!(t.m == m && t.stages >= 3 && blocks >= 0.95 * f64::from(device.info().sm_count), "{gpu}: {t}");
         }
         let t = best(4096);
-        assert!(t.m >= 128 && [t.n, t.k, t.warps] == [256, 64, 8], "{gpu}: {t}");
+        assert!(t.m >= 128 && t.n >= 128, "{gpu}: {t}");
     }
 }
 

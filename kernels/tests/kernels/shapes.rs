@@ -37,7 +37,7 @@ fn random_case(seed: u64) -> Option<String> {
 
 #[test]
 fn random_schemes_shapes_and_tilings() {
-    assert_no_faults((0..48).filter_map(random_case));
+    assert_no_faults((0..effort(48, 480) as u64).filter_map(random_case));
 }
 
 #[test]

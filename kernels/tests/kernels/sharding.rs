@@ -19,7 +19,7 @@ fn input(layer: &Layer) -> HostTensor {
 #[test]
 fn published_weight_only_layers_keep_their_outputs() {
     let cuts = [2, 3, 4].map(|ranks| [(ranks, Split::K), (ranks, Split::N)]).concat();
-    let each = if std::env::var_os("BITTILE_EXHAUSTIVE").is_some() { cuts.len() } else { 1 };
+    let each = effort(1, cuts.len());
     let mut faults = Vec::new();
     for (index, case) in Case::all().iter().enumerate() {
         for layer in case.layers().iter().filter(|layer| layer.scheme.input.is_none()).take(each) {

@@ -107,10 +107,12 @@ impl Variant {
     }
 
     fn tensor_map(&self, stream: &Stream, map: &launch::TensorMap, words: &[u64]) -> Result<TensorMap> {
-        let evaluate = |formulas: &[Formula]| -> Result<SmallVec<[u64; 5]>> {
-            formulas.iter().map(|formula| self.evaluate(formula, words, "a tensor map")).collect()
-        };
-        let (mut dims, mut strides) = (evaluate(&map.dims)?, evaluate(&map.strides)?);
+        let [mut dims, mut strides] = [(); 2].map(|()| SmallVec::<[u64; 5]>::new());
+        for (values, formulas) in [(&mut dims, &map.dims), (&mut strides, &map.strides)] {
+            for formula in formulas {
+                values.push(self.evaluate(formula, words, "a tensor map")?);
+            }
+        }
         let mut address = self.word(words, map.address)?;
         if let Some(zeros) = self.0.zeros.as_ref().filter(|_| dims.contains(&0)) {
             stream.keep_alive(zeros);
@@ -124,11 +126,13 @@ impl Variant {
         TensorMap::encode(self.device(), &spec)
     }
 
+    #[inline]
     fn word(&self, words: &[u64], index: u32) -> Result<u64> {
         words.get(index as usize).copied().ok_or_else(|| self.refuse(format!("a call has no word {index}")))
     }
 
     /// The device computes the same formulas in `i32`, so a value outside it would mean something else there.
+    #[inline]
     fn evaluate(&self, formula: &Formula, words: &[u64], what: &str) -> Result<u64> {
         match formula.evaluate(words) {
             Some(value @ 0..=0x7FFF_FFFF) => Ok(value as u64),
@@ -137,6 +141,7 @@ impl Variant {
         }
     }
 
+    #[cold]
     fn refuse(&self, reason: String) -> Error {
         Error::BadLaunch { kernel: self.family().name().to_owned(), reason }
     }
