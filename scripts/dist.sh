@@ -11,21 +11,29 @@ llvm=${LLVM_SYS_221_PREFIX:?run this through make dist}
 command -v xz >/dev/null || apt_install xz-utils
 
 # Its own target folder, because switching LLVM in the usual one would relink everything there.
-export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}/dist
-cargo rustc --locked --release -p bittile-cli --bin bittile -- -C 'link-arg=-Wl,-rpath,$ORIGIN/lib'
+target=${CARGO_TARGET_DIR:-$root/target}/dist
+# Selecting the Python package too gives the crates the features that they have in the wheel, so each is compiled once.
+cargo build --target-dir "$target" --locked --release -p bittile-cli -p bittile-python --bin bittile
 
 version=$(cargo pkgid -p bittile-cli)
 name=bittile-${version##*[@#]}-$(uname -m)-linux
 stage=dist/$name
 rm -rf "$stage"
 mkdir -p "$stage/lib" "$stage/ptx-corpus"
-cp "$CARGO_TARGET_DIR/release/bittile" scripts/hardware-check.sh README.md LICENSE-* "$stage/"
+cp -r "$target/release/bittile" scripts/hardware-check.sh README.md docs LICENSE-* "$stage/"
 for corpus in tests/data/ptx-corpus ${BITTILE_SHARED:+"$BITTILE_SHARED/ptx-corpus"}; do
     cp -r --no-preserve=mode "$corpus"/*/ "$stage/ptx-corpus/"
 done
 cp tests/data/ptx-corpus/README.md "$stage/ptx-corpus/"
 
+# The benchmark imports the wheel's package from its own folder. Unpacked, the wheel also compresses better.
+scripts/wheel.sh "$stage/wheel"
+git ls-files -z bench ':!bench/tests' | xargs -0 cp --parents -t "$stage"
+python3 -m zipfile -e "$stage"/wheel/*.whl "$stage/bench"
+rm -r "$stage/wheel"
+
 # LLVM is linked statically. The libraries that it needs beside glibc travel in lib/.
+"$venv/bin/patchelf" --set-rpath '$ORIGIN/lib' "$stage/bittile"
 LD_LIBRARY_PATH=$llvm/lib ldd "$stage/bittile" | while read -r library _ path; do
     if [[ $path == "$llvm"/* ]]; then strip -o "$stage/lib/$library" "${path% (*}"; fi
 done
@@ -33,11 +41,12 @@ done
 outside=$(env -u LD_LIBRARY_PATH ldd "$stage/bittile" | grep -vF "$stage/lib/" |
     grep -vE 'linux-vdso|ld-linux|\blib(c|m|dl|rt|pthread)\.so' || true)
 [ -z "$outside" ] || die "the archive would need libraries that it does not hold: $outside"
-glibc=$(objdump -p "$stage/bittile" "$stage"/lib/* | grep -oP '\bGLIBC_\K[0-9.]+' | sort -V | tail -n 1)
+glibc=$(objdump -p "$stage/bittile" "$stage"/{lib/*,bench/bittile/*.so} | grep -oP '\bGLIBC_\K[0-9.]+' | sort -V | tail -n 1)
 printf '%s\n' "$glibc" "$newest_glibc" | sort -C -V ||
     die "the archive would need glibc $glibc, and Ubuntu 22.04 has $newest_glibc; build on Debian 12 or Ubuntu 22.04"
 
-tar -C dist --owner=0 --group=0 -cJf "$stage.tar.xz" "$name"
+# The large window finds the command's copy of LLVM again in the Python extension.
+XZ_OPT=--lzma2=dict=128MiB tar -C dist --owner=0 --group=0 -cJf "$stage.tar.xz" "$name"
 rm -r "$stage"
 bytes=$(stat -c %s "$stage.tar.xz")
 [ "$bytes" -lt "$max_bytes" ] || die "$stage.tar.xz has $bytes bytes; the limit is $max_bytes"
