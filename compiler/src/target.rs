@@ -18,6 +18,8 @@ pub(crate) struct Architecture {
     pub ampere: bool,
     pub int4_mma: bool,
     pub fp8_mma: bool,
+    /// Whether its fastest fp8 products add up with about 14 bits instead of 24.
+    pub short_fp8_sums: bool,
     pub fp8_convert: bool,
     /// `stmatrix` and programmatic dependent launch.
     pub hopper: bool,
@@ -33,6 +35,7 @@ const TURING: Architecture = Architecture {
     ampere: false,
     int4_mma: true,
     fp8_mma: false,
+    short_fp8_sums: false,
     fp8_convert: false,
     hopper: false,
     warpgroups: false,
@@ -41,11 +44,13 @@ const TURING: Architecture = Architecture {
 const AMPERE: Architecture =
     Architecture { capability: 80, ptx: 70, shared_kib_per_block: 163, ampere: true, ..TURING };
 const AMPERE_SMALL: Architecture = Architecture { capability: 86, ptx: 71, shared_kib_per_block: 99, ..AMPERE };
-const ADA: Architecture = Architecture { capability: 89, ptx: 78, fp8_mma: true, fp8_convert: true, ..AMPERE_SMALL };
+const ADA: Architecture =
+    Architecture { capability: 89, ptx: 78, fp8_mma: true, short_fp8_sums: true, fp8_convert: true, ..AMPERE_SMALL };
 const HOPPER: Architecture =
     Architecture { capability: 90, shared_kib_per_block: 227, int4_mma: false, hopper: true, warpgroups: true, ..ADA };
 // Here `mma.sync` on fp8 is f16 instructions in disguise, so widening once beforehand is never slower.
-const BLACKWELL: Architecture = Architecture { capability: 100, ptx: 86, fp8_mma: false, warpgroups: false, ..HOPPER };
+const BLACKWELL: Architecture =
+    Architecture { capability: 100, ptx: 86, fp8_mma: false, short_fp8_sums: false, warpgroups: false, ..HOPPER };
 const BLACKWELL_SMALL: Architecture =
     Architecture { capability: 120, ptx: 87, shared_kib_per_block: 99, fp8_mma: true, block_scales: true, ..BLACKWELL };
 /// Later members of a family run its plain code, without the instructions that are tied to one capability.
@@ -87,6 +92,11 @@ impl Target {
     /// Whether loops can run on `wgmma`, fed by a producer warpgroup.
     pub fn has_warpgroup_mma(&self) -> bool {
         self.architecture().warpgroups
+    }
+
+    /// Every how many columns of K the tensor cores' sums of this type move to true f32, where they have fewer bits.
+    pub fn promotion_interval(&self, operand: DType) -> Option<u32> {
+        (self.architecture().short_fp8_sums && matches!(operand, DType::E4m3 | DType::E5m2)).then_some(128)
     }
 
     /// Whether tensor cores multiply operands of this type natively. `E2m1` also needs block scales.

@@ -87,8 +87,7 @@ impl Workload {
             _ => false,
         };
         let of_weights = layout.groups.filter(|groups| x.groups.is_some() || !on_weights(groups.dtype));
-        // `wgmma` sums fp8 with less than f32's precision, so its sums move to true f32 at intervals.
-        let promotion = (target.has_warpgroup_mma() && operand.is_float() && operand.bits() == 8).then_some(128);
+        let promotion = target.promotion_interval(operand);
         let intervals = [x.groups.map(|groups| groups.size), of_weights.map(|groups| groups.size), promotion];
         work.scales_sums_every = intervals.into_iter().flatten().min().filter(|_| !in_mma);
         work

@@ -11,6 +11,7 @@ mod examples;
 mod launch;
 mod memory;
 mod messages;
+mod programs;
 mod reductions;
 mod tuner;
 mod weights;

@@ -55,7 +55,9 @@ impl Lowerer<'_> {
     pub(super) fn with_ring_of(&mut self, owner: Value, lower: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let Some(ring) = self.schedule.rings.iter().position(|ring| ring.owner == owner) else { return lower(self) };
         self.bounds(owner)?;
-        let outer = self.b.hoist_to.replace(self.b.depth());
+        // A ring around this one counts on finding what depends on the thread alone outside its own loop.
+        let outer = self.b.hoist_to;
+        self.b.hoist_to = outer.or(Some(self.b.depth()));
         if self.schedule.is_specialised() { lower(self) } else { self.with_async_ring(ring, lower) }?;
         self.b.hoist_to = outer;
         Ok(())

@@ -93,9 +93,9 @@ impl Lowerer<'_> {
         Ok(())
     }
 
-    /// Runs `body` in the thread that drives TMA.
-    fn in_one_thread(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        if self.only_tma() { body(self) } else { self.in_elected_thread(body) }
+    /// Runs `body` in the thread that drives TMA, which may be `alone` here already.
+    fn in_one_thread(&mut self, alone: bool, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if alone { body(self) } else { self.in_elected_thread(body) }
     }
 
     /// Follows the loops and branches of `region` that lead to a ring. `once` says that no loop is around it.
@@ -106,7 +106,14 @@ impl Lowerer<'_> {
         for &value in kernel[region].body.iter().filter(|&&value| kernel[value].op.regions().into_iter().any(fills)) {
             self.b.origin = value.0;
             match (&kernel[value].op, self.schedule.rings.iter().position(|ring| ring.owner == value)) {
-                (_, Some(ring)) => self.with_ring_of(value, |this| this.produce_ring(ring, once))?,
+                (_, Some(ring)) => {
+                    let fill = |this: &mut Self| this.with_ring_of(value, |this| this.produce_ring(ring, once));
+                    // A thread that the consumers do not wait for could fall two rounds behind, and then wait for ever.
+                    match self.schedule.rings[ring].tiles.iter().all(StagedTile::by_tma) {
+                        true => self.in_one_thread(self.only_tma(), fill)?,
+                        false => fill(self)?,
+                    }
+                }
                 (&ir::Op::If(condition, branches), _) => {
                     self.either(condition, branches, |this, region| this.produce(region, once))?
                 }
@@ -126,7 +133,7 @@ impl Lowerer<'_> {
 
         // All slots start empty, so their weights need wait for nothing, not even the previous kernel. Bytes may
         // reach an mbarrier before they are expected, since its arrival is still missing.
-        self.in_one_thread(|this| {
+        self.in_one_thread(by_threads.is_empty(), |this| {
             (0..this.stages()).filter(|_| !early.is_empty()).try_for_each(|stage| {
                 let place = this.place_of(ring, stage);
                 this.in_iteration(ring, start, stage, |this| this.copy_tensors(&early, place))
@@ -141,7 +148,7 @@ impl Lowerer<'_> {
             let previous = this.b.with(Binary::Xor, parity, 1);
             this.b.effect(Op::WaitBarrier, &[empty, previous]);
             if bytes > 0 {
-                this.in_one_thread(|this| {
+                this.in_one_thread(by_threads.is_empty(), |this| {
                     if !this.consumers_fence(ring) {
                         this.b.effect(Op::ProxyFence, &[]);
                     }

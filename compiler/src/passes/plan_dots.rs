@@ -7,8 +7,6 @@ use crate::error::Result;
 use crate::ir::{Dot, Kernel, Op, Value};
 use crate::layout::{Family, MmaPlan, Scaling, power_of_two_in};
 
-/// Hopper sums fp8 products with fewer bits than f32 has, so they move to true f32 sums this often.
-const FP8_RUN: u32 = 128;
 const REGISTERS_PER_SM: u32 = 65536;
 /// Addresses, counters and masks.
 const BOOKKEEPING_REGISTERS: u32 = 32;
@@ -81,9 +79,9 @@ fn scaling(kernel: &Kernel, value: Value, dot: &Dot, plan: &MmaPlan) -> Result<S
         let help = "give both sides e8m0 scales per 32 or e4m3 scales per 16, or pack the weights for 16 bits";
         return Err(kernel.error(value, "e2m1 is multiplied only with block scales").help(help));
     }
-    let imprecise = plan.family == Family::Warpgroup && operand.is_float() && operand.bits() == 8;
+    let promotion = kernel.target.promotion_interval(operand).map(|run| run.min(power_of_two_in(plan.depth())));
     let converts = operand.is_float() != kernel.dtype(value).is_float();
-    let limits = groups.into_iter().flatten().chain(imprecise.then(|| FP8_RUN.min(power_of_two_in(plan.depth()))));
+    let limits = groups.into_iter().flatten().chain(promotion);
     let Some(run) = limits.chain(converts.then_some(plan.depth())).min() else { return Ok(Scaling::None) };
     if run < plan.step() {
         let message =
