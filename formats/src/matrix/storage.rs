@@ -161,7 +161,7 @@ impl StoredCodes {
             // Swapping the middle bytes, and then the middle nibbles of each half, puts the nibbles in order.
             Packing::Awq => {
                 for word in raw.as_chunks_mut::<4>().0 {
-                    let swap = |x: u32, mask: u32, by: u32| x ^ ((x ^ x >> by) & mask) * (1 + (1 << by));
+                    let swap = |x: u32, mask: u32, by: u32| x ^ (((x ^ x >> by) & mask) * (1 + (1 << by)));
                     *word = swap(swap(u32::from_le_bytes(*word), 0xFF00, 8), 0xF0_00F0, 4).to_le_bytes();
                 }
                 spread(bits, raw, codes);
