@@ -4,7 +4,7 @@ PROFILE ?= release
 CARGO := scripts/with-llvm.sh cargo
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: instructions build demo test lint dist tools
+.PHONY: test-candle check-logits check-installs test-python wheel instructions build demo test lint dist tools
 
 # Leaves the command at target/release/bittile.
 build:
@@ -17,12 +17,30 @@ demo:
 test: tools
 	$(CARGO) test --workspace
 
+# The Python package and the benchmark, on a CPU build of torch. Naming an example gives every crate the features that
+# it has in `make test`, so that none is compiled twice.
+test-python:
+	$(CARGO) build --workspace --lib --example nf4
+	scripts/test-python.sh
+
+# Lints and tests candle/ and examples/generate, which are a workspace of their own.
+test-candle:
+	scripts/with-llvm.sh scripts/check-candle.sh
+
+# Runs a real quantized model against transformers. Downloads the model, torch and transformers.
+check-logits:
+	scripts/with-llvm.sh scripts/check-logits.sh
+
+# Installs the last commit as Rust users would, outside the checkout.
+check-installs:
+	scripts/with-llvm.sh scripts/check-installs.sh
+
 lint: tools
 	cargo fmt --all --check
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
-	git ls-files -z '*.py' | xargs -0 ruff check
-	git ls-files -z '*.py' | xargs -0 ruff format --check
-	git ls-files -z '*.py' | xargs -0 mypy
+	git ls-files -z '*.py' '*.pyi' | xargs -0 ruff check
+	git ls-files -z '*.py' '*.pyi' | xargs -0 ruff format --check
+	git ls-files -z '*.py' '*.pyi' ':!*/tests/*' | xargs -0 mypy --python-executable "$$(scripts/torch-env.sh)"
 
 # The main loops' instruction counts, against their limits.
 instructions: tools
@@ -31,6 +49,10 @@ instructions: tools
 # Leaves an archive in dist/ that needs only the NVIDIA driver.
 dist:
 	scripts/with-llvm.sh --portable scripts/dist.sh
+
+# Leaves the Python wheel in dist/.
+wheel:
+	scripts/with-llvm.sh --portable scripts/wheel.sh dist
 
 # Links ptxas, cuobjdump, nvdisasm, ruff and mypy into .tools/bin.
 tools:

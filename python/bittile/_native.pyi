@@ -1,0 +1,204 @@
+import os
+from collections.abc import Sequence
+from typing import final
+
+import torch
+
+__version__: str
+
+_Expert = tuple[Layer, Layer, Layer]
+
+class Error(RuntimeError):
+    """A refusal or a failure that names its cause."""
+
+@final
+class Checkpoint:
+    """A published checkpoint, read in place: its folder, a file in it, or a Hugging Face cache entry."""
+
+    def __new__(cls, path: str | os.PathLike[str]) -> Checkpoint: ...
+    @property
+    def dtype(self) -> torch.dtype:
+        """The model's type."""
+    def layer_names(self) -> list[str]:
+        """The quantized linear layers, each expert's too."""
+    def layer(self, name: str) -> Layer: ...
+    def moe_names(self) -> list[str]:
+        """The blocks that have quantized experts."""
+    def moe(self, name: str, *, shared: bool = True) -> MoeBlock:
+        """One block. Without `shared`, its shared expert is left to the caller."""
+    def tensor_names(self) -> list[str]: ...
+    def tensor(self, name: str) -> torch.Tensor:
+        """A stored tensor as it is, such as an embedding."""
+
+@final
+class Layer:
+    """A quantized N x K weight on the host, with its bias and its arithmetic. Methods return a new one.
+
+    A scheme is a preset such as `W4A16`, or is spelled out, as in `w=int3:g64:zp,a=bf16`. A preset takes float16 or
+    bfloat16 from the weight or the scales that it is given.
+    """
+
+    @staticmethod
+    def quantize(scheme: str, weight: torch.Tensor, *, bias: torch.Tensor | None = None, name: str = ...) -> Layer:
+        """Rounds each value to the nearest that its group's scale allows. Nothing is calibrated."""
+    @staticmethod
+    def from_tensors(
+        scheme: str,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        *,
+        zeros: torch.Tensor | None = None,
+        in_features: int | None = None,
+        group_index: torch.Tensor | None = None,
+        global_scale: torch.Tensor | None = None,
+        bias: torch.Tensor | None = None,
+        name: str = ...,
+    ) -> Layer:
+        """A weight that is already quantized.
+
+        `codes` has N rows. It holds one code per element: unsigned in uint8, signed in int8, or in a float8 type. Or,
+        with `in_features`, each row is a dense little-endian bit stream of unsigned codes, in int32 or uint8.
+        `scales` and `zeros` (uint8 or int8, like codes) are `[N, groups]`, or one per block. `group_index` is the group
+        of each column, for act-order. `global_scale` multiplies, and has 1 or N values.
+        """
+    @staticmethod
+    def fuse(layers: Sequence[Layer]) -> Layer:
+        """Stacks layers that take the same input along N. Each keeps its own scales."""
+    @property
+    def name(self) -> str: ...
+    @property
+    def scheme(self) -> str: ...
+    @property
+    def in_features(self) -> int: ...
+    @property
+    def out_features(self) -> int: ...
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the input."""
+    @property
+    def out_dtype(self) -> torch.dtype: ...
+    def with_types(self, dtype: torch.dtype | None = None, out_dtype: torch.dtype | None = None) -> Layer:
+        """With a float16 or bfloat16 input, and an output of either type or float32. The weights keep their values."""
+    def with_input(self, *, scale: float = 1.0, zero_point: int = 0, global_scale: float = 1.0) -> Layer:
+        """With the stored scales of a statically quantized or NVFP4 input."""
+    def shard(self, split: str, rank: int, world_size: int) -> Layer:
+        """One rank's outputs (`"n"`) or inputs (`"k"`). Along K, only rank 0 keeps the bias."""
+    def shard_range(self, split: str, rank: int, world_size: int) -> tuple[int, int]:
+        """The start and the end of what `shard` gives that rank."""
+    def slice(self, split: str, start: int, end: int) -> Layer:
+        """As `shard`, for a range of your choice."""
+    def dequantize(self) -> torch.Tensor:
+        """The weight in float32, exactly."""
+
+@final
+class MoeBlock:
+    """A router and its quantized experts on the host. Methods return a new one."""
+
+    def __new__(
+        cls,
+        experts: Sequence[_Expert],
+        top_k: int,
+        *,
+        router: torch.Tensor | None = None,
+        rule: str = "softmax_topk",
+        renormalize: bool = True,
+        router_bias: torch.Tensor | None = None,
+        choice_bias: torch.Tensor | None = None,
+        groups: int = 1,
+        kept_groups: int = 1,
+        routing_scale: float = 1.0,
+        activation: str = "silu",
+        limit: float = 7.0,
+        alpha: float = 1.702,
+        shared: _Expert | None = None,
+        expert_map: Sequence[int] | None = None,
+        name: str = ...,
+    ) -> MoeBlock:
+        """Each expert is its gate, up and down projection.
+
+        `router` is `[experts, hidden]`; without one, every call brings its own routing. `rule` is `softmax_topk`
+        (Qwen3, Mixtral), `topk_softmax` (gpt-oss) or `sigmoid` (DeepSeek, with `choice_bias`, `groups` and
+        `kept_groups`). `activation` is `silu`, `gelu`, `gelu_tanh` or `clamped_swiglu` (with `limit` and `alpha`).
+        `expert_map` gives each of the router's experts its index in `experts`, or -1 if another rank holds it.
+        """
+    @property
+    def name(self) -> str: ...
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def num_experts(self) -> int:
+        """How many the router chooses among, on all ranks."""
+    @property
+    def top_k(self) -> int: ...
+    @property
+    def expert_map(self) -> list[int]: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def out_dtype(self) -> torch.dtype: ...
+    def with_types(self, dtype: torch.dtype | None = None, out_dtype: torch.dtype | None = None) -> MoeBlock: ...
+    def shard(self, split: str, rank: int, world_size: int) -> MoeBlock:
+        """One rank's experts (`"expert"`), or its part of each (`"inner"`). The ranks' outputs sum to the block's."""
+
+@final
+class Snapshot:
+    """The weight checker's entries, held on the host."""
+
+    def __new__(cls, source: _Source) -> Snapshot: ...
+
+# What follows is private to the package.
+
+@final
+class Device:
+    def __new__(cls, name: str) -> Device: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def is_simulated(self) -> bool: ...
+    def queue(self, handle: int, capturing: bool) -> Queue: ...
+
+@final
+class Queue: ...
+
+@final
+class Linear:
+    def __new__(cls, device: Device, layer: Layer, batch_invariant: bool) -> Linear: ...
+    def prepare(self, first: int, last: int) -> None: ...
+    def forward(self, queue: Queue, x: torch.Tensor, out: torch.Tensor) -> None: ...
+    def reload(self, queue: Queue, layer: Layer) -> None: ...
+    def reload_tensors(self, queue: Queue, tensors: dict[str, object]) -> None: ...
+    def read_back(self, queue: Queue) -> Layer: ...
+
+@final
+class Moe:
+    def __new__(cls, device: Device, block: MoeBlock, batch_invariant: bool) -> Moe: ...
+    def prepare(self, first: int, last: int) -> None: ...
+    def forward(
+        self, queue: Queue, x: torch.Tensor, routing: Sequence[torch.Tensor] | None, out: torch.Tensor
+    ) -> None: ...
+    def route(self, queue: Queue, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None: ...
+    def reload(self, queue: Queue, block: MoeBlock) -> None: ...
+    def reload_expert(self, queue: Queue, id: int | None, layers: _Expert) -> None: ...
+    def reload_tensors(self, queue: Queue, id: int | None, projection: str, tensors: dict[str, object]) -> None: ...
+    def read_back(self, queue: Queue, id: int | None) -> _Expert: ...
+
+@final
+class Model:
+    def __new__(
+        cls, parts: Sequence[tuple[str, Linear | Moe, Queue]], tensors: Sequence[tuple[str, torch.Tensor]]
+    ) -> Model: ...
+    def scramble(self, skip: Sequence[str], seed: int) -> tuple[list[torch.Tensor], list[str]]: ...
+
+_Source = Model | Checkpoint | Snapshot
+
+def compare(first: _Source, second: _Source, skip: Sequence[str], allow_quant_error: bool) -> tuple[str, str]: ...
+def checksum(source: _Source, skip: Sequence[str], rank: int, world_size: int) -> str: ...
+def tune(
+    device: Device,
+    weights: Sequence[Layer | MoeBlock],
+    m: Sequence[int] | None,
+    batch_invariant: bool,
+    budget: float | None,
+    candidates: int | None,
+) -> tuple[str, str]: ...
+def main(args: Sequence[str]) -> int: ...

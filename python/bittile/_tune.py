@@ -1,0 +1,34 @@
+"""The tuner."""
+
+from collections.abc import Iterable
+
+from bittile import _native
+from bittile._device import DeviceLike, resolve
+from bittile._native import Checkpoint, Layer, MoeBlock
+from bittile._report import Report
+
+
+def tune(
+    weights: Checkpoint | Layer | MoeBlock | Iterable[Layer | MoeBlock],
+    *,
+    m: int | Iterable[int] | None = None,
+    budget: float | None = None,
+    candidates: int | None = None,
+    device: DeviceLike = None,
+    batch_invariant: bool = False,
+) -> Report:
+    """Finds the fastest correct kernels for layers of these schemes and shapes, and keeps them in the cache.
+
+    `m` limits it to the ranges of M that hold these values, `budget` to about that many seconds, and `candidates` to
+    that many tilings for each problem. A module keeps the kernels that it has already prepared, so tune first.
+    """
+    if isinstance(weights, Checkpoint):
+        blocks = weights.moe_names()
+        experts = tuple(f"{block}.experts." for block in blocks)
+        layers = [weights.layer(name) for name in weights.layer_names() if not name.startswith(experts)]
+        weights = [*layers, *map(weights.moe, blocks)]
+    listed = list(weights) if isinstance(weights, Iterable) else [weights]
+    if not all(isinstance(item, Layer | MoeBlock) for item in listed):
+        raise TypeError("tune takes weights on the host: a Checkpoint, Layers or MoeBlocks")
+    rows = None if m is None else [m] if isinstance(m, int) else list(m)
+    return Report(*_native.tune(resolve(device)[0], listed, rows, batch_invariant, budget, candidates))

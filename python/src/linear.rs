@@ -1,0 +1,85 @@
+//! A linear layer on a device.
+
+use bittile_kernels::{CheckpointLayout, CheckpointTensors, LinearOptions};
+use pyo3::prelude::*;
+
+use crate::device::{Device, Queue};
+use crate::weights::Layer;
+use crate::{Result, refusal};
+
+#[pyclass(frozen, module = "bittile._native")]
+pub struct Linear(pub bittile_kernels::Linear);
+
+#[pymethods]
+impl Linear {
+    #[new]
+    fn new(py: Python<'_>, device: &Device, layer: &Layer, batch_invariant: bool) -> Result<Self> {
+        let options = LinearOptions::default().batch_invariant(batch_invariant);
+        Ok(Self(py.detach(|| bittile_kernels::Linear::with_options(&device.inner, &layer.0, options))?))
+    }
+
+    fn prepare(&self, py: Python<'_>, first: usize, last: usize) -> Result<()> {
+        Ok(py.detach(|| self.0.prepare(first..=last))?)
+    }
+
+    fn forward(&self, queue: &Queue, x: &Bound<'_, PyAny>, out: &Bound<'_, PyAny>) -> Result<()> {
+        let (input, mut output) = (queue.input(x)?, queue.output(out)?);
+        if !queue.capturing {
+            x.py().detach(|| self.0.prepare_for(&input, &output))?;
+        }
+        let len = self.0.workspace_bytes(input.rows());
+        queue.with_workspace(x, len, |workspace| self.0.forward(&queue.stream, &input, &mut output, workspace))?;
+        queue.deliver(&output, out)
+    }
+
+    fn reload(&self, py: Python<'_>, queue: &Queue, layer: &Layer) -> Result<()> {
+        Ok(py.detach(|| self.0.reload(&queue.stream, &layer.0))?)
+    }
+
+    fn reload_tensors(&self, py: Python<'_>, queue: &Queue, tensors: NewTensors<'_>) -> Result<()> {
+        let tensors = tensors.on(queue)?;
+        Ok(py.detach(|| self.0.reload_from_device(&queue.stream, &tensors))?)
+    }
+
+    fn read_back(&self, py: Python<'_>, queue: &Queue) -> Result<Layer> {
+        Ok(Layer(py.detach(|| self.0.read_back(&queue.stream))?))
+    }
+}
+
+/// The arguments of a reload from the device.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct NewTensors<'py> {
+    layout: String,
+    codes: Bound<'py, PyAny>,
+    scales: Bound<'py, PyAny>,
+    zeros: Option<Bound<'py, PyAny>>,
+    global_scale: Option<Bound<'py, PyAny>>,
+    bias: Option<Bound<'py, PyAny>>,
+}
+
+impl NewTensors<'_> {
+    pub fn on(&self, queue: &Queue) -> Result<CheckpointTensors> {
+        let optional =
+            |tensor: &Option<Bound<'_, PyAny>>| tensor.as_ref().map(|tensor| queue.input(tensor)).transpose();
+        let mut tensors =
+            CheckpointTensors::new(layout_named(&self.layout)?, queue.input(&self.codes)?, queue.input(&self.scales)?);
+        tensors.zeros = optional(&self.zeros)?;
+        tensors.global_scale = optional(&self.global_scale)?;
+        tensors.bias = optional(&self.bias)?;
+        Ok(tensors)
+    }
+}
+
+fn layout_named(name: &str) -> Result<CheckpointLayout> {
+    const LAYOUTS: [(&str, CheckpointLayout); 5] = [
+        ("compressed-tensors", CheckpointLayout::CompressedTensors),
+        ("modelopt", CheckpointLayout::ModelOpt),
+        ("gptq", CheckpointLayout::Gptq),
+        ("gptq_v2", CheckpointLayout::GptqV2),
+        ("awq", CheckpointLayout::Awq),
+    ];
+    let known = || LAYOUTS.map(|(name, _)| name).join(", ");
+    let found = LAYOUTS.iter().find(|(known, _)| *known == name);
+    found.map(|&(_, layout)| layout).ok_or_else(|| refusal(format!("unknown layout {name:?}; use one of {}", known())))
+}

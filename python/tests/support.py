@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from bittile import Layer
+
+ROOT = Path(__file__).parents[2]
+CHECKPOINTS = ROOT / "tests/data/checkpoints"
+
+
+def expected_of(case):
+    return load_file(CHECKPOINTS / case / "expected.safetensors")
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return float((actual.cpu().double() - expected.double()).norm() / expected.double().norm())
+
+
+def random_layer(n=64, k=256, scheme="W4A16", bias=False, name=""):
+    return Layer.quantize(scheme, torch.randn(n, k) / k**0.5, bias=torch.randn(n) if bias else None, name=name)
+
+
+def random_expert(hidden=128, inner=128):
+    return random_layer(inner, hidden), random_layer(inner, hidden), random_layer(hidden, inner)
+
+
+def tokens(*shape):
+    return torch.randn(shape).half()

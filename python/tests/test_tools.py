@@ -1,0 +1,110 @@
+"""The weight checker, the tuner, the command, and the promises of the stubs and the manual."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from support import CHECKPOINTS, ROOT, random_expert, random_layer
+
+import bittile
+from bittile import Checkpoint, Linear, Moe, MoeBlock, check
+
+
+def command(*arguments, flags=()):
+    return subprocess.run([sys.executable, *flags, "-m", "bittile", *arguments], capture_output=True, text=True)
+
+
+def test_the_checker_finds_what_an_update_forgot():
+    layer, block = random_layer(bias=True), MoeBlock([random_expert(), random_expert()], 1, router=torch.randn(2, 128))
+    parts = {"up": Linear(layer, device="cpu"), "head": Linear(layer, device="cpu"), "moe": Moe(block, device="cpu")}
+    model = torch.nn.ModuleDict(parts | {"norm": torch.nn.BatchNorm1d(4)})
+    before, state = check.snapshot(model), {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+    def differing():
+        return {failure["name"] for failure in check.compare(before, model)["failures"]}
+
+    assert check.scramble(model, skip=["head.", "nothing"]) == ['the skip "nothing" matches no entry']
+    everything = set(check.checksum(model)["ranks"][0]["checksums"])
+    assert {"up.weight", "up.bias", "moe.experts.1.down_proj.weight", "norm.num_batches_tracked"} <= everything
+    assert differing() == everything - {"head.weight", "head.bias"}
+
+    model.load_state_dict(state)
+    model.moe.reload(block)
+    assert differing() == {"up.weight", "up.bias"}
+    assert check.compare(before, model, skip="up.")
+    model.up.reload(layer)
+    assert str(check.compare(before, model)) == f"all {len(everything)} entries are equal"
+
+
+def test_live_layers_hash_as_the_command_hashes_their_checkpoint():
+    folder = CHECKPOINTS / "ct-w4-sym-g128"
+    checkpoint = Checkpoint(folder)
+    model = torch.nn.ModuleList(Linear(checkpoint.layer(name), device="cpu") for name in checkpoint.layer_names())
+    printed = json.loads(command("check", "checksum", folder, "--json").stdout)
+    assert check.checksum(checkpoint) | {"version": printed["version"]} == printed
+    assert check.checksum(model)["ranks"][0]["checksums"] == printed["ranks"][0]["checksums"]
+    assert check.compare(model, checkpoint)["success"]
+    model.append(Linear(checkpoint.layer(model[0].name), device="cpu"))
+    with pytest.raises(bittile.Error, match="two entries are named"):
+        check.snapshot(model)
+
+
+def test_tuning_covers_layers_and_blocks_and_resumes():
+    weights = [random_layer(), random_layer(), MoeBlock([random_expert()] * 2, 1, router=torch.randn(2, 128))]
+    report = bittile.tune(weights, m=[1, 8], candidates=1, device="cpu")
+    assert report["basis"] == "modelled"
+    assert report["results"][0]["uses"] == 2
+    assert len(report["results"]) > 1
+    assert all(result["winner"] and result["rows"] == [1, 8] for result in report["results"])
+    assert "modelled" in str(report)
+    assert bittile.tune(weights, m=[1], candidates=1, device="cpu")["compiled"] == 0
+    assert not bittile.tune(Checkpoint(CHECKPOINTS / "ct-moe-mixtral-w5"), budget=0, device="cpu")["finished"]
+
+
+def test_the_command_keeps_its_exit_statuses_and_imports_no_torch():
+    passed = command("verify", CHECKPOINTS / "ct-w4-sym-g128", "--device", "sim:a100", flags=["-X", "importtime"])
+    assert passed.returncode == 0
+    assert "bittile._native" in passed.stderr
+    assert " torch" not in passed.stderr
+    assert command("verify", CHECKPOINTS / "nothing").returncode == 1
+    misused = command("verify")
+    assert misused.returncode == 2
+    assert "Usage: bittile verify" in misused.stderr
+
+
+def test_the_stubs_describe_the_extension():
+    def members(module):
+        public = {name: item for name, item in vars(module).items() if callable(item) and not name.startswith("_")}
+        own = {name: item for name, item in public.items() if item.__module__.startswith("bittile")}
+        return {name: {member for member in dir(item) if not member.startswith("_")} for name, item in own.items()}
+
+    stubs = types.ModuleType("bittile.stubs")
+    source = (ROOT / "python/bittile/_native.pyi").read_text()
+    exec("from __future__ import annotations\n" + re.sub(r"(?m)^_[A-Z]\w+ = .*", "", source), vars(stubs))
+    assert members(stubs) == members(bittile._native)
+
+
+def test_the_manuals_code_runs(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL), {}
+    assert len(blocks) >= 4
+    for block in blocks:
+        if torch.cuda.is_available() or "torch.cuda" not in block:
+            exec(block, names)
+
+
+def test_two_ranks_match_one():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    example = ROOT / "python/examples/parallel.py"
+    ran = subprocess.run([*torchrun, *loopback, example], env=environment, capture_output=True, text=True, timeout=300)
+    assert ran.returncode == 0, ran.stderr
+    errors = re.findall(r"(?:MLP|MoE) on 2 ranks .* relative error (\S+)", ran.stdout)
+    assert len(errors) == 2
+    assert max(map(float, errors)) < 1e-3

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Builds the Python wheel into a folder: wheel.sh FOLDER. Run it through `make wheel`, which provides conda-forge's LLVM.
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+
+llvm=${LLVM_SYS_221_PREFIX:?run this through make wheel}
+pip_install maturin==1.16.0 patchelf==0.17.2.4
+
+# LLVM is linked statically. maturin copies in the libraries that it needs and a manylinux system may lack.
+PATH=$PATH:$venv/bin LD_LIBRARY_PATH=$llvm/lib "$venv/bin/maturin" build --locked --release --auditwheel repair \
+    --manifest-path "$root/python/Cargo.toml" --target-dir "${CARGO_TARGET_DIR:-$root/target}/dist" --out "$1"
