@@ -1,0 +1,37 @@
+"""bittile, from the 16-bit input to the output. An MoE block includes its router and its sorting."""
+
+from cases import Case
+from data import Block, Dense, Weights
+
+import bittile
+from contenders import Call, Loaded, Settings
+
+VERSION = bittile.__version__
+
+
+def dense(data: Dense, settings: Settings) -> Loaded:
+    layer = _layer(data.weights)
+    _tune(layer, data.case, settings)
+    linear = bittile.Linear(layer, device=settings.device)
+    return lambda x: Call(lambda: linear(x))
+
+
+def moe(data: Block, settings: Settings) -> Loaded:
+    case = data.case
+    experts = [
+        (_layer(data.gate_up[e][: case.n]), _layer(data.gate_up[e][case.n :]), _layer(data.down[e]))
+        for e in range(case.experts)
+    ]
+    block = bittile.MoeBlock(experts, case.top_k, router=data.router, rule="topk_softmax")
+    _tune(block, case, settings)
+    module = bittile.Moe(block, device=settings.device)
+    return lambda x: Call(lambda: module(x))
+
+
+def _layer(weights: Weights) -> bittile.Layer:
+    return bittile.Layer.from_tensors(weights.scheme.spelling, weights.codes, weights.scales)
+
+
+def _tune(weights: bittile.Layer | bittile.MoeBlock, case: Case, settings: Settings) -> None:
+    if case.headline and settings.tune_seconds > 0:
+        bittile.tune(weights, m=case.ms, budget=settings.tune_seconds, device=settings.device)
