@@ -1,29 +1,30 @@
 #!/usr/bin/env bash
-# Exports a bundle, then runs a checkpoint from it with a build that has neither LLVM nor the simulator.
-# The test driver stands in for the GPU. This leaves that build at debug/bittile in the target folder.
+# Exports a bundle, then runs checkpoints from it with a build that has neither LLVM nor the simulator.
+# The test driver stands in for the GPU.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
 
-built=$(realpath "${CARGO_TARGET_DIR:-target}")/debug
+built=$(realpath -m "${CARGO_TARGET_DIR:-target}")/debug
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-checkpoints=(tests/data/checkpoints/{ct-w3-asym-g64-actorder,ct-w8a8-static-asym})
+checkpoints=(tests/data/checkpoints/{ct-w3-asym-g64-actorder,ct-w8a8-static-asym,ct-moe-mixtral-w5})
 
+cargo build -p bittile-cli --no-default-features
+cp "$built/bittile" "$work/server"
 scripts/with-llvm.sh cargo build -p bittile-cli -p bittile-test-driver
 for checkpoint in "${checkpoints[@]}"; do
-    BITTILE_CACHE_DIR=$work/maker "$built/bittile" cache export "$checkpoint" --gpu h100 --m 8 \
+    BITTILE_CACHE_DIR=$work/maker-cache "$built/bittile" cache export "$checkpoint" --gpu h100 --m 8 \
         --output "$work/bundle" --append
 done
 cp "$built/libbittile_test_driver.so" "$work/libcuda.so.1"
 ln -s libcuda.so.1 "$work/libcuda.so"
 
-cargo build -p bittile-cli --no-default-features
-export LD_LIBRARY_PATH=$work BITTILE_TEST_DRIVER_GPU=h100 BITTILE_CACHE_DIR=$work/server
+export LD_LIBRARY_PATH=$work BITTILE_TEST_DRIVER_GPU=h100 BITTILE_CACHE_DIR=$work/server-cache
 for checkpoint in "${checkpoints[@]}"; do
-    "$built/bittile" verify "$checkpoint" --bundle "$work/bundle"
+    "$work/server" verify "$checkpoint" --bundle "$work/bundle"
 done
-if refusal=$("$built/bittile" verify tests/data/checkpoints/ct-w4-sym-g128 --bundle "$work/bundle" 2>&1); then
+if refusal=$("$work/server" verify tests/data/checkpoints/ct-w4-sym-g128 --bundle "$work/bundle" 2>&1); then
     die "a layer ran that the bundle does not hold"
 fi
 grep -q 'bittile cache export' <<<"$refusal" || die "the refusal does not name the way out: $refusal"

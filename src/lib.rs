@@ -32,6 +32,14 @@ struct CheckpointsPage;
 struct DevicesPage;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/linear.md")]
+struct LinearPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/moe.md")]
+struct MoePage;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/tuning.md")]
 struct TuningPage;
 

@@ -1,13 +1,13 @@
 //! The kernels and layers that ship with bittile. They use nothing that another crate could not.
 //!
 //! A [`Plan`] says how a scheme runs on a GPU. A [`Linear`] holds one layer's packed weights, and launches the
-//! [`gemm`] and whatever its [`input`] needs first. A [`Moe`] does the same for a whole block of experts.
+//! [`gemm`] and whatever its input needs first. A [`Moe`] does the same for a whole block of experts.
 
 extern crate bittile_runtime as bittile;
 
 pub mod bench;
 pub mod gemm;
-pub mod input;
+mod input;
 mod linear;
 mod live;
 pub mod moe;

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use bittile::{Buffer, Device, DeviceWeights, Error, QuantizedTensor, Result, Stream, Tensor, Tiling};
-use bittile_formats::{DType, HostTensor, Layer, QuantizedMatrix, Scheme, WeightScheme};
+use bittile_formats::{DType, HostTensor, Layer, WeightScheme};
 use calls::Call;
 pub use plan::{LinearOptions, LinearPlan};
 use rayon::prelude::*;
@@ -75,11 +75,6 @@ impl Linear {
     /// Plans `layer` for `device`, and packs its weights there. It compiles nothing.
     pub fn new(device: &Device, layer: &Layer) -> Result<Self> {
         Self::with_options(device, layer, LinearOptions::default())
-    }
-
-    /// A layer of `weights` alone, whose inputs and outputs are `dtype`.
-    pub fn from_matrix(device: &Device, weights: &QuantizedMatrix, dtype: DType) -> Result<Self> {
-        Self::new(device, &Layer::new(Scheme::weight_only(weights.scheme(), dtype), weights.clone())?)
     }
 
     /// As [`Linear::new`], with options.

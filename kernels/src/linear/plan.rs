@@ -178,7 +178,7 @@ impl LinearPlan {
     }
 
     /// What the cost model is told of `rows`.
-    pub fn workload(&self, rows: RowRange) -> Workload {
+    pub(super) fn workload(&self, rows: RowRange) -> Workload {
         self.workload_of(&self.dense_call(rows))
     }
 
@@ -188,7 +188,7 @@ impl LinearPlan {
     }
 
     /// The cost model's figure for `rows` rows of dense tensors, or `None` if `tiling` is not expected to fit.
-    pub fn modelled_cycles(&self, rows: RowRange, tiling: Tiling) -> Option<f64> {
+    pub(super) fn modelled_cycles(&self, rows: RowRange, tiling: Tiling) -> Option<f64> {
         let call = self.dense_call(rows);
         self.model.cycles(&self.cuts(&call).applied(self.workload_of(&call), tiling), tiling)
     }

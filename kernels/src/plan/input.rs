@@ -1,9 +1,11 @@
 //! The form in which quantized activations pass from the quantizer to the GEMM.
 
 use bittile::lang::{ActivationsSpec, InputGroups, MatrixSpec};
-use bittile::{DeviceInfo, Error, Refusal, Result};
+use bittile::{DeviceInfo, Refusal, Result};
 use bittile_formats::{DType, InputGranularity, InputScheme, Rounding, ScaleLayout};
 use serde::Serialize;
+
+use crate::invalid;
 
 /// A block of the quantizer holds four groups at once.
 const LARGEST_GROUP: u32 = 2048;
@@ -30,7 +32,7 @@ impl InputPlan {
         if group.is_some() && layout == ScaleLayout::PackedUe8m0 && scheme.rounding.scale_type() != DType::E8m0 {
             let message =
                 format!("the packed ue8m0 layout holds only powers of two, and the scales of {scheme} are not");
-            return Err(Error::InvalidArgument { message });
+            return Err(invalid(message));
         }
         Ok(Self { scheme, values: scheme.dtype, group, layout: group.map(|_| layout) })
     }

@@ -36,7 +36,7 @@ impl Plan {
 
     /// As [`Plan::new`] for inputs of `k` columns. An input group that covers a whole row is planned as the row, and
     /// 4-bit inputs are widened where a row would end inside a byte.
-    pub fn for_width(scheme: Scheme, gpu: &DeviceInfo, k: usize) -> Result<Self> {
+    pub(crate) fn for_width(scheme: Scheme, gpu: &DeviceInfo, k: usize) -> Result<Self> {
         scheme.validate()?;
         let target = gpu.target()?;
         if !target.multiplies(DType::Bf16) && [scheme.dtype, scheme.out].contains(&DType::Bf16) {
@@ -64,7 +64,7 @@ impl Plan {
 
     /// Gives `matrices`, one layer's or the experts of a stack, the groups and the scale type that the kernels take.
     /// No weight changes its value. A result with a column map needs its input gathered.
-    pub fn arrange(&self, matrices: &[QuantizedMatrix]) -> Result<Vec<Regularized>> {
+    pub(crate) fn arrange(&self, matrices: &[QuantizedMatrix]) -> Result<Vec<Regularized>> {
         let widened: Vec<QuantizedMatrix>;
         let matrices = if self.needs_f32_scales(matrices)? {
             widened = matrices.iter().map(QuantizedMatrix::with_f32_scales).collect();

@@ -50,6 +50,30 @@ fn one_layer_runs_on_two_streams_at_once() {
     });
 }
 
+/// On Hopper each kernel starts before the last has ended, and the simulator checks what it touches meanwhile.
+#[test]
+fn layers_in_a_chain_share_one_workspace_without_waiting() {
+    let device = device("h100");
+    let layers =
+        [(1, "W4A16,a=bf16"), (2, "FP8_BLOCK"), (3, "w=int4:g100,a=bf16"), (4, "w=int8:channel,a=int8:tensor")]
+            .map(|(seed, text)| with_bias(random_layer(scheme(text), [256, 256], seed), seed));
+    let stream = Stream::new(&device).unwrap();
+    for (m, tiling) in [(3, Tiling::new(8, 64, 128).split(2)), (70, Tiling::new(64, 64, 128).persistent(3))] {
+        let load = |layer| Linear::with_options(&device, layer, LinearOptions::default().tiling(tiling)).unwrap();
+        let (linears, input) = (layers.each_ref().map(load), verify::random_input(&layers[0], m, 1));
+        let one_by_one = linears.iter().fold(input.clone(), |x, linear| forward(linear, &x).unwrap());
+
+        let needed = linears.iter().map(|linear| linear.workspace_bytes(m)).max().unwrap();
+        let workspace = Buffer::new(&device, needed).unwrap();
+        let [mut x, mut y] = [(); 2].map(|()| Tensor::from_f32(&device, DType::Bf16, [m, 256], &input).unwrap());
+        for linear in &linears {
+            linear.forward(&stream, &x, &mut y, &workspace).unwrap();
+            std::mem::swap(&mut x, &mut y);
+        }
+        assert_eq!(bits(&x.to_f32(&stream).unwrap()), bits(&one_by_one), "M = {m}");
+    }
+}
+
 #[test]
 fn a_launch_through_the_driver_neither_allocates_nor_compiles_nor_waits() {
     TestDriver::new().gpu("h100").run(|| {

@@ -1,11 +1,14 @@
 //! The shipped kernels on the simulator, with hazard checks on, against the host's references.
 #![cfg(all(feature = "jit", feature = "sim"))]
 
+extern crate bittile_runtime as bittile;
+
 mod checker;
 mod checkpoints;
 mod common;
 mod determinism;
 mod launches;
+mod moe;
 mod mutants;
 mod numerics;
 mod planner;

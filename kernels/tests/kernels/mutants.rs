@@ -3,10 +3,12 @@
 
 use bittile_formats::{DType, Layer, reference};
 use bittile_kernels::gemm::Schedule;
-use bittile_kernels::input::gather_columns;
 use bittile_kernels::{Linear, LinearOptions, verify};
+use bittile_runtime::lang::{Matrix, MatrixMut, block_id, f16};
 use bittile_runtime::launch::Parameter;
-use bittile_runtime::{Error, Launch, Module, Result, Stream, Tensor, TensorMap, TensorMapSpec, Tiling, Variant};
+use bittile_runtime::{
+    Error, Launch, Module, Result, Stream, Tensor, TensorMap, TensorMapSpec, Tiling, Variant, quant_kernel,
+};
 
 use crate::common::*;
 
@@ -64,6 +66,12 @@ fn frees_registers(lines: &[&str], at: usize) -> bool {
         && is_partial(lines[at..].iter().find(is_wait))
 }
 
+#[quant_kernel(grid = [x.rows(), x.cols().div_ceil(256)])]
+fn copy(x: Matrix<f16>, out: MatrixMut<f16>) {
+    let corner = [block_id(0), block_id(1) * 256];
+    out.store(corner, x.load(corner, [1, 256]));
+}
+
 /// One GEMM with its arguments, launched by hand so that its PTX can be changed.
 struct Subject {
     layer: Layer,
@@ -86,8 +94,6 @@ impl Subject {
         let (stream, values) = (Stream::new(device)?, verify::random_input(&self.layer, m, 1));
         let (source, mut x) =
             (Tensor::from_f32(device, DType::F16, [m, k], &values)?, Tensor::new(device, DType::F16, [m, k])?);
-        let same_order =
-            Tensor::from_f32(device, DType::I32, [1, k], &(0..k).map(|col| col as f32).collect::<Vec<_>>())?;
         let out = Tensor::new(device, DType::F16, [m, n])?;
         let scratch = Schedule::scratch(m, n, self.variant.tiling()).expect("the subjects share tiles");
         let partials = Tensor::new(device, DType::F32, scratch.partials)?;
@@ -98,8 +104,7 @@ impl Subject {
         words.extend([matrix(&out), matrix(&partials)].concat());
         words.extend([stream.counters()?.address(), Stream::COUNTERS as u64]);
 
-        let copy = gather_columns::prepare_with(device, Tiling::new(4, 1, 512), &source, &same_order, &x)?;
-        copy.launch(&stream, &source, &same_order, &mut x)?;
+        copy::prepare(device, &source, &x)?.launch(&stream, &source, &mut x)?;
         self.launch(&stream, ptx, &words)?;
         let error = reference::relative_l2(&out.to_f32(&stream)?, &reference::linear(&self.layer, &values)?);
         Ok(error < 1e-3)

@@ -121,7 +121,7 @@ impl Bundle {
     }
 
     /// Adds all of `other`, which wins where both have an entry, unless only this one's is measured.
-    pub fn merge(&mut self, other: Self) {
+    pub(super) fn merge(&mut self, other: Self) {
         self.variants.extend(other.variants);
         for (problem, choices) in other.choices {
             choices.into_iter().for_each(|choice| self.add_choice(problem.clone(), choice));

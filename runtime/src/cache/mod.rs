@@ -1,7 +1,8 @@
 //! Compiled kernels and tuning results, in memory and on disk.
 //!
-//! A kernel's key is a hash of its traced IR, which holds its tiling and target, and of the compiler's build. It has
-//! no path in it, so a copied cache hits, and a change to any code that the kernel runs misses.
+//! A kernel's key is a hash of its traced IR, which holds its tiling and target, of the compiler's build, and of the
+//! version of the weights' layout. It has no path in it, so a copied cache hits, and a change to any code that the kernel
+//! runs misses.
 
 mod bundle;
 mod store;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use bittile_compiler::{BUILD, Ptx, Summary, Target, Tiling, Traced, launch};
+use bittile_formats::PackedLayout;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -152,7 +154,7 @@ impl Cache {
         traced: &Traced,
         ir: Key,
     ) -> Result<Arc<Compiled>> {
-        let code = key(&[BUILD, &ir.to_hex()]);
+        let code = key(&[BUILD, &PackedLayout::VERSION.to_string(), &ir.to_hex()]);
         self.once(code, || {
             if let Some(stored) = self.read_json(EntryKind::Kernel, &code) {
                 return Ok((Arc::new(stored), false));
