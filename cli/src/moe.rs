@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
-use bittile_formats::{Checkpoint, DType, Error, HostTensor, MoeBlock, Routing, TensorFile};
+use bittile_formats::{Checkpoint, DType, Error, Expert, HostTensor, MoeBlock, PlainExpert, Routing, TensorFile};
 use bittile_kernels::moe::{MoeParallel, MoeSplit, MoeTuning, Step};
 use bittile_kernels::{MoeOptions, MoePlan};
 use bittile_runtime::{Device, DeviceInfo, RowRange};
@@ -163,7 +163,11 @@ impl Summary {
             top_k: block.router.top_k,
             hidden: block.hidden(),
             inner: block.experts[0].inner(),
-            shared_inner: block.shared.as_ref().map(|shared| shared.inner()),
+            shared_inner: block
+                .shared
+                .as_ref()
+                .map(Expert::inner)
+                .or(block.plain_shared.as_ref().map(PlainExpert::inner)),
             scheme: scheme_of(&block),
             router: block.router.kind,
             activation: block.activation,

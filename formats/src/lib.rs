@@ -24,7 +24,7 @@ pub use error::{Error, Result};
 pub use input::{QuantizedInput, StaticInput};
 pub use layer::{Layer, Rank, Split};
 pub use matrix::{ColumnGroups, GlobalScale, MatrixBuilder, QuantizedMatrix, Regularized};
-pub use moe::{Activation, Expert, GateUp, MoeBlock, Router, RouterKind, Routing};
+pub use moe::{Activation, Expert, GateUp, MoeBlock, PlainExpert, Router, RouterKind, Routing};
 pub use packed::{Encoding, GroupScales, PackedArray, PackedChunk, PackedLayout, Piece, Placement, Register, paired};
 pub use scheme::{Granularity, InputGranularity, InputScheme, Rounding, ScaleLayout, Scheme, WeightScheme};
 pub use tensor::HostTensor;

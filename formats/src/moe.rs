@@ -204,6 +204,59 @@ impl Expert {
     }
 }
 
+/// A gated MLP that is not quantized and has no biases. It runs with its weights rounded to the model's type.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PlainExpert {
+    /// The module's name in its checkpoint.
+    pub name: String,
+    /// Gate and up, I × H, then down, H × I. Each is f32, f16 or bf16.
+    pub weights: [HostTensor; 3],
+}
+
+impl PlainExpert {
+    /// What checkpoints call the three.
+    pub const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+
+    /// An expert of gate, up and down weights whose shapes fit each other.
+    pub fn new(name: impl Into<String>, weights: [HostTensor; 3]) -> Result<Self> {
+        let expert = PlainExpert { name: name.into(), weights };
+        expert.validate(expert.weights[0].shape().get(1).copied().unwrap_or(0))?;
+        Ok(expert)
+    }
+
+    /// I, the width between the projections.
+    pub fn inner(&self) -> usize {
+        self.weights[0].shape().first().copied().unwrap_or(0)
+    }
+
+    fn validate(&self, hidden: usize) -> Result<()> {
+        let (name, inner) = (&self.name, self.inner());
+        let shapes = [[inner, hidden], [inner, hidden], [hidden, inner]];
+        for ((role, weight), [n, k]) in Self::PROJECTIONS.into_iter().zip(&self.weights).zip(shapes) {
+            let is_float = matches!(weight.dtype(), DType::F32 | DType::F16 | DType::Bf16);
+            let fits = is_float && weight.shape() == [n, k] && !weight.is_empty();
+            ensure!(fits, "{name}.{role} is {weight:?}, not {n} x {k} of f32, f16 or bf16");
+        }
+        Ok(())
+    }
+
+    /// As [`Expert::shard`].
+    pub fn shard(&self, rank: Rank) -> Result<Self> {
+        self.validate(self.weights[2].shape().first().copied().unwrap_or(0))?;
+        let (inner, own) = (self.inner(), rank.share(self.inner())?);
+        // Each of `runs` runs has as many bytes for each inner column.
+        let cut = |weight: &HostTensor, runs: usize, shape: [usize; 2]| {
+            let unit = weight.bytes().len() / runs / inner;
+            let kept = weight.bytes().chunks(unit * inner).flat_map(|run| &run[own.start * unit..own.end * unit]);
+            HostTensor::new(weight.dtype(), &shape, kept.copied().collect())
+        };
+        let ([gate, up, down], hidden) = (&self.weights, self.weights[2].shape()[0]);
+        let [gate, up] = [gate, up].map(|weight| cut(weight, 1, [own.len(), hidden]));
+        Self::new(&self.name, [gate?, up?, cut(down, hidden, [hidden, own.len()])?])
+    }
+}
+
 /// A router with its experts, or with those that one rank holds. Cloning is cheap.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -220,6 +273,8 @@ pub struct MoeBlock {
     pub expert_map: Vec<i32>,
     /// An expert that every token passes through, with no routing weight.
     pub shared: Option<Expert>,
+    /// That expert instead, if it is not quantized.
+    pub plain_shared: Option<PlainExpert>,
 }
 
 impl MoeBlock {
@@ -237,7 +292,8 @@ impl MoeBlock {
         expert_map: Vec<i32>,
         shared: Option<Expert>,
     ) -> Result<Self> {
-        let block = MoeBlock { name: String::new(), router, activation, experts, expert_map, shared };
+        let block =
+            MoeBlock { name: String::new(), router, activation, experts, expert_map, shared, plain_shared: None };
         block.validate()?;
         Ok(block)
     }
@@ -263,6 +319,8 @@ impl MoeBlock {
                 "a clamped activation cannot have the limit {limit} and alpha {alpha}"
             );
         }
+        ensure!(self.shared.is_none() || self.plain_shared.is_none(), "a block has one shared expert at most");
+        self.plain_shared.iter().try_for_each(|expert| expert.validate(self.hidden()))?;
         let inner = self.experts[0].inner();
         ensure!(self.experts.iter().all(|expert| expert.inner() == inner), "the routed experts differ in inner width");
         self.experts.iter().chain(&self.shared).try_for_each(|expert| expert.validate(self.hidden()))
@@ -296,6 +354,7 @@ impl MoeBlock {
             experts,
             expert_map,
             shared: None,
+            plain_shared: None,
             ..*self
         })
     }
@@ -305,14 +364,19 @@ impl MoeBlock {
     pub fn shard_experts(&self, rank: Rank) -> Result<Self> {
         let share = rank.share(self.router.experts());
         let ids: Vec<usize> = share.map_err(|error| Error::Invalid(format!("among the experts, {error}")))?.collect();
-        Ok(MoeBlock { shared: self.shared.clone().filter(|_| rank.index == 0), ..self.select_experts(&ids)? })
+        let mut shard = self.select_experts(&ids)?;
+        if rank.index == 0 {
+            (shard.shared, shard.plain_shared) = (self.shared.clone(), self.plain_shared.clone());
+        }
+        Ok(shard)
     }
 
     /// Tensor parallelism: one rank's share of every expert's inner width. The ranks' outputs sum to the block's.
     pub fn shard_inner(&self, rank: Rank) -> Result<Self> {
         let experts = self.experts.iter().map(|expert| expert.shard(rank)).collect::<Result<_>>()?;
         let shared = self.shared.as_ref().map(|expert| expert.shard(rank)).transpose()?;
-        Ok(MoeBlock { experts, shared, ..self.clone() })
+        let plain_shared = self.plain_shared.as_ref().map(|expert| expert.shard(rank)).transpose()?;
+        Ok(MoeBlock { experts, shared, plain_shared, ..self.clone() })
     }
 }
 

@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use super::Checkpoint;
 use crate::error::ensure;
 use crate::tensor_file::some_of;
-use crate::{Activation, DType, Error, Expert, GateUp, HostTensor, MoeBlock, Result, Router, RouterKind};
+use crate::{Activation, DType, Error, Expert, GateUp, HostTensor, MoeBlock, PlainExpert, Result, Router, RouterKind};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Family {
@@ -40,8 +40,7 @@ impl Checkpoint {
         self.read_moe(name, true)
     }
 
-    /// As [`Checkpoint::moe`], without the shared expert, for a caller that adds that expert's output itself. Some
-    /// checkpoints leave it unquantized.
+    /// As [`Checkpoint::moe`], without the shared expert, for a caller that adds that expert's output itself.
     pub fn routed_moe(&self, name: &str) -> Result<MoeBlock> {
         self.read_moe(name, false)
     }
@@ -61,10 +60,13 @@ impl Checkpoint {
             self.check_members(name, &settings)?;
             let expert = |index| self.expert(&format!("{name}.experts.{index}"), settings.family);
             let experts = (0..settings.experts).map(expert).collect::<Result<_>>()?;
-            let shared = || self.expert(&format!("{name}.shared_experts"), settings.family);
-            let shared = (settings.has_shared && with_shared).then(shared).transpose()?;
+            let shared = (settings.has_shared && with_shared).then(|| format!("{name}.shared_experts"));
+            let plain_shared = shared.as_ref().map(|name| self.plain_expert(name)).transpose()?.flatten();
+            let shared = shared.filter(|_| plain_shared.is_none());
+            let shared = shared.map(|name| self.expert(&name, settings.family)).transpose()?;
             let block = MoeBlock::new(self.router(name, &settings)?, settings.activation, experts, shared)?;
-            Ok(MoeBlock { name: name.to_owned(), ..block })
+            let block = MoeBlock { name: name.to_owned(), plain_shared, ..block };
+            block.validate().map(|()| block)
         };
         read().map_err(in_config)
     }
@@ -157,6 +159,16 @@ impl Checkpoint {
             name: name.clone(),
             ..Router::new(weight, settings.kind, settings.top_k)
         })
+    }
+
+    /// The expert `name`, if it is three unquantized weights and nothing else.
+    fn plain_expert(&self, name: &str) -> Result<Option<PlainExpert>> {
+        let tensors = PlainExpert::PROJECTIONS.map(|projection| format!("{name}.{projection}.weight"));
+        if self.store.names(&format!("{name}.")).any(|tensor| !tensors.iter().any(|own| own == tensor)) {
+            return Ok(None);
+        }
+        let [gate, up, down] = tensors.map(|tensor| self.tensor(&tensor));
+        PlainExpert::new(name, [gate?, up?, down?]).map(Some)
     }
 
     fn expert(&self, name: &str, family: Family) -> Result<Expert> {

@@ -2,7 +2,7 @@
 
 use super::{dot, linear_f64};
 use crate::error::ensure;
-use crate::{Activation, Expert, MoeBlock, Result, Router, RouterKind, Routing};
+use crate::{Activation, Expert, MoeBlock, PlainExpert, Result, Router, RouterKind, Routing};
 
 /// The router's logits for a row-major M × H input, as M × E.
 pub fn router_logits(router: &Router, x: &[f32]) -> Result<Vec<f64>> {
@@ -94,9 +94,10 @@ pub fn moe(block: &MoeBlock, x: &[f32], routing: &Routing) -> Result<Vec<f64>> {
     ensure!(fits, "the routing does not have {} ids and weights for each of {tokens} tokens", routing.top_k);
 
     let x: Vec<f64> = x.iter().copied().map(f64::from).collect();
-    let mut y = match &block.shared {
-        Some(shared) => mlp(shared, block.activation, &x)?,
-        None => vec![0.0; x.len()],
+    let mut y = match (&block.shared, &block.plain_shared) {
+        (Some(shared), _) => mlp(shared, block.activation, &x)?,
+        (None, Some(plain)) => plain_mlp(plain, block, &x),
+        (None, None) => vec![0.0; x.len()],
     };
     let held = |slot: usize| usize::try_from(routing.ids[slot]).ok().and_then(|id| block.expert_map.get(id).copied());
     for (index, expert) in (0..).zip(&block.experts) {
@@ -116,6 +117,16 @@ pub fn moe(block: &MoeBlock, x: &[f32], routing: &Routing) -> Result<Vec<f64>> {
 /// One expert's output for a row-major M × H input, as M × H.
 pub fn expert(expert: &Expert, activation: Activation, x: &[f32]) -> Result<Vec<f64>> {
     mlp(expert, activation, &x.iter().copied().map(f64::from).collect::<Vec<_>>())
+}
+
+fn plain_mlp(expert: &PlainExpert, block: &MoeBlock, x: &[f64]) -> Vec<f64> {
+    let layer = |which: usize, x: &[f64]| -> Vec<f64> {
+        let weight = &expert.weights[which];
+        let (k, weight) = (weight.shape()[1], weight.cast(block.experts[0].gate.scheme.dtype).to_f64());
+        x.chunks(k).flat_map(|x| weight.chunks(k).map(|row| dot(x, row))).collect()
+    };
+    let inner = layer(0, x).into_iter().zip(layer(1, x)).map(|(gate, up)| activate(block.activation, gate, up));
+    layer(2, &inner.collect::<Vec<_>>())
 }
 
 fn mlp(expert: &Expert, activation: Activation, x: &[f64]) -> Result<Vec<f64>> {

@@ -98,3 +98,27 @@ fn a_block_whose_arithmetic_is_unknown_is_refused() {
     assert_refused(with("num_local_experts", json!(1u64 << 50)), &["experts.4"]);
     assert_refused(with("num_experts_per_tok", json!(5)), &["5 of 4"]);
 }
+
+#[test]
+fn a_shared_expert_may_be_left_unquantized() {
+    let (mut draft, block) = (Draft::of("ct-moe-mixtral-w5"), "model.layers.17.block_sparse_moe");
+    for (key, value) in [("n_group", 1), ("topk_group", 1), ("routed_scaling_factor", 1), ("n_shared_experts", 2)] {
+        draft.config[key] = json!(value);
+    }
+    draft.config["model_type"] = json!("kimi_k2");
+    let mut put = |name: &str, shape: &[usize], value: f32| {
+        let tensor = HostTensor::from_f32(DType::Bf16, shape, &vec![value; shape.iter().product()]).unwrap();
+        draft.tensors.insert(format!("{block}.{name}"), tensor);
+    };
+    put("gate.e_score_correction_bias", &[4], 0.0);
+    put("shared_experts.gate_proj.weight", &[128, 96], 0.5);
+    put("shared_experts.up_proj.weight", &[128, 96], 0.25);
+    put("shared_experts.down_proj.weight", &[96, 128], 0.125);
+    let read = draft.open().unwrap().moe(block).unwrap();
+    let y = moe(&read, &[1.0; 96], &Routing { top_k: 1, ids: vec![-1], weights: vec![1.0] }).unwrap();
+    assert!(relative_l2(&y, &[48.0 * 24.0 * 16.0; 96]) < 1e-12);
+    assert!(draft.open().unwrap().routed_moe(block).unwrap().plain_shared.is_none());
+
+    draft.tensors.insert(format!("{block}.shared_experts.up_proj.bias"), HostTensor::from_i32(&[0], &[]).unwrap());
+    assert_refused(draft.open().unwrap().moe(block), &["shared_experts", "not quantized"]);
+}

@@ -9,6 +9,7 @@ use rayon::prelude::*;
 
 use super::launch::{Prepared, Run};
 use super::load::{MOST_TYPICAL, typical};
+use super::plain::PlainLayer;
 use super::plan::{Call, member};
 use super::router::DeviceRouter;
 use super::stack::Stack;
@@ -75,6 +76,8 @@ pub struct Moe {
     pub(super) map: Option<Tensor>,
     /// Gate, up and down of each bank.
     pub(super) stacks: Vec<[Stack; 3]>,
+    /// Gate, up and down of a shared expert that is not quantized, or nothing.
+    pub(super) plain: Vec<PlainLayer>,
     /// How the checkpoint stores the expert at each position.
     pub(super) stored_as: Vec<GateUp>,
     prepared: RwLock<Vec<Prepared>>,
@@ -95,7 +98,9 @@ impl Moe {
             stacks.push([stack(bank.gate, 0)?, stack(bank.gated.up, 1)?, stack(bank.down, 2)?]);
         }
         let map = || Tensor::from_host(device, &HostTensor::from_i32(&[1, plan.experts()], &plan.map)?);
+        let plain = block.plain_shared.as_ref().map(|expert| PlainLayer::all(device, expert, plan.dtype()));
         Ok(Self {
+            plain: plain.transpose()?.unwrap_or_default(),
             name: block.name.clone(),
             router: plan.router.map(|router| DeviceRouter::new(device, router, &block.router)).transpose()?,
             map: plan.is_mapped().then(map).transpose()?,

@@ -251,8 +251,8 @@ impl GroupedLinear {
     fn sort(&self, call: &Call) -> Option<Sort> {
         let (Kind::Indexed { top_k, .. }, [experts, ..]) = (call.kind, self.shape()) else { return None };
         let slots = Slots { experts: experts as i32, held: experts as i32, shared: None };
-        let (stacks, forced) = (std::slice::from_ref(&(0..experts)).to_vec(), self.dense.options().tiling);
-        Some(Sort::new(slots, [call.tokens, top_k], false, &stacks, forced.as_slice()))
+        let (all, forced) = (0..experts, self.dense.options().tiling);
+        Some(Sort::new(slots, [call.tokens, top_k], false, &[all], forced.as_slice()))
     }
 
     /// The kernel that writes the table of tiles.
@@ -272,6 +272,11 @@ impl GroupedLinear {
             ),
             _ => (Rows::default(), None),
         };
+        let kind = match call.kind {
+            Kind::Indexed { slots_per_input, .. } => format!("indexed/{slots_per_input}"),
+            Kind::Contiguous => "contiguous".into(),
+            Kind::Masked { .. } => "masked".into(),
+        };
         let mut counts = vec![0; experts];
         realistic_routing(call.tokens, experts, top_k, 0).ids.iter().for_each(|&id| counts[id as usize] += 1);
         let (&Call { x, quantized, out, tokens, .. }, range) = (call, RowRange::of(call.tokens * top_k));
@@ -289,7 +294,7 @@ impl GroupedLinear {
             },
             model: CostModel::new(gpu, gpu.target()?),
             batch_invariant: self.dense.options().batch_invariant,
-            context: format!("{call:?}"),
+            context: format!("{kind} top={top_k} x={}/{} quantized={quantized}", x.values.dtype, x.values.align),
             others: vec![self.tiler(call)],
             tokens,
             counts,

@@ -2,7 +2,7 @@
 
 use bittile::{Argument, Buffer, Family, Result, Stream, Tensor, Tiling, Variant};
 
-use super::arena::{Arena, Region};
+use super::arena::{Arena, Region, aligned};
 use super::plan::Call;
 use super::product::{BuiltProduct, Extent, Operands, routing_specs};
 use super::sorter::{Sorted, Sorter, Table};
@@ -17,6 +17,8 @@ pub(super) struct Prepared {
     router: Option<Variant>,
     sorter: Sorter,
     tables: Vec<Table>,
+    /// The two launches of a shared expert that is not quantized.
+    plain: Vec<Variant>,
     pub products: Vec<BuiltProduct>,
     sum: Option<Variant>,
 }
@@ -62,6 +64,7 @@ impl Moe {
             few: sort.few.is_some(),
             router: plan.router_variant(&call).map(build).transpose()?,
             sorter: sort.build(device, &tables)?,
+            plain: plan.plain_variants(&call).into_iter().map(build).collect::<Result<_>>()?,
             sum: plan.sum_variant(&call).map(build).transpose()?,
             tables,
             products,
@@ -93,9 +96,10 @@ impl Prepared {
             .map(|(split, router)| routing_end.matrix(router.logits(), tokens * (split * router.rule.terms) as usize));
         let outputs = arena.matrix(plan.outputs(&self.call), slots);
         let inner = arena;
-        for built in self.products.iter().step_by(2) {
+        let of_banks = self.products.iter().step_by(2).map(|built| (built.product.out, slots));
+        for (spec, rows) in of_banks.chain(plan.plain.map(|plain| (aligned(plan.dtype(), plain.inner), tokens))) {
             let mut own = inner;
-            own.matrix(built.product.out, slots);
+            own.matrix(spec, rows);
             arena.cover(own);
         }
         let scratch = arena;
@@ -139,10 +143,22 @@ impl Run<'_> {
         if !is_sorted {
             prepared.sorter.launch(stream, &routing.ids, moe.map.as_ref(), layout.sorted, workspace)?;
         }
+        self.plain_expert()?;
         (0..prepared.products.len()).try_for_each(|index| self.product(index, routing, out))?;
         let Some(sum) = &prepared.sum else { return Ok(()) };
         let outputs = layout.outputs.view(workspace)?;
         sum.launch(stream, &[(&outputs).into(), (&routing.ids).into(), moe.map.as_ref().into(), out.into()])
+    }
+
+    fn plain_expert(&self) -> Result<()> {
+        let &Self { moe, prepared, stream, x, workspace, ref layout } = self;
+        let ([first, second], [gate, up, down]) = (&prepared.plain[..], &moe.plain[..]) else { return Ok(()) };
+        let inner = { layout.inner }.matrix(aligned(x.dtype(), gate.weight.rows()), x.rows()).view(workspace)?;
+        let (all, top_k) = (layout.outputs.view(workspace)?, prepared.call.top_k);
+        let (offset, stride) = (all.byte_offset() + top_k * all.row_stride_bytes(), (top_k + 1) * all.row_stride());
+        let last_slots = Tensor::from_buffer(workspace.clone(), offset, all.dtype(), x.shape(), stride)?;
+        first.launch(stream, &[x, &gate.weight, &up.weight, &inner].map(Argument::from))?;
+        second.launch(stream, &[Some(&inner), Some(&down.weight), None, Some(&last_slots)].map(Argument::from))
     }
 
     pub fn product(&self, index: usize, routing: &DeviceRouting, out: &Tensor) -> Result<()> {

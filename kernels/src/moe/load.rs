@@ -125,9 +125,10 @@ impl Search for ProductSearch {
             for wide in tilings::ranked(&self.model, work, self.cuts(height)) {
                 let mut t = wide;
                 t.n /= matrices;
-                if t.m as u32 == height
-                    && self.model.uses_warpgroups(&work, t) == self.model.uses_warpgroups(&work, wide)
-                {
+                let keeps_family = self.model.uses_warpgroups(&work, t) == self.model.uses_warpgroups(&work, wide);
+                // Two sets of the tallest sums leave no registers for stream-K's bookkeeping.
+                let spills = matrices > 1 && t.m > 128 && t.persistent > 0;
+                if t.m as u32 == height && keeps_family && !spills {
                     // Within one height the order stays the dense planner's.
                     slowest = slowest.max(self.modelled_cycles(t).unwrap_or(f64::INFINITY));
                     rated.push((slowest, t));

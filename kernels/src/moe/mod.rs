@@ -10,6 +10,7 @@ mod kernels;
 mod launch;
 mod load;
 mod parallel;
+mod plain;
 mod plan;
 mod product;
 mod reload;

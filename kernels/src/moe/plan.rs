@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::arena::{aligned, contiguous};
 use super::kernels::{Rows, Slots, sum_slots};
 use super::load::{ProductSearch, realistic_routing, typical};
+use super::plain::PlainPlan;
 use super::product::{Gated, Product, Total, routing_specs};
 use super::router::RouterPlan;
 use super::sorter::Sort;
@@ -84,6 +85,8 @@ pub struct MoePlan {
     top_k: usize,
     pub(super) router: Option<RouterPlan>,
     pub(super) banks: Vec<Bank>,
+    /// A shared expert that is not quantized. Its position follows those of the banks.
+    pub(super) plain: Option<PlainPlan>,
     pub(super) slots: Slots,
     /// The position of each of the router's experts, or -1.
     pub(super) map: Vec<i32>,
@@ -149,14 +152,18 @@ impl MoePlan {
         let members = groups.concat();
         let position = |index: usize| members.iter().position(|&own| own == index).map(|position| position as i32);
         let map = block.expert_map.iter().map(|&held| usize::try_from(held).ok().and_then(position).unwrap_or(-1));
-        let (experts, shared) = (block.router.experts() as i32, position(block.experts.len()));
-        let arithmetic = banks[0].gate.plan;
+        let (arithmetic, activation) = (banks[0].gate.plan, block.activation);
+        let plain = block.plain_shared.as_ref();
+        let plain = plain.map(|expert| PlainPlan { inner: expert.inner(), activation, target: arithmetic.target });
+        let shared = position(block.experts.len()).or(plain.map(|_| members.len() as i32));
+        let held = (members.len() + usize::from(plain.is_some())) as i32;
         let plan = Self {
             model: CostModel::new(gpu, arithmetic.target),
             options,
             top_k: block.router.top_k,
             router: RouterPlan::new(&block.router, arithmetic.scheme.dtype),
-            slots: Slots { experts, held: members.len() as i32, shared },
+            slots: Slots { experts: block.router.experts() as i32, held, shared },
+            plain,
             map: map.collect(),
             banks,
             members,
@@ -203,7 +210,8 @@ impl MoePlan {
         let call = self.dense_call(tokens);
         let (router, sort) = (self.router_variant(&call), self.sort(&call));
         let sort = (router.is_none() || sort.few.is_none()).then(|| sort.variant());
-        let mut steps = router.into_iter().chain(sort).map(step).collect::<Result<Vec<_>>>()?;
+        let first = router.into_iter().chain(sort).chain(self.plain_variants(&call));
+        let mut steps = first.map(step).collect::<Result<Vec<_>>>()?;
         for (index, search) in self.searches(&call).iter().enumerate() {
             steps.extend(search.product.input_kernels().into_iter().map(step).collect::<Result<Vec<_>>>()?);
             let tilings = self.forced(index).map_or_else(|| search.candidates(), |tiling| vec![tiling]);
@@ -240,6 +248,11 @@ impl MoePlan {
         Some((router.family(call.x, &sort), router.tiling(call.tokens, &sort, self.options.batch_invariant)))
     }
 
+    pub(super) fn plain_variants(&self, call: &Call) -> Vec<(Family, Tiling)> {
+        let (ends, batch_invariant) = ([call.x, self.outputs(call)], self.options.batch_invariant);
+        self.plain.iter().flat_map(|plain| plain.variants(call.tokens, ends, batch_invariant)).collect()
+    }
+
     /// Each slot's weighted output.
     pub(super) fn outputs(&self, call: &Call) -> MatrixSpec {
         let wide = call.tokens <= WIDE_OUTPUTS || self.options.batch_invariant;
@@ -258,7 +271,7 @@ impl MoePlan {
         let (sort, [ids, factors]) = (self.sort(call), routing_specs(call.top_k));
         let (counts, per_token) = (self.counts(call), Some(sort.per_token() as i32));
         let plain = |values| ActivationsSpec::new(values, None, false, false);
-        let context = format!("{call:?} {:?} {:?} {:?}", self.router, self.slots, (sort.map, &sort.few));
+        let context = self.context(call, &sort);
         let mut searches = Vec::new();
         for bank in &self.banks {
             let inner = aligned(self.dtype(), bank.down.inputs);
@@ -301,13 +314,26 @@ impl MoePlan {
             }));
         }
         let others = [self.router_variant(call), Some(sort.variant()), self.sum_variant(call)];
-        searches[0].others.extend(others.into_iter().flatten());
+        searches[0].others.extend(others.into_iter().flatten().chain(self.plain_variants(call)));
         searches
+    }
+
+    /// What the call's other kernels depend on. It is part of keys that outlive a release, so it is spelled out.
+    fn context(&self, Call { top_k, x, out, .. }: &Call, sort: &Sort) -> String {
+        let Slots { experts, held, shared } = self.slots;
+        let ends = format!("x={}/{} out={}/{}", x.dtype, x.align, out.dtype, out.align);
+        let (shared, mapped, plain) =
+            (shared.unwrap_or(-1), sort.map.is_some(), self.plain.map_or(0, |plain| plain.inner));
+        let banks: Vec<usize> = self.banks.iter().map(|bank| bank.positions.end).collect();
+        let router = self.router.map(|router| router.key()).unwrap_or_default();
+        format!(
+            "{ends} top={top_k}/{experts} held={held} banks={banks:?} shared={shared}/{plain} map={mapped} {router}"
+        )
     }
 
     /// The rows of each position under the routing that tuning runs.
     fn counts(&self, call: &Call) -> Vec<u32> {
-        let mut counts = vec![0; self.members.len()];
+        let mut counts = vec![0; self.slots.held as usize];
         let routing = realistic_routing(call.tokens, self.experts(), call.top_k, 0);
         let routed = routing.ids.iter().map(|&id| self.map[id as usize]);
         let shared = self.slots.shared.into_iter().flat_map(|shared| std::iter::repeat_n(shared, call.tokens));

@@ -48,10 +48,12 @@ impl Moe {
     /// experts that are held must be the same. A block that is refused leaves the old one as it was.
     pub fn reload(&self, stream: &Stream, block: &MoeBlock) -> Result<()> {
         block.validate()?;
-        let plan = &self.plan;
+        let (plan, plain) = (&self.plan, block.plain_shared.as_ref());
         let held = |&position: &i32| usize::try_from(position).map_or(-1, |at| plan.members[at] as i32);
         let same_experts = block.expert_map.iter().copied().eq(plan.map.iter().map(held))
-            && block.shared.is_some() == plan.slots.shared.is_some()
+            && block.shared.is_some() == (plan.slots.shared.is_some() && plan.plain.is_none())
+            && plain.map(|expert| expert.inner()) == plan.plain.map(|plain| plain.inner)
+            && block.hidden() == plan.hidden()
             && block.experts.len() + usize::from(block.shared.is_some()) == plan.members.len();
         if !same_experts || block.activation != plan.banks[0].gated.activation {
             return Err(invalid(
@@ -63,6 +65,8 @@ impl Moe {
         let experts = plan.members.iter().enumerate().map(accept).collect::<Result<Vec<_>>>()?;
 
         self.router.iter().zip(&router).try_for_each(|(router, new)| router.write(stream, new))?;
+        let mut plain = self.plain.iter().zip(plain.into_iter().flat_map(|expert| &expert.weights));
+        plain.try_for_each(|(layer, weight)| layer.write(stream, weight))?;
         experts.iter().enumerate().try_for_each(|(position, layers)| self.place_at(position).write(stream, layers))
     }
 
@@ -105,7 +109,9 @@ impl Moe {
     fn place(&self, id: ExpertId) -> Result<Place<'_>> {
         let (position, name) = match id {
             ExpertId::Routed(id) => (self.plan.map.get(id).copied().filter(|&at| at >= 0), format!("expert {id}")),
-            ExpertId::Shared => (self.plan.slots.shared, "shared expert".into()),
+            ExpertId::Shared => {
+                (self.plan.slots.shared.filter(|_| self.plain.is_empty()), "quantized shared expert".into())
+            }
         };
         Ok(self.place_at(position.ok_or_else(|| invalid(format!("this block holds no {name}")))? as usize))
     }
@@ -184,6 +190,7 @@ impl<'a> LiveLayers<'a> {
     /// Adds a block's router and the layers of all its experts. Each must have a name of its own.
     pub fn add_moe(&mut self, moe: &'a Moe) -> Result<()> {
         moe.router.iter().try_for_each(|router| self.push(Box::new(router)))?;
+        moe.plain.iter().try_for_each(|layer| self.push(Box::new(layer)))?;
         for place in (0..moe.plan.members.len()).map(|position| moe.place_at(position)) {
             let together = if place.stored_as == GateUp::Apart { 1 } else { 2 };
             place.stacks.chunks(together).try_for_each(|stacks| self.push(Box::new(Stored { place, stacks })))?;

@@ -36,6 +36,12 @@ impl RouterPlan {
         (router.kind != RouterKind::External).then_some(plan)
     }
 
+    /// The rule, for a key that outlives a release.
+    pub fn key(&self) -> String {
+        let Rule { kind, scale, terms } = self.rule;
+        format!("router={kind:?} scale={scale} terms={terms}")
+    }
+
     pub fn logits(&self) -> MatrixSpec {
         aligned(DType::F32, self.experts)
     }
@@ -46,7 +52,7 @@ impl RouterPlan {
         let room = self.top_k * self.hidden / (2 * self.experts * self.rule.terms as usize);
         let slices = self.hidden.div_ceil(SLICE_UNIT as usize).min(room).clamp(1, 8) as i32;
         let [n, k] = [self.experts, self.hidden].map(|side| side.next_power_of_two() as i32);
-        let tiling = match sort.few.as_ref().map(|few| few.tokens) {
+        let tiling = match sort.few.as_ref().map(|few| few.height) {
             None if tokens > 256 => {
                 Tiling::new(32, n.clamp(16, 128), 64).split(if batch_invariant { slices } else { 1 })
             }
@@ -54,7 +60,7 @@ impl RouterPlan {
                 Tiling::new(height.unwrap_or(8), n.clamp(16, 32), k.clamp(64, SLICE_UNIT)).stages(2).split(slices)
             }
         };
-        tiling.batch_invariant(batch_invariant)
+        tiling.warps(8).batch_invariant(batch_invariant)
     }
 
     /// The kernel that routes `x`, and also sorts if the slots are few.

@@ -68,10 +68,10 @@ impl Sort {
     ) -> Self {
         let fits = |&height: &i32| {
             let suits = |t: &Tiling| t.m == height && t.persistent == 0;
-            height * slots.per_token(top_k as i32) <= FEW_SLOTS && stacks.len() <= 4 && forced.iter().all(suits)
+            tokens as i32 * slots.per_token(top_k as i32) <= FEW_SLOTS && stacks.len() <= 4 && forced.iter().all(suits)
         };
         let stacks = stacks.iter().map(|stack| [stack.start as i32, stack.end as i32]).collect();
-        let few = height_for_few(tokens).filter(fits).map(|tokens| Few { tokens, stacks });
+        let few = height_for_few(tokens).filter(fits).map(|height| Few { tokens: tokens as i32, height, stacks });
         Self { slots, top_k, map: mapped.then(|| loose(DType::I32, slots.experts as usize)), few, tokens }
     }
 

@@ -144,6 +144,8 @@ impl Shared {
     /// The block at its full size, with the first few experts of each bank over and over.
     fn repeating(&self) -> (MoeBlock, Vec<usize>) {
         let (mut block, members) = (self.block.clone(), &self.plan.members);
+        // Its kernels are not tuned.
+        block.plain_shared = None;
         for bank in &self.plan.banks {
             for (nth, position) in bank.positions.clone().enumerate() {
                 let model = member(&self.block, members[bank.positions.start + nth % DISTINCT_EXPERTS]).clone();

@@ -106,6 +106,26 @@ pub(crate) fn grouped_gemm(
     });
 }
 
+/// `out = x · wᵀ` for weights that are not quantized, or with `up`, `activation(x · wᵀ, x · upᵀ)`.
+#[quant_kernel(grid = [x.rows().div_ceil(t.m), out.cols().div_ceil(t.n)])]
+pub(crate) fn plain_layer<T: Float>(
+    x: Matrix<T>,
+    w: Matrix<T>,
+    up: Option<Matrix<T>>,
+    out: MatrixMut<Any>,
+    activation: Activation,
+    t: Tiling,
+) {
+    let (row, col) = (block_id(0) * t.m, block_id(1) * t.n);
+    let mut sum = Tile::<f32>::zeros([t.m, t.n]);
+    let mut up_sum = up.map(|_| sum);
+    for k in range(0, x.cols(), t.k) {
+        let add = |w: Matrix<T>, sum| dot(x.load([row, k], [t.m, t.k]), w.load([col, k], [t.n, t.k]).t(), sum);
+        (sum, up_sum) = (add(w, sum), up.zip(up_sum).map(|(up, sum)| add(up, sum)));
+    }
+    out.store([row, col], up_sum.map_or(sum, |up| activate(activation, sum, up)).cast_to(out.dtype()));
+}
+
 /// Adds the rows of each token's live slots in f32, in the order of the slots. A token with none gets zeros.
 #[quant_kernel(grid = [total.rows().div_ceil(t.m), total.cols().div_ceil(t.n)])]
 pub(crate) fn sum_slots(

@@ -10,7 +10,7 @@ mod slots;
 mod sort;
 mod stage;
 
-pub(super) use gemm::{Rows, gate_up, grouped_gemm, sum_slots};
+pub(super) use gemm::{Rows, gate_up, grouped_gemm, plain_layer, sum_slots};
 pub(super) use router::{Rule, SLICE_UNIT, route};
 pub(super) use slots::{Slots, TILE_FIELDS};
 pub(super) use sort::{FEW_SLOTS, Few, cut_into_tiles, sort_few, sort_many};

@@ -55,7 +55,8 @@ pub(crate) fn route<T: Float>(
     let (parts, columns) = (t.split * rule.terms, Columns::of(rule.kind, experts));
     if when(counters.arrive(block_id(0), logits.cols().div_ceil(t.n) * parts)) {
         // The shape decides the order of a softmax's sum, so it must not follow the tiling where bits are promised.
-        let height = (2048 / columns.width()).clamp(1, if t.batch_invariant { 8 } else { t.m });
+        let most = if t.batch_invariant { 8 } else { few.as_ref().map_or(t.m, |(_, few)| few.tokens) };
+        let height = (2048 / columns.width()).clamp(1, most);
         for first in range(row, (row + t.m).min(x.rows()), height) {
             let of_part = |part| columns.load(*logits.narrow(part * x.rows(), x.rows()), first, height);
             let sum = (1..parts).fold(of_part(0), |sum, part| sum + of_part(part));
@@ -66,7 +67,7 @@ pub(crate) fn route<T: Float>(
             weights.store(at, weight * rule.scale);
         }
         if let (Some((slots, few)), Some(order), Some(tiles)) = (few.clone(), order, tiles) {
-            require(few.tokens == t.m, "a block that sorts must hold all tokens");
+            require(few.tokens <= t.m, "a block that sorts must hold all tokens");
             sort_few(*ids, map, order, tiles, slots, few);
         }
     }

@@ -14,8 +14,10 @@ pub(crate) const FEW_SLOTS: i32 = 128;
 /// The sizes of a sort that one block does alone.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub(crate) struct Few {
-    /// The most tokens, which is also the height of a tile.
+    /// The most tokens: a power of two.
     pub tokens: i32,
+    /// The rows of a tile, which are no fewer.
+    pub height: i32,
     /// The first position of each stack of experts, and the one after its last. Each gets a table.
     pub stacks: Vec<[i32; 2]>,
 }
@@ -46,10 +48,10 @@ pub(crate) fn sort_few(
     for (index, &[from, to]) in (0..).zip(&few.stacks) {
         let table = tiles.narrow(index * length, length);
         // The first slot of each tile writes it. Such a grid is never persistent, so nothing reads their number.
-        let leads = own.ge(from) & own.lt(to) & (within % few.tokens).eq(0);
+        let leads = own.ge(from) & own.lt(to) & (within % few.height).eq(0);
         let index = one(leads.t() & (less | earlier)).sum(1);
         table.store([1, 0], Tile::zeros([side, TILE_FIELDS]));
-        RowTile::nth(own - from, [first, count], within / few.tokens, few.tokens.into_tile())
+        RowTile::nth(own - from, [first, count], within / few.height, few.height.into_tile())
             .store(table, index, leads);
     }
 }
