@@ -7,6 +7,7 @@ mod common;
 mod dequantize;
 mod doctor;
 mod layers;
+mod moe;
 mod replay;
 mod tune;
 mod usage;
