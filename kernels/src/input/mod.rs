@@ -4,6 +4,6 @@ mod kernels;
 mod quantizer;
 pub(crate) mod rounding;
 
-pub(crate) use kernels::{extremes, extremes_of_rows, gather_columns, quantize_rows};
+pub(crate) use kernels::{extremes_of_rows, gather_columns, quantize_rows};
 pub use quantizer::Quantizer;
 pub(crate) use quantizer::{Recipe, gather_tiling, needs_extremes, stored_values};
