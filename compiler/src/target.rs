@@ -14,7 +14,7 @@ pub(crate) struct Architecture {
     /// The lowest PTX version, times ten, that has the instructions every kernel may use.
     pub ptx: u32,
     pub shared_kib_per_block: u32,
-    /// bf16, `cp.async`, and MMAs of 16 rows by 32 bytes.
+    /// bf16, `cp.async`, `redux`, and MMAs of 16 rows by 32 bytes.
     pub ampere: bool,
     pub int4_mma: bool,
     pub fp8_mma: bool,

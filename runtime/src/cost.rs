@@ -49,7 +49,9 @@ pub struct Workload {
     /// Whether one more set of accumulators holds a running total.
     pub keeps_total: bool,
     /// The columns of K that share a scale of the weights.
-    pub group: Option<u32>,
+    pub(crate) group: Option<u32>,
+    /// Registers that a thread needs for each of its rows: for a scale, and for a zero point and its parts.
+    pub(crate) words_per_row: u32,
 }
 
 impl Workload {
@@ -67,6 +69,7 @@ impl Workload {
             scales_sums_every,
             keeps_total: false,
             group,
+            words_per_row: 0,
         }
     }
 
@@ -78,6 +81,7 @@ impl Workload {
         let bytes: usize = layout.arrays(n, k).iter().flatten().map(|array| array.bytes()).sum();
         let mut work = Self::new([rows, w.n, w.k], (8 * bytes) as f64 / (n * k) as f64, operand.bits());
         work.group = layout.groups.map(|groups| groups.size);
+        work.words_per_row = u32::from(x.row_scales) + 3 * u32::from(x.zero_points);
         work.decodes = layout.code.bits() != operand.bits() || layout.zero_points;
 
         let in_mma = x.groups.is_some_and(|groups| target.scales_in_mma(operand, groups.dtype, groups.size));
@@ -155,7 +159,10 @@ impl CostModel {
     pub fn resident_blocks(&self, work: &Workload, t: Tiling) -> u32 {
         let shared = (work.stage_bytes(t) * f64::from(t.stages)) as u32;
         let sets = 1 + u32::from(work.scales_sums_every.is_some()) + u32::from(work.keeps_total);
-        let registers = sets * (t.m * t.n / self.warps_on_outputs(work, t) / 32) as u32 + WORKING_REGISTERS;
+        let sums = sets * (t.m * t.n / self.warps_on_outputs(work, t) / 32) as u32;
+        // Without asynchronous copies, a stage passes through registers, and its addresses take more.
+        let staging = if self.copies_asynchronously() { 0 } else { work.stage_bytes(t) as u32 / (48 * t.warps as u32) };
+        let registers = sums + work.words_per_row * t.m as u32 / 4 + staging + WORKING_REGISTERS;
         if shared + RESERVED_SHARED > self.shared_per_block || registers > 240 {
             return 0;
         }
@@ -200,7 +207,12 @@ impl CostModel {
 
     /// A slot is free again only some way into the next step. Without asynchronous copies, a load is one step ahead.
     fn steps_in_flight(&self, t: Tiling) -> f64 {
-        if self.target.multiplies(DType::Bf16) { f64::from(t.stages) - 1.6 } else { 1.0 }
+        if self.copies_asynchronously() { f64::from(t.stages) - 1.6 } else { 1.0 }
+    }
+
+    /// `cp.async` came with bf16.
+    fn copies_asynchronously(&self) -> bool {
+        self.target.multiplies(DType::Bf16)
     }
 
     /// With few rows, the warps that N has no room for share K instead.

@@ -40,6 +40,7 @@ fn whole_axes() {
             (DType::F32, [16, 64], 4),
             (DType::F16, [4, 1024], 8),
             (DType::I32, [128, 2], 2),
+            (DType::I32, [4, 128], 4),
             (DType::F32, [40, 24], 1),
         ];
         for (dtype, shape, warps) in cases {

@@ -53,6 +53,10 @@ impl<'c> Emitter<'c, '_> {
             }
             Op::ShuffleXor(lanes) => shuffle("bfly", self.word(lanes)),
             Op::Shuffle => shuffle("idx", args[1]),
+            Op::ReduceWarp(op) => {
+                let name = format!("nvvm.redux.sync.{op:?}").to_lowercase();
+                self.one(&name, &[], &[args[0], self.word(ALL_LANES)])
+            }
             _ => return Ok(None),
         };
         result.map(Some)

@@ -78,7 +78,7 @@ pub(crate) fn lower(kernel: &Kernel, schedule: &Schedule) -> Result<(Program, La
     if schedule.is_specialised() {
         lowerer.specialised_kernel()?;
     } else {
-        lowerer.computing_threads()?;
+        lowerer.region(Kernel::ROOT)?;
     }
 
     let dependent_launch = kernel.target.architecture().hopper;
@@ -103,16 +103,6 @@ pub(crate) fn lower(kernel: &Kernel, schedule: &Schedule) -> Result<(Program, La
 }
 
 impl Lowerer<'_> {
-    fn computing_threads(&mut self) -> Result<()> {
-        self.region(Kernel::ROOT)?;
-        if !self.rings.is_empty() {
-            let Registers { consumer, estimate, .. } = self.schedule.registers;
-            let spare = consumer.saturating_sub(estimate + estimate / 2).min(EARLY_LOAD_REGISTERS);
-            load_before_loop(self.b.block(self.b.depth()), spare);
-        }
-        Ok(())
-    }
-
     fn region(&mut self, region: RegionId) -> Result<()> {
         let kernel = self.kernel;
         for &value in &kernel[region].body {
@@ -132,6 +122,13 @@ impl Lowerer<'_> {
                 ir::Op::RingRelease(wait) => self.ring_release(wait)?,
                 _ => return Err(kernel.error(value, format!("internal compiler error: {value} is pinned"))),
             }
+        }
+        // Inside another ring's loop, statements keep their places, by which its slot is released.
+        let has_ring = self.schedule.rings.iter().any(|ring| kernel[ring.owner].region == region);
+        if has_ring && self.b.hoist_to.is_none() {
+            let Registers { consumer, estimate, .. } = self.schedule.registers;
+            let spare = consumer.saturating_sub(estimate + estimate / 2).min(EARLY_LOAD_REGISTERS);
+            load_before_loop(self.b.block(self.b.depth()), spare);
         }
         Ok(())
     }

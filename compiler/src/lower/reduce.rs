@@ -1,5 +1,6 @@
 //! Reductions and running sums: within a thread, then between lanes by shuffles, then between warps.
 
+use bittile_formats::DType;
 use rustc_hash::FxHashMap;
 
 use super::Lowerer;
@@ -21,7 +22,12 @@ impl Lowerer<'_> {
         let mut results: Vec<Reg> = home.registers.iter().map(|coord| own[coord]).collect();
 
         let across = coarse.copies() & !source.copies();
-        for lanes in (0..LANE_BITS).map(|bit| 1 << bit).filter(|lanes| across & lanes != 0) {
+        let whole_warp = across.trailing_ones() >= LANE_BITS as u32;
+        let at_once = whole_warp && ty.dtype == DType::I32 && self.kernel.target.architecture().ampere;
+        if at_once {
+            results.iter_mut().for_each(|result| *result = self.b.pure(Op::ReduceWarp(op), &[*result]));
+        }
+        for lanes in (0..LANE_BITS).map(|bit| 1 << bit).filter(|lanes| across & lanes != 0 && !at_once) {
             for result in &mut results {
                 let other = self.b.pure(Op::ShuffleXor(lanes), &[*result]);
                 *result = self.b.arithmetic(op, ty.dtype, *result, other);

@@ -34,7 +34,7 @@ impl Lowerer<'_> {
         let Registers { producer, consumer, .. } = self.schedule.registers;
         let mut consumers = self.scope(|this| {
             this.set_registers(consumer);
-            this.computing_threads()
+            this.region(Kernel::ROOT)
         })?;
         // Producers follow a whole number of warpgroups, so the low bits of their numbers count from zero.
         self.thread_bits = PRODUCERS.ilog2() as usize;

@@ -93,6 +93,8 @@ pub(crate) enum Op {
     ShuffleXor(u32),
     /// A word, from the lane that the second argument names.
     Shuffle,
+    /// The sum, the least or the largest of all lanes' signed words.
+    ReduceWarp(Binary),
     /// A, B, C, and with block scales A's and B's.
     Mma(Mma),
 
@@ -178,7 +180,7 @@ impl Op {
             WgmmaFence(registers) | WgmmaWait { registers, .. } => registers,
             Constant(_) | ThreadId | BlockId(_) | Parameter(_) | SharedBase | Integer(_) | Float(..) | Unary(_) => 1,
             Fma | Compare(..) | Select | Logic(_) | Permute(_) | Halves(_) | Convert(_) | Advance | ShuffleXor(_) => 1,
-            Shuffle | Pin | Get(_) | AtomicCount | Elect => 1,
+            Shuffle | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
             PrefetchMap(_) => 0,
             Set(_) | StoreGlobal(_) | AtomicAdd(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
             CommitCopies | WaitCopies(_) | CopyTensor { .. } | InitBarrier { .. } | Arrive { .. } | ProxyFence => 0,
