@@ -1,7 +1,7 @@
 //! Which layers and which M `tune` and `cache export` work on.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 use bittile_formats::{Checkpoint, Layer, QuantizedMatrix, Rank, Scheme, Split};
@@ -67,6 +67,14 @@ impl Workload {
             add().with_context(|| format!("layer {}", parts[0].name))?;
         }
         Ok(jobs)
+    }
+
+    /// Refuses an output that would replace a file of the checkpoint.
+    pub fn expect_apart(&self, output: &Path) -> Result<()> {
+        let checkpoint = self.checkpoint.as_ref().map(Checkpoint::open).transpose()?;
+        let is_input = checkpoint.is_some_and(|checkpoint| checkpoint.owns_file(output));
+        ensure!(!is_input, "{} is one of the inputs; write to another file", output.display());
+        Ok(())
     }
 
     fn ranges(&self) -> BTreeSet<RowRange> {

@@ -134,6 +134,7 @@ fn export(cache: &Cache, args: &Export, context: &Context) -> Result<()> {
         counts: CacheCounts,
     }
 
+    args.workload.expect_apart(&args.output)?;
     let mut bundle = if args.append && args.output.exists() { Bundle::open(&args.output)? } else { Bundle::new() };
     let mut devices = args.gpu.iter().map(Device::from_spec).collect::<Result<Vec<_>, _>>()?;
     if devices.is_empty() {

@@ -1,9 +1,10 @@
 //! `bittile compile`.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
-use bittile_formats::Scheme;
+use bittile_formats::{Scheme, replace_file};
 use bittile_kernels::{LinearPlan, RowRange};
 use bittile_runtime::{Device, DeviceSpec, Summary, Tiling};
 use serde::Serialize;
@@ -96,7 +97,8 @@ pub fn run(args: Args, context: &Context) -> Result<()> {
         Emit::Ir => scheduled.to_string(),
     };
     let output = args.output.display().to_string();
-    std::fs::write(&args.output, code).with_context(|| format!("cannot write {output}"))?;
+    replace_file(&args.output, |mut file| file.write_all(code.as_bytes()))
+        .with_context(|| format!("cannot write {output}"))?;
 
     let (launch, summary) = (scheduled.launch(), scheduled.summary());
     let (entry, threads, shared_bytes) = (&launch.entry, launch.threads, launch.shared_bytes);

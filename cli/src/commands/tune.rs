@@ -18,6 +18,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<()> {
+    args.tuner.plot.iter().try_for_each(|plot| args.workload.expect_apart(plot))?;
     let device = context.device()?;
     let report = args.tuner.run(device, args.workload.jobs(device.info(), true)?)?;
     context.report(&report, || report.to_string())?;

@@ -72,6 +72,8 @@ fn the_simulator_checks_and_models_and_a_second_run_compiles_nothing() {
     let results = first["results"].as_array().unwrap();
     assert_eq!(results.iter().map(|result| result["m"].as_u64().unwrap()).collect::<Vec<_>>(), [8, 128]);
     assert!(results.iter().all(|result| result["winner"]["basis"] == "modelled"), "{first:#}");
+    let wider = Host::new(TestDriver::absent()).json(&[&["tune", "--candidates", "4"], &LAYER]);
+    assert_eq!(wider["results"][0]["winner"]["tiling"], wider["results"][0]["default"], "{wider:#}");
 
     let second = host.json(&[&args]);
     assert!(first["compiled"] != 0 && second["compiled"] == 0 && second["cached"] != 0, "{second:#}");
@@ -245,5 +247,9 @@ fn wrong_usage_and_refusals() {
     host.run(&[&["tune", "--scheme", "W4A16", "--shape", "9999999x9999999"]]).fails(2, "limit of 2^33");
     host.run(&[&["tune", "--device", "sim:t4", "--dtype", "bf16"], &LAYER]).fails(1, "no bf16");
     host.run(&[&["cache", "export", "--gpu", "v100", "--output", "x"], &LAYER]).fails(2, "h100");
+    let model = Scratch::copy_of(data("checkpoints/ct-w4-sym-g128"));
+    let (folder, weights) = (model.path(""), model.path("model.safetensors"));
+    host.run(&[&["cache", "export", &folder, "--output", &weights]]).fails(1, "one of the inputs");
+    host.run(&[&["tune", &folder, "--plot", &weights]]).fails(1, "one of the inputs");
     host.run(&[&["cache", "prune", "--max-size", "lots"]]).fails(2, "--max-size");
 }

@@ -6,19 +6,19 @@
 //! The file is the line `bittile bundle 1`, then gzipped JSON, whose checksum catches damage.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
 use bittile_compiler::{BUILD, Target, Tiling};
-use bittile_formats::PackedLayout;
+use bittile_formats::{PackedLayout, replace_file};
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::store::write_atomically;
 use super::{Cache, Compiled, key};
 use crate::tune::{Basis, Problem, Record, Search, Trial};
 use crate::{DeviceInfo, Error, Family, Result};
@@ -162,12 +162,14 @@ impl Bundle {
     /// Writes the file. If that fails, what was at `path` stays.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let contents = Contents { compiler: BUILD.to_owned(), weight_layout: PackedLayout::VERSION, bundle: self };
-        let write = || {
-            let mut file = GzEncoder::new([MAGIC, VERSION].concat().into_bytes(), Compression::fast());
-            file.write_all(&serde_json::to_vec(&contents)?)?;
-            write_atomically(path.as_ref(), &file.finish()?)
+        let write = |mut file: &File| {
+            write!(file, "{MAGIC}{VERSION}")?;
+            let mut zipped = GzEncoder::new(file, Compression::fast());
+            zipped.write_all(&serde_json::to_vec(&contents)?)?;
+            zipped.try_finish()
         };
-        write().map_err(|error| Error::File { path: path.as_ref().into(), message: error.to_string() })
+        replace_file(path.as_ref(), write)
+            .map_err(|error| Error::File { path: path.as_ref().into(), message: error.to_string() })
     }
 
     /// Reads a file. It holds code that will run on the GPU, so trust it as you would a program.
@@ -176,7 +178,7 @@ impl Bundle {
     }
 
     fn read(path: &Path) -> Result<Self, String> {
-        let mut file = std::fs::File::open(path).map_err(|error| error.to_string())?;
+        let mut file = File::open(path).map_err(|error| error.to_string())?;
         let mut header = Vec::new();
         (&mut file)
             .take((MAGIC.len() + VERSION.len()) as u64)

@@ -23,8 +23,6 @@ pub use bundle::Bundle;
 use bundle::{Bundled, variant_key};
 pub use store::EntryKind;
 use store::Store;
-#[cfg(feature = "terminal")]
-pub(crate) use store::write_atomically;
 pub(crate) use store::{Key, key};
 pub use upkeep::CacheEntry;
 

@@ -84,9 +84,7 @@ impl Store {
 
     pub fn write(&self, kind: EntryKind, key: &Key, payload: &[u8]) {
         let parts = [MAGIC, &blake3::keyed_hash(key.as_bytes(), payload).as_bytes()[..], payload].concat();
-        let written =
-            fs::create_dir_all(self.folder(kind)).and_then(|()| write_atomically(&self.path(kind, key), &parts));
-        if let Err(error) = written {
+        if let Err(error) = write_atomically(&self.folder(kind), &self.path(kind, key), &parts) {
             let directory = self.directory.display();
             self.warning
                 .call_once(|| log::warn!("cannot write the cache in {directory} ({error}); working from memory"));
@@ -102,8 +100,8 @@ pub(super) fn read_verified(path: &Path, key: &Key) -> Option<Vec<u8>> {
 }
 
 /// Leaves either all of `bytes` at `path`, or what was there.
-pub(crate) fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+fn write_atomically(folder: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
     // `File::create_new` follows the umask, so that other users of a shared cache can read the entry.
     let mut partial = tempfile::Builder::new().prefix(PARTIAL_PREFIX).make_in(folder, |path| File::create_new(path))?;
     partial.write_all(bytes)?;

@@ -1,14 +1,15 @@
 //! The tuner at a terminal: the options, the progress bar and the table that `bittile tune` and users' programs share.
 
 use std::fmt;
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use bittile_formats::replace_file;
 use comfy_table::Table;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{Basis, Outcome, Report, Tunable, Tuner, Verdict};
-use crate::cache::write_atomically;
 use crate::{Device, Error, Result};
 
 /// The options of `bittile tune`, to be flattened into a `clap` command of your own.
@@ -53,7 +54,7 @@ impl Command {
         let report = report?;
         if let Some(path) = &self.plot {
             let message = |error| format!("cannot write the plot ({error}); the tuning results are kept");
-            write_atomically(path, report.plot().as_bytes())
+            replace_file(path, |mut file| file.write_all(report.plot().as_bytes()))
                 .map_err(|error| Error::File { path: path.clone(), message: message(error) })?;
         }
         Ok(report)

@@ -157,6 +157,17 @@ impl Record {
         }
     }
 
+    /// The current trial that `search` will run with, and its time. The model's order decides among modelled ones.
+    pub fn winner(&self, search: &dyn Search) -> Option<(&Trial, f64)> {
+        let mut passed = self.ranking();
+        passed.retain(|(trial, _)| !trial.outdated);
+        if self.basis == Basis::Modelled {
+            let order = search.candidates();
+            passed.sort_by_key(|(trial, _)| order.iter().position(|&t| t == trial.tiling).unwrap_or(usize::MAX));
+        }
+        passed.first().copied()
+    }
+
     /// The trials that passed, with their times, from the fastest. Outdated ones come last.
     pub fn ranking(&self) -> Vec<(&Trial, f64)> {
         let mut passed: Vec<_> = self.trials.iter().filter_map(|trial| Some((trial, trial.verdict.time()?))).collect();

@@ -101,7 +101,7 @@ impl Outcome {
         let (default, size) = (job.candidates().into_iter().find(fits), job.size());
         let mut ranking = record.ranking();
         ranking.retain(|(trial, _)| !trial.outdated);
-        let winner = ranking.first().map(|&(trial, time)| {
+        let winner = record.winner(job).map(|(trial, time)| {
             let time = Some(time).filter(|time| time.is_normal());
             let default_time = default.and_then(current).and_then(Verdict::time).filter(|time| time.is_finite());
             Winner {

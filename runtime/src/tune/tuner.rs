@@ -128,7 +128,8 @@ impl Run<'_> {
             progress(if untried.is_empty() { wanted } else { done });
             if untried.is_empty() {
                 // Whoever tunes expects the next start to compile nothing, even if the cache was pruned in between.
-                self.record.ranking().first().map(|(winner, _)| self.build(winner.tiling)).transpose()?;
+                let winner = self.record.winner(self.job);
+                winner.map(|(trial, _)| build(self.job, &self.tuner.device, trial.tiling)).transpose()?;
                 return Ok(true);
             }
             if share.is_some_and(|share| started.elapsed() >= share) {
@@ -182,10 +183,6 @@ impl Run<'_> {
             }
         }
         (done, untried)
-    }
-
-    fn build(&self, tiling: Tiling) -> Result<Vec<Variant>> {
-        build(self.job, &self.tuner.device, tiling)
     }
 
     /// `loaded` keeps the candidate's modules on the device for the bench to find.
