@@ -275,7 +275,7 @@ impl GroupedLinear {
         let kind = match call.kind {
             Kind::Indexed { slots_per_input, .. } => format!("indexed/{slots_per_input}"),
             Kind::Contiguous => "contiguous".into(),
-            Kind::Masked { .. } => "masked".into(),
+            Kind::Masked { rows } => format!("masked/{rows}"),
         };
         let mut counts = vec![0; experts];
         realistic_routing(call.tokens, experts, top_k, 0).ids.iter().for_each(|&id| counts[id as usize] += 1);
@@ -295,6 +295,8 @@ impl GroupedLinear {
             model: CostModel::new(gpu, gpu.target()?),
             batch_invariant: self.dense.options().batch_invariant,
             context: format!("{kind} top={top_k} x={}/{} quantized={quantized}", x.values.dtype, x.values.align),
+            most_rows: if let Kind::Masked { rows } = call.kind { rows } else { tokens * top_k },
+            may_persist: self.sort(call).is_none_or(|sort| sort.few.is_none()),
             others: vec![self.tiler(call)],
             tokens,
             counts,

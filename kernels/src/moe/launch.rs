@@ -77,9 +77,7 @@ impl Prepared {
     fn table_of(&self, moe: &Moe, product: usize, tokens: usize) -> (usize, usize) {
         let index = if self.few { product / 2 } else { product };
         let table = &self.tables[index];
-        let shared = usize::from(moe.plan.slots.shared.is_some_and(|at| table.positions.contains(&(at as usize))));
-        let routed = if table.positions.len() > shared { self.call.top_k } else { 0 };
-        (index, table.most_tiles(tokens * (routed + shared)))
+        (index, table.most_tiles(tokens * moe.plan.slots_among(&table.positions, self.call.top_k)))
     }
 
     pub fn layout(&self, moe: &Moe, tokens: usize) -> Layout {

@@ -1,15 +1,17 @@
 //! How many rows experts really get, and which tilings suit that.
 
 use bittile::tune::{Problem, Search, Size};
-use bittile::{CostModel, Device, Family, Result, RowRange, Tiling, Variant, Workload};
+use bittile::{CostModel, Device, Family, Result, RowRange, Stream, Tiling, Variant, Workload};
 use bittile_formats::Routing;
 
 use super::product::Product;
-use super::sorter::height_for_few;
+use super::sorter::{Table, height_for_few};
 use crate::gemm::Schedule;
 use crate::plan::tilings::{self, Cuts};
 
 const HEIGHTS: [u32; 7] = [8, 16, 32, 64, 128, 176, 256];
+/// A guess at the life of a block that makes one load from L2.
+const IDLE_BLOCK_CYCLES: f64 = 1000.0;
 /// The most tokens that a tiling is chosen for. It serves any number above too.
 pub(super) const MOST_TYPICAL: usize = 4096;
 
@@ -49,6 +51,10 @@ pub(super) struct ProductSearch {
     pub tokens: usize,
     /// The rows of each expert of the stack, for that many.
     pub counts: Vec<u32>,
+    /// The most rows that they could have together.
+    pub most_rows: usize,
+    /// Whether the table of tiles says how many there are, which a persistent grid needs.
+    pub may_persist: bool,
     /// All else that the launches of the call depend on, so that a bundle tells such calls apart.
     pub context: String,
     /// The call's kernels that belong to no product. One of its searches brings them into a bundle.
@@ -84,7 +90,33 @@ impl ProductSearch {
         }
     }
 
-    pub fn modelled_cycles(&self, mut t: Tiling) -> Option<f64> {
+    fn most_tiles(&self, height: u32) -> usize {
+        Table { positions: 0..self.counts.len(), height: height as i32 }.most_tiles(self.most_rows)
+    }
+
+    fn tiles_across(&self, t: Tiling) -> usize {
+        self.product.stack.outputs().div_ceil(t.n as usize)
+    }
+
+    /// Whether `t` is within the limits that the compiler does not see.
+    fn fits(&self, t: Tiling) -> bool {
+        let counters = if t.split > 1 { (self.most_tiles(t.m as u32) + 1) * self.tiles_across(t) } else { 0 };
+        // Two sets of the tallest sums leave no registers for stream-K's bookkeeping.
+        counters <= Stream::COUNTERS && (self.product.gated.is_none() || t.m <= 128 || t.persistent == 0)
+    }
+
+    pub fn modelled_cycles(&self, t: Tiling) -> Option<f64> {
+        Some(self.busy_cycles(t)? + self.idle_cycles(t))
+    }
+
+    /// What the blocks take that only find their tile empty. A persistent grid has none.
+    fn idle_cycles(&self, t: Tiling) -> f64 {
+        let empty = self.most_tiles(t.m as u32).saturating_sub(self.workload(t.m as u32).matrices as usize);
+        let blocks = if t.persistent > 0 { 0 } else { empty * self.tiles_across(t) * t.split as usize };
+        blocks as f64 * IDLE_BLOCK_CYCLES / f64::from(self.model.multiprocessors() * t.blocks as u32)
+    }
+
+    fn busy_cycles(&self, mut t: Tiling) -> Option<f64> {
         t.n *= self.product.matrices();
         self.model.cycles(&self.cuts(t.m as u32).applied(self.workload(t.m as u32), t), t)
     }
@@ -122,16 +154,20 @@ impl Search for ProductSearch {
         let (mut rated, matrices) = (Vec::new(), self.product.matrices());
         for height in self.heights() {
             let (work, mut slowest) = (self.workload(height), 0.0f64);
+            let is_sparse = self.may_persist && height <= 32 && self.most_tiles(height) > 3 * work.matrices as usize;
             for wide in tilings::ranked(&self.model, work, self.cuts(height)) {
                 let mut t = wide;
                 t.n /= matrices;
                 let keeps_family = self.model.uses_warpgroups(&work, t) == self.model.uses_warpgroups(&work, wide);
-                // Two sets of the tallest sums leave no registers for stream-K's bookkeeping.
-                let spills = matrices > 1 && t.m > 128 && t.persistent > 0;
-                if t.m as u32 == height && keeps_family && !spills {
-                    // Within one height the order stays the dense planner's.
-                    slowest = slowest.max(self.modelled_cycles(t).unwrap_or(f64::INFINITY));
-                    rated.push((slowest, t));
+                if t.m as u32 != height || !keeps_family || !self.fits(t) {
+                    continue;
+                }
+                // Within one height the order stays the dense planner's, but for what empty tiles cost.
+                slowest = slowest.max(self.busy_cycles(t).unwrap_or(f64::INFINITY));
+                rated.push((slowest + self.idle_cycles(t), t));
+                if is_sparse && t.split == 1 && !t.batch_invariant {
+                    let t = t.persistent(t.blocks * self.model.multiprocessors() as i32);
+                    rated.extend(self.busy_cycles(t).map(|cycles| (cycles.max(slowest), t)));
                 }
             }
         }

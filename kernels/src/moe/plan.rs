@@ -14,7 +14,7 @@ use super::load::{ProductSearch, realistic_routing, typical};
 use super::plain::PlainPlan;
 use super::product::{Gated, Product, Total, routing_specs};
 use super::router::RouterPlan;
-use super::sorter::Sort;
+use super::sorter::{Sort, height_for_few};
 use super::stack::{StackPlan, kind_of};
 use super::{MAX_EXPERTS, MAX_TOP_K};
 use crate::invalid;
@@ -232,6 +232,12 @@ impl MoePlan {
         !self.map.iter().copied().eq(0..self.slots.experts)
     }
 
+    /// The most slots of one token that can go to `positions`.
+    pub(super) fn slots_among(&self, positions: &Range<usize>, top_k: usize) -> usize {
+        let shared = usize::from(self.slots.shared.is_some_and(|at| positions.contains(&(at as usize))));
+        shared + if positions.len() > shared { top_k } else { 0 }
+    }
+
     /// The tiling that the options set for product `index`.
     pub(super) fn forced(&self, index: usize) -> Option<Tiling> {
         self.options.tilings.map(|both| both[index % 2])
@@ -309,6 +315,8 @@ impl MoePlan {
                 batch_invariant: self.options.batch_invariant,
                 tokens: call.tokens,
                 counts: counts[bank.positions.clone()].to_vec(),
+                most_rows: call.tokens * self.slots_among(&bank.positions, call.top_k),
+                may_persist: height_for_few(call.tokens).is_none(),
                 context: context.clone(),
                 others: Vec::new(),
             }));

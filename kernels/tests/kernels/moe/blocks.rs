@@ -73,6 +73,22 @@ fn random_widths_numbers_of_experts_and_skewed_routing() {
     assert_no_faults((0..effort(16, 400) as u64).filter_map(case));
 }
 
+#[test]
+fn the_widths_of_real_models_with_their_default_tilings() {
+    let cases = [
+        ("w=int4:g128,a=bf16", [8, 2048, 768], 8, 1),
+        ("MXFP4A16", [4, 2880, 2880], 4, 1),
+        ("w=int4:g128,a=bf16", [2, 2048, 768], 2, 300),
+        ("MXFP4A16", [2, 2880, 2880], 1, 270),
+        ("FP8_BLOCK", [2, 2048, 768], 2, 300),
+    ];
+    for (text, sizes, top_k, count) in cases.into_iter().take(effort(1, 5)) {
+        let (block, options) = (block(text, sizes, top_k, 1), MoeOptions::default());
+        let accuracy = moe::verify(&device("h100"), &block, options, MoeParallel::default(), count, 2).unwrap();
+        assert!(accuracy.passed(), "{text} {sizes:?}, M = {count}: {accuracy:?}");
+    }
+}
+
 /// Gives each expert input scales of its own. Gate and up share theirs, unless `apart`.
 fn with_input_scales(block: MoeBlock, apart: bool) -> MoeBlock {
     with_layers(block, |layer, seed, is_up| {

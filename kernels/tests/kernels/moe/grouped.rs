@@ -101,6 +101,20 @@ fn masked_uses_only_each_expert_s_count_whatever_the_rest_holds() {
     assert_rows(&experts, &x, &y, &sources);
 }
 
+#[test]
+fn a_large_capacity_for_few_rows_gets_a_persistent_grid() {
+    let (device, experts, counts) = (device("h100"), experts("W4A16", 2), [3, 9]);
+    let (capacity, mut x) = (1 << 13, random_input(&experts[0], 9, 1));
+    x.resize(capacity * K, 0.0);
+    let (grouped, x) = (GroupedLinear::new(&device, &experts).unwrap(), x.repeat(2));
+    device.start_profile().unwrap();
+    let grouping = Grouping::Masked { counts: &integers(&device, 1, &counts), expected_rows: 12 };
+    let y = multiply(&grouped, DType::F16, &x, grouping, 2 * capacity);
+    assert!(device.take_profile().iter().all(|launch| launch.grid.iter().product::<u32>() <= 4 * 132));
+    let source = |row: usize| (row % capacity < counts[row / capacity] as usize).then_some((row / capacity, row, 1.0));
+    assert_rows(&experts, &x, &y, &(0..2 * capacity).map(source).collect::<Vec<_>>());
+}
+
 /// The simulator fails a launch that leaves its allocations, or in which two blocks write one element.
 #[test]
 fn no_offsets_lead_outside_the_rows_or_make_experts_overlap() {

@@ -201,5 +201,32 @@ fn tuning_sees_the_rows_that_a_rank_s_own_experts_get() {
     let (whole, rank) = (job(&whole), job(&whole.select_experts(&Vec::from_iter(16..32)).unwrap()));
     let own = routing.ids.iter().filter(|id| (16..32).contains(*id)).count();
     assert_eq!(rank.size().flops, 2.0 * own as f64 * 2048.0 * 768.0);
+    assert!(rank.candidates()[0].persistent > 0, "most of a grid for every slot would be idle");
     assert_ne!(rank.problem().unwrap(), whole.problem().unwrap());
+}
+
+#[test]
+fn the_tuner_s_check_passes_right_candidates_of_unusual_blocks() {
+    let mut mixed =
+        with_layers(block("w=int4:g32,a=f16", [5, 400, 300], 3, 1), |layer, seed, _| act_order(layer, seed));
+    mixed.shared = block("w=int8:channel,a=f16", [1, 400, 600], 1, 2).experts.pop();
+    let cases = [
+        (mixed, 16, false),
+        (block("w=int4:g128,a=int4:token,dtype=f16", [4, 256, 256], 2, 1).select_experts(&[2, 1]).unwrap(), 64, false),
+        (block("w=int8:channel,a=int8:tensor", [4, 128, 128], 2, 1), 32, false),
+        (block("FP8_BLOCK", [4, 1024, 128], 2, 1), 32, true),
+    ];
+    let device = device("a100");
+    for (index, (block, count, invariant)) in cases.into_iter().enumerate() {
+        let options = MoeOptions::default().batch_invariant(invariant);
+        for job in MoeTuning::new(device.info(), &block, options, [RowRange::of(count)]).unwrap() {
+            let (stream, mut bench) = (Stream::new(&device).unwrap(), job.bench(&device).unwrap());
+            for tiling in job.candidates().into_iter().take(effort(1, 12)) {
+                match bench.check(&stream, tiling) {
+                    Err(bittile_runtime::Error::Compile(_)) if tiling != job.candidates()[0] => {}
+                    verdict => assert_eq!(verdict.unwrap(), None, "case {index}, {tiling}"),
+                }
+            }
+        }
+    }
 }
