@@ -125,7 +125,7 @@ impl State {
             let binding = if *is_reference { quote!(#name = &mut #slot) } else { quote!(mut #name = #slot) };
             quote!(#[allow(unused_mut, unused_assignments)] let #binding;)
         });
-        let yields = self.initial(Span::call_site());
+        let yields = (!self.0.is_empty()).then(|| self.initial(Span::call_site()));
         quote!(|#index #[allow(unused_mut)] #slots| { #(#bindings)* let () = #body; #yields })
     }
 

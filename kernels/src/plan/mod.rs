@@ -136,7 +136,8 @@ fn native_operand(target: Target, scheme: &Scheme, input: InputScheme, group: Op
         _ => &[DType::E2m1],
     };
     // A scale can change only between instructions. Groups that are no multiple of 16 are padded in any case.
-    let whole_steps = |operand, size: u32| size.is_multiple_of(step(operand)) || size % 16 != 0 && size > step(operand);
+    let whole_steps =
+        |operand, size: u32| size.is_multiple_of(step(operand)) || !size.is_multiple_of(16) && size > step(operand);
     let groups = [group, scheme.weights.granularity.cols()];
     let possible = |operand: &DType| holds(target, scheme, *operand) && (operand.bits() > 4 || k.is_multiple_of(2));
     choices.iter().copied().filter(possible).find(|&operand| {
