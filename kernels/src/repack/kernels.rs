@@ -17,10 +17,22 @@ pub(super) struct Storage {
     pub along_n: bool,
     /// Whether a stream runs down a column of the tensor, not along a row.
     pub down: bool,
-    /// Whether each eight are in AWQ's order: even ones first.
-    pub interleaved: bool,
-    /// Whether GPTQ has subtracted one.
-    pub less_one: bool,
+    pub packing: Packing,
+}
+
+/// How the values of one line lie in its words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub(super) enum Packing {
+    /// End to end.
+    Dense,
+    /// The same, after GPTQ has subtracted one.
+    LessOne,
+    /// The same, with the even ones of each eight first, as in AWQ.
+    Interleaved,
+    /// As many as fit each word whole.
+    Padded,
+    /// Each 32 as planes of 4, 2 and 1 bits, the lowest first.
+    Planar,
 }
 
 impl Storage {
@@ -32,17 +44,29 @@ impl Storage {
         if tensor.dtype() == DType::I8 {
             return load(index) + (1 << (bits - 1));
         }
-        let index = if self.interleaved { (index & !7) | ((index & 7) >> 1) | ((index & 1) << 2) } else { index };
-        let (width, mask) = (tensor.dtype().bits() as i32, (1 << bits) - 1);
+        let (width, mask, less_one) = (tensor.dtype().bits() as i32, (1 << bits) - 1, self.packing == Packing::LessOne);
+        let index = match self.packing {
+            Packing::Padded => return (load(index / (width / bits)) >> (index % (width / bits) * bits)) & mask,
+            Packing::Planar if bits < 8 => {
+                let plane = |size: i32| {
+                    let (below, at) = (bits & -(2 * size), (index & 31) * size);
+                    ((load((index >> 5) * bits + below + (at >> 5)) >> (at & 31)) & ((1 << size) - 1)) << below
+                };
+                let sizes = [4, 2, 1].into_iter().filter(|size| bits & size != 0);
+                return sizes.fold(Tile::zeros(shape), |value, size| value | plane(size));
+            }
+            Packing::Interleaved => (index & !7) | ((index & 7) >> 1) | ((index & 1) << 2),
+            Packing::Dense | Packing::LessOne | Packing::Planar => index,
+        };
         let (element, shift) = ((index * bits) >> width.trailing_zeros() as i32, (index * bits) & (width - 1));
         if width % bits == 0 {
             // GPTQ subtracts from the whole word, so that a zero borrows from its neighbour.
-            let ones = if self.less_one { (u32::MAX / mask as u32) as i32 } else { 0 };
+            let ones = if less_one { (u32::MAX / mask as u32) as i32 } else { 0 };
             return ((load(element) + ones) >> shift) & mask;
         }
         let taken = (width - shift).min(bits);
         let low = (load(element) >> shift) & ((Tile::full(shape, 1) << taken) - 1);
-        ((low | (load(element + 1) << taken)) + i32::from(self.less_one)) & mask
+        ((low | (load(element + 1) << taken)) + i32::from(less_one)) & mask
     }
 }
 

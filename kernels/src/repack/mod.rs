@@ -65,7 +65,7 @@ impl Destination<'_> {
             source::expect("biases", bias, &[DType::F32, DType::F16, DType::Bf16], [1, origin.shape[0]])?;
         }
         self.check_values(stream, origin, source)?;
-        let divides = source.layout == CheckpointLayout::CompressedTensors;
+        let divides = source.divides();
         let globals = source.global_scale.as_ref().map(|scales| scales.to_f32(stream)).transpose()?;
 
         let shape = [1, origin.groups.len()];
@@ -112,7 +112,7 @@ impl Destination<'_> {
         let of_bias = PerGroup { block: 1, transposed: true, ..place };
         let bias = self.bias.map(|out| (source.bias.clone(), None, out.clone(), of_bias, false));
         for (from, globals, mut out, place, exponents) in row_scales.into_iter().chain(bias) {
-            let divides = source.layout == CheckpointLayout::CompressedTensors;
+            let divides = source.divides();
             let kernel =
                 repack_rows::prepare_with(device, tiling(), from.as_ref(), globals, &out, place, exponents, divides)?;
             steps.push(Box::new(move || kernel.launch(stream, from.as_ref(), globals, &mut out)));

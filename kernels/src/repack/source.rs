@@ -4,7 +4,7 @@ use bittile::{Result, Tensor};
 use bittile_formats::{Code, DType, StaticInput};
 
 use super::Origin;
-use super::kernels::{PerGroup, Storage};
+use super::kernels::{Packing, PerGroup, Storage};
 use crate::invalid;
 
 /// How a checkpoint lays out the tensors of an N x K layer with G groups and codes of b bits.
@@ -24,6 +24,11 @@ pub enum CheckpointLayout {
     GptqV2,
     /// Codes are K x N/8 and zero points G x N/8, both interleaved. Scales are G x N.
     Awq,
+    /// As [`CompressedTensors`](Self::CompressedTensors) before its release 0.18: each i32 holds as many codes as fit
+    /// whole, which differs for 3, 5, 6 and 7 bits.
+    CompressedTensorsPadded,
+    /// As [`GptqV2`](Self::GptqV2), with each 32 codes in bit planes (`gptq_p`).
+    GptqPlanar,
 }
 
 /// One layer's tensors on a device, as a checkpoint of that layer would hold them. A vector is one row, and a scalar
@@ -54,18 +59,31 @@ impl CheckpointTensors {
     }
 
     fn is_transposed(&self) -> bool {
-        !matches!(self.layout, CheckpointLayout::CompressedTensors | CheckpointLayout::ModelOpt)
+        use CheckpointLayout::{Awq, Gptq, GptqPlanar, GptqV2};
+        matches!(self.layout, Gptq | GptqV2 | GptqPlanar | Awq)
+    }
+
+    /// Whether the global scale divides.
+    pub(super) fn divides(&self) -> bool {
+        matches!(self.layout, CheckpointLayout::CompressedTensors | CheckpointLayout::CompressedTensorsPadded)
     }
 
     pub(super) fn code_storage(&self, origin: &Origin) -> Storage {
         let (bits, awq) = (origin.scheme.code.bits() as i32, self.layout == CheckpointLayout::Awq);
-        Storage { bits, along_n: awq, down: self.is_transposed() && !awq, interleaved: awq, less_one: false }
+        let packing = match self.layout {
+            CheckpointLayout::Awq => Packing::Interleaved,
+            CheckpointLayout::CompressedTensorsPadded => Packing::Padded,
+            CheckpointLayout::GptqPlanar => Packing::Planar,
+            _ => Packing::Dense,
+        };
+        Storage { bits, along_n: awq, down: self.is_transposed() && !awq, packing }
     }
 
     pub(super) fn zero_storage(&self, origin: &Origin) -> Storage {
         let packed = self.zeros.as_ref().is_some_and(|zeros| zeros.dtype() != DType::I8);
-        let (down, less_one) = (packed && !self.is_transposed(), self.layout == CheckpointLayout::Gptq);
-        Storage { along_n: packed, down, less_one, ..self.code_storage(origin) }
+        let codes = self.code_storage(origin);
+        let packing = if self.layout == CheckpointLayout::Gptq { Packing::LessOne } else { codes.packing };
+        Storage { along_n: packed, down: packed && !self.is_transposed(), packing, ..codes }
     }
 
     pub(super) fn per_group(&self, origin: &Origin) -> PerGroup {
@@ -77,9 +95,16 @@ impl CheckpointTensors {
     /// Refuses tensors whose types or shapes are not those of the matrix that `origin` describes.
     pub(super) fn check(&self, origin: &Origin) -> Result<()> {
         let (scheme, [n, k]) = (origin.scheme, origin.shape);
-        let integer = matches!(scheme.code, Code::Int { .. });
-        if self.is_transposed() && !(integer && (self.layout != CheckpointLayout::Awq || scheme.code.bits() == 4)) {
+        let holds = match (self.layout, scheme.code) {
+            (CheckpointLayout::CompressedTensors | CheckpointLayout::ModelOpt, _) => true,
+            (CheckpointLayout::Awq, code) => code == Code::Int { bits: 4 },
+            (_, code) => matches!(code, Code::Int { .. }),
+        };
+        if !holds {
             return Err(invalid(format!("the {:?} layout does not hold {} weights", self.layout, scheme.code)));
+        }
+        if self.layout == CheckpointLayout::GptqPlanar && !(n | k).is_multiple_of(32) {
+            return Err(invalid(format!("bit planes need N and K to be multiples of 32, but the layer is {n} x {k}")));
         }
         let code_types: &[DType] = match scheme.code {
             _ if self.is_transposed() => &[DType::I32],
@@ -111,8 +136,12 @@ impl CheckpointTensors {
 /// The shape of a tensor of `dtype` that holds `[n, k]` values.
 fn stored_shape(storage: Storage, dtype: DType, [n, k]: [usize; 2]) -> [usize; 2] {
     let (lines, values) = if storage.along_n { (k, n) } else { (n, k) };
-    let length =
-        if dtype == DType::I8 { values } else { (values * storage.bits as usize).div_ceil(dtype.bits() as usize) };
+    let (bits, width) = (storage.bits as usize, dtype.bits() as usize);
+    let length = match storage.packing {
+        _ if dtype == DType::I8 => values,
+        Packing::Padded => values.div_ceil(width / bits),
+        _ => (values * bits).div_ceil(width),
+    };
     if storage.down { [length, lines] } else { [lines, length] }
 }
 

@@ -68,13 +68,15 @@ fn what_is_read_back_has_the_values_that_were_loaded() {
     }
 }
 
-/// A layer's tensors exactly as its file holds them, or `None` for a packing that only the host reads.
+/// A layer's tensors exactly as its file holds them, or `None` where it holds whole stacks.
 fn stored_tensors(device: &Device, case: &Case, layer: &Layer) -> Option<CheckpointTensors> {
     let find =
         |names: &[&str]| names.iter().find_map(|name| case.checkpoint.tensor(&format!("{}.{name}", layer.name)).ok());
     let get = |names: &[&str]| find(names).map(|tensor| upload(device, &tensor));
     let layout = match case.checkpoint.format() {
-        _ if ["padded", "planar", "gptoss"].iter().any(|word| case.name.contains(word)) => return None,
+        _ if case.name.contains("gptoss") => return None,
+        _ if case.name.contains("padded") => CheckpointLayout::CompressedTensorsPadded,
+        _ if case.name.contains("planar") => CheckpointLayout::GptqPlanar,
         Format::Gptq if case.name.contains("v2") => CheckpointLayout::GptqV2,
         Format::Gptq => CheckpointLayout::Gptq,
         Format::Awq => CheckpointLayout::Awq,
@@ -115,7 +117,33 @@ fn the_repack_kernels_give_the_host_packer_s_bytes() {
         }
     }
     assert_no_faults(faults);
-    assert!(ran >= 12, "only {ran} cases ran");
+    assert!(ran >= 14, "only {ran} cases ran");
+}
+
+#[test]
+fn bit_planes_of_every_width_are_read_low_plane_first() {
+    for (bits, planes) in [(3, &[2, 1][..]), (6, &[4, 2]), (7, &[4, 2, 1]), (4, &[4]), (8, &[8])] {
+        let (device, layer) = (device("a100"), random_layer(scheme(&format!("w=int{bits}:g32,a=f16")), [32, 64], 1));
+        let (codes, mut words) = (layer.weights.codes(0..32).unwrap(), vec![0; 2 * bits * 32]);
+        for (at, &code) in codes.iter().enumerate() {
+            let (row, col, mut below) = (at / 64, at % 64, 0);
+            for size in planes {
+                let (bit, field) = (col % 32 * size, i32::from(code) >> below & ((1 << size) - 1));
+                words[(col / 32 * bits + below + bit / 32) * 32 + row] |= field << (bit % 32);
+                below += size;
+            }
+        }
+        let scales = layer.weights.scales(0..32).unwrap();
+        let scales: Vec<f32> = (0..64).map(|at| scales[at % 32 * 2 + at / 32]).collect();
+        let tensors = CheckpointTensors::new(
+            CheckpointLayout::GptqPlanar,
+            upload(&device, &HostTensor::from_i32(&[2 * bits, 32], &words).unwrap()),
+            Tensor::from_f32(&device, DType::F16, [2, 32], &scales).unwrap(),
+        );
+        let linear = Linear::new(&device, &random_layer(layer.scheme, [32, 64], 2)).unwrap();
+        linear.reload_from_device(&Stream::new(&device).unwrap(), &tensors).unwrap();
+        assert!(arrays(&linear) == arrays(&Linear::new(&device, &layer).unwrap()), "{bits} bits");
+    }
 }
 
 #[test]

@@ -52,6 +52,15 @@ fn a_cut_may_fall_inside_a_group_a_block_or_a_word() {
 }
 
 #[test]
+fn an_engine_s_even_cut_may_fall_inside_a_block_of_both_sides() {
+    let layer = random_layer(scheme("FP8_BLOCK"), [768, 768], 1);
+    let parts = [layer.slice_cols(192..384).unwrap(), layer.slice_rows(192..384).unwrap()];
+    for (gpu, m) in [("a100", 5), ("h100", 5), ("h100", 70)] {
+        assert_no_faults(parts.iter().filter_map(|part| fault(gpu, part, LinearOptions::default(), m)));
+    }
+}
+
+#[test]
 fn each_rank_rounds_a_dynamic_input_by_its_own_columns() {
     for (text, ranks) in [("w=int4:g128,a=int4:token,out=f32", 2), ("FP8_BLOCK,out=f32", 3)] {
         let (layer, parallel) = (random_layer(scheme(text), [32, 256], 7), TensorParallel::new(ranks, Split::K));
