@@ -2,6 +2,7 @@
 //!
 //! docs/performance.md explains the columns. The run fails if a limit is missed.
 
+mod moe;
 mod sass;
 
 use std::process::ExitCode;
@@ -86,5 +87,6 @@ fn main() -> Result<ExitCode> {
         }
     }
     met &= row(LIMITS[0].0, ("a100", 4096), Limit::OthersPerProduct(2))?;
+    met &= moe::table()?;
     Ok(if met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
