@@ -52,6 +52,22 @@ fn a_change_to_any_code_that_the_kernel_runs_misses() {
     }
 }
 
+#[quant_kernel(grid = [1])]
+fn constant(out: MatrixMut<f32>, value: f32) {
+    out.store([0, 0], value.into_tile());
+}
+
+#[test]
+fn values_with_the_same_json_are_different_kernels() {
+    let gpu = Gpu::open("sim:a100");
+    let (mut out, values) = (gpu.poisoned(DType::F32, [1, 1]), [f32::INFINITY, f32::NEG_INFINITY]);
+    let kernels = values.map(|value| constant::prepare(&gpu.device, &out, value).unwrap());
+    for (kernel, value) in kernels.iter().zip(values) {
+        kernel.launch(&gpu.stream, &mut out).unwrap();
+        assert_eq!(gpu.read(&out), [value]);
+    }
+}
+
 #[test]
 fn a_damaged_entry_is_a_miss_and_is_replaced() {
     let folder = tempfile::tempdir().unwrap();

@@ -8,7 +8,6 @@ mod bundle;
 mod store;
 mod upkeep;
 
-use std::any::TypeId;
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -64,7 +63,8 @@ struct Shared {
     store: Option<Store>,
     /// Each kernel has its own lock, so that different ones compile side by side and none compiles twice.
     kernels: Mutex<HashMap<Key, Arc<Slot>>>,
-    loaded: Mutex<HashMap<(String, TypeId), Vec<WeakVariant>>>,
+    /// By [`variant_key`]. That alone does not tell kernels apart: JSON writes both infinities alike, for one.
+    loaded: Mutex<HashMap<String, Vec<WeakVariant>>>,
     records: Mutex<HashMap<Key, Record>>,
     bundle: Mutex<Bundle>,
     counts: Mutex<CacheCounts>,
@@ -112,14 +112,13 @@ impl Cache {
     /// A variant on `device`. Equal layers share one module.
     pub(crate) fn load(&self, device: &Device, family: &Family, tiling: Tiling) -> Result<Variant> {
         let target = device.info().target()?;
-        // A family's key names one body only within a module, so the body's type completes it.
-        let identity = (variant_key(family, target, tiling)?, family.body_type());
-        let on_device = |loaded: &WeakVariant| loaded.upgrade().filter(|variant| variant.device() == device);
-        let loaded = self.0.loaded.lock().get(&identity).and_then(|loaded| loaded.iter().find_map(on_device));
+        let (compiled, source) = self.code(family, target, tiling, device.is_simulated())?;
+        let identity = variant_key(family, target, tiling)?;
+        let same = |loaded: &WeakVariant| loaded.upgrade().filter(|old| old.device() == device && old.runs(&compiled));
+        let loaded = self.0.loaded.lock().get(&identity).and_then(|loaded| loaded.iter().find_map(same));
         if let Some(variant) = loaded {
             return Ok(variant);
         }
-        let (compiled, source) = self.code(family, target, tiling, device.is_simulated())?;
         let function = self.module(device, &compiled.ptx.text)?.function_with_source(&compiled.launch.entry, source)?;
         let variant = Variant::new(family.clone(), tiling, compiled, function)?;
         let mut loaded = self.0.loaded.lock();

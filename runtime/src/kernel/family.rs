@@ -1,6 +1,5 @@
 //! A kernel specialised on its arguments, before a tiling is chosen.
 
-use std::any::TypeId;
 use std::fmt;
 use std::sync::Arc;
 
@@ -21,18 +20,17 @@ struct Specialized {
     slots: Vec<Slot>,
     space: Space,
     body: Box<dyn Fn(Tiling) + Send + Sync>,
-    body_type: TypeId,
 }
 
 impl Family {
-    pub(super) fn new<B: Fn(Tiling) + Send + Sync + 'static>(
+    pub(super) fn new(
         module: &'static str,
         name: &'static str,
         slots: Vec<Slot>,
         space: Space,
-        body: B,
+        body: impl Fn(Tiling) + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(Specialized { module, name, slots, space, body: Box::new(body), body_type: TypeId::of::<B>() }))
+        Self(Arc::new(Specialized { module, name, slots, space, body: Box::new(body) }))
     }
 
     /// The name of the kernel's function.
@@ -68,10 +66,6 @@ impl Family {
 
     pub(crate) fn argument_slots(&self) -> impl Iterator<Item = &Slot> {
         self.slots().iter().filter(|slot| slot.takes_argument())
-    }
-
-    pub(crate) fn body_type(&self) -> TypeId {
-        self.0.body_type
     }
 
     pub(crate) fn slots(&self) -> &[Slot] {

@@ -40,6 +40,10 @@ impl Variant {
         Ok(Self(Arc::new(Loaded { family, tiling, compiled, function, zeros })))
     }
 
+    pub(crate) fn runs(&self, code: &Arc<Compiled>) -> bool {
+        Arc::ptr_eq(&self.0.compiled, code)
+    }
+
     pub(crate) fn downgrade(&self) -> WeakVariant {
         WeakVariant(Arc::downgrade(&self.0))
     }
