@@ -114,9 +114,11 @@ fn verify_and_inspect_list_the_block_beside_its_layers() {
 }
 
 #[test]
-fn verify_and_selftest_notice_a_kernel_that_does_nothing() {
-    let driver = TestDriver::new().ignore_hazards().plant("bittile_gate_up", Plant::Skip);
+fn verify_tune_and_selftest_notice_a_kernel_that_does_nothing() {
+    let driver = TestDriver::new().memory(64 << 20).ignore_hazards().plant("bittile_gate_up", Plant::Skip);
     bittile_with(&driver, &["verify", &data(CASE), "--split", "expert"]).fails(1, BLOCK);
+    let tune = bittile_with(&driver, &["tune", &data(CASE), "--m", "20", "--candidates", "1"]);
+    tune.fails(1, "no candidate passed");
     bittile_with(&driver, &["selftest", "--only", "MXFP4A16, 5 tokens"]).fails(1, "1 of 1 checks failed");
 }
 
