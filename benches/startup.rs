@@ -32,8 +32,8 @@ fn cpu_seconds() -> Result<f64> {
     Ok(fields.skip(11).take(4).map(str::parse::<f64>).sum::<std::result::Result<f64, _>>()? / 100.0)
 }
 
-/// The number of default variants, and the seconds that it takes to make cubins of them.
-fn cold_start(device: &Device, layer: &Layer, folder: &Path) -> Result<(usize, f64)> {
+/// The number of default variants, and the seconds that it takes to make PTX of them, and cubins of that.
+fn cold_start(device: &Device, layer: &Layer, folder: &Path) -> Result<(usize, [f64; 2])> {
     let (before, mut modules) = (cpu_seconds()?, HashSet::new());
     for job in LinearTuning::new(device.info(), layer, LinearOptions::default(), RowRange::all())? {
         let build =
@@ -41,13 +41,14 @@ fn cold_start(device: &Device, layer: &Layer, folder: &Path) -> Result<(usize, f
         let variants: Vec<Variant> = device.cache().choose(device.info(), &job, build)?;
         modules.extend(variants.iter().map(|variant| variant.ptx().to_owned()));
     }
+    let compiled = cpu_seconds()?;
     for ptx in &modules {
         std::fs::write(folder.join("kernel.ptx"), ptx)?;
         if !Command::new("ptxas").args(["-arch=sm_90a", "kernel.ptx"]).current_dir(folder).status()?.success() {
             return Err("ptxas refused a kernel".into());
         }
     }
-    Ok((modules.len(), cpu_seconds()? - before))
+    Ok((modules.len(), [compiled - before, cpu_seconds()? - compiled]))
 }
 
 /// Milliseconds to prepare a loaded layer for every M, with the cache that a new process would find.
@@ -83,7 +84,7 @@ fn launch_nanoseconds(linear: &Linear, rows: usize) -> Result<f64> {
 }
 
 fn report(what: &str, figure: f64, target: f64, unit: &str) -> bool {
-    println!("{what}: {figure:.1} {unit} (target: under {target})");
+    println!("{what}: {figure:.2} {unit} (target: under {target})");
     figure < target
 }
 
@@ -93,8 +94,9 @@ fn measure() -> Result<bool> {
     println!("one {SIDE} x {SIDE} W4A16 layer on {}", device.info().name);
 
     device.set_cache(Cache::in_directory(folder.path()));
-    let (count, seconds) = cold_start(&device, &layer, folder.path())?;
-    let mut met = report(&format!("its {count} default variants, to cubins"), seconds, 8.0, "s of CPU");
+    let (count, [ours, assembler]) = cold_start(&device, &layer, folder.path())?;
+    let mut met = report(&format!("its {count} default variants, to cubins"), ours + assembler, 8.0, "s of CPU");
+    met &= report("from their trace to PTX", ours / assembler, 1.5, "of the time that ptxas takes");
 
     let warm = warm_start(&device, &layer, folder.path())?;
     met &= report("a warm start of every range of M, from the disk", warm, 10.0, "ms");

@@ -16,6 +16,10 @@ pub use bittile_kernels::{Linear, LinearOptions, Moe, MoeOptions};
 pub use bittile_runtime::*;
 
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/language.md")]
 struct LanguagePage;
 

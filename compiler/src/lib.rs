@@ -3,6 +3,9 @@
 //! [`trace`] runs a kernel's body once, for one target and tiling, and gives tile IR. [`Traced::schedule`] runs the
 //! passes and lowers the result to per-thread code, which needs no LLVM. `Scheduled::ptx` takes that through LLVM.
 
+// Without LLVM, per-thread code is built only to learn whether a variant fits.
+#![cfg_attr(not(feature = "jit"), allow(dead_code))]
+
 mod error;
 mod ir;
 pub mod lang;

@@ -50,7 +50,7 @@ impl Traced {
 
 /// A variant that fits its GPU, as per-thread code. Its text is the tile IR after all passes.
 #[derive(Debug)]
-#[cfg_attr(not(feature = "jit"), allow(dead_code))]
+
 pub struct Scheduled {
     kernel: Kernel,
     program: Program,

@@ -84,7 +84,6 @@ impl Statement {
     }
 
     /// Whether it does nothing but integer arithmetic and `cp.async`.
-    #[cfg(feature = "jit")]
     pub fn only_copies(&self) -> bool {
         use Op::*;
         match self {
@@ -104,7 +103,7 @@ impl Statement {
 }
 
 #[derive(Debug)]
-#[cfg_attr(not(feature = "jit"), allow(dead_code))]
+
 pub(crate) struct Program {
     pub body: Block,
     pub registers: u32,
