@@ -52,6 +52,8 @@ pub struct Workload {
     pub(crate) group: Option<u32>,
     /// Registers that a thread needs for each of its rows: for a scale, and for a zero point and its parts.
     pub(crate) words_per_row: u32,
+    /// Whether only `wgmma` multiplies its operands natively.
+    pub(crate) needs_warpgroups: bool,
 }
 
 impl Workload {
@@ -70,6 +72,7 @@ impl Workload {
             keeps_total: false,
             group,
             words_per_row: 0,
+            needs_warpgroups: false,
         }
     }
 
@@ -92,6 +95,7 @@ impl Workload {
         };
         let of_weights = layout.groups.filter(|groups| x.groups.is_some() || !on_weights(groups.dtype));
         let promotion = target.promotion_interval(operand);
+        work.needs_warpgroups = promotion.is_some() && target.has_warpgroup_mma();
         let intervals = [x.groups.map(|groups| groups.size), of_weights.map(|groups| groups.size), promotion];
         work.scales_sums_every = intervals.into_iter().flatten().min().filter(|_| !in_mma);
         work
@@ -202,7 +206,10 @@ impl CostModel {
         let fits_twice = 2.0 * rings <= f64::from(self.shared_per_sm) && together * f64::from(t.warps) <= 8.0;
         let ends = if self.dependent_launch && fits_twice && t.m <= 32 { ends - LATENCY / 2.0 } else { ends };
         let setting_up = on_busiest * pieces * f64::from(t.warps) * OUTSIDE_LOOP / 4.0;
-        Some(overlapped([working, waiting, self.memory_cycles(work)], 4.0) + ends + fix_up + first_trip + setting_up)
+        let total =
+            overlapped([working, waiting, self.memory_cycles(work)], 4.0) + ends + fix_up + first_trip + setting_up;
+        // Emulated products are slow, and need a newer driver.
+        Some(if work.needs_warpgroups && !self.uses_warpgroups(work, t) { 2.0 * total } else { total })
     }
 
     /// A slot is free again only some way into the next step. Without asynchronous copies, a load is one step ahead.

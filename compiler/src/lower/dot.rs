@@ -16,6 +16,7 @@ const FLOAT_ORIGIN: u32 = 0x4b40_0000;
 /// The longest sum of 8-bit products that stays within that float's mantissa.
 const FLOAT_ORIGIN_RUN: u32 = 128;
 
+const E8M0_ONE: u32 = 127;
 /// Of `wgmma`. More would only hold registers.
 const MOST_STEPS_IN_FLIGHT: u32 = 5;
 
@@ -165,11 +166,15 @@ impl Lowerer<'_> {
     /// 16 x 8 sums over 32 bytes of K. Turing has only halves and quarters of that instruction.
     fn mma(&mut self, product: &Product, a: &[Reg], b: &[Reg], sums: &mut [Reg], scales: Option<[Reg; 2]>) {
         let (k, operands) = (product.plan.step(), product.operands);
+        let (kind, scales) = match (product.plan.scaling, product.dot.b_scales) {
+            (Scaling::InMma(group), Some(of)) => (Some((self.kernel.dtype(of), k / group)), scales),
+            // GeForce cards run plain fp8 at half the rate of the block-scaled form, so that gets scales of 1.
+            _ if self.kernel.target.scales_in_mma(operands[0], DType::E8m0, k) => {
+                (Some((DType::E8m0, 1)), Some([self.b.constant(E8M0_ONE); 2]))
+            }
+            _ => (None, None),
+        };
         let mut issue = |shape, a: &[Reg], b: &[Reg], sums: &mut [Reg]| {
-            let kind = match (product.plan.scaling, product.dot.b_scales) {
-                (Scaling::InMma(group), Some(scales)) => Some((self.kernel.dtype(scales), k / group)),
-                _ => None,
-            };
             let arguments = [a, b, sums, scales.as_ref().map_or(&[], |scales| &scales[..])].concat();
             sums.copy_from_slice(&self.b.effect(Op::Mma(Mma { shape, operands, scales: kind }), &arguments));
         };

@@ -111,6 +111,14 @@ fn an_old_driver_runs_the_kernels_that_it_can_and_names_the_version_for_the_rest
 }
 
 #[test]
+fn hopper_runs_few_rows_of_fp8_on_an_old_driver() {
+    TestDriver::new().gpu("h100").version(12, 2).run(|| {
+        let layer = random_layer(scheme("FP8_DYNAMIC"), [64, 2048], 4);
+        assert!(verify::layer(&cuda(), &layer, LinearOptions::default(), 1, 4).unwrap().passed());
+    });
+}
+
+#[test]
 fn a_loaded_layer_holds_one_packed_copy() {
     let (device, [n, k]) = (device("a100"), [512, 2048]);
     let linear = Linear::new(&device, &random_layer(scheme("w=int3:g128,a=f16"), [n, k], 5)).unwrap();

@@ -175,8 +175,11 @@ fn preset(rng: &mut fastrand::Rng, gpu: &str) -> Scheme {
 #[test]
 fn a_tiling_that_the_gpu_cannot_hold_is_refused_before_it_is_compiled() {
     let options = LinearOptions::default().tiling(Tiling::new(128, 256, 128).warps(8).stages(4));
-    let linear = Linear::with_options(&device("rtx4090"), &random_layer(scheme("FP8_DYNAMIC"), [256, 512], 1), options);
-    assert_refused(linear.unwrap().prepare(128..=128), "101376");
+    // On sm_89 the second set of sums, for promotion to f32, is the first thing that does not fit.
+    for (gpu, reason) in [("rtx5090", "101376"), ("rtx4090", "registers")] {
+        let linear = Linear::with_options(&device(gpu), &random_layer(scheme("FP8_DYNAMIC"), [256, 512], 1), options);
+        assert_refused(linear.unwrap().prepare(128..=128), reason);
+    }
 }
 
 #[test]
