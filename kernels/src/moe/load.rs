@@ -101,8 +101,8 @@ impl ProductSearch {
     /// Whether `t` is within the limits that the compiler does not see.
     fn fits(&self, t: Tiling) -> bool {
         let counters = if t.split > 1 { (self.most_tiles(t.m as u32) + 1) * self.tiles_across(t) } else { 0 };
-        // Two sets of the tallest sums leave no registers for stream-K's bookkeeping.
-        counters <= Stream::COUNTERS && (self.product.gated.is_none() || t.m <= 128 || t.persistent == 0)
+        // The tallest sums leave no registers for stream-K's bookkeeping.
+        counters <= Stream::COUNTERS && (t.m <= 128 || t.persistent == 0)
     }
 
     pub fn modelled_cycles(&self, t: Tiling) -> Option<f64> {

@@ -59,7 +59,7 @@ pub(crate) fn gate_up(
 
 /// `out = (x · wᵀ + bias) × factor` for each tile. `factors` has a row for each token; slots past its width get 1.
 ///
-/// With a `total`, the last block of each column of tiles goes on as [`sum_slots`], for up to `t.m` tokens.
+/// With a `total`, the last block of each column of tiles goes on as [`sum_slots`], which pays for few tokens.
 #[quant_kernel(grid = [most_work(tiles, w, t).blocks(), t.split])]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn grouped_gemm(
@@ -85,7 +85,10 @@ pub(crate) fn grouped_gemm(
         // Split tiles count from the first counter up.
         let counter = Stream::COUNTERS as i32 - 1 - work.col / t.n;
         if when(counters.arrive(counter, (tiles.rows() - 1) * t.split)) {
-            add_up(*out, ids, map, total, slots, [0.into_tile(), work.col], t);
+            // All slots of a step are loaded at once, and more rows than these would not fit the registers.
+            for row in range(0, total.rows(), 8) {
+                add_up(*out, ids, map, total, slots, [row, work.col], Tiling::new(8, t.n, 1));
+            }
         }
     };
     for_each_tile(tiles, w, t, &finish, &|schedule, work, tile| {
