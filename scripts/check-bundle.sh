@@ -24,6 +24,10 @@ export LD_LIBRARY_PATH=$work BITTILE_TEST_DRIVER_GPU=h100 BITTILE_CACHE_DIR=$wor
 for checkpoint in "${checkpoints[@]}"; do
     "$work/server" verify "$checkpoint" --bundle "$work/bundle"
 done
+# Later releases must run what the first one exported, for the first two checkpoints. Never export this file again.
+for checkpoint in "${checkpoints[@]:0:2}"; do
+    "$work/server" verify "$checkpoint" --bundle tests/data/format-1.bundle
+done
 if refusal=$("$work/server" verify tests/data/checkpoints/ct-w4-sym-g128 --bundle "$work/bundle" 2>&1); then
     die "a layer ran that the bundle does not hold"
 fi
