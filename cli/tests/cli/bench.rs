@@ -81,7 +81,7 @@ fn a_checkpoint_gives_one_row_for_each_scheme_and_shape() {
 fn what_cannot_finish_is_refused_at_once() {
     bittile(&["bench", "--shape", "8192x8192", "--m", "4096"]).fails(1, "4096x8192x8192 is too large to simulate");
     bittile(&["bench", "--shape", "1x1", "--m", "1073741824"]).fails(1, "too large");
-    bittile_with(&gpu(), &["bench", "--shape", "100000x100000", "--samples", "1"]).fails(1, "half of its memory");
+    bittile_with(&gpu(), &["bench", "--shape", "65536x65536", "--samples", "1"]).fails(1, "half of its memory");
     bittile(&["bench", "--shape", "0x8"]).fails(2, "4096x14336");
     bittile(&["bench", "--samples", "0"]).fails(2, "--samples");
 }
