@@ -53,11 +53,23 @@ fn gptq() -> Result<Case> {
     Ok(Case { name: "gptq", config, tensors })
 }
 
-fn gptq_act_order() -> Result<Case> {
-    let (mut case, mut g_idx) = (gptq()?, (0..K as i32).map(|col| col / 128).collect::<Vec<_>>());
+fn shuffled_groups() -> Result<HostTensor> {
+    let mut g_idx: Vec<i32> = (0..K as i32).map(|col| col / 128).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut g_idx);
-    case.tensors.push(("g_idx", HostTensor::from_i32(&[K], &g_idx)?));
+    HostTensor::from_i32(&[K], &g_idx)
+}
+
+fn gptq_act_order() -> Result<Case> {
+    let mut case = gptq()?;
+    case.tensors.push(("g_idx", shuffled_groups()?));
     Ok(Case { name: "gptq desc_act", ..case })
+}
+
+fn compressed_tensors_act_order() -> Result<Case> {
+    let mut case = compressed_tensors()?;
+    case.config["config_groups"]["0"]["weights"]["actorder"] = json!("group");
+    case.tensors.push(("weight_g_idx", shuffled_groups()?));
+    Ok(Case { name: "c.-tensors actorder", ..case })
 }
 
 fn awq() -> Result<Case> {
@@ -112,8 +124,9 @@ fn peak_resident() -> Option<String> {
 fn main() -> Result<()> {
     println!("{N} x {K} layers, {} cores", rayon::current_num_threads());
     println!("{:<20} {:>6} {:>12} {:>14} {:>14}", "format", "layers", "GB/s, 1 core", "GB/s, all", "peak resident");
-    let formats = [compressed_tensors, gptq, gptq_act_order, awq, nvfp4].map(|case| (case, 4));
-    for (case, layers) in formats.into_iter().chain([(formats[0].0, 40)]) {
+    let formats = [compressed_tensors, gptq, awq, nvfp4, gptq_act_order, compressed_tensors_act_order];
+    // The large model goes first, before the allocator holds anything of the other formats.
+    for (case, layers) in [(formats[0], 40)].into_iter().chain(formats.map(|case| (case, 4))) {
         let folder = tempfile::tempdir()?;
         let name = save(case()?, layers, folder.path())?;
         // Linux restarts its count of the peak, which so far includes making the files.

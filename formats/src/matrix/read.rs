@@ -12,6 +12,12 @@ fn extent(indices: impl Iterator<Item = usize> + Clone) -> Range<usize> {
     indices.clone().min().unwrap_or(0)..indices.max().map_or(0, |last| last + 1)
 }
 
+impl Part {
+    fn has_cheap_columns(&self) -> bool {
+        self.step == 1 && self.source.codes.is_column_major()
+    }
+}
+
 impl QuantizedMatrix {
     /// The parts that hold some of `rows`, each with those rows.
     pub(super) fn parts_in(&self, rows: Range<usize>) -> impl Iterator<Item = (&Part, Range<usize>)> {
@@ -38,7 +44,7 @@ impl QuantizedMatrix {
 
     /// Whether a few columns cost as much to read as whole rows.
     pub(crate) fn gathers_columns(&self) -> bool {
-        self.parts.iter().any(|part| matches!(part.cols, Select::List(_)))
+        self.parts.iter().any(|part| matches!(part.cols, Select::List(_)) && !part.has_cheap_columns())
     }
 
     /// Whether each row's codes lie in consecutive bytes.
@@ -65,13 +71,27 @@ impl QuantizedMatrix {
             match (&part.cols, part.step) {
                 (&Select::From(start), 1) => {
                     part.source.codes.read(source_rows, start + cols.start..start + cols.end, out, stride)?;
+                    continue;
                 }
-                _ => self.gather_codes(part, own, cols.clone(), out, stride)?,
+                _ if part.has_cheap_columns() => {
+                    let cols: Vec<_> = cols.clone().map(|col| part.cols.get(col)).collect();
+                    part.source.codes.pick(source_rows, &cols, Self::padding_code(self.scheme.code), out, stride);
+                }
+                _ => self.gather_codes(part, own.clone(), cols.clone(), out, stride)?,
+            }
+            let padding: Vec<usize> = cols.clone().filter(|&col| part.cols.get(col).is_none()).collect();
+            if !padding.is_empty()
+                && let Some(zeros) = self.zeros(own)?
+            {
+                for (zeros, out) in zeros.chunks(self.group_count).zip(out.chunks_mut(stride)) {
+                    padding.iter().for_each(|&col| out[col - cols.start] = zeros[self.groups.of(col)]);
+                }
             }
         }
         Ok(())
     }
 
+    /// Reads the whole span of the selected columns, and picks from that.
     fn gather_codes(
         &self,
         part: &Part,
@@ -103,15 +123,6 @@ impl QuantizedMatrix {
                 block.iter_mut().zip(from).for_each(|(column, &from)| *column = columns[from]);
                 let out = &mut out[done * stride + at * SIDE..];
                 transpose::store(&transpose::transposed(block), [rows.len() - done, from.len()], out, stride);
-            }
-        }
-
-        let padding: Vec<usize> = cols.clone().filter(|&col| part.cols.get(col).is_none()).collect();
-        if !padding.is_empty()
-            && let Some(zeros) = self.zeros(rows)?
-        {
-            for (zeros, out) in zeros.chunks(self.group_count).zip(out.chunks_mut(stride)) {
-                padding.iter().for_each(|&col| out[col - cols.start] = zeros[self.groups.of(col)]);
             }
         }
         Ok(())

@@ -102,6 +102,33 @@ impl StoredCodes {
         self.along == Along::K && self.word_stride == 4
     }
 
+    /// Whether each column of the matrix lies in consecutive words, as in GPTQ, and no code straddles two.
+    pub fn is_column_major(&self) -> bool {
+        self.along == Along::K && self.word_stride != 4 && self.packing == Packing::Dense && self.bits.is_power_of_two()
+    }
+
+    /// As [`StoredCodes::read`], for any columns of a column-major matrix. `None` reads as `padding`.
+    pub fn pick(&self, rows: Range<usize>, cols: &[Option<usize>], padding: u8, out: &mut [u8], stride: usize) {
+        let (words, mask) = (self.bytes.as_chunks::<4>().0, u32::MAX >> (32 - self.bits));
+        for (first, cols) in (0..).step_by(SIDE).zip(cols.chunks(SIDE)) {
+            // Sixteen columns advance together, so that their cache misses overlap.
+            for done in (0..rows.len()).step_by(SIDE) {
+                let mut block = [[padding; SIDE]; SIDE];
+                for (column, col) in block.iter_mut().zip(cols) {
+                    let Some(bit) = col.map(|col| col * self.bits as usize) else { continue };
+                    let code = |word: &[u8; 4]| (u32::from_le_bytes(*word) >> (bit % 32) & mask) as u8;
+                    let words = &words[bit / 32 * (self.word_stride / 4) + rows.start + done..];
+                    match words.first_chunk::<SIDE>() {
+                        Some(words) => *column = std::array::from_fn(|row| code(&words[row])),
+                        None => column.iter_mut().zip(words).for_each(|(out, word)| *out = code(word)),
+                    }
+                }
+                let out = &mut out[done * stride + first..];
+                transpose::store(&transpose::transposed(block), [rows.len() - done, cols.len()], out, stride);
+            }
+        }
+    }
+
     /// A count of codes that fills whole words, and their bytes.
     fn period(&self) -> (usize, usize) {
         match self.packing {

@@ -12,7 +12,7 @@ use crate::{Code, ColumnGroups, DType, Error, QuantizedMatrix, Result};
 /// Rows and units of codes in one task. Either way they fit in the second-level cache, and the checkpoint is read in
 /// long runs: along K where it is row-major, and otherwise along N.
 const WIDE_TILE: [usize; 2] = [32, 64];
-const TALL_TILE: [usize; 2] = [256, 8];
+const TALL_TILE: [usize; 2] = [1024, 4];
 /// Rows and groups of scales or zero points in one task.
 const SCALE_TILE: [usize; 2] = [128, 64];
 

@@ -2,7 +2,7 @@
 
 use bittile_formats::*;
 
-use crate::support::{act_order, assert_refused, random, weights};
+use crate::support::{Draft, act_order, assert_refused, noise, random, weights};
 
 /// Every code type with every operand that it can be packed for.
 fn pairs() -> Vec<(WeightScheme, DType)> {
@@ -132,6 +132,28 @@ fn any_view_of_any_scheme_survives_packing() {
         let view = if rng.bool() { view.with_f32_scales() } else { view };
         let restored = round_trip(&view, DType::F16, 16 << rng.u32(..3));
         assert!(restored.dequantize().unwrap() == view.dequantize().unwrap(), "{text} {n}x{k} seed {seed}");
+    }
+}
+
+#[test]
+fn shards_of_gptq_act_order_layers_round_trip() {
+    let (n, k, mut rng) = (1056, 160, fastrand::Rng::with_seed(5));
+    for bits in [2, 3, 4, 8] {
+        let config = serde_json::json!({"quant_method": "gptq", "bits": bits, "group_size": 32, "sym": false});
+        let mut draft = Draft::new(serde_json::json!({"quantization_config": config}), "layer");
+        for (name, shape) in [("layer.qweight", [k * bits / 32, n]), ("layer.qzeros", [k / 32, n * bits / 32])] {
+            let words: Vec<i32> = (0..shape[0] * shape[1]).map(|_| rng.i32(..)).collect();
+            draft.tensors.insert(name.into(), HostTensor::from_i32(&shape, &words).unwrap());
+        }
+        let g_idx: Vec<i32> = (0..k).map(|_| rng.i32(0..5)).collect();
+        draft.tensors.insert("layer.g_idx".into(), HostTensor::from_i32(&[k], &g_idx).unwrap());
+        let draft = draft.put("scales", DType::F16, &[k / 32, n], &noise(k / 32 * n, 1));
+        let whole = draft.open().unwrap().layer("layer").unwrap().weights;
+        for (rows, step, cols) in [(0..n, 1, 0..k), (7..n - 2, 1, 3..131), (n - 5..n, 1, 0..k), (1..n, 2, 9..k)] {
+            let shard = whole.step_rows(rows, step).unwrap().slice_cols(cols).unwrap();
+            let restored = round_trip(&shard, DType::F16, 16);
+            assert!(restored.dequantize().unwrap() == shard.dequantize().unwrap(), "{bits} bits, step {step}");
+        }
     }
 }
 
