@@ -28,7 +28,15 @@ use syn::ItemFn;
 pub fn quant_kernel(options: TokenStream, item: TokenStream) -> TokenStream {
     expand(item, |function| {
         let options = attribute::Options::parse(options.into())?;
-        launcher::generate(function, &options, &signature::Signature::of(function)?)
+        let signature = signature::Signature::of(function)?;
+        let module = launcher::generate(function, &options, &signature)?;
+        // rustc cannot see that the grid uses a parameter.
+        let grid = options.grid.iter().map(ToTokens::to_token_stream).collect::<Tokens>().to_string();
+        let in_grid =
+            |name: &&syn::Ident| grid.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| *name == word);
+        let names = signature.parameters.iter().map(|parameter| &parameter.name).filter(in_grid);
+        function.block.stmts.splice(..0, names.map(|name| syn::parse_quote!(let _ = &#name;)));
+        Ok(module)
     })
 }
 
@@ -42,12 +50,12 @@ pub fn device_fn(options: TokenStream, item: TokenStream) -> TokenStream {
 }
 
 /// The function comes back whatever fails, so that editors still complete a half-typed kernel.
-fn expand(item: TokenStream, companion: impl FnOnce(&ItemFn) -> syn::Result<Tokens>) -> TokenStream {
+fn expand(item: TokenStream, companion: impl FnOnce(&mut ItemFn) -> syn::Result<Tokens>) -> TokenStream {
     let mut function: ItemFn = match syn::parse(item.clone()) {
         Ok(function) => function,
         Err(error) => return TokenStream::from_iter([error.into_compile_error().into(), item]),
     };
-    let companion = companion(&function).unwrap_or_else(syn::Error::into_compile_error);
+    let companion = companion(&mut function).unwrap_or_else(syn::Error::into_compile_error);
     let errors = control::rewrite(&mut function).into_iter().map(syn::Error::into_compile_error);
     let function = function.into_token_stream();
     quote!(#(#errors)* #[allow(clippy::too_many_arguments)] #function #companion).into()

@@ -93,8 +93,9 @@ fn integer_operators() {
 
 #[test]
 fn float_operators_and_functions() {
-    let a =
-        |row: usize| if row == 31 { f32::NAN } else { (row as f32 - 14.0) * if row % 2 == 0 { 0.25 } else { 0.37 } };
+    let a = |row: usize| {
+        if row == 31 { f32::NAN } else { (row as f32 - 14.0) * if row.is_multiple_of(2) { 0.25 } else { 0.37 } }
+    };
     let b = |col: usize| if col == 0 { f32::NAN } else { (col as f32 - 9.5) * 0.61 };
     on_each_gpu(|gpu| {
         let left = gpu.tensor(DType::F32, [SIDE, 1], |row, _| a(row));

@@ -40,7 +40,8 @@ impl Kernel {
     fn well_typed(&self, value: Value) -> bool {
         let ty = self[value].ty;
         let types = |values: &[Value]| values.iter().map(|&value| self[value].ty).collect::<Vec<_>>();
-        let divides = |small: Value, large: Value| (0..2).all(|i| self.shape(large)[i] % self.shape(small)[i] == 0);
+        let divides =
+            |small: Value, large: Value| (0..2).all(|i| self.shape(large)[i].is_multiple_of(self.shape(small)[i]));
         let positions_fit = |at: [Position; 2], tile: Value| {
             at.iter().all(|position| match *position {
                 Position::From(start) => self[start].ty == Type::INDEX,
