@@ -74,7 +74,7 @@ class Linear(DeviceModule):
     ) -> None:
         """As `reload`, from tensors on the layer's device, laid out as in a checkpoint. Kernels pack them there.
 
-        `layout` is `compressed-tensors`, `modelopt`, `gptq`, `gptq_v2` or `awq`.
+        `layout` is `compressed-tensors`, `compressed-tensors-padded`, `modelopt`, `gptq`, `gptq_v2`, `gptq_p` or `awq`.
         """
         tensors = {"codes": codes, "scales": scales, "zeros": zeros, "global_scale": global_scale, "bias": bias}
         self._live.reload_tensors(self._queue(), self._new_tensors(layout, tensors))

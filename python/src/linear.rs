@@ -72,11 +72,13 @@ impl NewTensors<'_> {
 }
 
 fn layout_named(name: &str) -> Result<CheckpointLayout> {
-    const LAYOUTS: [(&str, CheckpointLayout); 5] = [
+    const LAYOUTS: [(&str, CheckpointLayout); 7] = [
         ("compressed-tensors", CheckpointLayout::CompressedTensors),
+        ("compressed-tensors-padded", CheckpointLayout::CompressedTensorsPadded),
         ("modelopt", CheckpointLayout::ModelOpt),
         ("gptq", CheckpointLayout::Gptq),
         ("gptq_v2", CheckpointLayout::GptqV2),
+        ("gptq_p", CheckpointLayout::GptqPlanar),
         ("awq", CheckpointLayout::Awq),
     ];
     let known = || LAYOUTS.map(|(name, _)| name).join(", ");

@@ -114,15 +114,23 @@ def test_a_reload_gives_the_bits_of_a_fresh_load():
     assert not torch.equal(linear(x), before)
 
 
-def test_a_reload_from_a_checkpoints_tensors_restores_it():
-    folder = CHECKPOINTS / "awq-w4-g64"
+@pytest.mark.parametrize(
+    ("case", "layout", "parts"),
+    [
+        ("awq-w4-g64", "awq", "qweight scales qzeros"),
+        ("gptq-planar-w5-asym-g64", "gptq_p", "qweight scales qzeros"),
+        ("ct-padded-w3-asym-g32", "compressed-tensors-padded", "weight_packed weight_scale weight_zero_point"),
+    ],
+)
+def test_a_reload_from_a_checkpoints_tensors_restores_it(case, layout, parts):
+    folder = CHECKPOINTS / case
     name, stored = Checkpoint(folder).layer_names()[0], load_file(folder / "model.safetensors")
     linear = Linear.from_checkpoint(folder, name, device="cpu")
     before = bittile.check.snapshot(linear)
     bittile.check.scramble(linear)
     assert not bittile.check.compare(before, linear)
-    codes, scales, zeros, bias = (stored.get(f"{name}.{part}") for part in ("qweight", "scales", "qzeros", "bias"))
-    linear.reload_tensors("awq", codes, scales, zeros=zeros, bias=bias)
+    codes, scales, zeros, bias = (stored.get(f"{name}.{part}") for part in [*parts.split(), "bias"])
+    linear.reload_tensors(layout, codes, scales, zeros=zeros, bias=bias)
     assert bittile.check.compare(before, linear)
 
 
