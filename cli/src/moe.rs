@@ -39,8 +39,8 @@ pub fn scheme_of(block: &MoeBlock) -> String {
     block.experts[0].gate.scheme.to_string()
 }
 
-/// The blocks whose names contain `filter`, read one at a time. Those of a model whose routing bittile does not know
-/// are left out with a warning: their experts are still ordinary layers.
+/// The blocks whose names contain `filter`, read one at a time. Those that bittile cannot run whole, as when it does not
+/// know their routing, are left out with a warning: their experts are still ordinary layers.
 pub fn selected<'a>(
     checkpoint: &'a Checkpoint,
     filter: Option<&'a str>,
@@ -79,10 +79,10 @@ pub fn run(
 }
 
 /// `topk_ids` and `topk_weights` for `tokens` tokens. Their names may also start with the block's.
-pub fn read_routing(path: &Path, block: &str, tokens: usize) -> Result<Routing> {
+pub fn read_routing(path: &Path, block: &MoeBlock, tokens: usize) -> Result<Routing> {
     let (file, shown) = (TensorFile::open(path)?, path.display());
     let get = |name: &str| {
-        let (names, long) = (file.names(), format!("{block}.{name}"));
+        let (names, long) = (file.names(), format!("{}.{name}", block.name));
         file.get(if !names.iter().any(|own| own == name) && names.contains(&long) { &long } else { name })
     };
     let (ids, weights) = (get("topk_ids")?, get("topk_weights")?);
@@ -93,7 +93,14 @@ pub fn read_routing(path: &Path, block: &str, tokens: usize) -> Result<Routing> 
     ensure!(shape == other, "{shown}: `topk_ids` has the shape {shape:?}, but `topk_weights` has {other:?}");
     let top_k = shape.last().copied().filter(|&top_k| top_k > 0 && tokens.checked_mul(top_k) == Some(ids.len()));
     let top_k = top_k.with_context(|| format!("{shown}: `topk_ids` has the shape {shape:?}, not {tokens} x top-k"))?;
-    Ok(Routing { top_k, ids: ids.to_i32()?, weights: weights.to_f32() })
+    let (ids, experts) = (ids.to_i32()?, block.router.experts());
+    // -1 is how engines mark padding. Any other such id is more likely a routing of another model.
+    if let Some(id) = ids.iter().find(|&&id| !(-1..experts as i32).contains(&id)) {
+        output::note(format_args!(
+            "warning: {shown}: ids such as {id} name none of {experts} experts, and add nothing"
+        ));
+    }
+    Ok(Routing { top_k, ids, weights: weights.to_f32() })
 }
 
 /// The jobs of every rank of each cut. Several ranks' outputs are summed, so they have the type of partial sums.

@@ -7,7 +7,7 @@ use bittile_formats::{Checkpoint, DType, HostTensor, TensorFile};
 use bittile_runtime::DeviceSpec;
 use serde::Serialize;
 
-use crate::context::Context;
+use crate::context::{Context, is_among};
 use crate::layers::{Arithmetic, Axis, Sharding};
 use crate::{moe, output};
 
@@ -49,11 +49,8 @@ struct Report<'a> {
 pub fn run(args: Args, context: &Context) -> Result<()> {
     let checkpoint = Checkpoint::open(&args.checkpoint)?;
     let (file, tensor) = split_input(&args.input);
-    let is_output =
-        |file: &Path| args.output.canonicalize().is_ok_and(|own| file.canonicalize().is_ok_and(|f| f == own));
-    if is_output(file) || args.routing.as_deref().is_some_and(is_output) || checkpoint.owns_file(&args.output) {
-        bail!("{} is one of the inputs; write to another file", args.output.display());
-    }
+    let inputs = args.routing.as_deref().into_iter().chain([file]);
+    context.expect_apart(&args.output, |output| is_among(output, inputs) || checkpoint.owns_file(output))?;
     let run = if checkpoint.moe_names().contains(&args.layer) { run_block } else { run_layer };
     let (scheme, tensors) = run(&args, context, &checkpoint, &|k, dtype| read_input(file, tensor, k, dtype))?;
     TensorFile::write(&args.output, &tensors.iter().map(|(name, tensor)| (*name, tensor)).collect::<Vec<_>>())?;
@@ -89,7 +86,7 @@ fn run_block(args: &Args, context: &Context, checkpoint: &Checkpoint, input: Inp
     let block = args.arithmetic.block(checkpoint, &args.layer)?;
     let parallel = moe::cut(args.sharding.tp as usize, args.sharding.split.unwrap_or(Axis::N));
     let x = input(block.hidden(), block.experts[0].gate.scheme.dtype)?;
-    let read = |path| moe::read_routing(path, &block.name, x.len() / block.hidden());
+    let read = |path| moe::read_routing(path, &block, x.len() / block.hidden());
     let routing = args.routing.as_deref().map(read).transpose()?;
     let tensors = moe::run(context.device()?, &block, args.arithmetic.moe_options(), parallel, &x, routing.as_ref());
     Ok((moe::scheme_of(&block), tensors.with_context(|| format!("block {}", block.name))?))

@@ -50,12 +50,13 @@ fn run_writes_the_library_s_output_and_routing_however_the_block_is_cut() {
 #[test]
 fn a_given_routing_is_used_as_it_is() {
     let (scratch, mut ids) = (Scratch::new(), expected("topk_ids").to_i32().unwrap());
-    ids[..2].fill(-1);
+    ids[..2].copy_from_slice(&[-1, 4]);
     let doubled: Vec<f32> = expected("topk_weights").to_f32().iter().map(|weight| 2.0 * weight).collect();
     let ids = HostTensor::from_i32(&[13, 2], &ids).unwrap();
     let weights = HostTensor::from_f32(DType::F32, &[13, 2], &doubled).unwrap();
     TensorFile::write(scratch.path("routing"), &[("topk_ids", &ids), ("topk_weights", &weights)]).unwrap();
-    run(&scratch, &["--routing", &scratch.path("routing")]).succeeds();
+    let done = run(&scratch, &["--routing", &scratch.path("routing")]).succeeds();
+    assert!(done.stderr.contains("ids such as 4 name none of 4 experts"), "{done:?}");
 
     let [y, used_ids, used_weights] = results(&scratch);
     assert_eq!([used_ids.bytes(), used_weights.bytes()], [ids.bytes(), weights.bytes()]);
@@ -129,6 +130,26 @@ fn the_experts_of_an_unknown_model_are_still_layers() {
     std::fs::write(scratch.path("config.json"), config.replace("gpt_oss", "new_moe")).unwrap();
     let done = bittile(&["inspect", &scratch.path(""), "--json"]).succeeds();
     assert!(done.stderr.contains("new_moe") && done.json()["layers"].as_array().unwrap().len() == 8, "{done:?}");
+}
+
+#[test]
+fn the_other_experts_of_a_block_with_one_that_is_not_quantized_are_still_layers() {
+    let (scratch, block) =
+        (Scratch::copy_of(data("checkpoints/ct-moe-mixtral-w5")), "model.layers.17.block_sparse_moe");
+    let (file, layer) = (TensorFile::open(scratch.path("model.safetensors")).unwrap(), format!("{block}.experts.0.w1"));
+    let kept = file.names().into_iter().filter(|name| !name.starts_with(&layer));
+    let mut tensors: Vec<_> = kept.map(|name| (file.get(&name).unwrap(), name)).collect();
+    tensors.push((HostTensor::from_f32(DType::Bf16, &[64, 96], &[0.5; 64 * 96]).unwrap(), format!("{layer}.weight")));
+    let tensors: Vec<_> = tensors.iter().map(|(tensor, name)| (name.as_str(), tensor)).collect();
+    TensorFile::write(scratch.path("model.safetensors"), &tensors).unwrap();
+
+    for command in ["inspect", "verify"] {
+        let done = bittile(&[command, &scratch.path(""), "--json"]).succeeds();
+        assert!(done.stderr.contains(&layer) && done.json()["layers"].as_array().unwrap().len() == 11, "{done:?}");
+    }
+    let (input, output) = (format!("{}:{block}.moe_input", scratch.path("expected.safetensors")), scratch.path("y"));
+    bittile(&["run", &scratch.path(""), "--layer", block, "--input", &input, "--output", &output])
+        .fails(1, "w1 is not quantized");
 }
 
 #[test]

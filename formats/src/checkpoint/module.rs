@@ -30,7 +30,7 @@ const MARKERS: [&str; 10] = [
     "g_idx",
 ];
 /// Tensors that cannot change a layer's result unless its scheme asks for them.
-const INERT: [&str; 13] = [
+pub(super) const INERT: [&str; 13] = [
     "weight_shape",
     "input_scale",
     "input_zero_point",

@@ -1,9 +1,12 @@
 //! MoE blocks by the names and config keys of each model family. The arithmetic is not in a checkpoint, so a family
 //! that is not listed here is refused, never guessed.
 
+use std::collections::HashSet;
+
 use indexmap::IndexSet;
 
 use super::Checkpoint;
+use super::module::INERT;
 use crate::error::ensure;
 use crate::tensor_file::some_of;
 use crate::{Activation, DType, Error, Expert, GateUp, HostTensor, MoeBlock, PlainExpert, Result, Router, RouterKind};
@@ -57,13 +60,13 @@ impl Checkpoint {
         };
         let read = || {
             let settings = self.moe_settings()?;
-            self.check_members(name, &settings)?;
             let expert = |index| self.expert(&format!("{name}.experts.{index}"), settings.family);
             let experts = (0..settings.experts).map(expert).collect::<Result<_>>()?;
             let shared = (settings.has_shared && with_shared).then(|| format!("{name}.shared_experts"));
             let plain_shared = shared.as_ref().map(|name| self.plain_expert(name)).transpose()?.flatten();
             let shared = shared.filter(|_| plain_shared.is_none());
             let shared = shared.map(|name| self.expert(&name, settings.family)).transpose()?;
+            self.check_members(name, &settings, shared.is_some())?;
             let block = MoeBlock::new(self.router(name, &settings)?, settings.activation, experts, shared)?;
             let block = MoeBlock { name: name.to_owned(), plain_shared, ..block };
             block.validate().map(|()| block)
@@ -98,9 +101,10 @@ impl Checkpoint {
             }
         };
         let activation = match model.word(&["hidden_act"])?.as_deref() {
-            _ if family == Family::GptOss => {
-                Activation::ClampedSwiglu { limit: model.get("swiglu_limit")?.unwrap_or(7.0), alpha: 1.702 }
-            }
+            _ if family == Family::GptOss => Activation::ClampedSwiglu {
+                limit: model.get("swiglu_limit")?.unwrap_or(7.0),
+                alpha: model.get("swiglu_alpha")?.unwrap_or(1.702),
+            },
             None | Some("silu" | "swish") => Activation::Silu,
             Some("gelu") => Activation::Gelu,
             Some("gelu_new" | "gelu_pytorch_tanh") => Activation::GeluTanh,
@@ -118,18 +122,30 @@ impl Checkpoint {
         })
     }
 
-    /// Refuses a tensor of the block that the family's arithmetic would pass over.
-    fn check_members(&self, block: &str, settings: &Settings) -> Result<()> {
-        let prefix = format!("{block}.");
-        for tensor in self.store.names(&prefix) {
-            let mut path = tensor[prefix.len()..].split('.');
-            let known = match (path.next().unwrap_or(""), path.next().unwrap_or("")) {
-                ("experts", index) => index.parse().map_or(true, |index: usize| index < settings.experts),
-                ("shared_experts", _) => settings.has_shared,
+    /// Refuses a layer or a tensor of the block that the family's arithmetic would pass over. The routed experts have
+    /// been read, and `with_shared` says whether a quantized shared one has.
+    fn check_members(&self, block: &str, settings: &Settings, with_shared: bool) -> Result<()> {
+        let (prefix, router) = (format!("{block}."), router_name(settings.family));
+        let routed = (0..settings.experts).map(|index| format!("{block}.experts.{index}"));
+        let experts = routed.chain(with_shared.then(|| format!("{block}.shared_experts")));
+        let read: HashSet<String> = experts.flat_map(|expert| self.projections(&expert)).collect();
+        let stems: HashSet<&str> = read.iter().map(|layer| self.layers[layer].stem.as_str()).collect();
+
+        let is_read = |name: &str| {
+            let has_stem = |separator| name.rfind(separator).is_some_and(|at| stems.contains(&name[..=at]));
+            read.contains(name) || has_stem('.') || has_stem('_')
+        };
+        // A stack's tensors do not show that it holds more experts than the config has, but its layers do.
+        let layers = self.layers.keys().map(String::as_str).filter(|layer| layer.starts_with(&prefix));
+        for name in self.store.names(&prefix).chain(layers) {
+            let known = match name[prefix.len()..].split_once('.').unwrap_or((&name[prefix.len()..], "")) {
+                ("shared_experts", _) if !with_shared => settings.has_shared,
+                ("experts" | "shared_experts", _) => is_read(name),
                 ("gate", "e_score_correction_bias") => settings.family == Family::DeepSeek,
-                (member, _) => member == router_name(settings.family),
+                (member, part) if ["weight", "bias"].contains(&part) || INERT.contains(&part) => member == router,
+                (member, _) => member == router && self.layers.contains_key(&format!("{prefix}{router}")),
             };
-            ensure!(known, "the tensor {tensor} has no part in the block that the config describes");
+            ensure!(known, "{name} has no part in the block that the config describes");
         }
         Ok(())
     }
@@ -171,16 +187,29 @@ impl Checkpoint {
         PlainExpert::new(name, [gate?, up?, down?]).map(Some)
     }
 
+    /// The layers of the expert `name`: gate, up and down, or the first two as one.
+    fn projections(&self, name: &str) -> Vec<String> {
+        let forms: [&[&str]; 2] = [&["w1", "w3", "w2"], &["gate_up_proj", "down_proj"]];
+        let is_stored = |projection| {
+            let layer = format!("{name}.{projection}");
+            self.layers.contains_key(&layer) || self.has_tensor(&format!("{layer}.weight"))
+        };
+        let form = forms.into_iter().find(|form| is_stored(form[0])).unwrap_or(&PlainExpert::PROJECTIONS);
+        form.iter().map(|projection| format!("{name}.{projection}")).collect()
+    }
+
     fn expert(&self, name: &str, family: Family) -> Result<Expert> {
-        let has = |projection: &str| self.layers.contains_key(&format!("{name}.{projection}"));
-        let layer = |projection: &str| self.layer(&format!("{name}.{projection}"));
-        if has("w1") {
-            return Expert::new(layer("w1")?, layer("w3")?, layer("w2")?);
+        let layer = |layer: &String| {
+            if !self.layers.contains_key(layer) && self.has_tensor(&format!("{layer}.weight")) {
+                return Err(Error::Unsupported(format!("{layer} is not quantized, and a block with such an expert")));
+            }
+            self.layer(layer)
+        };
+        let names = self.projections(name);
+        if let [gate, up, down] = &names[..] {
+            return Expert::new(layer(gate)?, layer(up)?, layer(down)?);
         }
-        if !has("gate_up_proj") {
-            return Expert::new(layer("gate_proj")?, layer("up_proj")?, layer("down_proj")?);
-        }
-        let both = layer("gate_up_proj")?;
+        let (both, down) = (layer(&names[0])?, layer(&names[1])?);
         let rows = both.weights.rows();
         ensure!(rows.is_multiple_of(2), "{} has {rows} rows, which are not as many for gate as for up", both.name);
         let (gate, up, stored_as) = match family {
@@ -188,7 +217,7 @@ impl Checkpoint {
             _ => (both.slice_rows(0..rows / 2)?, both.slice_rows(rows / 2..rows)?, GateUp::Stacked),
         };
         let named = |layer, projection| crate::Layer { name: format!("{name}.{projection}"), ..layer };
-        Ok(Expert { stored_as, ..Expert::new(named(gate, "gate_proj"), named(up, "up_proj"), layer("down_proj")?)? })
+        Ok(Expert { stored_as, ..Expert::new(named(gate, "gate_proj"), named(up, "up_proj"), down)? })
     }
 }
 

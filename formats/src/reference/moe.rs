@@ -74,7 +74,8 @@ pub fn activate(activation: Activation, gate: f64, up: f64) -> f64 {
         Activation::Gelu => 0.5 * gate * (1.0 + libm::erf(gate / SQRT_2)) * up,
         Activation::GeluTanh => 0.5 * gate * (1.0 + (FRAC_2_PI.sqrt() * (gate + 0.044715 * gate.powi(3))).tanh()) * up,
         Activation::ClampedSwiglu { limit, alpha } => {
-            let (gate, up) = (gate.min(limit.into()), up.min(limit.into()).max((-limit).into()));
+            let clamp = |x: f64, low: f32, high: f32| if x.is_nan() { x } else { x.min(high.into()).max(low.into()) };
+            let (gate, up) = (clamp(gate, f32::NEG_INFINITY, limit), clamp(up, -limit, limit));
             (up + 1.0) * gate * sigmoid(f64::from(alpha) * gate)
         }
     }

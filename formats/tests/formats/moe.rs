@@ -100,6 +100,35 @@ fn a_block_whose_arithmetic_is_unknown_is_refused() {
 }
 
 #[test]
+fn the_clamped_activation_follows_the_config_and_keeps_nan() {
+    let mut draft = Draft::of("gptoss-mxfp4");
+    let read = |draft: &Draft| draft.open().unwrap().moe("model.layers.26.mlp").unwrap().activation;
+    assert_eq!(read(&draft), Activation::ClampedSwiglu { limit: 7.0, alpha: 1.702 });
+    (draft.config["swiglu_limit"], draft.config["swiglu_alpha"]) = (json!(3), json!(1.25));
+    let activation = read(&draft);
+    assert_eq!(activation, Activation::ClampedSwiglu { limit: 3.0, alpha: 1.25 });
+    assert!(activate(activation, f64::NAN, 1.0).is_nan() && activate(activation, 1.0, f64::NAN).is_nan());
+}
+
+#[test]
+fn nothing_that_a_block_holds_is_passed_over() {
+    let block = "model.layers.17.block_sparse_moe";
+    for extra in ["experts.gate_up_proj_bias", "experts.1.w4.weight", "experts.1.w2.lora.weight", "gate.scale"] {
+        let mut draft = Draft::of("ct-moe-mixtral-w5");
+        draft.tensors.insert(format!("{block}.{extra}"), HostTensor::from_f32(DType::F32, &[1], &[1.0]).unwrap());
+        assert_refused(draft.open().unwrap().moe(block), &[extra, "has no part"]);
+    }
+
+    let (mut draft, block) = (Draft::of("gptoss-mxfp4"), "model.layers.26.mlp");
+    draft.config["num_local_experts"] = json!(3);
+    for (part, shape) in [("weight", &[3, 160][..]), ("bias", &[3])] {
+        let zeros = HostTensor::from_f32(DType::F32, shape, &vec![0.0; shape.iter().product()]).unwrap();
+        draft.tensors.insert(format!("{block}.router.{part}"), zeros);
+    }
+    assert_refused(draft.open().unwrap().moe(block), &["experts.3.", "has no part"]);
+}
+
+#[test]
 fn a_shared_expert_may_be_left_unquantized() {
     let (mut draft, block) = (Draft::of("ct-moe-mixtral-w5"), "model.layers.17.block_sparse_moe");
     for (key, value) in [("n_group", 1), ("topk_group", 1), ("routed_scaling_factor", 1), ("n_shared_experts", 2)] {
