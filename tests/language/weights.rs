@@ -44,6 +44,24 @@ fn a_kernel_reads_the_expert_that_it_names() {
 }
 
 #[test]
+fn the_last_expert_of_a_stack_past_two_to_the_32_bytes_is_right() {
+    let (last, matrix) = ((1 << 18) - 1, random_weights(SCHEME, 64, 512, 1));
+    on_each_gpu(|gpu| {
+        let mut spec = DeviceWeights::spec_of(std::slice::from_ref(&matrix), DType::F16).unwrap();
+        spec.experts = last + 1;
+        // The simulator backs only the pages that are touched.
+        let w = DeviceWeights::allocate(&gpu.device, spec).unwrap();
+        assert!(w.buffers()[0].as_ref().unwrap().len() > 1 << 32);
+        w.reload_expert(&gpu.stream, last as usize, &matrix).unwrap();
+        let x = gpu.tensor(DType::F16, [8, 512], |row, col| f32::from(col == row * 73)).into();
+        let (mut out, weights) = (gpu.poisoned(DType::F32, [8, 64]), matrix.dequantize().unwrap());
+        let kernel = product::prepare(&gpu.device, &x, &w, &out, 0).unwrap();
+        kernel.launch(&gpu.stream, &x, &w, &mut out, last as i32).unwrap();
+        gpu.expect_within(&out, 2e-4, |row, col| weights[col * 512 + row * 73]);
+    });
+}
+
+#[test]
 fn a_refused_reload_leaves_the_old_weights() {
     let gpu = Gpu::open("sim:h100");
     let scheme = "w=e4m3:channel,a=f16";

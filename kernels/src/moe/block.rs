@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
-use bittile::{Buffer, Device, DeviceWeights, Error, Result, Stream, Tensor, Tiling};
+use bittile::{Buffer, Device, DeviceWeights, Error, Result, Stream, Tensor};
 use bittile_formats::{DType, GateUp, HostTensor, MoeBlock, Routing};
 use rayon::prelude::*;
 
@@ -153,13 +153,6 @@ impl Moe {
             tokens => prepared.layout(self, rows.min(if tokens == MOST_TYPICAL { MAX_TOKENS } else { tokens })).bytes,
         };
         self.prepared().iter().map(need).max().unwrap_or(0)
-    }
-
-    /// The tilings that are prepared for `rows` tokens: of gate and up, then of down, for each run of like experts.
-    pub fn tilings(&self, rows: usize) -> Option<Vec<Tiling>> {
-        let all = self.prepared();
-        let prepared = all.iter().find(|prepared| prepared.call.tokens == typical(rows))?;
-        Some(prepared.products.iter().map(|product| product.tiling()).collect())
     }
 
     /// Queues the block on `stream`. It does not allocate, compile, wait or read anything back, so one captured graph

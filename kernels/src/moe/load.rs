@@ -102,7 +102,7 @@ impl ProductSearch {
     fn fits(&self, t: Tiling) -> bool {
         let counters = if t.split > 1 { (self.most_tiles(t.m as u32) + 1) * self.tiles_across(t) } else { 0 };
         // The tallest sums leave no registers for stream-K's bookkeeping.
-        counters <= Stream::COUNTERS && (t.m <= 128 || t.persistent == 0)
+        counters <= Stream::COUNTERS && (t.persistent == 0 || self.may_persist && t.m <= 128)
     }
 
     pub fn modelled_cycles(&self, t: Tiling) -> Option<f64> {

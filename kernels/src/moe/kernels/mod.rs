@@ -15,3 +15,8 @@ pub(super) use router::{Rule, SLICE_UNIT, route};
 pub(super) use slots::{Slots, TILE_FIELDS};
 pub(super) use sort::{FEW_SLOTS, Few, cut_into_tiles, sort_few, sort_many};
 pub(super) use stage::{extremes_of_experts, stage_rows};
+
+/// The side of a tile that holds `count` elements.
+fn padded(count: i32) -> i32 {
+    count.cast_unsigned().next_power_of_two().cast_signed()
+}

@@ -5,6 +5,7 @@ use bittile::{Tiling, device_fn, quant_kernel};
 use bittile_formats::RouterKind;
 use serde::Serialize;
 
+use super::padded;
 use super::slots::Slots;
 use super::sort::{Few, sort_few};
 
@@ -78,10 +79,6 @@ pub(crate) fn route<T: Float>(
 struct Columns {
     groups: i32,
     size: i32,
-}
-
-fn padded(count: i32) -> i32 {
-    count.cast_unsigned().next_power_of_two().cast_signed()
 }
 
 impl Columns {

@@ -6,6 +6,7 @@ use bittile::lang::*;
 use bittile::{Tiling, device_fn, quant_kernel};
 use serde::Serialize;
 
+use super::padded;
 use super::slots::{RowTile, Slots, TILE_FIELDS};
 
 /// The most slots that [`sort_few`] takes. A count of them fits 8 bits.
@@ -32,14 +33,13 @@ pub(crate) fn sort_few(
     slots: Slots,
     few: Few,
 ) {
-    let side = (few.tokens * slots.per_token(ids.width())).cast_unsigned().next_power_of_two().cast_signed();
+    let side = padded(few.tokens * slots.per_token(ids.width()));
     require(side <= FEW_SLOTS, format_args!("one block sorts at most {FEW_SLOTS} slots"));
     let (slot, other) = (Tile::row_indices(side), Tile::col_indices(side));
     let own = slots.position_of(ids, map, slot);
     let (less, same) = (own.t().lt(own), own.t().eq(own));
     let earlier = same & other.lt(slot);
 
-    let one = |holds: Tile<bool>| holds.select(1.into_tile(), 0);
     let counts = (one(less) + (one(earlier) << 8) + (one(same) << 16)).sum(1);
     let (first, within, count) = (counts & 0xff, (counts >> 8) & 0xff, counts >> 16);
     order.store((own.lt(slots.held).select(first + within, -1), 0), slot);
@@ -72,7 +72,6 @@ pub(crate) fn sort_many(
     t: Tiling,
 ) {
     let (expert, all) = (block_id(0), ids.rows() * slots.per_token(ids.width()));
-    let one = |holds: Tile<bool>| holds.select(1.into_tile(), 0);
     let (mut before, mut own) = (Tile::zeros([1, t.n]), Tile::zeros([1, t.n]));
     for start in range(0, all, t.n) {
         let position = slots.position_of(ids, map, start + Tile::col_indices(t.n));
@@ -83,7 +82,7 @@ pub(crate) fn sort_many(
 
     // The tables need only the counts, so one block writes them while the others place their slots.
     if when(counters.arrive(0, slots.held)) {
-        let shape = [column_for(slots.held), 1];
+        let shape = [padded(slots.held), 1];
         write_tables([0, 1].map(|field| spans.load([0, field], shape)), tables, tiles);
     }
     let mut next = first;
@@ -107,7 +106,7 @@ pub(crate) fn cut_into_tiles(
     masked: bool,
 ) {
     let experts = bounds.width() - i32::from(!masked);
-    let side = column_for(experts);
+    let side = padded(experts);
     let [own, next] = [0, 1].map(|col| bounds.load([0, col], [1, side]).t().clamp(0, rows));
     let span = if masked {
         let capacity = rows / experts;
@@ -121,8 +120,8 @@ pub(crate) fn cut_into_tiles(
     write_tables(span, tables, tiles);
 }
 
-fn column_for(experts: i32) -> i32 {
-    experts.cast_unsigned().next_power_of_two().cast_signed()
+fn one(holds: Tile<bool>) -> Tile<i32> {
+    holds.select(1.into_tile(), 0)
 }
 
 /// `first` and `count` are columns with the rows of each position. A row of `tables` has the first position of a stack,

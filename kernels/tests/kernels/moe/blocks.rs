@@ -215,11 +215,19 @@ fn equal_inputs_give_equal_bits() {
 
 #[test]
 fn a_batch_invariant_token_depends_on_neither_its_batch_nor_the_tilings() {
-    let cases = [("h100", "FP8_BLOCK"), ("a100", "w=int4:g128,a=bf16"), ("a100", "w=int4:g128,a=int8:token,dtype=f16")];
-    for (gpu, text) in cases.into_iter().take(effort(2, 3)) {
+    let cases = [
+        ("h100", "FP8_BLOCK", false),
+        ("a100", "w=int4:g128,a=bf16", false),
+        ("h100", "w=int4:g128,a=bf16", true),
+        ("a100", "w=int4:g128,a=int8:token,dtype=f16", false),
+    ];
+    for (gpu, text, plain_shared) in cases.into_iter().take(effort(3, 4)) {
         let mut block = block(text, [5, 1024, 128], 2, 1);
         block.router.kind = bittile_formats::RouterKind::SoftmaxThenTopK { renormalize: false };
-        let block = block.clone().with_types(scheme(text).dtype, DType::F32).unwrap();
+        if plain_shared {
+            block = with_plain_shared(block, 288, 1);
+        }
+        let block = block.with_types(scheme(text).dtype, DType::F32).unwrap();
         let (options, row) = (MoeOptions::default().batch_invariant(true), tokens(&block, 1, 2));
         let moe = Moe::with_options(&device(gpu), &block, options).unwrap();
         let alone = run(&moe, &row, None).unwrap();

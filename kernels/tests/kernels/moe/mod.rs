@@ -2,11 +2,12 @@
 
 mod blocks;
 mod grouped;
+mod offsets;
 mod reload;
 mod routing;
 mod work;
 
-use bittile_formats::{Expert, Layer, MoeBlock, QuantizedMatrix, Routing, reference};
+use bittile_formats::{Expert, HostTensor, Layer, MoeBlock, PlainExpert, QuantizedMatrix, Routing, reference};
 use bittile_kernels::moe::{self, random_block};
 use bittile_kernels::verify::random_input;
 use bittile_kernels::{DeviceRouting, Moe};
@@ -34,6 +35,17 @@ fn with_layers(mut block: MoeBlock, change: impl Fn(Layer, u64, bool) -> Layer) 
             *layer = change(layer.clone(), seed, index == 1);
         }
     }
+    block
+}
+
+/// Adds a shared expert that is not quantized.
+fn with_plain_shared(mut block: MoeBlock, inner: usize, seed: u64) -> MoeBlock {
+    let (hidden, dtype, mut rng) = (block.hidden(), block.experts[0].gate.scheme.dtype, fastrand::Rng::with_seed(seed));
+    let weights = [[inner, hidden], [inner, hidden], [hidden, inner]].map(|shape| {
+        let values: Vec<f32> = (0..inner * hidden).map(|_| (rng.f32() - 0.5) / 2.0).collect();
+        HostTensor::from_f32(dtype, &shape, &values).unwrap()
+    });
+    block.plain_shared = Some(PlainExpert::new("shared_experts", weights).unwrap());
     block
 }
 

@@ -1,7 +1,7 @@
 //! New experts and routers arrive at the old addresses or not at all, and the checker sees what the kernels see.
 
 use bittile_formats::check::{self, Options, ParallelismInfo, Snapshot, WeightSource};
-use bittile_formats::{DType, HostTensor, PlainExpert, RouterKind};
+use bittile_formats::{DType, HostTensor, RouterKind};
 use bittile_kernels::moe::{ExpertId, MoeParallel, MoeSplit, Projection, realistic_routing};
 use bittile_kernels::{CheckpointLayout, CheckpointTensors, LiveLayers};
 
@@ -172,15 +172,7 @@ fn one_flipped_bit_names_its_expert() {
 
 #[test]
 fn a_shared_expert_that_is_not_quantized_runs_is_cut_reloads_and_is_checked() {
-    let make = |seed: u64| {
-        let (mut block, mut rng) = (block("w=int4:g32,a=f16", [3, 96, 64], 2, seed), fastrand::Rng::with_seed(seed));
-        let weights = [[75, 96], [75, 96], [96, 75]].map(|shape| {
-            let values: Vec<f32> = (0..75 * 96).map(|_| (rng.f32() - 0.5) / 2.0).collect();
-            HostTensor::from_f32(DType::F16, &shape, &values).unwrap()
-        });
-        block.plain_shared = Some(PlainExpert::new("shared_experts", weights).unwrap());
-        block
-    };
+    let make = |seed| with_plain_shared(block("w=int4:g32,a=f16", [3, 96, 64], 2, seed), 75, seed);
     let (device, [old, new]) = (device("h100"), [make(1), make(2)]);
     let (stream, moe) = (Stream::new(&device).unwrap(), Moe::new(&device, &new).unwrap());
     let (live, all) = (live(&stream, &moe), Options::default());
