@@ -1,9 +1,9 @@
 //! The options that every command takes, and the device and the report that they decide.
 
 use std::cell::{OnceCell, RefCell};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bittile_runtime::{Bundle, Device, DeviceSpec, LaunchProfile};
 use serde::Serialize;
 
@@ -55,6 +55,17 @@ impl Context {
         Ok(self.opened.get_or_init(|| device))
     }
 
+    /// Refuses an `output` that would replace a `--bundle`, or a file that `is_input`, which gets a canonical path.
+    pub fn expect_apart(&self, output: &Path, is_input: impl FnOnce(&Path) -> bool) -> Result<()> {
+        let is_read = |file: PathBuf| is_input(&file) || is_among(&file, &self.bundle);
+        ensure!(
+            !output.canonicalize().is_ok_and(is_read),
+            "{} is one of the inputs; write to another file",
+            output.display()
+        );
+        Ok(())
+    }
+
     /// Keeps for `--profile` the launches that a command has taken from the device itself.
     #[cfg(feature = "jit")]
     pub fn add_profile(&self, launches: impl Iterator<Item = LaunchProfile>) {
@@ -87,4 +98,9 @@ impl Context {
         }
         Ok(())
     }
+}
+
+/// Whether one of `paths` leads to `file`, which is canonical.
+pub fn is_among(file: &Path, paths: impl IntoIterator<Item: AsRef<Path>>) -> bool {
+    paths.into_iter().any(|path| path.as_ref().canonicalize().is_ok_and(|path| path == file))
 }

@@ -69,12 +69,9 @@ impl Workload {
         Ok(jobs)
     }
 
-    /// Refuses an output that would replace a file of the checkpoint.
-    pub fn expect_apart(&self, output: &Path) -> Result<()> {
-        let checkpoint = self.checkpoint.as_ref().map(Checkpoint::open).transpose()?;
-        let is_input = checkpoint.is_some_and(|checkpoint| checkpoint.owns_file(output));
-        ensure!(!is_input, "{} is one of the inputs; write to another file", output.display());
-        Ok(())
+    /// Whether `file` is part of the checkpoint. One that cannot be opened fails in [`jobs`](Self::jobs).
+    pub fn owns_file(&self, file: &Path) -> bool {
+        self.checkpoint.iter().flat_map(Checkpoint::open).any(|checkpoint| checkpoint.owns_file(file))
     }
 
     fn ranges(&self) -> BTreeSet<RowRange> {

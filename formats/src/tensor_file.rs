@@ -236,9 +236,11 @@ fn header(tensors: Vec<(String, DType, Vec<usize>)>) -> Result<Vec<u8>> {
 }
 
 /// Lets `fill` write a new file, and moves it to `path` only once it is whole. After a failure the old file is intact.
+/// A symbolic link stays, and what it points to is replaced.
 pub fn replace_file<E: From<std::io::Error>>(path: &Path, fill: impl FnOnce(&File) -> Result<(), E>) -> Result<(), E> {
-    // Renaming over a device or a pipe would remove it.
-    if path.metadata().is_ok_and(|found| !found.is_file()) {
+    let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    // Renaming over a device, a pipe or a link that leads to no file would remove it.
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         return fill(&File::create(path)?);
     }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));

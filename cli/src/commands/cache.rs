@@ -1,6 +1,6 @@
 //! `bittile cache`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use bittile_runtime::tune::{Basis, Search};
@@ -74,28 +74,35 @@ fn size(bytes: u64) -> String {
 fn list(cache: &Cache, context: &Context) -> Result<()> {
     #[derive(Serialize)]
     struct Listed {
-        #[serde(flatten)]
-        entry: CacheEntry,
+        kind: &'static str,
+        path: String,
+        bytes: u64,
         /// Absent if the entry is damaged.
         label: Option<String>,
     }
 
     #[derive(Serialize)]
-    struct Report<'a> {
-        directory: Option<&'a Path>,
+    struct Report {
+        directory: Option<String>,
         bytes: u64,
         entries: Vec<Listed>,
     }
 
     let entries = cache.entries()?;
     let bytes = total(&entries);
-    let entries = entries.into_iter().map(|entry| Listed { label: entry.describe(), entry }).collect();
-    let report = Report { directory: cache.directory(), bytes, entries };
+    let listed = |entry: &CacheEntry| Listed {
+        kind: entry.kind.name(),
+        path: entry.path.display().to_string(),
+        bytes: entry.bytes,
+        label: entry.describe(),
+    };
+    let entries = entries.iter().map(listed).collect();
+    let report = Report { directory: cache.directory().map(|path| path.display().to_string()), bytes, entries };
     context.report(&report, || {
-        let row = |Listed { entry, label }: &Listed| {
-            [entry.kind.name().into(), size(entry.bytes), label.as_deref().unwrap_or("(damaged)").into()]
+        let row = |Listed { kind, bytes, label, .. }: &Listed| {
+            [kind.to_string(), size(*bytes), label.as_deref().unwrap_or("(damaged)").into()]
         };
-        let place = report.directory.map_or("memory".into(), |directory| directory.display().to_string());
+        let place = report.directory.as_deref().unwrap_or("memory");
         let summary = format!("{} entries, {}, in {place}", report.entries.len(), size(bytes));
         if report.entries.is_empty() {
             return summary;
@@ -124,8 +131,8 @@ fn prune(cache: &Cache, limit: ByteSize, context: &Context) -> Result<()> {
 
 fn export(cache: &Cache, args: &Export, context: &Context) -> Result<()> {
     #[derive(Serialize)]
-    struct Report<'a> {
-        output: &'a Path,
+    struct Report {
+        output: String,
         gpus: Vec<String>,
         variants: usize,
         measured_choices: usize,
@@ -134,7 +141,7 @@ fn export(cache: &Cache, args: &Export, context: &Context) -> Result<()> {
         counts: CacheCounts,
     }
 
-    args.workload.expect_apart(&args.output)?;
+    context.expect_apart(&args.output, |file| args.workload.owns_file(file))?;
     let mut bundle = if args.append && args.output.exists() { Bundle::open(&args.output)? } else { Bundle::new() };
     let mut devices = args.gpu.iter().map(Device::from_spec).collect::<Result<Vec<_>, _>>()?;
     if devices.is_empty() {
@@ -147,7 +154,7 @@ fn export(cache: &Cache, args: &Export, context: &Context) -> Result<()> {
     }
     bundle.save(&args.output)?;
     let report = Report {
-        output: &args.output,
+        output: args.output.display().to_string(),
         gpus: devices.iter().map(|device| device.info().name.clone()).collect(),
         variants: bundle.variant_count(),
         measured_choices: bundle.choice_count(Basis::Measured),

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use bittile_runtime::Device;
 use bittile_runtime::replay::{Case, Check, Report};
 
-use crate::context::Context;
+use crate::context::{Context, is_among};
 use crate::output::table;
 
 /// Run a recorded launch of a PTX kernel, and check its values and its ordering
@@ -28,6 +28,7 @@ pub struct Args {
 
 pub fn run(args: Args, context: &Context) -> Result<()> {
     let case = Case::read(&args.case_dir)?;
+    args.output.iter().try_for_each(|path| context.expect_apart(path, |output| is_among(output, case.files())))?;
     let device = context.device_or(|| Device::from_spec(&case.simulated_device()?))?;
     device.set_hazard_checks(!args.no_hazards);
     let outcome = case.run(device)?;

@@ -18,7 +18,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<()> {
-    args.tuner.plot.iter().try_for_each(|plot| args.workload.expect_apart(plot))?;
+    args.tuner.plot.iter().try_for_each(|plot| context.expect_apart(plot, |file| args.workload.owns_file(file)))?;
     let device = context.device()?;
     let report = args.tuner.run(device, args.workload.jobs(device.info(), true)?)?;
     context.report(&report, || report.to_string())?;

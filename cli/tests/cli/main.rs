@@ -8,6 +8,7 @@ mod dequantize;
 mod doctor;
 mod layers;
 mod moe;
+mod outputs;
 mod replay;
 mod tune;
 mod usage;

@@ -62,3 +62,12 @@ fn a_missing_or_damaged_file_is_named() {
     fs::remove_file(copy.path("launch.json")).unwrap();
     replay().fails(1, "launch.json: No such file");
 }
+
+#[test]
+fn the_output_never_replaces_the_case() {
+    let copy = Scratch::copy_of(case("sm80_w4a16"));
+    for name in ["data.safetensors", "kernel.ptx", "./launch.json"] {
+        bittile(&["replay", &copy.path(""), "--output", &copy.path(name)]).fails(1, "one of the inputs");
+    }
+    bittile(&["replay", &copy.path(""), "--output", &copy.path("out.safetensors")]).succeeds();
+}

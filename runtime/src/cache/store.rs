@@ -10,8 +10,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::time::SystemTime;
 
-use serde::Serialize;
-
 const VERSION: &str = "v1";
 const MAGIC: &[u8] = b"bittile cache 1\n";
 pub(super) const EXTENSION: &str = "entry";
@@ -29,8 +27,7 @@ pub(crate) fn key(parts: &[&str]) -> Key {
 }
 
 /// What an entry of the cache holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum EntryKind {
     /// A variant's PTX, and how to launch it.

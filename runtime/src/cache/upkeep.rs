@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::store::{EXTENSION, PARTIAL_PREFIX, read_verified};
 use super::{Cache, EntryKind, Key};
@@ -15,7 +15,7 @@ use crate::{Error, Result};
 const ABANDONED: Duration = Duration::from_secs(3600);
 
 /// One file of a cache.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CacheEntry {
     /// What it holds.
@@ -25,9 +25,7 @@ pub struct CacheEntry {
     /// Its size.
     pub bytes: u64,
     /// When it was last written or read.
-    #[serde(skip)]
     pub used: SystemTime,
-    #[serde(skip)]
     key: Key,
 }
 

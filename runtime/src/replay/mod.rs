@@ -80,6 +80,11 @@ impl Case {
         Ok(case)
     }
 
+    /// The files that it was read from.
+    pub fn files(&self) -> [PathBuf; 3] {
+        [PTX, LAUNCH, DATA].map(|name| self.folder.join(name))
+    }
+
     /// The oldest simulated GPU that runs the case's target.
     pub fn simulated_device(&self) -> Result<DeviceSpec> {
         #[cfg(feature = "sim")]
