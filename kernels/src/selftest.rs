@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use bittile::{Device, Error, Result, Stream, Tensor, Tiling};
-use bittile_formats::{Code, DType, Layer, QuantizedMatrix, Scheme, StaticInput};
+use bittile::{Buffer, Device, Error, Result, Stream, Tensor, Tiling};
+use bittile_formats::{Code, DType, HostTensor, Layer, QuantizedMatrix, Scheme, StaticInput, reference};
 use serde::Serialize;
 
 use crate::verify::{self, Accuracy};
@@ -123,6 +123,8 @@ const QUANTIZED_INPUTS: &[&str] = &[
     "w=e2m1:g16:e4m3:global,a=e2m1:g16:modelopt,dtype=f16",
 ];
 
+const W8A8: &str = "w=int8:channel,a=int8:token,dtype=f16";
+
 /// Every check, in the order in which to run them.
 pub fn checks() -> Vec<Check> {
     let plain = LinearOptions::default();
@@ -140,6 +142,14 @@ pub fn checks() -> Vec<Check> {
         dense("batch-invariant", int4, [3, 256, 2048], plain.batch_invariant(true)),
         dense("batch-invariant", int4, [70, 256, 2048], plain.tiling(large.batch_invariant(true))),
     ]);
+    // On sm_90 these have two consumer warpgroups, which take registers from the producer with `setmaxnreg`.
+    let wide = Tiling::new(128, 256, 64).warps(8).stages(2);
+    checks.extend([
+        dense("wide tiles", int4, [200, 400, 512], plain.tiling(wide)),
+        dense("wide tiles", W8A8, [200, 400, 512], plain.tiling(wide.persistent(3))),
+        graph(int4, plain.tiling(small.split(4))),
+        graph(W8A8, plain),
+    ]);
     checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16"].map(repack));
     checks.extend(crate::moe::checks());
     checks
@@ -156,6 +166,36 @@ pub(crate) fn random_layer(scheme: Scheme, [n, k]: [usize; 2], seed: u64) -> Res
 fn dense(family: &'static str, scheme: &'static str, [m, n, k]: [usize; 3], options: LinearOptions) -> Check {
     Check::new(family, format!("{scheme} {m}x{n}x{k}"), move |device| {
         verify::layer(device, &random_layer(scheme.parse()?, [n, k], 1)?, options, m, 2)
+    })
+}
+
+/// Captures two layers, of which the second reads the first's output, and replays them on two inputs in turn.
+fn graph(scheme: &'static str, options: LinearOptions) -> Check {
+    let [m, n] = [9, 1024];
+    Check::new("captured graph", format!("{scheme} {m}x{n}x{n}"), move |device| {
+        let (layer, stream) = (random_layer(scheme.parse()?, [n, n], 1)?, Stream::new(device)?);
+        let (linear, dtype) = (Linear::with_options(device, &layer, options)?, layer.scheme.dtype);
+        linear.prepare(m..=m)?;
+        let workspace = Buffer::new(device, linear.workspace_bytes(m))?;
+        let tensor = || Tensor::new(device, dtype, [m, n]);
+        let (x, mut between, mut out) = (tensor()?, tensor()?, tensor()?);
+        let graph = stream.capture(|| {
+            linear.forward(&stream, &x, &mut between, &workspace)?;
+            linear.forward(&stream, &between, &mut out, &workspace)
+        })?;
+
+        let mut results = Vec::new();
+        for seed in [2, 3] {
+            let input = verify::random_input(&layer, m, seed);
+            x.upload(&stream, HostTensor::from_f32(dtype, &[m, n], &input)?.bytes())?;
+            [between.buffer(), out.buffer(), &workspace].into_iter().try_for_each(|buffer| buffer.poison(&stream))?;
+            graph.replay()?;
+            let (between, out) = (between.to_f32(&stream)?, out.to_f32(&stream)?);
+            for (x, y) in [(&input, &between), (&between, &out)] {
+                results.push(Accuracy::of(&layer.scheme, y, &reference::linear(&layer, x)?));
+            }
+        }
+        Ok(results.into_iter().max_by(|a, b| a.relative_l2.total_cmp(&b.relative_l2)).expect("it was replayed"))
     })
 }
 

@@ -14,6 +14,7 @@ mod numerics;
 mod planner;
 mod quantizer;
 mod reload;
+mod selftest;
 mod shapes;
 mod sharding;
 mod snapshots;
