@@ -58,6 +58,9 @@ impl DeviceWeights {
     }
 
     /// The arrays of [`PackedLayout::arrays`], each with one expert after the other.
+    ///
+    /// If a kernel of yours writes them, [synchronize](Stream::synchronize) before any launch that reads them, even
+    /// on the same stream. From sm_90 on, a kernel starts to load `Weights` while the one before it is still running.
     pub fn buffers(&self) -> &[Option<Buffer>; 4] {
         &self.buffers
     }
