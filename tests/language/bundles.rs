@@ -53,3 +53,23 @@ fn a_file_that_is_no_intact_bundle_is_refused() {
     }
     refused(Bundle::new().save(folder.path().join("missing/model.bundle")), &["missing/model.bundle"]);
 }
+
+#[quant_kernel(grid = [1])]
+fn fill(out: MatrixMut<f32>, value: Option<Option<f32>>, words: Vec<String>) {
+    out.store([0, 0], value.flatten().unwrap_or(words.len() as f32).into_tile());
+}
+
+/// A build with no compiler has only the key to find a variant by.
+#[test]
+fn different_trace_time_values_have_different_entries() {
+    let (gpu, mut bundle) = (Gpu::open("sim:a100"), Bundle::new());
+    let floats = [f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::from_bits(0x7FC0_0001), 0.0, -0.0];
+    let values = floats.map(|value| Some(Some(value))).into_iter().chain([Some(None), None]);
+    let lists = [&["a", "b"][..], &["a,1'b"], &[""]].map(|words| words.iter().map(|&word| word.into()).collect());
+    let cases: Vec<_> = values.map(|value| (value, Vec::new())).chain(lists.map(|words| (None, words))).collect();
+    for (value, words) in cases.iter().chain(&cases).cloned() {
+        let family = fill::family(MatrixSpec::new(DType::F32, 1, 4), value, words);
+        bundle.add_variant(&gpu.device.cache(), gpu.device.info(), &family, Tiling::default()).unwrap();
+    }
+    assert_eq!(bundle.variant_count(), cases.len());
+}

@@ -58,7 +58,7 @@ fn constant(out: MatrixMut<f32>, value: f32) {
 }
 
 #[test]
-fn values_with_the_same_json_are_different_kernels() {
+fn the_two_infinities_are_different_kernels() {
     let gpu = Gpu::open("sim:a100");
     let (mut out, values) = (gpu.poisoned(DType::F32, [1, 1]), [f32::INFINITY, f32::NEG_INFINITY]);
     let kernels = values.map(|value| constant::prepare(&gpu.device, &out, value).unwrap());

@@ -63,7 +63,7 @@ struct Shared {
     store: Option<Store>,
     /// Each kernel has its own lock, so that different ones compile side by side and none compiles twice.
     kernels: Mutex<HashMap<Key, Arc<Slot>>>,
-    /// By [`variant_key`]. That alone does not tell kernels apart: JSON writes both infinities alike, for one.
+    /// By [`variant_key`]. That alone does not tell kernels apart: two functions of a module may share a name.
     loaded: Mutex<HashMap<String, Vec<WeakVariant>>>,
     records: Mutex<HashMap<Key, Record>>,
     bundle: Mutex<Bundle>,

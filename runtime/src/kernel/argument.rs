@@ -3,6 +3,7 @@
 use bittile_compiler::lang::{ActivationsSpec, MatrixSpec, WeightsSpec};
 use serde::Serialize;
 
+use super::spelling::spell;
 use crate::{DeviceWeights, Error, QuantizedTensor, Result, Tensor};
 
 /// One argument of [`Variant::launch`](super::Variant::launch). A kernel's own `launch` makes these.
@@ -50,7 +51,7 @@ pub enum Spec {
     Integer,
     Float,
     Counters(bool),
-    /// A trace-time value as JSON, or why it has none.
+    /// A trace-time value as text, or why it cannot be serialised.
     Value(Result<String, String>),
 }
 
@@ -99,7 +100,7 @@ impl Slot {
     }
 
     pub fn value(name: &'static str, value: &impl Serialize) -> Self {
-        Self::memory(name, Spec::Value(serde_json::to_string(value).map_err(|error| error.to_string())), false)
+        Self::memory(name, Spec::Value(spell(value).map_err(|error| error.to_string())), false)
     }
 
     /// Whether a launch has an argument for it.

@@ -91,7 +91,11 @@ impl Family {
     pub(crate) fn key(&self) -> Result<String> {
         for slot in self.slots() {
             if let Spec::Value(Err(cause)) = &slot.spec {
-                return Err(Error::invalid(format!("`{}` of `{}` has no JSON form: {cause}", slot.name, self.name())));
+                return Err(Error::invalid(format!(
+                    "`{}` of `{}` cannot be serialised: {cause}",
+                    slot.name,
+                    self.name()
+                )));
             }
         }
         let slots = serde_json::to_string(self.slots()).map_err(|error| Error::invalid(error.to_string()))?;

@@ -8,6 +8,7 @@ mod call;
 pub mod expansion;
 mod family;
 mod quantized;
+mod spelling;
 mod variant;
 mod weights;
 
