@@ -9,6 +9,8 @@
 //! | `jit` (default) | Compiling kernels at run time, through LLVM |
 //! | `sim` (default) | The `sim:G` devices, which run PTX on the CPU |
 //! | `terminal` (default) | The tuner's options, progress bar, table and plot |
+//!
+//! Items that are hidden from this documentation serve bittile's own crates, and may change in any release.
 
 pub use bittile_formats as formats;
 pub use bittile_kernels as kernels;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 /// The number format of a weight. A code is always held as an unsigned pattern of [`Code::bits`] bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Code {
     /// An integer of 1 to 8 bits. Its value is `code - zero`, where `zero` is `2^(bits - 1)` unless the scheme has
     /// zero points.
@@ -51,9 +52,6 @@ pub const NF4: Codebook = Codebook::new([
 ]);
 
 impl Codebook {
-    /// The same table as the constant [`NF4`].
-    pub const NF4: Codebook = NF4;
-
     /// A table in which code `i` means `values[i]`.
     pub const fn new(values: [f32; 16]) -> Self {
         let mut bits = [0; 16];

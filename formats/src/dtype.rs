@@ -11,6 +11,7 @@ use crate::{Code, Error};
 /// The element type of a tensor, an activation or a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum DType {
     /// IEEE single precision.
     F32,
@@ -38,6 +39,7 @@ pub enum DType {
 
 impl DType {
     /// Every element type.
+    #[doc(hidden)]
     pub const ALL: [DType; 11] = {
         use DType::*;
         [F32, F16, Bf16, I32, I8, U8, I4, E4m3, E5m2, E2m1, E8m0]

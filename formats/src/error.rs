@@ -55,12 +55,12 @@ impl Error {
     }
 
     /// Adds the name of the layer that the error is about.
-    pub fn in_layer(self, layer: &str) -> Error {
+    pub(crate) fn in_layer(self, layer: &str) -> Error {
         Error::InLayer { layer: layer.to_owned(), cause: Box::new(self) }
     }
 
     /// Adds the path of the file that the error is about.
-    pub fn in_file(self, path: &Path) -> Error {
+    pub(crate) fn in_file(self, path: &Path) -> Error {
         Error::InFile { path: path.to_owned(), cause: Box::new(self) }
     }
 }

@@ -103,6 +103,7 @@ impl Layer {
     }
 
     /// Every `step`-th of the outputs in `rows`.
+    #[doc(hidden)]
     pub fn step_rows(&self, rows: Range<usize>, step: usize) -> Result<Self> {
         let weights = self.weights.step_rows(rows.clone(), step)?;
         let bias = self.bias.as_ref().map(|bias| bias.iter().take(rows.end).skip(rows.start).step_by(step));

@@ -23,9 +23,15 @@ pub use dtype::DType;
 pub use error::{Error, Result};
 pub use input::{QuantizedInput, StaticInput};
 pub use layer::{Layer, Rank, Split};
-pub use matrix::{ColumnGroups, GlobalScale, MatrixBuilder, QuantizedMatrix, Regularized};
+#[doc(hidden)]
+pub use matrix::{ColumnGroups, Regularized};
+pub use matrix::{GlobalScale, MatrixBuilder, QuantizedMatrix};
 pub use moe::{Activation, Expert, GateUp, MoeBlock, PlainExpert, Router, RouterKind, Routing};
-pub use packed::{Encoding, GroupScales, PackedArray, PackedChunk, PackedLayout, Piece, Placement, Register, paired};
+#[doc(hidden)]
+pub use packed::{Encoding, PackedArray, PackedChunk, Piece, Placement, Register, paired};
+pub use packed::{GroupScales, PackedLayout};
 pub use scheme::{Granularity, InputGranularity, InputScheme, Rounding, ScaleLayout, Scheme, WeightScheme};
 pub use tensor::HostTensor;
-pub use tensor_file::{TensorFile, replace_file};
+pub use tensor_file::TensorFile;
+#[doc(hidden)]
+pub use tensor_file::replace_file;

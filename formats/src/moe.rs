@@ -105,6 +105,7 @@ impl Router {
 
 /// What joins the gate and up projections.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub enum Activation {
     /// `gate × sigmoid(gate) × up`.
     Silu,
@@ -135,6 +136,7 @@ pub enum GateUp {
 
 impl GateUp {
     /// The name of the one layer that holds the gate projection named `gate`.
+    #[doc(hidden)]
     pub fn fused_name(gate: &str) -> String {
         format!("{}gate_up_proj", gate.strip_suffix("gate_proj").unwrap_or(gate))
     }
@@ -168,6 +170,7 @@ impl Expert {
     }
 
     /// Gate and up as one `gate_up_proj`, if that is how they are stored. It undoes what the reader did.
+    #[doc(hidden)]
     pub fn stored_gate_up(&self) -> Result<Option<Layer>> {
         if self.stored_as == GateUp::Apart {
             return Ok(None);
@@ -216,6 +219,7 @@ pub struct PlainExpert {
 
 impl PlainExpert {
     /// What checkpoints call the three.
+    #[doc(hidden)]
     pub const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
 
     /// An expert of gate, up and down weights whose shapes fit each other.

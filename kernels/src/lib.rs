@@ -5,6 +5,7 @@
 
 extern crate bittile_runtime as bittile;
 
+#[doc(hidden)]
 pub mod bench;
 pub mod gemm;
 mod input;
@@ -13,11 +14,15 @@ mod live;
 pub mod moe;
 mod plan;
 mod repack;
+#[doc(hidden)]
 pub mod selftest;
+#[doc(hidden)]
 pub mod verify;
 
 pub use input::Quantizer;
-pub use linear::{Linear, LinearOptions, LinearPlan, LinearTuning, TensorParallel};
+#[doc(hidden)]
+pub use linear::TensorParallel;
+pub use linear::{Linear, LinearOptions, LinearPlan, LinearTuning};
 pub use live::LiveLayers;
 pub use moe::{DeviceRouting, GroupedLinear, Grouping, Moe, MoeOptions, MoePlan};
 pub use plan::{InputPlan, Plan, RowRange};

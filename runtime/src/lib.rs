@@ -17,6 +17,7 @@ mod device;
 mod error;
 mod kernel;
 mod refusal;
+#[doc(hidden)]
 pub mod replay;
 pub mod tune;
 

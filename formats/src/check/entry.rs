@@ -8,6 +8,7 @@ use crate::{Code, HostTensor, QuantizedMatrix, Result};
 
 /// One named thing to check.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Entry {
     /// A weight with its scales and zero points.
     Quantized(QuantizedMatrix),

@@ -60,6 +60,7 @@ impl Options {
     }
 
     /// A warning for each skip that matches none of `names`.
+    #[doc(hidden)]
     pub fn unmatched_skips(&self, names: &[String]) -> Vec<String> {
         let unmatched = self.skip.iter().filter(|text| !names.iter().any(|name| matches(text, name)));
         unmatched.map(|text| format!("the skip {text:?} matches no entry")).collect()

@@ -182,6 +182,7 @@ impl Checkpoint {
     }
 
     /// Whether writing to `path` would replace one of the checkpoint's own files.
+    #[doc(hidden)]
     pub fn owns_file(&self, path: impl AsRef<Path>) -> bool {
         let Ok(path) = path.as_ref().canonicalize() else { return false };
         let described = ["config.json", "model.safetensors.index.json"].map(|name| self.folder.join(name));

@@ -130,6 +130,7 @@ impl QuantizedMatrix {
     }
 
     /// A matrix of all-zero bits that takes the memory of one row, for planning and compiling without weights.
+    #[doc(hidden)]
     pub fn placeholder(scheme: WeightScheme, rows: usize, cols: usize) -> Result<Self> {
         scheme.validate()?;
         Self::check_shape(rows, cols)?;
@@ -173,6 +174,7 @@ impl QuantizedMatrix {
 
     /// A matrix like this one in scheme, shape and groups, with [`QuantizedMatrix::random`] codes and scales. It packs
     /// to the same layout.
+    #[doc(hidden)]
     pub fn scrambled(&self, seed: u64) -> Result<Self> {
         let group = self.scheme.granularity.cols().unwrap_or(1) as usize;
         let block = self.scheme.granularity.rows().unwrap_or(1) as usize;

@@ -185,6 +185,7 @@ impl QuantizedMatrix {
 
     /// The same weights with their scales widened, exactly, to f32. Nothing is read.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_f32_scales(&self) -> Self {
         QuantizedMatrix { scheme: WeightScheme { scale_type: DType::F32, ..self.scheme }, ..self.clone() }
     }
@@ -200,6 +201,7 @@ impl QuantizedMatrix {
     }
 
     /// Which group each column uses.
+    #[doc(hidden)]
     pub fn column_groups(&self) -> &ColumnGroups {
         &self.groups
     }

@@ -21,12 +21,14 @@ impl QuantizedMatrix {
     ///
     /// Where a large enough power of two divides every group boundary, scales are only repeated. Otherwise columns
     /// are sorted by group, and each group is padded with columns that decode to zero.
+    #[doc(hidden)]
     pub fn regularize(&self, minimum: u32) -> Result<Regularized> {
         Ok(Self::regularize_alike(std::slice::from_ref(self), minimum)?.remove(0))
     }
 
     /// As [`QuantizedMatrix::regularize`], for the experts of a stack: all results have one group size and one K, and
     /// either all or none have a column map.
+    #[doc(hidden)]
     pub fn regularize_alike(matrices: &[QuantizedMatrix], minimum: u32) -> Result<Vec<Regularized>> {
         ensure!(
             minimum >= 16 && minimum.is_power_of_two(),
@@ -71,6 +73,7 @@ impl QuantizedMatrix {
 
     /// Gives the matrix the group `size` and the `cols` of a stack that [`QuantizedMatrix::regularize_alike`] made, so
     /// that it can replace one of its members. `sorted` says whether those have a column map.
+    #[doc(hidden)]
     pub fn regularize_as(&self, size: u32, cols: usize, sorted: bool) -> Result<Regularized> {
         ensure!(size >= 16 && size.is_power_of_two(), "a group of {size} is no power of two from 16 up");
         let size = size as usize;

@@ -34,6 +34,7 @@ impl QuantizedMatrix {
     }
 
     /// Every `step`-th of `rows`, from the first. Gate and up rows that alternate come apart with a step of 2.
+    #[doc(hidden)]
     pub fn step_rows(&self, rows: Range<usize>, step: usize) -> Result<Self> {
         check_range("rows", &rows, self.rows())?;
         ensure!((1..=self.rows()).contains(&step), "a step of {step} rows is not within 1..={}", self.rows());
@@ -91,6 +92,7 @@ impl QuantizedMatrix {
 
     /// Undoes a [`Regularized::columns`](super::Regularized::columns) map: drops the padding and puts each column back
     /// where it was.
+    #[doc(hidden)]
     pub fn restore_columns(&self, columns: &[i32]) -> Result<Self> {
         ensure!(columns.len() == self.cols, "the column map has {} entries for {} columns", columns.len(), self.cols);
         let mut live: Vec<i32> = (0..self.cols as i32).filter(|&col| columns[col as usize] >= 0).collect();

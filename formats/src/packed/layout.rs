@@ -19,6 +19,7 @@ use crate::{Code, DType};
 
 /// Scales that change along K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct GroupScales {
     /// Columns per scale: a power of two, at least 16.
     pub size: u32,
@@ -30,6 +31,7 @@ pub struct GroupScales {
 
 /// What a kernel has to know to read packed weights, apart from their shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct PackedLayout {
     /// The type of the codes.
     pub code: Code,
@@ -65,16 +67,20 @@ impl PackedLayout {
     /// The version of this layout and of the bit placement. Whatever stores kernels that read it records the number.
     pub const VERSION: u32 = 1;
     /// Rows of N in a panel: the A side of one MMA.
+    #[doc(hidden)]
     pub const PANEL: u32 = 16;
     /// Columns of K in a unit, which gives each lane 32 codes of a panel.
+    #[doc(hidden)]
     pub const UNIT: u32 = 64;
 
     /// The bit-placement table.
+    #[doc(hidden)]
     pub fn placement(&self) -> Placement {
         Placement::new(self.code, self.operand, self.zero_points)
     }
 
     /// The codes, group scales, zero points and row scales of an `n` x `k` matrix, where the layout has them.
+    #[doc(hidden)]
     pub fn arrays(&self, n: usize, k: usize) -> [Option<PackedArray>; 4] {
         let panels = n.div_ceil(Self::PANEL as usize);
         let padded = panels * Self::PANEL as usize;

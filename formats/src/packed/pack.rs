@@ -40,9 +40,11 @@ struct Tile<'a> {
 
 impl PackedLayout {
     /// The most host memory that packing stages at once, unless one row of an array is larger.
+    #[doc(hidden)]
     pub const STAGING_BYTES: usize = 16 << 20;
 
     /// The layout of a regularized matrix whose codes decode to `operand`.
+    #[doc(hidden)]
     pub fn for_matrix(matrix: &QuantizedMatrix, operand: DType) -> Result<Self> {
         let scheme = matrix.scheme();
         let groups = match *matrix.column_groups() {
@@ -88,6 +90,7 @@ impl PackedLayout {
     /// The layout must be the matrix's own, except that scales which could be stored per panel may be stored per row.
     /// NaN or infinite codes and scales are refused. `sink` may have been called before such an error: to keep old
     /// weights intact, run [`PackedLayout::check_values`] first.
+    #[doc(hidden)]
     pub fn pack<E: From<Error>>(
         &self,
         matrix: &QuantizedMatrix,
@@ -116,6 +119,7 @@ impl PackedLayout {
     }
 
     /// The whole arrays of [`PackedLayout::pack`]. Those that the layout lacks are empty.
+    #[doc(hidden)]
     pub fn pack_to_vecs(&self, matrix: &QuantizedMatrix) -> Result<[Vec<u8>; 4]> {
         let sizes = self.arrays(matrix.rows(), matrix.cols()).map(|array| array.map_or(0, |array| array.bytes()));
         let mut arrays = sizes.map(Vec::with_capacity);
@@ -127,6 +131,7 @@ impl PackedLayout {
     }
 
     /// Fails exactly when [`PackedLayout::pack`] would, and keeps nothing.
+    #[doc(hidden)]
     pub fn check_values(&self, matrix: &QuantizedMatrix) -> Result<()> {
         self.pack(matrix, |_| Ok(()))
     }

@@ -16,6 +16,7 @@ impl PackedLayout {
     /// A device holds only the reciprocal of a global scale that divides. Pass the packed matrix's
     /// [`QuantizedMatrix::global_scales`] as `globals` (or nothing), and each row whose multiplier is still that
     /// reciprocal gets its divisor back, so that it dequantizes to the same bits as before.
+    #[doc(hidden)]
     pub fn unpack(&self, n: usize, k: usize, arrays: [&[u8]; 4], globals: &[GlobalScale]) -> Result<QuantizedMatrix> {
         self.check()?;
         QuantizedMatrix::check_shape(n, k)?;

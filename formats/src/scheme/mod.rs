@@ -12,6 +12,7 @@ use crate::{Code, DType};
 /// Which weights of an N × K matrix share a scale and a zero point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Granularity {
     /// All of them.
     Tensor,
@@ -55,6 +56,7 @@ impl Granularity {
 
 /// How weights are quantized: `W[n, k] = (value(code) - zero) × scale × global`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct WeightScheme {
     /// The number format of one weight.
     pub code: Code,
@@ -78,6 +80,7 @@ impl WeightScheme {
 /// Which values of an M × K input share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum InputGranularity {
     /// All of them.
     Tensor,
@@ -93,6 +96,7 @@ pub enum InputGranularity {
 /// and `round` goes to the nearest code, ties to even, saturating. The value used in the product is `(q - z) × s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Rounding {
     /// compressed-tensors, and every static scale: `q = round(x / s + z)`.
     ///
@@ -122,6 +126,7 @@ pub enum Rounding {
 
 impl Rounding {
     /// Every rule.
+    #[doc(hidden)]
     pub const ALL: [Rounding; 7] = {
         use Rounding::*;
         [Standard, Vllm, DeepGemm, DeepGemmUe8m0, Mx, Nvfp4, ModelOptNvfp4]
@@ -147,6 +152,7 @@ impl Rounding {
 
 /// How a layer's input is quantized before the product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct InputScheme {
     /// The type of the quantized values: `I8`, `I4`, `E4m3`, `E5m2` or `E2m1`.
     pub dtype: DType,
@@ -185,6 +191,7 @@ impl InputScheme {
 /// # Ok::<(), bittile_formats::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Scheme {
     /// How the weights are quantized.
     pub weights: WeightScheme,
@@ -218,5 +225,6 @@ pub enum ScaleLayout {
 
 impl ScaleLayout {
     /// Every layout.
+    #[doc(hidden)]
     pub const ALL: [ScaleLayout; 3] = [ScaleLayout::RowMajor, ScaleLayout::ColumnMajor, ScaleLayout::PackedUe8m0];
 }

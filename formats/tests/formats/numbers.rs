@@ -50,24 +50,16 @@ fn every_scheme_prints_and_parses_back() {
         [Granularity::Tensor, Granularity::Channel, Granularity::Group(96), Granularity::Block { rows: 1, cols: 64 }];
     let (mut rng, mut valid) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..40_000 {
-        let input = InputScheme {
-            dtype: rng.choice(DType::ALL).unwrap(),
-            granularity: rng
-                .choice([InputGranularity::Tensor, InputGranularity::Token, InputGranularity::Group(16)])
-                .unwrap(),
-            dynamic: rng.bool(),
-            symmetric: rng.bool(),
-            rounding: rng.choice(Rounding::ALL).unwrap(),
-        };
-        let weights = WeightScheme {
-            code: *rng.choice(&codes).unwrap(),
-            granularity: rng.choice(groupings).unwrap(),
-            scale_type: rng.choice(DType::ALL).unwrap(),
-            zero_point: rng.bool(),
-            global_scale: rng.bool(),
-        };
-        let (dtype, out) = (DType::ALL[rng.usize(1..3)], DType::ALL[rng.usize(..3)]);
-        let scheme = Scheme { weights, input: (rng.u8(..8) > 0).then_some(input), dtype, out };
+        let sharing = [InputGranularity::Tensor, InputGranularity::Token, InputGranularity::Group(16)];
+        let mut input = InputScheme::fixed(rng.choice(DType::ALL).unwrap());
+        (input.granularity, input.dynamic, input.symmetric) = (rng.choice(sharing).unwrap(), rng.bool(), rng.bool());
+        input.rounding = rng.choice(Rounding::ALL).unwrap();
+        let (code, grouping) = (*rng.choice(&codes).unwrap(), rng.choice(groupings).unwrap());
+        let mut weights = WeightScheme::new(code, grouping, rng.choice(DType::ALL).unwrap());
+        (weights.zero_point, weights.global_scale) = (rng.bool(), rng.bool());
+        let mut scheme = Scheme::weight_only(weights, DType::ALL[rng.usize(1..3)]);
+        scheme.out = DType::ALL[rng.usize(..3)];
+        scheme.input = (rng.u8(..8) > 0).then_some(input);
         let parsed = scheme.to_string().parse::<Scheme>().ok();
         if scheme.validate().is_ok() {
             assert_eq!(parsed, Some(scheme), "{scheme}");

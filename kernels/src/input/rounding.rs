@@ -91,6 +91,7 @@ impl Grid {
                 let local_scale = amax.ne(0.0).select(e4m3((amax / (global * hi)).max(1.0 / 512.0)), 1.0);
                 Self { local_scale, ..dividing(local_scale * global) }
             }
+            rule => unreachable!("bittile-formats is of this release, which has no {rule:?}"),
         }
     }
 

@@ -25,12 +25,15 @@ use bittile::{Result, Tensor};
 use bittile_formats::DType;
 pub use block::{DeviceRouting, Moe};
 pub use grouped::{GroupedLinear, Grouping};
+#[doc(hidden)]
 pub use load::realistic_routing;
+#[doc(hidden)]
 pub use parallel::{MoeParallel, MoeSplit};
 pub use plan::{MoeOptions, MoePlan, Step};
 pub use reload::{ExpertId, Projection};
 pub use tuning::MoeTuning;
 pub(crate) use verify::checks;
+#[doc(hidden)]
 pub use verify::{random_block, tolerance, verify};
 
 use crate::invalid;

@@ -25,7 +25,7 @@ const REDUCED: [usize; 3] = [75, 256, 128];
 /// [`Bundle`](bittile::Bundle).
 ///
 /// Each candidate is checked inside a copy of the whole block against the f64 reference, and then timed alone. The
-/// routing is [`realistic_routing`] through the block's expert map, so each expert gets the rows that it really would.
+/// routing is skewed, and passes through the block's expert map, so each expert gets the rows that it really would.
 #[derive(Clone, Debug)]
 pub struct MoeTuning {
     search: ProductSearch,

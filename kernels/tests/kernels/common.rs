@@ -30,6 +30,15 @@ pub fn scheme(text: &str) -> Scheme {
     text.parse().unwrap()
 }
 
+pub fn with_types(mut scheme: Scheme, dtype: DType, out: DType) -> Scheme {
+    (scheme.dtype, scheme.out) = (dtype, out);
+    scheme
+}
+
+pub fn with_f32_output(scheme: Scheme) -> Scheme {
+    with_types(scheme, scheme.dtype, DType::F32)
+}
+
 /// Random weights, with stored input scales that are not 1.
 pub fn random_layer(scheme: Scheme, [n, k]: [usize; 2], seed: u64) -> Layer {
     let weights = QuantizedMatrix::random(scheme.weights, n, k, seed).unwrap();

@@ -1,6 +1,6 @@
 //! Equal inputs give equal bits. In batch-invariant mode, so do equal rows.
 
-use bittile_formats::{DType, Layer, Scheme};
+use bittile_formats::Layer;
 use bittile_kernels::gemm::Schedule;
 use bittile_kernels::{Linear, LinearOptions, verify};
 use bittile_runtime::Tiling;
@@ -12,7 +12,7 @@ const K: usize = 1152;
 
 /// With f32 output, so that narrowing hides no difference.
 fn layer(text: &str) -> Layer {
-    with_bias(random_layer(Scheme { out: DType::F32, ..scheme(text) }, [N, K], 1), 1)
+    with_bias(random_layer(with_f32_output(scheme(text)), [N, K], 1), 1)
 }
 
 /// The output bits of `row` at several positions among `m` rows.

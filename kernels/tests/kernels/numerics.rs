@@ -1,6 +1,6 @@
 //! Values at the ends of each type's range, and encodings that are easy to confuse.
 
-use bittile_formats::{DType, GlobalScale, Layer, QuantizedMatrix, Scheme};
+use bittile_formats::{GlobalScale, Layer, QuantizedMatrix, Scheme};
 use bittile_kernels::{Linear, verify};
 
 use crate::common::*;
@@ -48,7 +48,7 @@ fn an_f16_model_loses_no_bits_where_its_weights_need_bf16() {
 fn the_largest_and_the_smallest_e8m0_scales_are_exact() {
     for (gpu, text) in [("a100", "MXFP4A16"), ("a100", "MXFP8A16")] {
         for exponent in [-127, -126, 120] {
-            let scheme = Scheme { out: DType::F32, ..scheme(text) };
+            let scheme = with_f32_output(scheme(text));
             let layer = uniform(scheme, [16, 64], 2.0, (f64::from(exponent).exp2()) as f32, None);
             let x = f64::from(-exponent.clamp(-100, 100)).exp2();
             let expected = (128.0 * x * f64::from(exponent).exp2()) as f32;
@@ -76,7 +76,7 @@ fn zero_activations_give_exactly_the_bias() {
         ("a100", "w=e2m1:g16:e4m3:global,a=e2m1:g16:modelopt"),
     ];
     for (gpu, text) in inputs {
-        let layer = with_bias(random_layer(Scheme { out: DType::F32, ..scheme(text) }, [32, 256], 1), 1);
+        let layer = with_bias(random_layer(with_f32_output(scheme(text)), [32, 256], 1), 1);
         let mut x = verify::random_input(&layer, 4, 1);
         x[2 * 256..3 * 256 + 128].fill(0.0);
         let y = run(gpu, &layer, &x);

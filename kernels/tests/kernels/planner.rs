@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use bittile_formats::{Code, Codebook, DType, Granularity, Rank, ScaleLayout, Scheme, Split, WeightScheme};
+use bittile_formats::{Code, DType, Granularity, NF4, Rank, ScaleLayout, Scheme, Split, WeightScheme};
 use bittile_kernels::{Linear, LinearOptions, LinearPlan, Plan, RowRange};
 use bittile_runtime::{Error, Refusal, Tiling};
 
@@ -12,7 +12,7 @@ use crate::shapes::act_order_layer;
 
 fn weight_schemes() -> Vec<WeightScheme> {
     let floats = (1..=7).flat_map(|exponent| (0..=6).map(move |mantissa| Code::Float { exponent, mantissa }));
-    let codes = (1..=8).map(|bits| Code::Int { bits }).chain(floats).chain([Code::Codebook(Codebook::NF4)]);
+    let codes = (1..=8).map(|bits| Code::Int { bits }).chain(floats).chain([Code::Codebook(NF4)]);
     let scales = [
         (Granularity::Tensor, DType::F32, false),
         (Granularity::Channel, DType::Bf16, false),
@@ -24,12 +24,10 @@ fn weight_schemes() -> Vec<WeightScheme> {
     ];
     let mut schemes = Vec::new();
     for (code, (granularity, scale_type, global_scale)) in codes.flat_map(|code| scales.map(|scales| (code, scales))) {
-        schemes.extend([false, true].map(|zero_point| WeightScheme {
-            code,
-            granularity,
-            scale_type,
-            zero_point,
-            global_scale,
+        schemes.extend([false, true].map(|zero_point| {
+            let mut scheme = WeightScheme::new(code, granularity, scale_type);
+            (scheme.zero_point, scheme.global_scale) = (zero_point, global_scale);
+            scheme
         }));
     }
     schemes.retain(|scheme| scheme.validate().is_ok());
@@ -42,9 +40,14 @@ fn all_schemes() -> Vec<Scheme> {
         .extend([16, 32, 128].into_iter().flat_map(input_schemes).map(Some).collect::<std::collections::HashSet<_>>());
     inputs.sort_by_key(|input| input.map(|input| input.to_string()));
     let with_inputs = |weights| inputs.iter().map(move |&input| (weights, input));
-    let with_types =
-        |(weights, input)| [DType::F16, DType::Bf16].map(|dtype| Scheme { weights, input, dtype, out: dtype });
-    weight_schemes().into_iter().flat_map(with_inputs).flat_map(with_types).collect()
+    let in_both_types = |(weights, input)| {
+        [DType::F16, DType::Bf16].map(|dtype| {
+            let mut scheme = Scheme::weight_only(weights, dtype);
+            scheme.input = input;
+            scheme
+        })
+    };
+    weight_schemes().into_iter().flat_map(with_inputs).flat_map(in_both_types).collect()
 }
 
 #[test]
@@ -109,7 +112,7 @@ fn a_sample_of_the_plans_runs_on_any_shard_and_candidate() {
         let mut rng = fastrand::Rng::with_seed(gpu.bytes().map(u64::from).product());
         for scheme in sample(gpu, effort(2, 16)).into_iter().skip(1).step_by(effort(3, 1)) {
             // The widest codes overflow f16 even with the smallest f16 scale.
-            let scheme = Scheme { out: DType::F32, ..scheme };
+            let scheme = with_f32_output(scheme);
             let (m, n, k) = (rng.choice([1, 13, 30, 70, 140]).unwrap(), rng.usize(17..200), rng.usize(100..900));
             let whole = with_bias(random_layer(scheme, [n, if rng.bool() { k / 32 * 32 } else { k }], 1), 1);
             let rank = Rank { index: rng.usize(..2), count: 2 };
@@ -134,7 +137,7 @@ fn every_preset_has_an_untuned_default_that_fits_every_gpu() {
     let named =
         ["W2A16", "W4A16", "W8A16", "W4A8", "W4A4", "W8A8", "FP8_BLOCK", "FP8_DYNAMIC", "MXFP8", "MXFP4A16", "NVFP4"];
     for (index, (gpu, name)) in GPUS.into_iter().flat_map(|gpu| named.map(|name| (gpu, name))).enumerate() {
-        let (device, f16) = (device(gpu), Scheme { dtype: DType::F16, out: DType::F16, ..scheme(name) });
+        let (device, f16) = (device(gpu), with_types(scheme(name), DType::F16, DType::F16));
         let options = LinearOptions::default().batch_invariant(index % 5 == 0);
         let plan =
             LinearPlan::for_shape(device.info(), if gpu == "t4" { f16 } else { scheme(name) }, [8192, 8192], options)
@@ -169,7 +172,7 @@ fn every_shape_has_an_untuned_default() {
 
 fn preset(rng: &mut fastrand::Rng, gpu: &str) -> Scheme {
     let (_, scheme) = rng.choice(Scheme::presets()).unwrap();
-    if gpu == "t4" { Scheme { dtype: DType::F16, out: DType::F16, ..scheme } } else { scheme }
+    if gpu == "t4" { with_types(scheme, DType::F16, DType::F16) } else { scheme }
 }
 
 #[test]
@@ -222,7 +225,7 @@ fn support_table() -> String {
     let mut table = format!("| Preset | Scheme | {} |\n|---|---|{}\n", GPUS.join(" | "), "---|".repeat(GPUS.len()));
     for (name, scheme) in Scheme::presets() {
         let cell = |gpu| {
-            let in_f16 = || Plan::new(Scheme { dtype: DType::F16, out: DType::F16, ..scheme }, device(gpu).info());
+            let in_f16 = || Plan::new(with_types(scheme, DType::F16, DType::F16), device(gpu).info());
             let (plan, note) =
                 Plan::new(scheme, device(gpu).info()).map_or_else(|_| (in_f16().unwrap(), "†"), |plan| (plan, ""));
             format!("{}{}{note}", plan.operand, if plan.block_scaled { " scaled" } else { "" })

@@ -18,7 +18,9 @@ pub fn input_schemes(group: u32) -> Vec<InputScheme> {
             .into_iter()
             .flat_map(|each| Rounding::ALL.map(|rule| InputScheme::dynamic(dtype, each, rule)));
         for scheme in dynamic.chain([InputScheme::fixed(dtype)]) {
-            schemes.extend([scheme, InputScheme { symmetric: false, ..scheme }]);
+            let mut asymmetric = scheme;
+            asymmetric.symmetric = false;
+            schemes.extend([scheme, asymmetric]);
         }
     }
     schemes.retain(|scheme| scheme.validate().is_ok());

@@ -119,7 +119,7 @@ impl Function {
     }
 
     /// Where each parameter lies in the packed bytes.
-    pub fn param_slots(&self) -> &[Range<usize>] {
+    pub(crate) fn param_slots(&self) -> &[Range<usize>] {
         &self.0.entry.params
     }
 

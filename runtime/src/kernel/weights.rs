@@ -90,6 +90,7 @@ impl DeviceWeights {
     }
 
     /// The packed arrays of one expert, as the device holds them. Those that the layout lacks are empty.
+    #[doc(hidden)]
     pub fn read_arrays(&self, stream: &Stream, expert: usize) -> Result<[Vec<u8>; 4]> {
         self.expect_expert(expert)?;
         let mut arrays = bytes_per_expert(&self.spec).map(|bytes| vec![0; bytes.unwrap_or(0)]);

@@ -29,6 +29,7 @@ pub use record::{Basis, Trial, Verdict};
 pub(crate) use record::{Record, code_of};
 pub use report::{Outcome, Report, Winner};
 pub use rows::RowRange;
+#[doc(hidden)]
 pub use timer::time_each;
 pub use tuner::{Progress, Tuner};
 

@@ -214,5 +214,6 @@ fn activate(activation: Activation, gate: Tile<f32>, up: Tile<f32>) -> Tile<f32>
             let gate = gate.clamp(f32::NEG_INFINITY, limit);
             (up.clamp(-limit, limit) + 1.0) * gate * sigmoid(gate * alpha)
         }
+        other => unreachable!("bittile-formats is of this release, which has no {other:?}"),
     }
 }
