@@ -105,6 +105,10 @@ def _moe(
     if ids is not None and weights is not None:
         if ids.dtype not in (torch.int32, torch.int64):
             raise _native.Error(f"topk_ids must be int32 or int64, not {ids.dtype}")
+        # Rows pair up once flattened, so other leading axes would give a token another's experts.
+        if ids.shape != weights.shape or ids.shape[:-1] not in (x.shape[:-1], (x.shape[:-1].numel(),)):
+            shapes = f"topk_ids is {list(ids.shape)} and topk_weights is {list(weights.shape)}"
+            raise _native.Error(f"{shapes}, but both need one row for each token of the input, {list(x.shape)}")
         # An id beyond 32 bits must stay out of range, not wrap into it.
         ids = ids if ids.dtype == torch.int32 else ids.clamp(-1, module.num_experts).int()
         routing = module._rows("topk_ids", ids), module._rows("topk_weights", weights.float())

@@ -108,8 +108,8 @@ class MoeBlock:
         kept_groups: int = 1,
         routing_scale: float = 1.0,
         activation: str = "silu",
-        limit: float = 7.0,
-        alpha: float = 1.702,
+        limit: float | None = None,
+        alpha: float | None = None,
         shared: _Expert | None = None,
         expert_map: Sequence[int] | None = None,
         name: str = ...,
@@ -118,7 +118,8 @@ class MoeBlock:
 
         `router` is `[experts, hidden]`; without one, every call brings its own routing. `rule` is `softmax_topk`
         (Qwen3, Mixtral), `topk_softmax` (gpt-oss) or `sigmoid` (DeepSeek, with `choice_bias`, `groups` and
-        `kept_groups`). `activation` is `silu`, `gelu`, `gelu_tanh` or `clamped_swiglu` (with `limit` and `alpha`).
+        `kept_groups`). `activation` is `silu`, `gelu`, `gelu_tanh` or `clamped_swiglu`, which alone takes `limit`
+        and `alpha` (by default 7 and 1.702, as in gpt-oss).
         `expert_map` gives each of the router's experts its index in `experts`, or -1 if another rank holds it.
         """
     @property

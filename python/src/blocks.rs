@@ -25,7 +25,7 @@ impl MoeBlock {
     #[new]
     #[pyo3(signature = (
         experts, top_k, *, router=None, rule="softmax_topk", renormalize=true, router_bias=None, choice_bias=None,
-        groups=1, kept_groups=1, routing_scale=1.0, activation="silu", limit=7.0, alpha=1.702, shared=None,
+        groups=1, kept_groups=1, routing_scale=1.0, activation="silu", limit=None, alpha=None, shared=None,
         expert_map=None, name=String::new(),
     ))]
     #[expect(clippy::too_many_arguments, reason = "Python's keyword arguments")]
@@ -41,8 +41,8 @@ impl MoeBlock {
         kept_groups: usize,
         routing_scale: f32,
         activation: &str,
-        limit: f32,
-        alpha: f32,
+        limit: Option<f32>,
+        alpha: Option<f32>,
         shared: Option<Projections>,
         expert_map: Option<Vec<i32>>,
         name: String,
@@ -55,10 +55,13 @@ impl MoeBlock {
             _ => return Err(refusal(format!("unknown rule {rule:?}; use softmax_topk, topk_softmax or sigmoid"))),
         };
         let activation = match activation {
+            "clamped_swiglu" => {
+                Activation::ClampedSwiglu { limit: limit.unwrap_or(7.0), alpha: alpha.unwrap_or(1.702) }
+            }
+            _ if limit.or(alpha).is_some() => return Err(refusal("only clamped_swiglu has a limit and an alpha")),
             "silu" => Activation::Silu,
             "gelu" => Activation::Gelu,
             "gelu_tanh" => Activation::GeluTanh,
-            "clamped_swiglu" => Activation::ClampedSwiglu { limit, alpha },
             other => {
                 return Err(refusal(format!(
                     "unknown activation {other:?}; use silu, gelu, gelu_tanh or clamped_swiglu"

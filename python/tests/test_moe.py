@@ -48,6 +48,15 @@ def test_an_engines_routing_and_expert_map_are_used_as_given(experts):
     assert not y[2].any()
 
 
+def test_routing_has_the_inputs_leading_axes_or_is_flat(experts):
+    moe, x = Moe(MoeBlock(experts, 2), device="cpu"), tokens(2, 3, 128)
+    ids, weights = torch.randint(4, (2, 3, 2)), torch.rand(2, 3, 2)
+    assert torch.equal(moe(x, ids, weights), moe(x, ids.flatten(0, 1), weights.flatten(0, 1)))
+    for swapped in [(ids.transpose(0, 1), weights.transpose(0, 1)), (ids, weights.transpose(0, 1))]:
+        with pytest.raises(bittile.Error, match="one row for each token"):
+            moe(x, *swapped)
+
+
 def test_a_block_compiles_into_one_graph(experts):
     moe, x = Moe(MoeBlock(experts, 2, router=torch.randn(4, 128)), device="cpu"), tokens(3, 128)
 
@@ -78,6 +87,7 @@ def test_each_kind_of_reload_reaches_the_output(experts):
         (lambda experts: MoeBlock(experts, 5), "5 of 4 experts"),
         (lambda experts: MoeBlock(experts, 2, rule="best"), "use softmax_topk"),
         (lambda experts: MoeBlock(experts, 2, activation="relu"), "use silu"),
+        (lambda experts: MoeBlock(experts, 2, limit=7.0), "only clamped_swiglu"),
         (lambda experts: MoeBlock(experts, 2, router=torch.ones(4, 64)), "not 128 x 64"),
         (lambda experts: Moe(MoeBlock(experts, 2), device="cpu")(tokens(1, 128)), "rout"),
         (lambda experts: Moe(MoeBlock(experts, 2), device="cpu")(tokens(1, 128), torch.ones(1, 2).int()), "give both"),
