@@ -49,7 +49,7 @@ say "a crate that depends on what cargo package gives"
 cargo package --quiet --manifest-path source/Cargo.toml --workspace --no-verify --target-dir packaged
 patches='[patch.crates-io]'
 for archive in packaged/package/*.crate; do
-    [ "$(stat -c %s "$archive")" -lt 10000000 ] || die "$archive is over the 10 MB that crates.io takes"
+    [ "$(stat -c %s "$archive")" -lt 10000000 ] || die "$archive is over the 10 MB that a registry takes"
     # Fresh file times, or cargo could take an earlier run's build for this one's.
     tar --extract --touch --file "$archive"
     folder=$(basename "$archive" .crate)
