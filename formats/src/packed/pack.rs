@@ -39,7 +39,8 @@ struct Tile<'a> {
 }
 
 impl PackedLayout {
-    /// The most host memory that packing stages at once, unless one row of an array is larger.
+    /// The most host memory that packing stages at once, unless one row of an array is larger. Reordered columns
+    /// may take eight times as much.
     #[doc(hidden)]
     pub const STAGING_BYTES: usize = 16 << 20;
 
@@ -99,7 +100,9 @@ impl PackedLayout {
         self.check_matrix(matrix)?;
         let packer = Packer { layout: self, matrix, shuffle: Shuffle::new(&self.placement()) };
         let arrays = self.arrays(matrix.rows(), matrix.cols());
-        let chunk_bytes = |array: &PackedArray| array.bytes().min(Self::STAGING_BYTES.max(array.bytes() / array.rows));
+        // A chunk of gathered columns reads every row whole, so there should be few.
+        let most = Self::STAGING_BYTES * if matrix.gathers_columns() { 8 } else { 1 };
+        let chunk_bytes = |array: &PackedArray| array.bytes().min(most.max(array.bytes() / array.rows));
         let mut staging = vec![0; arrays.iter().flatten().map(chunk_bytes).max().unwrap_or(0)];
         for (index, array) in arrays.into_iter().enumerate() {
             let Some(array) = array else { continue };
