@@ -93,6 +93,15 @@ fn a_narrow_row_far_from_zero_keeps_its_huge_zero_point() {
 }
 
 #[test]
+fn a_zero_point_times_a_sum_of_weights_may_exceed_32_bits() {
+    let layer = uniform(scheme("w=int8:channel,a=int8:token:zp:vllm,dtype=f16,out=f32"), [16, 512], 127.0, 1.0, None);
+    let x: Vec<f32> = (0..512).map(|i| 2048.0 + 2.0 * (i % 2) as f32).collect();
+    for gpu in ["a100", "h100"] {
+        assert_matches_reference(&layer, &x, &run(gpu, &layer, &x));
+    }
+}
+
+#[test]
 fn fused_parts_keep_their_own_global_scales() {
     let scheme = scheme("w=e2m1:g16:e4m3:global,a=bf16,out=f32");
     let part = |global| uniform(scheme, [24, 64], 1.5, 2.0, Some(global));

@@ -186,6 +186,14 @@ fn a_tiling_that_the_gpu_cannot_hold_is_refused_before_it_is_compiled() {
 }
 
 #[test]
+fn plain_fp8_takes_the_full_rate_instruction_on_sm_120() {
+    let plan =
+        LinearPlan::for_shape(device("rtx5090").info(), scheme("FP8_DYNAMIC"), [256; 2], LinearOptions::default());
+    let scheduled = plan.unwrap().untuned(RowRange::of(64)).unwrap().1.schedule().unwrap();
+    assert_eq!(scheduled.summary().instructions, ["mma.m16n8k32.e4m3.block_scale.e8m0", "cp.async"]);
+}
+
+#[test]
 fn defaults_fill_the_gpu_with_few_rows_and_use_large_tiles_with_many() {
     for gpu in ["a100", "h100", "h200"] {
         let device = device(gpu);
