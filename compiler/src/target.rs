@@ -5,6 +5,7 @@ use std::fmt;
 use bittile_formats::{Code, DType};
 use serde::{Deserialize, Serialize};
 
+use crate::Tiling;
 use crate::error::{Diagnostic, Result};
 
 /// One row of the table of architectures.
@@ -92,6 +93,15 @@ impl Target {
     /// Whether loops can run on `wgmma`, fed by a producer warpgroup.
     pub fn has_warpgroup_mma(&self) -> bool {
         self.architecture().warpgroups
+    }
+
+    /// Whether a loop's product of `tiling.m` x `tiling.n` is one for `wgmma`, as far as the tiling decides that.
+    #[doc(hidden)]
+    pub fn suits_warpgroups(&self, tiling: Tiling, operand_bits: u32) -> bool {
+        let fits = (4..=16).contains(&tiling.warps) && tiling.n % (16 * tiling.warps) == 0;
+        // With few tokens `mma.sync` keeps up with memory and starts sooner, but it has no native fp8 here.
+        let pays = tiling.m >= 32 || operand_bits == 8;
+        self.has_warpgroup_mma() && !tiling.batch_invariant && fits && pays
     }
 
     /// Every how many columns of K the tensor cores' sums of this type move to true f32, where they have fewer bits.

@@ -155,8 +155,7 @@ impl CostModel {
 
     /// Whether a loop with this tiling is expected to run on `wgmma`.
     pub fn uses_warpgroups(&self, work: &Workload, t: Tiling) -> bool {
-        let suits = t.warps >= 4 && t.n >= 16 * t.warps && (t.m >= 32 || work.operand_bits == 8);
-        self.target.has_warpgroup_mma() && suits && !t.batch_invariant
+        self.target.suits_warpgroups(t, work.operand_bits)
     }
 
     /// How many blocks are expected to fit one multiprocessor; 0 if the tiling is too large.

@@ -30,7 +30,7 @@ use crate::error::{Diagnostic, Result};
 use crate::ir::{self, Binary, Compare, Kernel, RegionId, Value};
 use crate::launch::{Launch, Parameter};
 use crate::layout::{LANE_BITS, Layout};
-use crate::passes::{PRODUCERS, Registers, Schedule};
+use crate::passes::{PRODUCERS, Schedule};
 use crate::thread::{Block, Builder, Op, Program, Reg, Statement, load_before_loop, sync};
 
 /// The most registers that hold the epilogue's loads during the main loop.
@@ -126,8 +126,8 @@ impl Lowerer<'_> {
         // Inside another ring's loop, statements keep their places, by which its slot is released.
         let has_ring = self.schedule.rings.iter().any(|ring| kernel[ring.owner].region == region);
         if has_ring && self.b.hoist_to.is_none() {
-            let Registers { consumer, estimate, .. } = self.schedule.registers;
-            let spare = consumer.saturating_sub(estimate + estimate / 2).min(EARLY_LOAD_REGISTERS);
+            let registers = self.schedule.registers;
+            let spare = registers.consumer.saturating_sub(registers.with_margin()).min(EARLY_LOAD_REGISTERS);
             load_before_loop(self.b.block(self.b.depth()), spare);
         }
         Ok(())

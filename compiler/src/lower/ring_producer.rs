@@ -76,12 +76,8 @@ impl Lowerer<'_> {
         }
     }
 
-    fn only_tma(&self) -> bool {
-        self.schedule.rings.iter().flat_map(|ring| &ring.tiles).all(StagedTile::by_tma)
-    }
-
     fn producer(&mut self) -> Result<()> {
-        if self.only_tma() {
+        if self.schedule.only_tma() {
             return self.in_elected_thread(|this| this.produce(Kernel::ROOT, true));
         }
         self.produce(Kernel::ROOT, true)?;
@@ -110,7 +106,7 @@ impl Lowerer<'_> {
                     let fill = |this: &mut Self| this.with_ring_of(value, |this| this.produce_ring(ring, once));
                     // A thread that the consumers do not wait for could fall two rounds behind, and then wait for ever.
                     match self.schedule.rings[ring].tiles.iter().all(StagedTile::by_tma) {
-                        true => self.in_one_thread(self.only_tma(), fill)?,
+                        true => self.in_one_thread(self.schedule.only_tma(), fill)?,
                         false => fill(self)?,
                     }
                 }

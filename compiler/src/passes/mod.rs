@@ -42,10 +42,22 @@ pub(crate) struct Registers {
     pub estimate: u32,
 }
 
+impl Registers {
+    /// The estimate, with room for what it does not see.
+    pub fn with_margin(&self) -> u32 {
+        self.estimate + self.estimate / 2
+    }
+}
+
 impl Schedule {
     /// Whether a producer warpgroup fills the rings.
     pub fn is_specialised(&self) -> bool {
         !self.warpgroup_dots.is_empty()
+    }
+
+    /// Whether TMA fills every ring, so that one thread is all the producer needs.
+    pub fn only_tma(&self) -> bool {
+        self.rings.iter().flat_map(|ring| &ring.tiles).all(StagedTile::by_tma)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bittile_formats::{DType, PackedLayout};
 
-use super::{PRODUCERS, Registers, Schedule, StagedTile, running_sum};
+use super::{PRODUCERS, Registers, Schedule, running_sum};
 use crate::error::Result;
 use crate::ir::{Dot, Kernel, Op, Value};
 use crate::layout::{Family, MmaPlan, Scaling, power_of_two_in};
@@ -42,8 +42,8 @@ pub(super) fn run(kernel: &mut Kernel, schedule: &mut Schedule) -> Result<()> {
         schedule.registers.estimate = schedule.registers.estimate.max(need);
     }
     // Moving registers makes a block hold its full share of them, which would keep the next kernel from starting early.
-    let Registers { at_launch, estimate, .. } = schedule.registers;
-    if estimate + estimate / 2 <= at_launch {
+    let at_launch = schedule.registers.at_launch;
+    if schedule.registers.with_margin() <= at_launch {
         schedule.registers = Registers { producer: at_launch, consumer: at_launch, ..schedule.registers };
     }
     Ok(())
@@ -96,8 +96,7 @@ fn budget(kernel: &Kernel, schedule: &Schedule) -> Registers {
     let (consumers, blocks) = (32 * kernel.tiling.warps as u32, kernel.tiling.blocks as u32);
     let threads = consumers + if schedule.is_specialised() { PRODUCERS } else { 0 };
     let at_launch = (REGISTERS_PER_SM / (threads * blocks) / 8 * 8).clamp(24, 255);
-    let only_tma = schedule.rings.iter().flat_map(|ring| &ring.tiles).all(StagedTile::by_tma);
-    let producer = if only_tma { 24 } else { 72 };
+    let producer = if schedule.only_tma() { 24 } else { 72 };
     if !schedule.is_specialised() || at_launch == 255 || at_launch <= producer {
         return Registers { at_launch, producer: at_launch, consumer: at_launch, estimate: BOOKKEEPING_REGISTERS };
     }

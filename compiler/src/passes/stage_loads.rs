@@ -6,6 +6,7 @@
 use bittile_formats::DType;
 
 use super::Schedule;
+use crate::Tiling;
 use crate::error::Result;
 use crate::ir::{Access, Kernel, Mutability, Op, Position, RegionId, Type, Value};
 use crate::layout::{SharedLayout, power_of_two_in};
@@ -152,17 +153,10 @@ fn producer_can_follow(kernel: &Kernel, candidate: &Candidate, all: &[Candidate]
 
 fn suits_warpgroups(kernel: &Kernel, value: Value, staged: &[Value]) -> bool {
     let Op::Dot(dot) = kernel[value].op else { return false };
-    let ([m, n], operand, warps) = (kernel.shape(value), kernel.dtype(dot.b), kernel.tiling.warps as u32);
+    let ([m, n], operand) = (kernel.shape(value), kernel.dtype(dot.b));
     let exists = m <= 256 && (operand != DType::I8 || m <= 32 || m.is_multiple_of(16));
-    // With few tokens `mma.sync` keeps up with memory and starts sooner, but it has no native fp8 here.
-    let pays = m >= 32 || operand.bits() == 8;
-    kernel.target.has_warpgroup_mma()
-        && !kernel.tiling.batch_invariant
-        && (4..=16).contains(&warps)
-        && n.is_multiple_of(16 * warps)
-        && staged.contains(&dot.a)
-        && exists
-        && pays
+    let tiling = Tiling { m: m as i32, n: n as i32, ..kernel.tiling };
+    kernel.target.suits_warpgroups(tiling, operand.bits()) && staged.contains(&dot.a) && exists
 }
 
 fn ring(kernel: &Kernel, candidate: &Candidate, specialised: bool) -> Ring {
