@@ -28,8 +28,8 @@ cp tests/data/ptx-corpus/README.md "$stage/ptx-corpus/"
 
 # The benchmark imports the wheel's package from its own folder. Unpacked, the wheel also compresses better.
 scripts/wheel.sh "$stage/wheel"
-git ls-files -z bench ':!bench/tests' | xargs -0 cp --parents -t "$stage"
-python3 -m zipfile -e "$stage"/wheel/*.whl "$stage/bench"
+git ls-files -z bench peers ':!peers/tests' | xargs -0 cp -P --parents -t "$stage"
+python3 -m zipfile -e "$stage"/wheel/*.whl "$stage/peers"
 rm -r "$stage/wheel"
 
 # LLVM is linked statically. The libraries that it needs beside glibc travel in lib/.
@@ -41,7 +41,7 @@ done
 outside=$(env -u LD_LIBRARY_PATH ldd "$stage/bittile" | grep -vF "$stage/lib/" |
     grep -vE 'linux-vdso|ld-linux|\blib(c|m|dl|rt|pthread)\.so' || true)
 [ -z "$outside" ] || die "the archive would need libraries that it does not hold: $outside"
-glibc=$(objdump -p "$stage/bittile" "$stage"/{lib/*,bench/bittile/*.so} | grep -oP '\bGLIBC_\K[0-9.]+' | sort -V | tail -n 1)
+glibc=$(objdump -p "$stage/bittile" "$stage"/{lib/*,peers/bittile/*.so} | grep -oP '\bGLIBC_\K[0-9.]+' | sort -V | tail -n 1)
 printf '%s\n' "$glibc" "$newest_glibc" | sort -C -V ||
     die "the archive would need glibc $glibc, and Ubuntu 22.04 has $newest_glibc; build on Debian 12 or Ubuntu 22.04"
 
