@@ -28,6 +28,12 @@ done
 for checkpoint in "${checkpoints[@]:0:2}"; do
     "$work/server" verify "$checkpoint" --bundle tests/data/format-1.bundle
 done
+frozen=tests/data/release-0.1
+grep -v '^#' $frozen/cases.txt | while read -r gpu checkpoint options; do
+    # shellcheck disable=SC2086
+    BITTILE_TEST_DRIVER_GPU=$gpu "$work/server" verify "tests/data/$checkpoint" $options --bundle "$frozen/$gpu.bundle" |
+        tail -n 1
+done
 if refusal=$("$work/server" verify tests/data/checkpoints/ct-w4-sym-g128 --bundle "$work/bundle" 2>&1); then
     die "a layer ran that the bundle does not hold"
 fi
