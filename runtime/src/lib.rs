@@ -10,6 +10,9 @@
 //! | `jit` (default) | Compiling kernels at run time, through LLVM |
 //! | `terminal` (default) | The tuner's options, progress bar, table and plot |
 
+// The attribute's expansion names this crate `bittile`.
+extern crate self as bittile;
+
 mod backend;
 mod cache;
 mod cost;
@@ -29,6 +32,8 @@ pub use bittile_macros::{device_fn, quant_kernel};
 #[cfg(feature = "sim")]
 pub use bittile_sim::Profile as LaunchCounters;
 pub use cache::{Bundle, Cache, CacheCounts, CacheEntry, EntryKind};
+#[doc(hidden)]
+pub use cost::CostConstants;
 pub use cost::{CostModel, Workload};
 pub use device::{
     Buffer, Device, DeviceInfo, DeviceSpec, Event, Function, Graph, Hazard, Launch, LaunchProfile, Module, Param,

@@ -1,0 +1,148 @@
+//! Every number in the cost model: first those that `bittile fit` fits to timings, then those of the code's shape.
+
+use crate::DeviceInfo;
+
+/// What depends on the GPU. Rates are for one multiprocessor and one cycle.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct CostConstants {
+    /// 16-bit multiply-adds by the plain `mma.sync` with f32 sums.
+    pub float_mma_rate: f64,
+    /// The same by the integer and the block-scaled `mma.sync`, where two 8-bit products count as one.
+    pub other_mma_rate: f64,
+    /// The same by `wgmma`, where there is one.
+    pub warpgroup_rate: f64,
+    /// Bytes from device memory.
+    pub memory_rate: f64,
+    /// Bytes from L2.
+    pub l2_rate: f64,
+    /// Cycles from asking for global memory to having it, on a busy GPU.
+    pub latency: f64,
+    /// Cycles that a warp waits after each instruction, which other warps can fill.
+    pub stall_cycles: f64,
+    /// What an instruction costs the first time, when it comes from L2.
+    pub fetch_cycles: f64,
+    /// The instructions of a warp before and after its loop.
+    pub outside_loop: f64,
+}
+
+impl CostConstants {
+    /// From data sheets: of the model where it stands out, and else of its architecture's best-known GPU.
+    pub(super) fn of(gpu: &DeviceInfo) -> Self {
+        // Whole words, because an H200 is no H20.
+        let is = |model: &str| gpu.name.split([' ', '-']).any(|word| word == model);
+        let (mma_rate, warpgroup_rate, memory_rate) = match gpu.sm() {
+            ..80 => (512.0, 512.0, 5.0),
+            80..86 => (1024.0, 1024.0, 13.0),
+            90..100 if is("H20") => (512.0, 512.0, 28.0),
+            90..100 if is("H200") || is("GH200") => (1280.0, 2048.0, 20.0),
+            90..100 => (1280.0, 2048.0, 14.0),
+            100..120 => (1280.0, 1280.0, 27.0),
+            _ => (512.0, 512.0, 4.0),
+        };
+        Self {
+            float_mma_rate: if is("GeForce") { mma_rate / 2.0 } else { mma_rate },
+            other_mma_rate: mma_rate,
+            warpgroup_rate,
+            memory_rate,
+            l2_rate: 40.0,
+            latency: 900.0,
+            stall_cycles: 1.5,
+            fetch_cycles: 2.0,
+            outside_loop: 500.0,
+        }
+    }
+}
+
+/// Warp schedulers of a multiprocessor. Each issues one instruction in a cycle.
+pub(super) const SCHEDULERS: f64 = 4.0;
+pub(super) const REGISTERS_PER_SM: u32 = 65536;
+/// Shared memory that the driver keeps for each block.
+pub(super) const RESERVED_SHARED: u32 = 1024;
+/// About how many instructions the nearest caches hold.
+pub(super) const CACHED_INSTRUCTIONS: f64 = 1024.0;
+/// What a loop loses for each further cacheful of instructions.
+pub(super) const CACHE_MISS_SLOWDOWN: f64 = 0.05;
+
+/// Registers of a computing thread besides its accumulators: addresses, and two steps of operands.
+pub(super) const WORKING_REGISTERS: u32 = 64;
+/// What the assembler takes beyond the estimate, and the fewest that it takes for any GEMM.
+pub(super) const SPARE_REGISTERS: u32 = 16;
+pub(super) const FEWEST_REGISTERS: u32 = 112;
+/// An estimate above this is expected to spill.
+pub(super) const MOST_REGISTERS: u32 = 240;
+/// Those of all threads of a producer warpgroup.
+pub(super) const PRODUCER_REGISTERS: u32 = 128 * 40;
+/// Bytes of a stage that cost a warp one register, where stages pass through registers.
+pub(super) const STAGED_BYTES_PER_REGISTER: u32 = 48;
+pub(super) const MOST_RESIDENT_BLOCKS: u32 = 4;
+/// A kernel with more warps on a multiprocessor leaves no registers for the next one to start early.
+pub(super) const MOST_WARPS_BESIDE_ANOTHER: f64 = 8.0;
+
+/// Up to this height, the warps of a tile share K and decode each weight once.
+pub(super) const FEW_ROWS: i32 = 32;
+/// Stream-K gives no block less than this part of a tile.
+pub(super) const MOST_STREAM_K_PARTS: f64 = 8.0;
+/// The stage that is being read, and the part of a step for which the one before it is not yet free.
+pub(super) const STAGES_NOT_IN_FLIGHT: f64 = 1.6;
+/// The columns that share a scale in the MX formats.
+pub(super) const MX_GROUP: u32 = 32;
+
+/// Instructions for 1024 weights: for each bit of the operand if they are decoded, and in all if they are not.
+pub(super) const DECODING_PER_OPERAND_BIT: f64 = 3.0;
+pub(super) const LOADING_WITHOUT_DECODING: f64 = 2.0;
+/// Fetching a group's scales costs as much as applying them to this many rows.
+pub(super) const SCALE_FETCH_ROWS: f64 = 4.0;
+/// One `mma.sync` takes 8 x 16 x 32 bytes, and comes with a quarter of an `ldmatrix`.
+pub(super) const MMA_BITS: f64 = 32768.0;
+pub(super) const INSTRUCTIONS_PER_MMA: f64 = 1.25;
+/// A warp copies 512 bytes with one instruction, and needs another for the address.
+pub(super) const COPIED_BYTES_PER_INSTRUCTION: f64 = 256.0;
+/// A warp's barriers, counters and branches in each step.
+pub(super) const LOOP_OVERHEAD: f64 = 24.0;
+
+/// How well multiplying, issuing and fetching overlap within a step, as the power of a norm.
+pub(super) const STEP_OVERLAP: f64 = 2.5;
+/// The same for working, waiting and memory within a launch.
+pub(super) const LAUNCH_OVERLAP: f64 = 4.0;
+/// How much longer products take that the GPU has to emulate.
+pub(super) const EMULATION_SLOWDOWN: f64 = 2.0;
+
+#[cfg(all(test, feature = "sim"))]
+mod tests {
+    use super::*;
+    use crate::Device;
+
+    fn constants(architecture: &str, name: &str) -> CostConstants {
+        let info = Device::open(&format!("sim:{architecture}")).unwrap().info().clone();
+        CostConstants::of(&DeviceInfo { name: name.into(), ..info })
+    }
+
+    #[test]
+    fn only_geforce_cards_halve_products_with_f32_sums() {
+        for (architecture, name, rate) in [
+            ("rtx4090", "NVIDIA GeForce RTX 4090", 256.0),
+            ("rtx4090", "NVIDIA L40S", 512.0),
+            ("rtx5090", "NVIDIA GeForce RTX 5090", 256.0),
+            ("rtx5090", "NVIDIA RTX PRO 6000 Blackwell Server Edition", 512.0),
+            ("t4", "NVIDIA GeForce RTX 2080 Ti", 256.0),
+            ("t4", "Tesla T4", 512.0),
+        ] {
+            let found = constants(architecture, name);
+            assert_eq!((found.float_mma_rate, found.other_mma_rate), (rate, 512.0), "{name}");
+        }
+    }
+
+    #[test]
+    fn hopper_models_have_their_own_bandwidth_and_tensor_rate() {
+        for (name, rates) in [
+            ("NVIDIA H100 80GB HBM3", (2048.0, 14.0)),
+            ("NVIDIA H200", (2048.0, 20.0)),
+            ("NVIDIA H20", (512.0, 28.0)),
+            ("NVIDIA H20-3e", (512.0, 28.0)),
+        ] {
+            let found = constants("h100", name);
+            assert_eq!((found.warpgroup_rate, found.memory_rate), rates, "{name}");
+        }
+    }
+}
