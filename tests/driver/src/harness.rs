@@ -85,7 +85,7 @@ impl TestDriver {
         self.set("NULL", true)
     }
 
-    /// Plants a time or a fault on the launches that match `pattern`, which may not hold a `;`.
+    /// Plants a time, a fault or a hang on the launches that match `pattern`, which may not hold a `;`.
     pub fn plant(mut self, pattern: &str, plant: Plant) -> Self {
         *self.settings.entry("PLANTS").or_default() += &format!("{pattern}={};", plant.spelling());
         self

@@ -18,7 +18,7 @@
 //! | `MISSING` | | Names that `cuGetProcAddress` does not find, with commas between |
 //! | `HAZARDS` | `true` | Whether a hazard fails the launch |
 //! | `NULL` | `false` | Whether launches return at once and do nothing, for measuring the caller's time |
-//! | `PLANTS` | | `PATTERN=MICROSECONDS`, `PATTERN=skip` or `PATTERN=fault`, with `;` between; see [`Plant`] |
+//! | `PLANTS` | | `PATTERN=MICROSECONDS`, `PATTERN=skip`, `PATTERN=fault` or `PATTERN=hang`, with `;` between; see [`Plant`] |
 
 mod api;
 mod harness;

@@ -6,6 +6,8 @@ use std::sync::LazyLock;
 use bittile_sim::Gpu;
 
 pub(crate) const PREFIX: &str = "BITTILE_TEST_DRIVER_";
+/// The kernel that empties L2 before each timing. There is no L2 here, and simulating its 512 MB would take minutes.
+const CACHE_FLUSH: &str = "sweep_rows grid=";
 
 /// What to do with the launches that match a pattern.
 ///
@@ -19,6 +21,8 @@ pub enum Plant {
     Skip,
     /// The kernel faults.
     Fault,
+    /// The kernel never ends, and so neither does a wait for it.
+    Hang,
 }
 
 impl Plant {
@@ -27,6 +31,7 @@ impl Plant {
             Self::Microseconds(time) => time.to_string(),
             Self::Skip => "skip".into(),
             Self::Fault => "fault".into(),
+            Self::Hang => "hang".into(),
         }
     }
 
@@ -35,6 +40,7 @@ impl Plant {
         let plant = match plant {
             "skip" => Self::Skip,
             "fault" => Self::Fault,
+            "hang" => Self::Hang,
             time => Self::Microseconds(time.parse().ok()?),
         };
         Some((pattern.to_owned(), plant))
@@ -54,7 +60,7 @@ pub(crate) struct Settings {
 
 pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     let gpu = Gpu::named(&read("GPU", "a100".to_owned())).expect("GPU should name a simulated model");
-    let plants = read("PLANTS", String::new());
+    let plants = format!("{CACHE_FLUSH}=skip;{}", read("PLANTS", String::new()));
     Settings {
         gpu,
         gpus: read("GPUS", 1),

@@ -244,6 +244,11 @@ impl Context {
         let name = function.entry.name();
         let plants = plants_for(name, launch, &self.modules[&function.module].ptx);
         require(!plants.contains(&Plant::Fault), Status::LaunchFailed)?;
+        if plants.contains(&Plant::Hang) {
+            loop {
+                thread::park();
+            }
+        }
         if !plants.contains(&Plant::Skip) {
             let launched = self.machine.launch(&function.entry, launch, params);
             let report = launched.inspect_err(|error| eprintln!("test driver: `{name}`: {error}"))?;
