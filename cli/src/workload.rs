@@ -40,11 +40,11 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// One job for each layer and range of M. Layers given by a shape get random weights if the jobs `will_run`.
+    /// One job for each layer and range of M. Jobs that `will_run` leave out the experts of MoE blocks.
     pub fn jobs(&self, gpu: &DeviceInfo, will_run: bool) -> Result<Vec<Box<dyn Tunable>>> {
         let options = self.arithmetic.options();
         let mut jobs: Vec<Box<dyn Tunable>> = Vec::new();
-        let mut layers = self.layers(will_run)?;
+        let mut layers = self.layers()?;
         if let Some(path) = &self.checkpoint {
             let (checkpoint, ranges) = (Checkpoint::open(path)?, Vec::from_iter(self.ranges()));
             for (name, block) in moe::selected(&checkpoint, None, self.arithmetic) {
@@ -59,7 +59,7 @@ impl Workload {
             let mut add = || {
                 for shard in self.shards(&parts)? {
                     for job in LinearTuning::new(gpu, &shard, options, self.ranges())? {
-                        jobs.push(Box::new(job));
+                        jobs.push(Box::new(if self.checkpoint.is_none() { job.with_random_weights() } else { job }));
                     }
                 }
                 anyhow::Ok(())
@@ -82,18 +82,14 @@ impl Workload {
         }
     }
 
-    fn layers(&self, will_run: bool) -> Result<Vec<Layer>> {
+    fn layers(&self) -> Result<Vec<Layer>> {
         if let Some(path) = &self.checkpoint {
             let checkpoint = Checkpoint::open(path)?;
             return layers::selected(&checkpoint, None)?.iter().map(|name| Ok(checkpoint.layer(name)?)).collect();
         }
         let scheme = self.scheme.context("give a checkpoint, or --scheme and --shape")?;
         let layer = |&[n, k]: &[usize; 2]| {
-            let weights = match will_run {
-                true => QuantizedMatrix::random(scheme.weights, n, k, 0)?,
-                false => QuantizedMatrix::placeholder(scheme.weights, n, k)?,
-            };
-            let mut layer = Layer::new(scheme, weights)?;
+            let mut layer = Layer::new(scheme, QuantizedMatrix::placeholder(scheme.weights, n, k)?)?;
             layer.name = format!("{n}x{k}");
             Ok(layer)
         };

@@ -253,3 +253,30 @@ fn wrong_usage_and_refusals() {
     host.run(&[&["tune", &folder, "--plot", &weights]]).fails(1, "one of the inputs");
     host.run(&[&["cache", "prune", "--max-size", "lots"]]).fails(2, "--max-size");
 }
+
+#[test]
+fn the_simulator_makes_only_the_corner_of_a_shape_that_it_checks() {
+    // These weights would take 8 GB.
+    let limited =
+        "ulimit -v 4000000; exec \"$0\" tune --scheme FP8_BLOCK --shape 262144x32768 --m 1 --device sim:a100 --json";
+    let (driver, cache) = (TestDriver::absent(), Scratch::new());
+    let mut command = driver.command("sh");
+    command.args(["-c", limited, BITTILE]).env("BITTILE_CACHE_DIR", cache.path("")).env("RAYON_NUM_THREADS", "2");
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(report["results"][0]["winner"].is_object(), "{report}");
+}
+
+#[test]
+fn a_shape_is_checked_on_random_weights() {
+    // The refusal quotes the right value, which a placeholder's weights would make zero.
+    let driver = TestDriver::new().ignore_hazards().plant("quantize", Plant::Skip);
+    let cache = Scratch::new();
+    let args = ["tune", "--scheme", "W8A8", "--shape", "64x256", "--m", "1", "--candidates", "1", "--json"];
+    let output = driver.command(BITTILE).args(args).env("BITTILE_CACHE_DIR", cache.path("")).output().unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let reason = report["results"][0]["trials"][0]["reason"].as_str().unwrap();
+    let expected: f64 = reason.rsplit(' ').next().unwrap().parse().unwrap();
+    assert_ne!(expected, 0.0, "{reason}");
+}

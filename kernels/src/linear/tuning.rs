@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bittile::tune::{Bench, Expected, Problem, Search, Size, Tunable};
-use bittile::{Buffer, Device, DeviceInfo, Family, Result, Stream, Tensor, Tiling};
+use bittile::{Buffer, Device, DeviceInfo, Family, Result, Stream, Tensor, Tiling, Workload};
 use bittile_formats::{HostTensor, Layer, reference};
 
 use super::{Call, Linear, LinearOptions, LinearPlan};
@@ -55,6 +55,8 @@ impl Search for CallSearch {
 pub struct LinearTuning {
     search: CallSearch,
     layer: Layer,
+    /// Whether candidates run on random weights in place of the layer's.
+    scrambles: bool,
     /// Made on first use, and shared by the ranges of one layer.
     fixture: Arc<Mutex<Option<Arc<Fixture>>>>,
 }
@@ -71,9 +73,18 @@ impl LinearTuning {
         let job = |rows| Self {
             search: CallSearch { plan, call: plan.dense_call(rows) },
             layer: layer.clone(),
+            scrambles: false,
             fixture: Arc::clone(&fixture),
         };
         Ok(ranges.into_iter().map(job).collect())
+    }
+
+    /// Runs candidates on random weights, for a layer that only has a shape. They are made when the first candidate
+    /// runs, and on the simulator only for the corner that it checks.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_random_weights(self) -> Self {
+        Self { scrambles: true, ..self }
     }
 
     fn fixture(&self, device: &Device) -> Result<Arc<Fixture>> {
@@ -81,7 +92,10 @@ impl LinearTuning {
         if let Some(fixture) = shared.as_ref().filter(|fixture| fixture.linear.device() == device) {
             return Ok(fixture.clone());
         }
-        let layer = if device.is_simulated() { &reduced(&self.layer)? } else { &self.layer };
+        let layer = &mut if device.is_simulated() { reduced(&self.layer)? } else { self.layer.clone() };
+        if self.scrambles {
+            layer.weights = layer.weights.scrambled(0)?;
+        }
         let rows = random_input(layer, DISTINCT_ROWS, 0);
         let fixture = Fixture {
             linear: Linear::with_options(device, layer, self.search.plan.options())?,
@@ -113,8 +127,17 @@ impl Search for LinearTuning {
 }
 
 impl LinearPlan {
+    /// What the cost model is told of exactly `rows` rows.
+    #[doc(hidden)]
+    pub fn workload_at(&self, rows: usize) -> Workload {
+        let mut work = self.workload(RowRange::of(rows));
+        work.m = rows as u32;
+        work
+    }
+
     /// How much a call of `rows` rows does.
-    pub(crate) fn size(&self, rows: usize) -> Size {
+    #[doc(hidden)]
+    pub fn size(&self, rows: usize) -> Size {
         let ([n, k], scheme) = (self.shape().map(|side| side as f64), self.arithmetic().scheme);
         let row_bits = k * f64::from(scheme.dtype.bits()) + n * f64::from(scheme.out.bits());
         let bits = n * k * self.workload(RowRange::of(rows)).weight_bits + rows as f64 * row_bits;
