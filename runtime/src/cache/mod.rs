@@ -58,9 +58,13 @@ pub struct Cache(Arc<Shared>);
 
 type Slot = Mutex<Option<Arc<Compiled>>>;
 
+type Edit = Box<dyn Fn(&mut String, &mut launch::Launch) + Send + Sync>;
+
 #[derive(Default)]
 struct Shared {
     store: Option<Store>,
+    /// Only a cache with no store has one.
+    edit: Option<Edit>,
     /// Each kernel has its own lock, so that different ones compile side by side and none compiles twice.
     kernels: Mutex<HashMap<Key, Arc<Slot>>>,
     /// By [`variant_key`]. That alone does not tell kernels apart: two functions of a module may share a name.
@@ -92,6 +96,16 @@ impl Cache {
     /// A cache that touches no file.
     pub fn in_memory() -> Self {
         Self(Arc::default())
+    }
+
+    /// A cache that touches no file, and passes the PTX and the launch of all that it compiles through `edit`. It
+    /// serves to time a kernel without one of its parts.
+    ///
+    /// # Safety
+    /// An edited kernel must stay inside the memory that it is given.
+    #[doc(hidden)]
+    pub unsafe fn editing(edit: impl Fn(&mut String, &mut launch::Launch) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(Shared { edit: Some(Box::new(edit)), ..Shared::default() }))
     }
 
     /// Where its files are.
@@ -159,7 +173,10 @@ impl Cache {
             if let Some(bundled) = self.bundled(family, target, tiling)?.filter(|bundled| bundled.ir == *ir.to_hex()) {
                 return Ok((bundled.compiled, false));
             }
-            let compiled = compile(traced, format!("{} {target} {tiling}", family.label()))?;
+            let mut compiled = compile(traced, format!("{} {target} {tiling}", family.label()))?;
+            if let Some(edit) = &self.0.edit {
+                edit(&mut compiled.ptx.text, &mut compiled.launch);
+            }
             self.write_json(EntryKind::Kernel, &code, &compiled);
             Ok((Arc::new(compiled), true))
         })

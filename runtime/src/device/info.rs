@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use serde::{Serialize, Serializer};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::DeviceSpec;
 
@@ -34,8 +35,16 @@ impl Serialize for Version {
     }
 }
 
+impl<'de> Deserialize<'de> for Version {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        let parse = |(major, minor): (&str, &str)| Some(Self::new(major.parse().ok()?, minor.parse().ok()?));
+        text.split_once('.').and_then(parse).ok_or_else(|| D::Error::custom(format!("{text:?} is no version")))
+    }
+}
+
 /// The model and limits of a [`Device`](super::Device).
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
     /// The name that opens this device.
