@@ -5,8 +5,6 @@
 
 extern crate bittile_runtime as bittile;
 
-#[doc(hidden)]
-pub mod bench;
 pub mod gemm;
 mod input;
 mod linear;
@@ -14,8 +12,6 @@ mod live;
 pub mod moe;
 mod plan;
 mod repack;
-#[doc(hidden)]
-pub mod selftest;
 #[doc(hidden)]
 pub mod verify;
 

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
 use bittile_formats::{Checkpoint, Layer, QuantizedMatrix, Scheme};
-use bittile_kernels::bench::{Benchmark, Limits, Measurement};
 use bittile_runtime::{DeviceInfo, LaunchProfile};
+use bittile_tools::bench::{Benchmark, Limits, Measurement};
 use serde::Serialize;
 
 use crate::context::Context;

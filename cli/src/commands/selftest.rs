@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use bittile_kernels::selftest::{self, Outcome};
 use bittile_runtime::DeviceInfo;
+use bittile_tools::selftest::{self, Outcome};
 use serde::Serialize;
 
 use crate::context::Context;

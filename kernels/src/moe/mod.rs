@@ -32,7 +32,6 @@ pub use parallel::{MoeParallel, MoeSplit};
 pub use plan::{MoeOptions, MoePlan, Step};
 pub use reload::{ExpertId, Projection};
 pub use tuning::MoeTuning;
-pub(crate) use verify::checks;
 #[doc(hidden)]
 pub use verify::{random_block, tolerance, verify};
 

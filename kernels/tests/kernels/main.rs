@@ -14,7 +14,6 @@ mod numerics;
 mod planner;
 mod quantizer;
 mod reload;
-mod selftest;
 mod shapes;
 mod sharding;
 mod snapshots;

@@ -8,6 +8,7 @@ mod choose;
 #[cfg(feature = "terminal")]
 mod command;
 mod expected;
+mod flush;
 mod kernel;
 #[cfg(feature = "terminal")]
 mod plot;
@@ -23,6 +24,8 @@ pub use choose::first_that_fits;
 #[cfg(feature = "terminal")]
 pub use command::Command;
 pub use expected::Expected;
+#[doc(hidden)]
+pub use flush::CacheFlush;
 pub use kernel::KernelTuning;
 pub(crate) use ranking::KernelSearch;
 pub use record::{Basis, Trial, Verdict};

@@ -1,10 +1,8 @@
 //! Times launches with events, each from a cold L2 cache, as a layer meets it inside a model.
 
-use super::Verdict;
-use crate::{Buffer, Device, Event, Result, Stream};
+use super::{CacheFlush, Verdict};
+use crate::{Device, Event, Result, Stream};
 
-/// Twice the largest L2 cache of any supported GPU.
-const FLUSH_BYTES: u64 = 256 << 20;
 const FIRST_SAMPLES: usize = 3;
 const MORE_SAMPLES: usize = 12;
 /// A candidate whose best run takes this much longer than the leader's median is not timed further.
@@ -13,12 +11,12 @@ const CLEARLY_SLOWER: f64 = 1.25;
 const ENOUGH_MICROSECONDS: f64 = 20_000.0;
 
 pub(super) struct Timer {
-    flush: Buffer,
+    flush: CacheFlush,
 }
 
 impl Timer {
     pub fn new(device: &Device) -> Result<Self> {
-        Ok(Self { flush: Buffer::new(device, FLUSH_BYTES.min(device.info().memory_bytes / 32) as usize)? })
+        Ok(Self { flush: CacheFlush::new(device)? })
     }
 
     /// `leader` is the best time so far, in microseconds.
@@ -39,7 +37,7 @@ impl Timer {
     }
 
     fn sample(&self, stream: &Stream, count: usize, launch: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
-        time_each(stream, count, || self.flush.fill(stream, 0, self.flush.len(), 0), launch)
+        time_each(stream, count, || self.flush.launch(stream), launch)
     }
 }
 

@@ -64,9 +64,12 @@ impl Tuner {
     /// Tunes the problems in order, equal ones once. Each job is dropped as soon as it is done.
     pub fn tune_all<'a>(&self, jobs: Vec<Box<dyn Tunable + 'a>>, mut progress: impl FnMut(Progress)) -> Result<Report> {
         let (started, cache) = (Instant::now(), self.device.cache());
-        let (before, stream, jobs) = (cache.counts(), Stream::new(&self.device)?, distinct(jobs)?);
+        let stream = Stream::new(&self.device)?;
+        let jobs = distinct(jobs)?;
         let basis = if self.device.is_simulated() { Basis::Modelled } else { Basis::Measured };
         let timer = (basis == Basis::Measured).then(|| Timer::new(&self.device)).transpose()?;
+        // The timer's own kernel is no candidate, and is left out of the report.
+        let before = cache.counts();
         let (count, mut outcomes) = (jobs.len(), Vec::new());
         for (index, (problem, job, uses)) in jobs.into_iter().enumerate() {
             let left = self.budget.map(|budget| budget.saturating_sub(started.elapsed()));

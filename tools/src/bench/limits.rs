@@ -6,8 +6,6 @@ use bittile_formats::DType;
 
 /// Words in a row of the memory that is copied.
 const WIDTH: i32 = 1024;
-/// Four times the largest L2 cache of any supported GPU.
-const SWEPT_BYTES: u64 = 512 << 20;
 /// How many tiles the multiplying blocks go round. Together they stay in L2.
 const RESIDENT_TILES: i32 = 32;
 
@@ -15,14 +13,6 @@ const RESIDENT_TILES: i32 = 32;
 fn copy_rows(from: Matrix<i32>, to: MatrixMut<i32>, t: Tiling) {
     let row = block_id(0) * t.m;
     to.store((row, 0), from.load((row, 0), [t.m, WIDTH]));
-}
-
-/// Reads all of `from` and writes next to nothing. A fill would leave L2 dirty, and the next kernel would pay for
-/// writing it back.
-#[quant_kernel(grid = [from.rows().div_ceil(t.m)])]
-fn sweep_rows(from: Matrix<i32>, largest: MatrixMut<i32>, t: Tiling) {
-    let row = block_id(0) * t.m;
-    largest.store((row, 0), from.load((row, 0), [t.m, WIDTH]).max_along(1));
 }
 
 /// A GEMM's main loop with nothing to decode and nothing to fetch from memory: `b` stays in registers and `a` in L2.
@@ -51,36 +41,7 @@ fn multiply_only(a: Matrix<Any>, b: Matrix<Any>, out: MatrixMut<f32>, steps: Sca
     out.store((block, 0), sum.sum(0));
 }
 
-/// Random memory, much larger than L2.
-#[derive(Debug)]
-pub(super) struct Sweep {
-    memory: Tensor,
-    largest: Tensor,
-    kernel: sweep_rows::Kernel,
-}
-
-impl Sweep {
-    pub fn new(device: &Device) -> Result<Self> {
-        Self::with_bytes(device, SWEPT_BYTES.min(device.info().memory_bytes / 32) as usize)
-    }
-
-    fn with_bytes(device: &Device, bytes: usize) -> Result<Self> {
-        let rows = bytes / (4 * WIDTH as usize);
-        let mut bytes = vec![0; rows * 4 * WIDTH as usize];
-        fastrand::Rng::with_seed(0).fill(&mut bytes);
-        let memory = Tensor::from_bytes(device, DType::I32, [rows, WIDTH as usize], &bytes)?;
-        let largest = Tensor::new(device, DType::I32, [rows, 1])?;
-        let kernel = sweep_rows::prepare_with(device, Tiling::new(4, WIDTH, 64), &memory, &largest)?;
-        Ok(Self { memory, largest, kernel })
-    }
-
-    /// Queues what leaves nothing else in L2.
-    pub fn evict(&self, stream: &Stream) -> Result<()> {
-        self.kernel.launch(stream, &self.memory, &mut self.largest.clone())
-    }
-}
-
-/// One way to copy a [`Sweep`]'s memory.
+/// One way to copy random memory.
 pub(super) struct Copier {
     from: Tensor,
     to: Tensor,
@@ -88,9 +49,11 @@ pub(super) struct Copier {
 }
 
 impl Copier {
-    /// One for each of a few block sizes.
-    pub fn candidates(sweep: &Sweep) -> Result<Vec<Self>> {
-        let (from, device) = (&sweep.memory, sweep.memory.device());
+    /// One for each of a few block sizes. `bytes` are whole rows.
+    pub fn candidates(device: &Device, bytes: usize) -> Result<Vec<Self>> {
+        let mut random = vec![0; bytes];
+        fastrand::Rng::with_seed(0).fill(&mut random);
+        let from = &Tensor::from_bytes(device, DType::I32, [bytes / (4 * WIDTH as usize), WIDTH as usize], &random)?;
         let to = Tensor::new(device, DType::I32, from.shape())?;
         let candidate = |[rows, warps]: [i32; 2]| {
             let kernel = copy_rows::prepare_with(device, Tiling::new(rows, WIDTH, 64).warps(warps), from, &to)?;
@@ -159,21 +122,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_copy_moves_the_bytes_that_it_claims_and_the_sweep_reads_them() -> Result<()> {
+    fn the_copy_moves_the_bytes_that_it_claims() -> Result<()> {
         let device = Device::open("sim:a100")?;
         let stream = Stream::new(&device)?;
-        let sweep = Sweep::with_bytes(&device, 20 << 12)?;
         device.start_profile()?;
-        for mut copy in Copier::candidates(&sweep)? {
+        for mut copy in Copier::candidates(&device, 20 << 12)? {
             copy.to.buffer().poison(&stream)?;
             copy.launch(&stream)?;
             let counts = device.take_profile().remove(0).counters;
             assert_eq!((counts.global_bytes_read + counts.global_bytes_written) as f64, copy.bytes());
             assert_eq!(copy.to.to_bytes(&stream)?, copy.from.to_bytes(&stream)?);
         }
-        sweep.evict(&stream)?;
-        let counts = device.take_profile().remove(0).counters;
-        assert_eq!((counts.global_bytes_read, counts.global_bytes_written), (20 << 12, 20 * 4));
         Ok(())
     }
 

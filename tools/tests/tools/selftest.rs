@@ -1,9 +1,7 @@
 //! The selftest is what a user runs on hardware, so it must reach what only hardware can prove.
 
-use bittile_kernels::selftest::{self, Outcome};
-use bittile_runtime::{Cache, Device};
-
-use crate::common::GPUS;
+use bittile_runtime::{Cache, Device, DeviceSpec};
+use bittile_tools::selftest::{self, Outcome};
 
 fn run(device: &Device, family: &str) {
     let checks: Vec<_> = selftest::checks().into_iter().filter(|check| check.family() == family).collect();
@@ -30,7 +28,8 @@ fn wide_tiles_trade_registers_between_three_warpgroups_on_hopper() {
 
 #[test]
 fn forced_tilings_and_graphs_pass_on_every_gpu() {
-    for gpu in GPUS {
-        ["wide tiles", "captured graph"].into_iter().for_each(|family| run(&crate::common::device(gpu), family));
+    for gpu in DeviceSpec::simulated_gpus() {
+        let device = Device::open(&format!("sim:{gpu}")).unwrap();
+        ["wide tiles", "captured graph"].into_iter().for_each(|family| run(&device, family));
     }
 }

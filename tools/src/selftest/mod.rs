@@ -1,13 +1,14 @@
 //! A short run of every kernel family on one device, against the f64 reference.
 
+mod moe;
+
 use std::fmt;
 
 use bittile::{Buffer, Device, Error, Result, Stream, Tensor, Tiling};
 use bittile_formats::{Code, DType, HostTensor, Layer, QuantizedMatrix, Scheme, StaticInput, reference};
+use bittile_kernels::verify::{self, Accuracy};
+use bittile_kernels::{CheckpointLayout, CheckpointTensors, Linear, LinearOptions};
 use serde::Serialize;
-
-use crate::verify::{self, Accuracy};
-use crate::{CheckpointLayout, CheckpointTensors, Linear, LinearOptions};
 
 /// How one check ended.
 #[derive(Clone, Debug, Serialize)]
@@ -69,7 +70,7 @@ pub struct Check {
 }
 
 impl Check {
-    pub(crate) fn new(
+    fn new(
         family: &'static str,
         name: String,
         body: impl Fn(&Device) -> Result<Accuracy> + Send + Sync + 'static,
@@ -151,12 +152,12 @@ pub fn checks() -> Vec<Check> {
         graph(W8A8, plain),
     ]);
     checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16"].map(repack));
-    checks.extend(crate::moe::checks());
+    checks.extend(moe::checks());
     checks
 }
 
 /// A layer of random weights, with a bias and with stored input scales that are not 1.
-pub(crate) fn random_layer(scheme: Scheme, [n, k]: [usize; 2], seed: u64) -> Result<Layer> {
+fn random_layer(scheme: Scheme, [n, k]: [usize; 2], seed: u64) -> Result<Layer> {
     let bias = (0..n).map(|i| DType::Bf16.round((i % 7) as f32 * 0.1 - 0.3)).collect();
     let zero = if scheme.input.is_some_and(|input| !input.symmetric && !input.dynamic) { 3 } else { 0 };
     let layer = Layer::new(scheme, QuantizedMatrix::random(scheme.weights, n, k, seed)?)?.with_bias(bias)?;

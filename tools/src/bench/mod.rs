@@ -5,14 +5,15 @@
 
 mod limits;
 
-use bittile::tune::{Expected, time_each};
+use bittile::tune::{CacheFlush, Expected, time_each};
 use bittile::{Buffer, Device, LaunchProfile, Result, Stream, Tensor, Tiling};
 use bittile_formats::{DType, HostTensor, Layer, reference};
-use limits::{Copier, Multiplier, Sweep};
+use bittile_kernels::verify::random_input;
+use bittile_kernels::{Linear, LinearOptions};
+use limits::{Copier, Multiplier};
 use serde::Serialize;
 
-use crate::verify::random_input;
-use crate::{Linear, LinearOptions, invalid};
+use crate::invalid;
 
 /// Launches in a graph. Starting one and reading two events takes about as long as a small kernel does.
 const LAUNCHES: usize = 8;
@@ -127,9 +128,9 @@ impl Benchmark {
             device.start_profile()?;
             return Ok(Self { stream, gpu: None });
         }
-        let watch = Stopwatch { stream: stream.clone(), sweep: Sweep::new(device)?, samples };
+        let watch = Stopwatch { stream: stream.clone(), flush: CacheFlush::new(device)?, samples };
         let mut copy_gb_per_second = 0.0f64;
-        for mut copier in Copier::candidates(&watch.sweep)? {
+        for mut copier in Copier::candidates(device, watch.flush.bytes())? {
             let time = watch.time(LAUNCHES, |_| copier.launch(&stream))?;
             copy_gb_per_second = copy_gb_per_second.max(copier.bytes() / time.median / 1e3);
         }
@@ -230,7 +231,7 @@ impl Limits {
 #[derive(Debug)]
 struct Stopwatch {
     stream: Stream,
-    sweep: Sweep,
+    flush: CacheFlush,
     samples: usize,
 }
 
@@ -240,7 +241,7 @@ impl Stopwatch {
         let graph = self.stream.capture(|| (0..launches).try_for_each(launch))?;
         // The first replay uploads the graph.
         graph.replay()?;
-        let times = time_each(&self.stream, self.samples, || self.sweep.evict(&self.stream), || graph.replay())?;
+        let times = time_each(&self.stream, self.samples, || self.flush.launch(&self.stream), || graph.replay())?;
         Ok(Timing::of(times.into_iter().map(|time| time / launches as f64).collect()))
     }
 }

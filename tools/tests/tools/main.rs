@@ -1,0 +1,3 @@
+//! The tools, on the simulator.
+
+mod selftest;
