@@ -11,6 +11,7 @@ mod layer;
 mod matrix;
 mod moe;
 mod packed;
+mod pool;
 pub mod reference;
 mod scale_layout;
 mod scheme;
@@ -30,6 +31,8 @@ pub use moe::{Activation, Expert, GateUp, MoeBlock, PlainExpert, Router, RouterK
 #[doc(hidden)]
 pub use packed::{Encoding, PackedArray, PackedChunk, Piece, Placement, Register, paired};
 pub use packed::{GroupScales, PackedLayout};
+#[doc(hidden)]
+pub use pool::in_pool;
 pub use scheme::{Granularity, InputGranularity, InputScheme, Rounding, ScaleLayout, Scheme, WeightScheme};
 pub use tensor::HostTensor;
 pub use tensor_file::TensorFile;

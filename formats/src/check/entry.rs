@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::{Code, HostTensor, QuantizedMatrix, Result};
+use crate::{Code, HostTensor, QuantizedMatrix, Result, in_pool};
 
 /// One named thing to check.
 #[derive(Clone, Debug)]
@@ -49,7 +49,12 @@ impl Entry {
             [_, cols] if cols > 0 => (PIECE / cols).max(1) * cols,
             _ => PIECE,
         };
-        (0..len.div_ceil(step)).into_par_iter().map(|piece| map(piece * step..len.min((piece + 1) * step))).collect()
+        in_pool(|| {
+            (0..len.div_ceil(step))
+                .into_par_iter()
+                .map(|piece| map(piece * step..len.min((piece + 1) * step)))
+                .collect()
+        })
     }
 
     /// The exact values of a piece.

@@ -21,7 +21,7 @@ pub use regularize::Regularized;
 use storage::{StoredCodes, StoredScales};
 
 use crate::error::ensure;
-use crate::{DType, HostTensor, Result, WeightScheme};
+use crate::{DType, HostTensor, Result, WeightScheme, in_pool};
 
 /// The second-level scale of a row.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -224,11 +224,13 @@ impl QuantizedMatrix {
         let bits = self.scheme.code.bits();
         let words = (self.cols * bits as usize).div_ceil(32);
         let mut bytes = vec![0; self.rows() * words * 4];
-        bytes.par_chunks_mut(self.band() * words * 4).enumerate().try_for_each(|(band, out)| {
-            let codes = self.codes(self.band_rows(band))?;
-            let rows = codes.chunks(self.cols).zip(out.chunks_mut(words * 4));
-            rows.for_each(|(codes, out)| storage::write_dense(codes, bits, out));
-            Ok::<_, crate::Error>(())
+        in_pool(|| {
+            bytes.par_chunks_mut(self.band() * words * 4).enumerate().try_for_each(|(band, out)| {
+                let codes = self.codes(self.band_rows(band))?;
+                let rows = codes.chunks(self.cols).zip(out.chunks_mut(words * 4));
+                rows.for_each(|(codes, out)| storage::write_dense(codes, bits, out));
+                Ok::<_, crate::Error>(())
+            })
         })?;
         HostTensor::new(DType::I32, &[self.rows(), words], bytes)
     }
@@ -272,17 +274,19 @@ impl QuantizedMatrix {
         self.check_rows(&rows)?;
         let group_of: Vec<usize> = (0..self.cols).map(|col| self.groups.of(col)).collect();
         let mut out = vec![0.0; rows.len() * self.cols];
-        out.par_chunks_mut(self.band() * self.cols).enumerate().try_for_each(|(band, out)| {
-            let first = rows.start + band * self.band();
-            let band = first..first + out.len() / self.cols;
-            let (codes, factors) = (self.codes(band.clone())?, self.factors(band)?);
-            let inputs = codes.chunks(self.cols).zip(factors.chunks(self.group_count));
-            for (out, (codes, factors)) in out.chunks_mut(self.cols).zip(inputs) {
-                for ((out, &code), &group) in out.iter_mut().zip(codes).zip(&group_of) {
-                    *out = weight(code, factors[group].0, factors[group].1);
+        in_pool(|| {
+            out.par_chunks_mut(self.band() * self.cols).enumerate().try_for_each(|(band, out)| {
+                let first = rows.start + band * self.band();
+                let band = first..first + out.len() / self.cols;
+                let (codes, factors) = (self.codes(band.clone())?, self.factors(band)?);
+                let inputs = codes.chunks(self.cols).zip(factors.chunks(self.group_count));
+                for (out, (codes, factors)) in out.chunks_mut(self.cols).zip(inputs) {
+                    for ((out, &code), &group) in out.iter_mut().zip(codes).zip(&group_of) {
+                        *out = weight(code, factors[group].0, factors[group].1);
+                    }
                 }
-            }
-            Ok::<_, crate::Error>(())
+                Ok::<_, crate::Error>(())
+            })
         })?;
         Ok(out)
     }

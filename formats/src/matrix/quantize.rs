@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::{GlobalScale, QuantizedMatrix};
 use crate::error::ensure;
-use crate::{Code, DType, Result, WeightScheme};
+use crate::{Code, DType, Result, WeightScheme, in_pool};
 
 impl QuantizedMatrix {
     /// Quantizes row-major `values` to `scheme`, each to the nearest weight that its group's scale allows.
@@ -22,7 +22,7 @@ impl QuantizedMatrix {
         let height = scheme.granularity.rows().map_or(rows, |height| rows.min(height as usize));
         let width = scheme.granularity.cols().map_or(cols, |width| cols.min(width as usize));
         let ranges: Vec<(f32, f32)> =
-            values.par_chunks(height * cols).flat_map_iter(|band| ranges(band, cols, width)).collect();
+            in_pool(|| values.par_chunks(height * cols).flat_map_iter(|band| ranges(band, cols, width)).collect());
 
         let ideal: Vec<f32> = ranges.iter().map(|&range| ideal_scale(scheme, range)).collect();
         let largest = ideal.iter().copied().fold(0.0, f32::max);
@@ -41,15 +41,17 @@ impl QuantizedMatrix {
             if scheme.zero_point { ranges.iter().zip(&scales).map(zero).collect() } else { Vec::new() };
 
         let mut codes = vec![0; rows * cols];
-        codes.par_chunks_mut(cols).zip(values.par_chunks(cols)).enumerate().for_each(|(row, (codes, values))| {
-            let groups = row / height * cols.div_ceil(width)..;
-            for (group, (codes, values)) in groups.zip(codes.chunks_mut(width).zip(values.chunks(width))) {
-                let scale = scales[group] * global;
-                let shift = zeros.get(group).map_or(-0.0, |&zero| scheme.code.value(zero));
-                for (code, &value) in codes.iter_mut().zip(values) {
-                    *code = scheme.code.nearest(value / scale + shift);
+        in_pool(|| {
+            codes.par_chunks_mut(cols).zip(values.par_chunks(cols)).enumerate().for_each(|(row, (codes, values))| {
+                let groups = row / height * cols.div_ceil(width)..;
+                for (group, (codes, values)) in groups.zip(codes.chunks_mut(width).zip(values.chunks(width))) {
+                    let scale = scales[group] * global;
+                    let shift = zeros.get(group).map_or(-0.0, |&zero| scheme.code.value(zero));
+                    for (code, &value) in codes.iter_mut().zip(values) {
+                        *code = scheme.code.nearest(value / scale + shift);
+                    }
                 }
-            }
+            })
         });
         let globals = Vec::from_iter(scheme.global_scale.then_some(GlobalScale::Multiply(global)));
         Self::builder(scheme, rows, cols).codes(codes).scales(scales).zeros(zeros).global_scales(globals).build()

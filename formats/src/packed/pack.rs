@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::shuffle::{PANEL, Shuffle, UNIT};
 use super::{GroupScales, PackedArray, PackedLayout, paired};
 use crate::error::ensure;
-use crate::{Code, ColumnGroups, DType, Error, QuantizedMatrix, Result};
+use crate::{Code, ColumnGroups, DType, Error, QuantizedMatrix, Result, in_pool};
 
 /// Rows and units of codes in one task. Either way they fit in the second-level cache, and the checkpoint is read in
 /// long runs: along K where it is row-major, and otherwise along N.
@@ -189,7 +189,7 @@ impl Packer<'_> {
         if self.matrix.is_row_major() {
             tiles.sort_by_key(|tile| tile.rows.start);
         }
-        tiles.into_par_iter().map(|tile| fill(self, tile)).find_first(Result::is_err).unwrap_or(Ok(()))
+        in_pool(|| tiles.into_par_iter().map(|tile| fill(self, tile)).find_first(Result::is_err)).unwrap_or(Ok(()))
     }
 
     fn codes(&self, tile: Tile) -> Result<()> {

@@ -7,7 +7,7 @@ use super::{PackedLayout, paired};
 use crate::error::ensure;
 use crate::matrix::Source;
 use crate::matrix::storage::{Along, Packing, StoredCodes, StoredScales};
-use crate::{DType, GlobalScale, Granularity, HostTensor, QuantizedMatrix, Result, WeightScheme};
+use crate::{DType, GlobalScale, Granularity, HostTensor, QuantizedMatrix, Result, WeightScheme, in_pool};
 
 impl PackedLayout {
     /// The `n` × `k` matrix that `arrays` hold: the inverse of [`PackedLayout::pack`]. Arrays that the layout lacks
@@ -63,11 +63,13 @@ impl PackedLayout {
         let shuffle = Shuffle::new(&self.placement());
         let (panels, stride, unit_bytes) = (n.div_ceil(PANEL), k.next_multiple_of(UNIT), shuffle.unit_bytes());
         let mut codes = vec![0; panels * PANEL * stride];
-        codes.par_chunks_mut(PANEL * stride).enumerate().for_each(|(panel, codes)| {
-            for unit in 0..stride / UNIT {
-                let packed = &packed[(unit * panels + panel) * unit_bytes..][..unit_bytes];
-                shuffle.unpack(packed, &mut codes[unit * UNIT..], stride);
-            }
+        in_pool(|| {
+            codes.par_chunks_mut(PANEL * stride).enumerate().for_each(|(panel, codes)| {
+                for unit in 0..stride / UNIT {
+                    let packed = &packed[(unit * panels + panel) * unit_bytes..][..unit_bytes];
+                    shuffle.unpack(packed, &mut codes[unit * UNIT..], stride);
+                }
+            })
         });
         codes
     }

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 pub use moe::{activate, expert, moe, route, router_logits};
 
 use crate::error::ensure;
-use crate::{Layer, QuantizedMatrix, Result};
+use crate::{Layer, QuantizedMatrix, Result, in_pool};
 
 /// `x · Wᵀ` for a row-major M × K input, as M × N. Only a few rows of the weight are decoded at a time.
 pub fn matmul(x: &[f64], weights: &QuantizedMatrix) -> Result<Vec<f64>> {
@@ -17,7 +17,8 @@ pub fn matmul(x: &[f64], weights: &QuantizedMatrix) -> Result<Vec<f64>> {
         let weights: Vec<f64> = weights.dequantize_rows(weights.band_rows(band))?.into_iter().map(f64::from).collect();
         Ok(x.chunks(k).flat_map(|x| weights.chunks(k).map(|row| dot(x, row))).collect())
     };
-    let bands: Vec<Vec<f64>> = (0..n.div_ceil(weights.band())).into_par_iter().map(band).collect::<Result<_>>()?;
+    let bands: Vec<Vec<f64>> =
+        in_pool(|| (0..n.div_ceil(weights.band())).into_par_iter().map(band).collect::<Result<_>>())?;
     let m = x.len() / k;
     Ok((0..m)
         .flat_map(|row| bands.iter().flat_map(move |band| &band[row * band.len() / m..][..band.len() / m]))

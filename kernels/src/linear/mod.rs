@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use bittile::{Buffer, Device, DeviceWeights, Error, QuantizedTensor, Result, Stream, Tensor, Tiling};
-use bittile_formats::{DType, HostTensor, Layer, WeightScheme};
+use bittile_formats::{DType, HostTensor, Layer, WeightScheme, in_pool};
 use calls::Call;
 pub use plan::{LinearOptions, LinearPlan};
 use rayon::prelude::*;
@@ -122,7 +122,7 @@ impl Linear {
     pub fn prepare(&self, rows: RangeInclusive<usize>) -> Result<()> {
         let wanted = |range: &RowRange| range.rows().start() <= rows.end() && range.rows().end() >= rows.start();
         let ranges: Vec<RowRange> = RowRange::all().filter(wanted).collect();
-        ranges.into_par_iter().try_for_each(|range| self.compile(self.plan.dense_call(range)))
+        in_pool(|| ranges.into_par_iter().try_for_each(|range| self.compile(self.plan.dense_call(range))))
     }
 
     /// Compiles what views like these need: their range of M, their alignment, and the type of `out`.

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 use bittile::{Buffer, Device, DeviceWeights, Error, Result, Stream, Tensor};
-use bittile_formats::{DType, GateUp, HostTensor, MoeBlock, Routing};
+use bittile_formats::{DType, GateUp, HostTensor, MoeBlock, Routing, in_pool};
 use rayon::prelude::*;
 
 use super::launch::{Prepared, Run};
@@ -135,9 +135,8 @@ impl Moe {
     pub fn prepare(&self, rows: RangeInclusive<usize>) -> Result<()> {
         let wanted = typical(*rows.start())..=typical(*rows.end());
         let powers = (0..=MOST_TYPICAL.ilog2()).into_par_iter().map(|power| 1 << power);
-        powers
-            .filter(|tokens| !rows.is_empty() && wanted.contains(tokens))
-            .try_for_each(|tokens| self.compile(self.plan.dense_call(tokens)))
+        let powers = powers.filter(|tokens| !rows.is_empty() && wanted.contains(tokens));
+        in_pool(|| powers.try_for_each(|tokens| self.compile(self.plan.dense_call(tokens))))
     }
 
     /// Compiles what views like these need: their number of tokens, their alignment, the width of `routing` and the

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bittile_compiler::{BUILD, Target, Tiling};
-use bittile_formats::{PackedLayout, replace_file};
+use bittile_formats::{PackedLayout, in_pool, replace_file};
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
@@ -84,7 +84,7 @@ impl Bundle {
             distinct.entry(search.problem()?.key).or_insert(search);
         }
         let parts = distinct.par_iter().map(|(_, &search)| Self::for_search(cache, gpu, search, &measured));
-        parts.collect::<Result<Vec<_>>>()?.into_iter().for_each(|part| self.merge(part));
+        in_pool(|| parts.collect::<Result<Vec<_>>>())?.into_iter().for_each(|part| self.merge(part));
         Ok(())
     }
 

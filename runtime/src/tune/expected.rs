@@ -1,6 +1,6 @@
 //! Compares a candidate's output with the right answer, element by element.
 
-use bittile_formats::DType;
+use bittile_formats::{DType, in_pool};
 use rayon::prelude::*;
 
 use crate::{Error, Result, Stream, Tensor};
@@ -53,14 +53,16 @@ impl Expected {
         let step = (CHUNK_BYTES / output.row_bytes()).max(1);
         for first in (0..rows).step_by(step) {
             let bytes = output.slice_rows(first..rows.min(first + step))?.to_bytes(stream)?;
-            let wrong = bytes.par_chunks(output.row_bytes()).enumerate().find_map_first(|(row, bytes)| {
-                let row = first + row;
-                self.values[row % period * cols..][..cols].iter().enumerate().find_map(|(col, &expected)| {
-                    let actual = decoder.element(bytes, col);
-                    let close =
-                        expected.is_finite() && (actual - expected).abs() <= tolerance * (expected.abs() + self.rms);
-                    let same = actual == expected || actual.is_nan() && expected.is_nan();
-                    (!close && !same).then(|| format!("row {row}, column {col} is {actual}, not {expected}"))
+            let wrong = in_pool(|| {
+                bytes.par_chunks(output.row_bytes()).enumerate().find_map_first(|(row, bytes)| {
+                    let row = first + row;
+                    self.values[row % period * cols..][..cols].iter().enumerate().find_map(|(col, &expected)| {
+                        let actual = decoder.element(bytes, col);
+                        let close = expected.is_finite()
+                            && (actual - expected).abs() <= tolerance * (expected.abs() + self.rms);
+                        let same = actual == expected || actual.is_nan() && expected.is_nan();
+                        (!close && !same).then(|| format!("row {row}, column {col} is {actual}, not {expected}"))
+                    })
                 })
             });
             if wrong.is_some() {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use bittile_compiler::Tiling;
+use bittile_formats::in_pool;
 use rayon::prelude::*;
 
 use super::choose::ATTEMPTS;
@@ -138,9 +139,9 @@ impl Run<'_> {
             if share.is_some_and(|share| started.elapsed() >= share) {
                 return Ok(false);
             }
-            let batch = &untried[..untried.len().min(rayon::current_num_threads())];
+            let batch = &untried[..untried.len().min(in_pool(rayon::current_num_threads))];
             let (job, device) = (self.job, &self.tuner.device);
-            let built: Vec<_> = batch.par_iter().map(|&tiling| build(job, device, tiling)).collect();
+            let built: Vec<_> = in_pool(|| batch.par_iter().map(|&tiling| build(job, device, tiling)).collect());
             for (index, (&tiling, loaded)) in batch.iter().zip(built).enumerate() {
                 self.try_one(tiling, loaded, code_of(self.job, target, tiling))?;
                 progress(done + index + 1);
