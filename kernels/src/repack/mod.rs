@@ -5,7 +5,7 @@
 mod kernels;
 mod source;
 
-use bittile::{DeviceWeights, Result, Stream, Tensor, Tiling};
+use bittile::{Buffer, DeviceWeights, Result, Stream, Tensor, Tiling};
 use bittile_formats::{Code, DType, GlobalScale, HostTensor, QuantizedMatrix, Regularized, WeightScheme};
 use kernels::{Allowed, PerGroup, count_faults, repack_codes, repack_groups, repack_rows};
 pub use source::{CheckpointLayout, CheckpointTensors};
@@ -75,9 +75,10 @@ impl Destination<'_> {
             shape,
             HostTensor::from_i32(&shape, &origin.groups)?.bytes(),
         )?;
-        let steps = self.steps(stream, origin, source, &groups)?;
-        steps.into_iter().try_for_each(|step| step())?;
-        stream.synchronize()?;
+        self.weights.write_with(stream, |buffers| {
+            let steps = self.steps(stream, origin, source, &groups, self.arrays(buffers)?)?;
+            steps.into_iter().try_for_each(|step| step())
+        })?;
 
         let kind = if divides { GlobalScale::Divide } else { GlobalScale::Multiply };
         origin.globals = globals.iter().flatten().copied().cycle().take(origin.shape[0]).map(kind).collect();
@@ -91,9 +92,9 @@ impl Destination<'_> {
         origin: &Origin,
         source: &'a CheckpointTensors,
         groups: &'a Tensor,
+        [codes, scales, zeros, row_scales]: [Option<Tensor>; 4],
     ) -> Result<Vec<Step<'a>>> {
         let (device, spec, place) = (stream.device(), self.weights.spec(), source.per_group(origin));
-        let [codes, scales, zeros, row_scales] = self.arrays()?;
         let (stored_scales, exponents) = (raw(&source.scales)?, origin.scheme.scale_type == DType::E8m0);
         let per_panel = spec.layout.groups.is_some_and(|groups| groups.per_panel);
         let mut steps: Vec<Step> = Vec::new();
@@ -128,11 +129,11 @@ impl Destination<'_> {
         Ok(steps)
     }
 
-    fn arrays(&self) -> Result<[Option<Tensor>; 4]> {
+    fn arrays(&self, buffers: &[Option<Buffer>; 4]) -> Result<[Option<Tensor>; 4]> {
         let spec = self.weights.spec();
         let shapes = spec.layout.arrays(spec.n as usize, spec.k as usize);
         let mut arrays = [const { None }; 4];
-        for ((tensor, buffer), array) in arrays.iter_mut().zip(self.weights.buffers()).zip(shapes) {
+        for ((tensor, buffer), array) in arrays.iter_mut().zip(buffers).zip(shapes) {
             let Some((buffer, array)) = buffer.clone().zip(array) else { continue };
             let (offset, shape) = (self.expert * array.bytes(), [array.rows, array.cols]);
             *tensor = Some(Tensor::from_buffer(buffer, offset, array.dtype, shape, array.cols)?);

@@ -7,6 +7,8 @@ pub(crate) mod cuda;
 #[cfg(feature = "sim")]
 mod sim;
 
+use std::any::Any;
+use std::sync::Arc;
 use std::time::Duration;
 
 #[cfg(feature = "sim")]
@@ -16,6 +18,9 @@ use crate::{DeviceInfo, Error, Function, Launch, LaunchProfile, Result, TensorMa
 
 /// A stream, event, graph, module or function, as its backend knows it.
 pub(crate) type Handle = usize;
+
+/// Something that a graph's work uses, held only so that it is not freed.
+pub(crate) type Kept = Arc<dyn Any + Send + Sync>;
 
 /// Equally spaced runs of device bytes, whose host side is dense.
 #[derive(Clone, Copy)]
@@ -83,6 +88,22 @@ pub(crate) trait Backend: Send + Sync {
     fn beside_capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         work()
     }
+
+    /// The number of the capture that an adopted stream is in. No two captures of a process have the same.
+    fn capture_id(&self, _stream: Handle) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Makes the graph that an adopted stream is capturing hold `kept`, for as long as it or a copy of it can run.
+    fn give_to_graph(&self, _stream: Handle, _kept: Kept) -> Result<()> {
+        Ok(())
+    }
+
+    /// Drops what the caller's graphs held, where that could not be done when they were destroyed.
+    fn drop_after_graphs(&self) {}
+
+    /// Finishes `unload_module`. Call it only just after an allocation, which shows that no capture can be harmed.
+    fn unload_retired_modules(&self) {}
 
     fn mark_uninitialized(&self, _address: u64, _len: usize) -> Result<()> {
         Ok(())

@@ -24,6 +24,15 @@ impl Buffer {
     /// Allocates `len` bytes, aligned to 256, with undefined contents. An empty buffer has address 0.
     pub fn new(device: &Device, len: usize) -> Result<Self> {
         expect_thread_not_capturing("allocate")?;
+        device.backend().drop_after_graphs();
+        let buffer = Self::allocate(device, len)?;
+        if len > 0 {
+            device.backend().unload_retired_modules();
+        }
+        Ok(buffer)
+    }
+
+    fn allocate(device: &Device, len: usize) -> Result<Self> {
         let address = if len == 0 { 0 } else { device.backend().allocate(len)? };
         device.0.bytes_in_use.fetch_add(len, Ordering::Relaxed);
         Ok(Self(Arc::new(Allocation { device: device.clone(), address, len, owned: len > 0 })))
@@ -31,12 +40,26 @@ impl Buffer {
 
     /// Allocates `len` zero bytes, ready for any stream on return.
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
-        let buffer = Self::new(device, len)?;
-        if len > 0 {
-            device.backend().fill(device.0.setup_stream, buffer.address(), len, 0)?;
+        Self::new(device, len)?.zeroed()
+    }
+
+    /// As [`zeros`](Self::zeros), also while this thread captures a graph, and without harming that.
+    pub(super) fn zeros_beside_capture(device: &Device, len: usize) -> Result<Self> {
+        let mut buffer = None;
+        device.backend().beside_capture(&mut || {
+            buffer = Some(Self::allocate(device, len)?.zeroed()?);
+            Ok(())
+        })?;
+        Ok(buffer.expect("the work has run"))
+    }
+
+    fn zeroed(self) -> Result<Self> {
+        if !self.is_empty() {
+            let device = self.device();
+            device.backend().fill(device.0.setup_stream, self.address(), self.len(), 0)?;
             device.backend().synchronize(device.0.setup_stream)?;
         }
-        Ok(buffer)
+        Ok(self)
     }
 
     /// Allocates a copy of `bytes`, ready for any stream on return.
@@ -99,7 +122,7 @@ impl Buffer {
         if len == 0 {
             return Ok(());
         }
-        stream.keep_alive(self);
+        stream.queue()?.keep_alive(self);
         self.device().backend().fill(stream.handle(), address, len, value)
     }
 
@@ -127,8 +150,9 @@ impl Buffer {
         if to.abs_diff(from) < len as u64 {
             return Err(Error::invalid("the source and the destination of a device copy overlap"));
         }
-        stream.keep_alive(self);
-        stream.keep_alive(source);
+        let queue = stream.queue()?;
+        queue.keep_alive(self);
+        queue.keep_alive(source);
         self.device().backend().copy(stream.handle(), to, from, len)
     }
 

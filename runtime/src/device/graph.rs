@@ -1,9 +1,10 @@
 //! Captured work, replayed with one call to the driver.
 
 use std::fmt;
+use std::sync::Arc;
 
 use super::Stream;
-use super::stream::Kept;
+use super::queue::Holdings;
 use crate::Result;
 use crate::backend::Handle;
 
@@ -11,15 +12,15 @@ use crate::backend::Handle;
 pub struct Graph {
     stream: Stream,
     handle: Handle,
-    _kept: Vec<Kept>,
+    _holdings: Option<Arc<Holdings>>,
 }
 
 impl Graph {
-    pub(super) fn new(stream: Stream, handle: Handle, kept: Vec<Kept>) -> Self {
-        Self { stream, handle, _kept: kept }
+    pub(super) fn new(stream: Stream, handle: Handle, holdings: Option<Arc<Holdings>>) -> Self {
+        Self { stream, handle, _holdings: holdings }
     }
 
-    /// Queues the work again. It goes on the stream that captured it, because it uses that stream's counters.
+    /// Queues the work again. It goes on the stream that captured it, in order with its other work.
     pub fn replay(&self) -> Result<()> {
         self.stream.expect_not_capturing("replay a graph")?;
         self.stream.recover(self.stream.device().backend().replay(self.handle, self.stream.handle()))

@@ -4,12 +4,14 @@
 //! checked here, once, so that both kinds of device refuse the same things in the same words.
 
 mod buffer;
+mod counters;
 mod event;
 mod graph;
 mod info;
 mod launch;
 mod module;
 pub(crate) mod ptx_header;
+mod queue;
 mod report;
 mod source_map;
 mod spec;
@@ -28,6 +30,7 @@ pub use graph::Graph;
 pub use info::{DeviceInfo, Version};
 pub use launch::{Launch, Param, Params};
 pub use module::{Function, Module};
+pub(crate) use queue::Queue;
 pub use report::{Hazard, LaunchProfile};
 pub use source_map::SourceMap;
 pub use spec::DeviceSpec;

@@ -1,20 +1,18 @@
 //! A queue of device work, and the state that must not be shared between queues.
 
-use std::any::Any;
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::counters::Counters;
+use super::queue::{Holdings, Queue};
 use super::{Buffer, Device, Event, Function, Graph, Launch};
 use crate::backend::{Handle, Rows};
 use crate::{Error, Result};
-
-/// Something that a graph's work uses, held only so that it is not freed.
-pub(super) type Kept = Arc<dyn Any + Send + Sync>;
 
 thread_local! {
     /// Whether this thread is inside [`Stream::capture`], where the driver forbids it to allocate or wait.
@@ -33,10 +31,13 @@ struct Inner {
     device: Device,
     handle: Handle,
     owned: bool,
-    counters: OnceLock<Buffer>,
+    counters: Counters,
     /// Set while [`Stream::capture`] runs, so that other launches need not take the lock below.
     capturing: AtomicBool,
-    kept: Mutex<Vec<Kept>>,
+    /// For the graph of [`Stream::capture`], if the stream is owned.
+    holdings: Mutex<Option<Arc<Holdings>>>,
+    /// The latest capture that an adopted stream was found in, by its id. The driver's graph owns the holdings.
+    found: Mutex<Option<(u64, Weak<Holdings>)>>,
 }
 
 impl Stream {
@@ -51,9 +52,11 @@ impl Stream {
     /// Queues work on a `CUstream` of the caller's; null is the default stream. Adopt a stream once and keep the
     /// result, because it owns the stream's [`counters`](Self::counters).
     ///
+    /// A graph that you capture on it gets counters of its own, and keeps the kernels and the buffers that bittile
+    /// allocated for as long as it can run.
+    ///
     /// # Safety
-    /// `stream` must be live and outlive the result. A graph that the caller captures on it must not be launched
-    /// after the result, or a buffer or function that the graph uses, is dropped.
+    /// `stream` must be live now, and whenever the result is used.
     pub unsafe fn adopt(device: &Device, stream: *mut c_void) -> Result<Self> {
         device.backend().check_adopted_stream(stream as Handle)?;
         Ok(Self::wrap(device, stream as Handle, false))
@@ -64,9 +67,10 @@ impl Stream {
             device: device.clone(),
             handle,
             owned,
-            counters: OnceLock::new(),
+            counters: Counters::default(),
             capturing: AtomicBool::new(false),
-            kept: Mutex::default(),
+            holdings: Mutex::default(),
+            found: Mutex::default(),
         }))
     }
 
@@ -78,6 +82,7 @@ impl Stream {
     /// Waits for everything queued so far. On a GPU, this is where a kernel's fault shows.
     pub fn synchronize(&self) -> Result<()> {
         self.expect_not_capturing("wait for the stream")?;
+        self.device().backend().drop_after_graphs();
         self.device().backend().synchronize(self.handle())
     }
 
@@ -91,19 +96,10 @@ impl Stream {
     /// This stream's arrival counters for split-K: [`COUNTERS`](Self::COUNTERS) `u32`s that no other stream shares.
     /// They are zero when a kernel starts, and the kernel must leave them zero.
     ///
-    /// The first call allocates them. Make it ahead of time where a launch must not allocate. A capture that you have
-    /// begun with your own calls to the driver is not harmed by it.
+    /// The first call allocates them, without harming a capture. While an adopted stream is being captured, they are
+    /// that graph's own, and stay allocated for as long as the stream too.
     pub fn counters(&self) -> Result<&Buffer> {
-        if let Some(counters) = self.0.counters.get() {
-            return Ok(counters);
-        }
-        // An engine may capture on a stream of its own, which nothing has run on before.
-        self.device().backend().beside_capture(&mut || {
-            let counters = Buffer::zeros(self.device(), Self::COUNTERS * size_of::<u32>())?;
-            self.0.counters.get_or_init(|| counters);
-            Ok(())
-        })?;
-        self.counters()
+        Ok(self.0.counters.pin(&self.queue()?.counters()?))
     }
 
     /// Queues a kernel. On a GPU this neither allocates nor waits, and can be captured. An empty grid does nothing.
@@ -114,24 +110,16 @@ impl Stream {
     /// # Safety
     /// The kernel may do anything with the addresses in `params`: they must suit it, and stay allocated until it ends.
     pub unsafe fn launch(&self, function: &Function, launch: &Launch, params: &[u8]) -> Result<()> {
-        self.device().expect_same(function.device(), "kernel")?;
-        function.check_launch(launch, params)?;
-        if launch.grid.contains(&0) {
-            return Ok(());
-        }
-        self.keep(&function.0);
-        // Starting early is only safe for code that waits for its predecessor.
-        let launch = launch.dependent(launch.dependent && function.waits_for_predecessor());
-        let launched = self.device().backend().launch(self.handle(), function, &launch, params);
-        self.recover(launched)
+        // SAFETY: passed on to the caller.
+        unsafe { self.queue()?.launch(function, launch, params) }
     }
 
     /// Records what `work` queues on this stream instead of running it. `work` may launch, fill and copy on the
     /// device; it may not allocate, load modules, copy to or from the host, or wait.
     pub fn capture<E: From<Error>>(&self, work: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
         self.expect_not_capturing("start another capture")?;
-        self.counters()?;
         self.device().backend().begin_capture(self.handle())?;
+        *self.0.holdings.lock() = self.0.owned.then(Arc::default);
         self.0.capturing.store(true, Ordering::Relaxed);
         THREAD_CAPTURES.set(true);
         // The guard ends the capture when `work` fails or panics, so that the stream stays usable.
@@ -144,26 +132,55 @@ impl Stream {
     fn end_capture(&self) -> Result<Graph> {
         self.0.capturing.store(false, Ordering::Relaxed);
         THREAD_CAPTURES.set(false);
-        let kept = std::mem::take(&mut *self.0.kept.lock());
-        Ok(Graph::new(self.clone(), self.device().backend().end_capture(self.handle())?, kept))
+        let holdings = self.0.holdings.lock().take();
+        Ok(Graph::new(self.clone(), self.device().backend().end_capture(self.handle())?, holdings))
     }
 
-    /// During [`capture`](Self::capture), makes the graph hold `buffer`; otherwise does nothing. Call it for each
-    /// buffer whose address goes into a launch.
+    /// During a capture, makes the graph hold `buffer`; otherwise does nothing. Call it for each buffer whose address
+    /// goes into a launch.
     pub fn keep_alive(&self, buffer: &Buffer) {
-        self.keep(&buffer.0);
+        // What fails here fails the launch too.
+        if let Ok(queue) = self.queue() {
+            queue.keep_alive(buffer);
+        }
     }
 
-    fn keep<T: Any + Send + Sync>(&self, used: &Arc<T>) {
-        if self.0.capturing.load(Ordering::Relaxed) {
-            self.0.kept.lock().push(used.clone());
+    /// Looks up the capture that this stream is in. Only the driver knows that of an adopted stream.
+    pub(crate) fn queue(&self) -> Result<Queue<'_>> {
+        let graph = if self.is_adopted() {
+            self.device().backend().capture_id(self.handle())?.map(|id| self.holdings_of(id)).transpose()?
+        } else if self.0.capturing.load(Ordering::Relaxed) {
+            self.0.holdings.lock().clone()
+        } else {
+            None
+        };
+        Ok(Queue { stream: self, graph })
+    }
+
+    fn holdings_of(&self, capture: u64) -> Result<Arc<Holdings>> {
+        let mut found = self.0.found.lock();
+        if let Some(holdings) = found.as_ref().filter(|(id, _)| *id == capture).and_then(|(_, known)| known.upgrade()) {
+            return Ok(holdings);
         }
+        let holdings = Arc::<Holdings>::default();
+        self.device().backend().give_to_graph(self.handle(), holdings.clone())?;
+        *found = Some((capture, Arc::downgrade(&holdings)));
+        Ok(holdings)
+    }
+
+    pub(super) fn is_adopted(&self) -> bool {
+        !self.0.owned
+    }
+
+    pub(super) fn own_counters(&self) -> &Counters {
+        &self.0.counters
     }
 
     /// A simulated kernel that is stopped midway leaves the counters dirty, and the device lives on. A GPU does not.
     pub(super) fn recover(&self, ran: Result<()>) -> Result<()> {
-        if let (Err(_), Some(counters)) = (&ran, self.0.counters.get())
+        if ran.is_err()
             && self.device().is_simulated()
+            && let Some(counters) = self.0.counters.existing()
         {
             counters.fill(self, 0, counters.len(), 0)?;
         }
@@ -199,6 +216,7 @@ impl fmt::Debug for Stream {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        self.device.backend().drop_after_graphs();
         if self.owned {
             self.device.backend().destroy_stream(self.handle);
         }

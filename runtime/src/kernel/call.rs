@@ -8,6 +8,7 @@ use bittile_formats::ScaleLayout;
 use smallvec::SmallVec;
 
 use super::{Argument, Slot, Spec, Value};
+use crate::device::Queue;
 use crate::{Buffer, DeviceWeights, Error, QuantizedTensor, Result, Stream, Tensor};
 
 pub(super) type Words = SmallVec<[u64; 128]>;
@@ -16,17 +17,17 @@ pub(super) type Words = SmallVec<[u64; 128]>;
 type Checked = Result<(), String>;
 
 /// The words of a call, in the order that the parameter types of the language document.
-pub(super) fn words(kernel: &str, slots: &[Slot], stream: &Stream, arguments: &[Argument]) -> Result<Words> {
+pub(super) fn words(kernel: &str, slots: &[Slot], queue: &Queue, arguments: &[Argument]) -> Result<Words> {
     let refuse = |reason| Error::BadLaunch { kernel: kernel.to_owned(), reason };
     let expected = slots.iter().filter(|slot| slot.takes_argument()).count();
     if arguments.len() != expected {
         return Err(refuse(format!("it takes {expected} arguments, not {}", arguments.len())));
     }
-    let mut call = Call { stream, words: Words::new(), regions: SmallVec::new() };
+    let mut call = Call { queue, words: Words::new(), regions: SmallVec::new() };
     let mut arguments = arguments.iter();
     for slot in slots {
         if matches!(slot.spec, Spec::Counters(true)) {
-            call.words.extend([stream.counters()?.address(), Stream::COUNTERS as u64]);
+            call.words.extend([queue.counters()?.address(), Stream::COUNTERS as u64]);
         } else if slot.takes_argument() {
             let value = arguments.next().map_or(Value::Absent, |argument| argument.0);
             call.bind(slot, value).map_err(|fault| refuse(format!("`{}` {fault}", slot.name)))?;
@@ -37,7 +38,7 @@ pub(super) fn words(kernel: &str, slots: &[Slot], stream: &Stream, arguments: &[
 }
 
 struct Call<'a> {
-    stream: &'a Stream,
+    queue: &'a Queue<'a>,
     words: Words,
     regions: SmallVec<[Region<'a>; 64]>,
 }
@@ -91,14 +92,11 @@ impl<'a> Call<'a> {
     }
 
     fn claim(&mut self, buffer: &Buffer, region: Region<'a>) -> Checked {
-        if buffer.device() != self.stream.device() {
-            return Err(format!(
-                "is on another device ({}) than the stream ({})",
-                buffer.device(),
-                self.stream.device()
-            ));
+        let device = self.queue.stream.device();
+        if buffer.device() != device {
+            return Err(format!("is on another device ({}) than the stream ({device})", buffer.device()));
         }
-        self.stream.keep_alive(buffer);
+        self.queue.keep_alive(buffer);
         if region.rows > 0 && region.width > 0 {
             self.regions.push(region);
         }
@@ -114,7 +112,7 @@ impl<'a> Call<'a> {
             let [given, prepared] = [&given, spec].map(|spec| format!("{} x {} x {}", spec.experts, spec.n, spec.k));
             return Err(format!("has experts x N x K = {given}, but the kernel was prepared for {prepared}"));
         }
-        for buffer in weights.buffers().iter().flatten() {
+        for buffer in weights.arrays().iter().flatten() {
             let (address, width) = (buffer.address(), buffer.len() as u64);
             self.claim(buffer, Region { slot, address, rows: 1, width, stride: width })?;
             self.words.push(address);

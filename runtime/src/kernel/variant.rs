@@ -7,8 +7,9 @@ use bittile_compiler::launch::{self, Formula, Parameter};
 use bittile_compiler::{Summary, Tiling};
 use smallvec::SmallVec;
 
-use super::{Argument, Family, call};
+use super::{Argument, Family, Value, call};
 use crate::cache::Compiled;
+use crate::device::Queue;
 use crate::{Buffer, Device, Error, Function, Launch, Result, Stream, TensorMap, TensorMapSpec};
 
 /// A kernel with one tiling, loaded on a device. Clones share it.
@@ -79,13 +80,14 @@ impl Variant {
     }
 
     /// Checks the arguments and queues the kernel. On a GPU it does not allocate, compile or wait, except that the
-    /// first use of `Counters` on a stream makes [`Stream::counters`].
+    /// first use of `Counters` on a stream, or in a graph of yours, makes [`Stream::counters`].
     ///
     /// `arguments` are in the order of the parameters, without counters, the tiling and trace-time values.
     pub fn launch(&self, stream: &Stream, arguments: &[Argument]) -> Result<()> {
         let (Loaded { family, function, .. }, description) = (&*self.0, self.description());
         stream.device().expect_same(self.device(), "kernel")?;
-        let words = call::words(family.name(), family.slots(), stream, arguments)?;
+        let queue = stream.queue()?;
+        let words = call::words(family.name(), family.slots(), &queue, arguments)?;
         if words.len() != description.words as usize {
             return Err(self.refuse(format!("its code takes {} words, not {}", description.words, words.len())));
         }
@@ -101,16 +103,20 @@ impl Variant {
             match parameter {
                 Parameter::Address(word) => params.push(self.word(&words, *word)?)?,
                 Parameter::Scalar(word) => params.push(self.word(&words, *word)? as u32)?,
-                Parameter::TensorMap(map) => params.push(&self.tensor_map(stream, map, &words)?)?,
+                Parameter::TensorMap(map) => params.push(&self.tensor_map(&queue, map, &words)?)?,
             };
         }
         let shape = Launch::new(grid, [description.threads, 1, 1]).shared_bytes(description.shared_bytes);
+        // An early start fetches weights before it waits for the kernel ahead, which must then not be writing them.
+        let may_be_written = |argument: &Argument| matches!(argument.0, Value::Weights(w) if w.may_be_written());
+        let starts_early = description.dependent_launch && !arguments.iter().any(may_be_written);
         // SAFETY: every access in the language is masked to its view, and each view was checked above against a
-        // buffer. Freeing a buffer waits for the device.
-        unsafe { stream.launch(function, &shape.dependent(description.dependent_launch), params.as_bytes()) }
+        // buffer. Freeing an owned buffer waits for the device, a graph holds those that it uses, and whoever adopts
+        // memory vouches for its life.
+        unsafe { queue.launch(function, &shape.dependent(starts_early), params.as_bytes()) }
     }
 
-    fn tensor_map(&self, stream: &Stream, map: &launch::TensorMap, words: &[u64]) -> Result<TensorMap> {
+    fn tensor_map(&self, queue: &Queue, map: &launch::TensorMap, words: &[u64]) -> Result<TensorMap> {
         let [mut dims, mut strides] = [(); 2].map(|()| SmallVec::<[u64; 5]>::new());
         for (values, formulas) in [(&mut dims, &map.dims), (&mut strides, &map.strides)] {
             for formula in formulas {
@@ -119,7 +125,7 @@ impl Variant {
         }
         let mut address = self.word(words, map.address)?;
         if let Some(zeros) = self.0.zeros.as_ref().filter(|_| dims.contains(&0)) {
-            stream.keep_alive(zeros);
+            queue.keep_alive(zeros);
             address = zeros.address();
             dims.fill(1);
             strides.fill(16);

@@ -1,5 +1,8 @@
 //! Quantized weights in device memory: one packed copy, whose addresses never change.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
 use bittile_compiler::lang::WeightsSpec;
 use bittile_formats::{DType, GlobalScale, PackedLayout, QuantizedMatrix};
 
@@ -14,6 +17,16 @@ pub struct DeviceWeights {
     device: Device,
     spec: WeightsSpec,
     buffers: [Option<Buffer>; 4],
+    writers: Arc<Writers>,
+}
+
+/// Who can write the buffers from the device.
+#[derive(Debug, Default)]
+struct Writers {
+    /// Whether they were handed out for good. Any kernel, even another library's, may then write them.
+    unseen: AtomicBool,
+    /// The calls of [`DeviceWeights::write_with`] whose work may not have ended.
+    lent: AtomicUsize,
 }
 
 impl DeviceWeights {
@@ -39,7 +52,7 @@ impl DeviceWeights {
             *buffer =
                 bytes.map(|bytes| Buffer::new(device, bytes.saturating_mul(spec.experts as usize))).transpose()?;
         }
-        Ok(Self { device: device.clone(), spec, buffers })
+        Ok(Self { device: device.clone(), spec, buffers, writers: Arc::default() })
     }
 
     /// The spec that [`stack`](Self::stack) would give, without a device and without reading the weights.
@@ -59,10 +72,32 @@ impl DeviceWeights {
 
     /// The arrays of [`PackedLayout::arrays`], each with one expert after the other.
     ///
-    /// If a kernel of yours writes them, [synchronize](Stream::synchronize) before any launch that reads them, even
-    /// on the same stream. From sm_90 on, a kernel starts to load `Weights` while the one before it is still running.
+    /// From sm_90 on, a kernel starts to load `Weights` while the one before it is still running. Whoever has the
+    /// buffers may write them, so after this call the launches that read these weights give up that early start.
     pub fn buffers(&self) -> &[Option<Buffer>; 4] {
+        self.writers.unseen.store(true, Ordering::Relaxed);
         &self.buffers
+    }
+
+    /// Lends the [buffers](Self::buffers) to `write`, which queues work on `stream` and keeps none of them, and waits
+    /// for that work. Launches start early again afterwards.
+    #[doc(hidden)]
+    pub fn write_with(&self, stream: &Stream, write: impl FnOnce(&[Option<Buffer>; 4]) -> Result<()>) -> Result<()> {
+        self.writers.lent.fetch_add(1, Ordering::Relaxed);
+        let written = write(&self.buffers);
+        stream.synchronize()?;
+        self.writers.lent.fetch_sub(1, Ordering::Relaxed);
+        written
+    }
+
+    /// The buffers, for reading.
+    pub(crate) fn arrays(&self) -> &[Option<Buffer>; 4] {
+        &self.buffers
+    }
+
+    /// Whether work that is still queued may write them. A reload from the host waits for its own writes.
+    pub(crate) fn may_be_written(&self) -> bool {
+        self.writers.unseen.load(Ordering::Relaxed) || self.writers.lent.load(Ordering::Relaxed) > 0
     }
 
     /// The device memory that they take.

@@ -11,28 +11,28 @@ use bittile_test_driver::{Plant, TestDriver, calls, cu, live_objects};
 
 use crate::common::*;
 
-const GLOBAL_CAPTURE: u32 = 0;
+pub const GLOBAL_CAPTURE: u32 = 0;
 
-fn open() -> (Device, Stream) {
+pub fn open() -> (Device, Stream) {
     let device = Device::open("cuda").unwrap();
     (device.clone(), Stream::new(&device).unwrap())
 }
 
 /// The handle that a driver call writes.
 #[track_caller]
-fn made(call: impl FnOnce(&mut usize) -> u32) -> usize {
+pub fn made(call: impl FnOnce(&mut usize) -> u32) -> usize {
     let mut handle = 0;
     assert_eq!(call(&mut handle), 0);
     handle
 }
 
 /// Starts as a CUDA application would, leaving a new context current.
-fn application_context(ordinal: i32) -> usize {
+pub fn application_context(ordinal: i32) -> usize {
     assert_eq!(unsafe { cu!(cuInit(0u32)) }, 0);
     made(|context| unsafe { cu!(cuCtxCreate_v2(context, 0u32, ordinal)) })
 }
 
-fn application_stream() -> usize {
+pub fn application_stream() -> usize {
     made(|stream| unsafe { cu!(cuStreamCreate(stream, 1u32)) })
 }
 
@@ -51,6 +51,16 @@ fn without_a_driver_the_default_is_the_simulator() {
         assert_refused(Device::open("cuda"), "no NVIDIA driver");
         assert_refused(unsafe { Device::adopt(16 as *mut c_void) }, "no NVIDIA driver");
         assert_eq!(Device::open_default().unwrap().to_string(), "sim:a100");
+    });
+}
+
+#[test]
+fn the_toolkits_stub_is_not_taken_for_the_driver() {
+    TestDriver::new().behind_a_stub().run(|| {
+        let (device, stream) = open();
+        let values = Buffer::zeros(&device, 4 * WORDS).unwrap();
+        add(&stream, &kernel(&device, "add"), 1, &values).unwrap();
+        assert_eq!(words(&stream, &values), [1; WORDS]);
     });
 }
 
@@ -126,6 +136,8 @@ fn works_in_the_callers_context_stream_and_memory() {
             assert_eq!(words(&stream, &values), [3; WORDS]);
             assert_eq!(device.memory_in_use(), 0);
         }
+        // The module waits for the next allocation in its context, from whichever device.
+        Buffer::new(&unsafe { Device::adopt(context as *mut c_void) }.unwrap(), 1).unwrap();
         assert_eq!((current_context(), live_objects()), (other_context, held));
     });
 }
@@ -141,7 +153,8 @@ fn launches_go_into_the_callers_capture() {
 
         assert_eq!(unsafe { cu!(cuStreamBeginCapture_v2(raw_stream, GLOBAL_CAPTURE)) }, 0);
         add(&stream, &function, 5, &values).unwrap();
-        add(&stream, &function, 1, stream.counters().unwrap()).unwrap();
+        let counters = stream.counters().unwrap();
+        add(&stream, &function, 1, counters).unwrap();
         assert_refused(stream.synchronize(), "captured");
         drop(unrelated);
         let graph = made(|graph| unsafe { cu!(cuStreamEndCapture(raw_stream, graph)) });
@@ -149,7 +162,7 @@ fn launches_go_into_the_callers_capture() {
         let executable = made(|executable| unsafe { cu!(cuGraphInstantiateWithFlags(executable, graph, 0u64)) });
         (0..3).for_each(|_| assert_eq!(unsafe { cu!(cuGraphLaunch(executable, raw_stream)) }, 0));
         assert_eq!(words(&stream, &values), [15; WORDS]);
-        assert_eq!(words(&stream, stream.counters().unwrap())[..WORDS], [3; WORDS]);
+        assert_eq!(words(&stream, counters)[..WORDS], [3; WORDS]);
     });
 }
 

@@ -5,5 +5,6 @@
 mod common;
 mod cuda;
 mod device;
+mod graphs;
 mod replay;
 mod simulator;

@@ -28,6 +28,7 @@ pub struct TestDriver {
     folder: TempDir,
     settings: BTreeMap<&'static str, String>,
     absent: bool,
+    stub: bool,
 }
 
 impl Default for TestDriver {
@@ -41,12 +42,17 @@ impl TestDriver {
     pub fn new() -> Self {
         // Beside the build, because the system's temporary folder may forbid running code.
         let folder = tempfile::tempdir_in(built_library().parent().unwrap()).unwrap();
-        Self { folder, settings: BTreeMap::new(), absent: false }
+        Self { folder, settings: BTreeMap::new(), absent: false, stub: false }
     }
 
     /// No driver at all, even on a machine that has one.
     pub fn absent() -> Self {
         Self { absent: true, ..Self::new() }
+    }
+
+    /// Puts a library that cannot start in the place of `libcuda.so`, as the toolkit's stubs do.
+    pub fn behind_a_stub(self) -> Self {
+        Self { stub: true, ..self }
     }
 
     /// Sets the model, as in `sim:G`.
@@ -138,7 +144,12 @@ impl TestDriver {
             None => fs::hard_link(built_library(), &library),
         }
         .unwrap();
-        std::os::unix::fs::symlink(&library, self.folder.path().join("libcuda.so")).unwrap();
+        let for_linking = self.folder.path().join("libcuda.so");
+        if self.stub {
+            fs::write(for_linking, with_hidden(&built_library(), "cuInit")).unwrap();
+        } else {
+            std::os::unix::fs::symlink(&library, for_linking).unwrap();
+        }
     }
 }
 
@@ -167,7 +178,7 @@ pub unsafe fn symbol<F: Copy>(name: &str) -> F {
     static LOADED: LazyLock<Library> = LazyLock::new(|| {
         assert!(TestDriver::is_active(), "this process does not run with the test driver");
         // SAFETY: the library has no initialisers of its own.
-        unsafe { Library::new("libcuda.so") }.unwrap()
+        unsafe { Library::new("libcuda.so.1") }.unwrap()
     });
     // SAFETY: the caller vouches for `F`, and the library is never unloaded.
     *unsafe { LOADED.get::<F>(name) }.unwrap()

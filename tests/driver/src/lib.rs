@@ -7,7 +7,7 @@
 //! fault shows at the next wait, and ruins its context. Event times are planted, never measured.
 //!
 //! [`TestDriver`] starts a process, or reruns a test, with this driver. By hand, link the library into a folder as
-//! `libcuda.so`, put the folder on `LD_LIBRARY_PATH`, and set any of these after the prefix `BITTILE_TEST_DRIVER_`:
+//! `libcuda.so.1`, put the folder on `LD_LIBRARY_PATH`, and set any of these after the prefix `BITTILE_TEST_DRIVER_`:
 //!
 //! | Variable | Default | Meaning |
 //! |---|---|---|

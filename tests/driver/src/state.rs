@@ -9,6 +9,7 @@ use std::thread::{self, ThreadId};
 use bittile_sim::{Entry, Launch, Machine, Module};
 use parking_lot::Mutex;
 
+use crate::api::UserObject;
 use crate::settings::{Plant, SETTINGS};
 use crate::status::{Result, Status, require};
 
@@ -95,8 +96,10 @@ pub(crate) struct Context {
     pub modules: BTreeMap<Handle, LoadedModule>,
     pub functions: BTreeMap<Handle, Function>,
     pub linkers: BTreeMap<Handle, Linker>,
-    pub graphs: BTreeMap<Handle, Vec<Work>>,
-    pub executables: BTreeMap<Handle, Vec<Work>>,
+    pub graphs: BTreeMap<Handle, Graph>,
+    pub executables: BTreeMap<Handle, Graph>,
+    /// The references to user objects that the application holds.
+    pub user_objects: BTreeMap<Handle, Vec<Arc<UserObject>>>,
     fault: Option<Status>,
 }
 
@@ -112,7 +115,15 @@ pub(crate) struct Capture {
     pub thread: ThreadId,
     pub mode: u32,
     pub broken: bool,
+    /// Also serves as the capture's id.
+    pub graph: Handle,
     pub work: Vec<Work>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Graph {
+    pub work: Vec<Work>,
+    pub objects: Vec<Arc<UserObject>>,
 }
 
 #[derive(Clone, Copy)]
@@ -142,13 +153,34 @@ pub(crate) struct Linker {
 
 #[derive(Clone)]
 pub(crate) enum Work {
-    Upload { to: u64, bytes: Arc<[u8]> },
-    Download { host: usize, from: u64, len: usize },
-    Fill { address: u64, len: u64, value: u8 },
-    Copy { to: u64, from: u64, len: u64 },
+    Upload {
+        to: u64,
+        bytes: Arc<[u8]>,
+    },
+    Download {
+        host: usize,
+        from: u64,
+        len: usize,
+    },
+    Fill {
+        address: u64,
+        len: u64,
+        value: u8,
+    },
+    Copy {
+        to: u64,
+        from: u64,
+        len: u64,
+    },
     Free(u64),
     Record(Handle),
-    Kernel { function: Handle, launch: Launch, params: Arc<[u8]> },
+    /// Ends the launch of a graph, which keeps these alive until then.
+    Release(Vec<Arc<UserObject>>),
+    Kernel {
+        function: Handle,
+        launch: Launch,
+        params: Arc<[u8]>,
+    },
 }
 
 impl Context {
@@ -164,13 +196,14 @@ impl Context {
             linkers: BTreeMap::new(),
             graphs: BTreeMap::new(),
             executables: BTreeMap::new(),
+            user_objects: BTreeMap::new(),
             fault: None,
         }
     }
 
     pub fn live_objects(&self) -> usize {
         let code = self.modules.len() + self.linkers.len() + self.graphs.len() + self.executables.len();
-        self.allocations + (self.streams.len() - 2) + self.events.len() + code
+        self.allocations + (self.streams.len() - 2) + self.events.len() + self.user_objects.len() + code
     }
 
     /// Fails, and breaks the capture, if `stream` is being captured.
@@ -226,6 +259,7 @@ impl Context {
                 self.machine.free(address)?;
                 self.allocations -= 1;
             }
+            Work::Release(objects) => drop(objects),
             Work::Record(event) => {
                 let microseconds = find(&mut self.streams, stream)?.microseconds;
                 self.events.entry(event).and_modify(|event| *event = Event::Done { microseconds });

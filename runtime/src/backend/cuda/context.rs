@@ -5,12 +5,14 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::driver::{self, call};
+use super::driver::{self, Versioned, call};
 use crate::backend::Handle;
 use crate::{DeviceInfo, DeviceSpec, Error, Result, Version};
 
 pub(super) struct Context {
     pub handle: Handle,
+    /// Tells it from every other context that the process has had.
+    pub id: Option<u64>,
     /// The device whose primary context this is, if the reference to it is ours to release.
     retained: Option<sys::CUdevice>,
 }
@@ -37,7 +39,7 @@ impl Context {
             call!(cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
-        Ok(Self { handle: context as Handle, retained: Some(device) })
+        Ok(Self::new(context as Handle, Some(device)))
     }
 
     pub fn adopt(handle: Handle) -> Result<Self> {
@@ -45,7 +47,21 @@ impl Context {
         if handle == 0 {
             return Err(Error::invalid("the context to adopt is null"));
         }
-        Ok(Self { handle, retained: None })
+        Ok(Self::new(handle, None))
+    }
+
+    fn new(handle: Handle, retained: Option<sys::CUdevice>) -> Self {
+        type GetId = unsafe extern "C" fn(sys::CUcontext, *mut u64) -> sys::CUresult;
+        // SAFETY: that is the signature in cuda.h.
+        static GET_ID: Versioned<GetId> = unsafe { Versioned::new(c"cuCtxGetId") };
+        let mut id = 0;
+        // SAFETY: the context is live, and `id` is a valid destination.
+        let found = GET_ID.call(|get| unsafe { get(handle as sys::CUcontext, &mut id) });
+        Self { handle, id: found.ok().map(|()| id), retained }
+    }
+
+    pub fn is_adopted(&self) -> bool {
+        self.retained.is_none()
     }
 
     /// Runs `work` with this context current. The thread may be the caller's, with another GPU's context current.

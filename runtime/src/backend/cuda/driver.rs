@@ -1,48 +1,83 @@
 //! Finds the CUDA driver, and makes its absence, its age and its status codes into error values.
 //!
-//! cudarc panics on a missing library or symbol. So [`call!`] looks each symbol up before cudarc does, on first use,
-//! and a call that is never made needs no symbol. Calls that cudarc binds differently, or not at all, depending on the
-//! toolkit it was built beside are fetched through `cuGetProcAddress_v2`, in their CUDA 12.0 form.
+//! cudarc supplies only declarations. Its loader panics on a missing library or symbol, and takes the toolkit's stub
+//! for the driver. So [`call!`] looks each symbol up itself, on first use, and a call that is never made needs no symbol.
+//! Calls that cudarc declares differently, or not at all, depending on the toolkit it was built beside are fetched
+//! through `cuGetProcAddress_v2`, in their CUDA 12.0 form.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
 use libloading::Library;
 
 use crate::{Error, Result, Version};
 
 const OLDEST_DRIVER: Version = Version::new(12, 0);
 
-/// Makes a driver call through cudarc and checks its status. It must stand in an `unsafe` block.
+/// Makes a driver call with the signature that cudarc declares, and checks its status. It must stand in an `unsafe`
+/// block.
 macro_rules! call {
-    ($name:ident($($argument:expr),* $(,)?)) => {{
-        static PRESENT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
-        const NAME: &str = stringify!($name);
-        if *PRESENT.get_or_init(|| $crate::backend::cuda::driver::exports(NAME)) {
-            $crate::backend::cuda::driver::check(NAME, cudarc::driver::sys::$name($($argument),*))
-        } else {
-            Err($crate::Error::MissingSymbol { symbol: NAME })
+    (@infer $argument:expr) => { _ };
+    (@unchecked $name:ident($($argument:expr),*)) => {{
+        static ADDRESS: std::sync::OnceLock<Option<usize>> = std::sync::OnceLock::new();
+        let declared: unsafe fn($(call!(@infer $argument)),*) -> _ = cudarc::driver::sys::$name;
+        match *ADDRESS.get_or_init(|| $crate::backend::cuda::driver::address_of(stringify!($name))) {
+            Some(address) => Some($crate::backend::cuda::driver::Declared::at(declared, address)($($argument),*)),
+            None => None,
         }
     }};
+    ($name:ident($($argument:expr),* $(,)?)) => {
+        match call!(@unchecked $name($($argument),*)) {
+            Some(status) => $crate::backend::cuda::driver::check(stringify!($name), status),
+            None => Err($crate::Error::MissingSymbol { symbol: stringify!($name) }),
+        }
+    };
 }
 
 pub(super) use call;
 
+/// The type of one of cudarc's wrappers, from which that of the driver's function follows.
+pub(super) trait Declared: Sized {
+    type Exported;
+
+    /// # Safety
+    /// `address` must be that of the function which `self` wraps.
+    unsafe fn at(self, address: usize) -> Self::Exported {
+        // SAFETY: passed on to the caller.
+        unsafe { std::mem::transmute_copy(&address) }
+    }
+}
+
+macro_rules! declare {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<$first, $($rest),*> Declared for unsafe fn($first, $($rest),*) -> CUresult {
+            type Exported = unsafe extern "C" fn($first, $($rest),*) -> CUresult;
+        }
+        declare!($($rest)*);
+    };
+}
+
+declare!(A B C D E F G H I J K);
+
+/// The driver installs itself as `libcuda.so.1`. The name without a number is often the toolkit's stub for linking.
 fn library() -> Result<&'static Library> {
     static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
-    // SAFETY: the driver's initialisers ask nothing of the caller. The order is cudarc's, so both find the same file.
-    let open = || unsafe { Library::new("libcuda.so").or_else(|_| Library::new("libcuda.so.1")) };
+    // SAFETY: the driver's initialisers ask nothing of the caller.
+    let open = |name: &str| unsafe { Library::new(name) };
     let library = LIBRARY.get_or_init(|| {
-        open().map_err(|error| std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string))
+        let opened = open("libcuda.so.1").or_else(|error| open("libcuda.so").map_err(|_| error));
+        opened.map_err(|error| std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string))
     });
     library.as_ref().map_err(|reason| Error::NoGpu { reason: format!("no NVIDIA driver: {reason}") })
 }
 
-pub(super) fn exports(symbol: &str) -> bool {
-    // SAFETY: the symbol is only looked up.
-    library().is_ok_and(|library| unsafe { library.get::<*const c_void>(symbol) }.is_ok())
+pub(super) fn address_of(symbol: &str) -> Option<usize> {
+    // SAFETY: the symbol is only looked up, and the library is never unloaded.
+    let found = unsafe { library().ok()?.get::<*const c_void>(symbol) };
+    found.ok().map(|address| address.expose_provenance())
 }
 
 /// Loads and initialises the driver, and gives the CUDA version that it supports.
@@ -74,17 +109,16 @@ pub(super) fn check(call: &'static str, status: CUresult) -> Result<()> {
 
 #[cold]
 fn describe(call: &'static str, status: CUresult) -> Error {
-    let text = |symbol, get: unsafe fn(CUresult, *mut *const c_char) -> CUresult| {
-        let mut text = ptr::null();
-        // SAFETY: the symbol exists, and on success the driver points `text` at a static C string.
-        unsafe {
-            (exports(symbol) && get(status, &mut text) == CUresult::CUDA_SUCCESS && !text.is_null())
-                .then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
-        }
+    let (mut name, mut meaning) = (ptr::null(), ptr::null());
+    // SAFETY: both are valid destinations, which the driver leaves null or points at a static C string.
+    let [name, meaning] = unsafe {
+        call!(@unchecked cuGetErrorName(status, &mut name));
+        call!(@unchecked cuGetErrorString(status, &mut meaning));
+        [name, meaning].map(|text| (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned()))
     };
     let code = status as u32;
-    let name = text("cuGetErrorName", sys::cuGetErrorName).unwrap_or_else(|| format!("error {code}"));
-    let message = match text("cuGetErrorString", sys::cuGetErrorString) {
+    let name = name.unwrap_or_else(|| format!("error {code}"));
+    let message = match meaning {
         Some(meaning) => format!("{meaning} ({name})"),
         None => name,
     };

@@ -3,6 +3,8 @@
 mod code;
 mod context;
 mod driver;
+mod graph;
+mod retired;
 
 use std::ptr;
 use std::time::Duration;
@@ -11,7 +13,7 @@ use cudarc::driver::sys::{self, CUevent, CUgraphExec, CUresult, CUstream};
 
 use self::context::Context;
 use self::driver::{Versioned, call};
-use super::{Backend, Handle, LoadedFunction, Rows};
+use super::{Backend, Handle, Kept, LoadedFunction, Rows};
 use crate::{DeviceInfo, Error, Function, Launch, Result, TensorMap, TensorMapSpec};
 
 pub(crate) struct Cuda {
@@ -133,15 +135,35 @@ impl Backend for Cuda {
         self.context.relaxed(work)
     }
 
+    fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
+        if !self.is_capturing(stream)? {
+            return Ok(None);
+        }
+        Ok(graph::being_captured(&self.context, stream)?.map(|capture| capture.id))
+    }
+
+    fn give_to_graph(&self, stream: Handle, kept: Kept) -> Result<()> {
+        graph::being_captured(&self.context, stream)?.map_or(Ok(()), |capture| capture.hold(&self.context, kept))
+    }
+
+    fn drop_after_graphs(&self) {
+        retired::drop_held(&self.context);
+    }
+
     fn begin_capture(&self, stream: Handle) -> Result<()> {
         // Other threads stay free to allocate and load while this one captures.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        in_context!(self, cuStreamBeginCapture_v2(stream as CUstream, mode))
+        let mut captures = retired::OWN_CAPTURES.lock();
+        in_context!(self, cuStreamBeginCapture_v2(stream as CUstream, mode))?;
+        *captures += 1;
+        Ok(())
     }
 
     fn end_capture(&self, stream: Handle) -> Result<Handle> {
         let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
-        in_context!(self, cuStreamEndCapture(stream as CUstream, &mut graph))?;
+        let ended = in_context!(self, cuStreamEndCapture(stream as CUstream, &mut graph));
+        *retired::OWN_CAPTURES.lock() -= 1;
+        ended?;
         let instantiated = in_context!(self, cuGraphInstantiateWithFlags(&mut executable, graph, 0));
         release!(self, cuGraphDestroy(graph));
         instantiated.map(|()| executable as Handle)
@@ -199,7 +221,11 @@ impl Backend for Cuda {
     }
 
     fn unload_module(&self, module: Handle) {
-        release!(self, cuModuleUnload(module as sys::CUmodule));
+        retired::add_module(&self.context, module);
+    }
+
+    fn unload_retired_modules(&self) {
+        retired::unload_modules(&self.context);
     }
 
     fn function(&self, module: Handle, name: &str, shared_bytes: u32) -> Result<LoadedFunction> {

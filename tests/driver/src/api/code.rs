@@ -115,6 +115,9 @@ exports! {
 
     fn cuModuleUnload(driver, module: Handle) {
         let context = driver.context_outside_capture()?;
+        // It waits for the whole context, and the documentation exempts no mode of capture from the rule against that.
+        let streams: Vec<Handle> = context.streams.keys().copied().collect();
+        streams.into_iter().try_for_each(|stream| context.forbid_capture(stream))?;
         context.drain_where(|_, _| true)?;
         context.functions.retain(|_, function| function.module != module);
         remove(&mut context.modules, module)

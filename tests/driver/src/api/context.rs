@@ -102,6 +102,11 @@ exports! {
         if context.is_some() { give(context, popped) } else { Ok(()) }
     }
 
+    fn cuCtxGetId(driver, context: Handle, id: Out<u64>) {
+        require(driver.contexts.contains_key(&context), Status::InvalidContext)?;
+        give(id, context as u64)
+    }
+
     fn cuCtxGetDevice(driver, device: Out<c_int>) {
         give(device, driver.context()?.device)
     }

@@ -3,6 +3,7 @@
 
 mod code;
 mod context;
+mod graph;
 mod launch;
 mod memory;
 mod stream;
@@ -11,6 +12,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 
 pub(crate) use code::ErrorLog;
+pub(crate) use graph::UserObject;
 
 use crate::settings::SETTINGS;
 use crate::state::{DRIVER, Driver};
@@ -28,6 +30,7 @@ fn code(result: Result) -> u32 {
 }
 
 fn counted(name: &'static str, body: impl FnOnce(&mut Driver) -> Result) -> u32 {
+    assert!(!graph::IN_DESTRUCTOR.get(), "the destructor of a user object called {name}");
     let mut driver = DRIVER.lock();
     *driver.calls.entry(name).or_default() += 1;
     code(require(driver.initialized, Status::NotInitialized).and_then(|()| body(&mut driver)))
@@ -80,6 +83,8 @@ unsafe extern "C" fn cuGetProcAddress_v2(
     let symbol = unsafe { CStr::from_ptr(symbol) }.to_string_lossy();
     let function = match &*symbol {
         _ if SETTINGS.missing.iter().any(|missing| *missing == symbol) => std::ptr::null(),
+        "cuCtxGetId" => context::cuCtxGetId as *const (),
+        "cuStreamGetCaptureInfo" => graph::cuStreamGetCaptureInfo_v2 as *const (),
         "cuEventElapsedTime" => stream::cuEventElapsedTime as *const (),
         "cuLaunchKernelEx" => launch::cuLaunchKernelEx as *const (),
         "cuTensorMapEncodeTiled" => launch::cuTensorMapEncodeTiled as *const (),

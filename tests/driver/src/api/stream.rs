@@ -1,11 +1,7 @@
-//! Streams, events and graphs.
-
-use std::thread;
+//! Streams and events.
 
 use super::{Out, exports, give};
-use crate::state::{
-    CAPTURE_MODE, Capture, Context, Event, Handle, RELAXED, Stream, Work, current_context, find, insert, remove,
-};
+use crate::state::{Context, Event, Handle, Stream, Work, current_context, find, insert, remove};
 use crate::status::{Result, Status, require};
 
 fn complete(context: &mut Context, event: Handle) -> Result {
@@ -80,53 +76,5 @@ exports! {
     fn cuEventElapsedTime(driver, milliseconds: Out<f32>, start: Handle, end: Handle) {
         let context = driver.context()?;
         give(milliseconds, ((time_of(context, end)? - time_of(context, start)?) / 1e3) as f32)
-    }
-
-    fn cuThreadExchangeStreamCaptureMode(_, mode: Option<&mut u32>) {
-        let mode = mode.filter(|mode| **mode <= RELAXED).ok_or(Status::InvalidValue)?;
-        *mode = CAPTURE_MODE.replace(*mode);
-        Ok(())
-    }
-
-    fn cuStreamIsCapturing(driver, stream: Handle, status: Out<u32>) {
-        let capture = &find(&mut driver.context()?.streams, stream)?.capture;
-        give(status, capture.as_ref().map_or(0, |capture| 1 + u32::from(capture.broken)))
-    }
-
-    fn cuStreamBeginCapture_v2(driver, stream: Handle, mode: u32) {
-        require(stream != 0, Status::CaptureUnsupported)?;
-        require(mode <= RELAXED, Status::InvalidValue)?;
-        let capture = &mut find(&mut driver.context()?.streams, stream)?.capture;
-        require(capture.is_none(), Status::IllegalState)?;
-        *capture = Some(Capture { thread: thread::current().id(), mode, broken: false, work: Vec::new() });
-        Ok(())
-    }
-
-    fn cuStreamEndCapture(driver, stream: Handle, graph: Out<Handle>) {
-        let context = driver.context()?;
-        let capture = find(&mut context.streams, stream)?.capture.take().ok_or(Status::IllegalState)?;
-        require(capture.mode == RELAXED || capture.thread == thread::current().id(), Status::CaptureWrongThread)?;
-        require(!capture.broken, Status::CaptureInvalidated)?;
-        give(graph, insert(&mut context.graphs, capture.work))
-    }
-
-    fn cuGraphInstantiateWithFlags(driver, executable: Out<Handle>, graph: Handle, _flags: u64) {
-        let context = driver.context()?;
-        let work = find(&mut context.graphs, graph)?.clone();
-        give(executable, insert(&mut context.executables, work))
-    }
-
-    fn cuGraphLaunch(driver, executable: Handle, stream: Handle) {
-        let context = driver.context()?;
-        context.forbid_capture(stream)?;
-        find(&mut context.executables, executable)?.clone().into_iter().try_for_each(|work| context.queue(stream, work))
-    }
-
-    fn cuGraphDestroy(driver, graph: Handle) {
-        remove(&mut driver.context()?.graphs, graph)
-    }
-
-    fn cuGraphExecDestroy(driver, executable: Handle) {
-        remove(&mut driver.context()?.executables, executable)
     }
 }
