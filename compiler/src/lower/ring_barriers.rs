@@ -99,24 +99,42 @@ impl Lowerer<'_> {
         slot
     }
 
-    /// Consumers read a slot with ordinary loads, which TMA's next writes must not overtake. The fence between them is
-    /// the producer's, unless that has copies of its own in flight, for which a fence might wait.
+    /// Consumers read a slot with ordinary loads, which TMA's next writes must not overtake. An arrival does not wait
+    /// for such a load, so the consumers fence first. Only if all their loads have ended anyway can the fence be the
+    /// producer's, and not if that has copies of its own in flight, for which a fence might wait.
     pub(super) fn consumers_fence(&self, ring: usize) -> bool {
-        self.uses_tma(ring) && self.uses_engine(ring, Engine::Async)
+        self.uses_tma(ring) && (self.uses_engine(ring, Engine::Async) || self.loads_may_be_pending(ring))
+    }
+
+    /// Whether anything reads the slot but the operands of a `wgmma`, which has ended before the release.
+    fn loads_may_be_pending(&self, ring: usize) -> bool {
+        let kernel = self.kernel;
+        let body = kernel[self.schedule.rings[ring].owner].op.regions()[0];
+        let unfinished = |value: Value| match kernel[value].op {
+            ir::Op::Dot(dot) if self.schedule.warpgroup_dots.contains(&value) && kernel[value].region == body => {
+                [Some(dot.acc), dot.a_scales, dot.a_zeros, dot.b_scales].into_iter().flatten().collect()
+            }
+            _ => kernel.inputs(value),
+        };
+        let roots = kernel.pinned(body).into_iter().flat_map(unfinished).chain(kernel[body].yields.clone());
+        let is_read =
+            |&value: &Value| matches!(kernel[value].op, ir::Op::Staged(wait, _) if self.ring_of(wait) == ring);
+        kernel.reach(roots, ir::Op::is_pure).iter().any(is_read)
     }
 
     pub(super) fn mark_empty(&mut self, ring: usize) -> Result<()> {
-        let (empty, first_lane) = (self.current_place(ring).0.empty, self.is_first_along((1 << LANE_BITS) - 1));
         let body = &self.kernel[self.kernel[self.schedule.rings[ring].owner].op.regions()[0]];
         // After a `wgmma` wait the lanes are together already.
         let ends_in_wait =
             body.body.iter().rev().nth(1).is_some_and(|last| self.schedule.warpgroup_dots.contains(last));
-        if !ends_in_wait || body.yields.iter().any(|value| !self.schedule.dots.contains_key(value)) {
-            self.b.effect(Op::SyncWarp, &[]);
-        }
-        if self.consumers_fence(ring) {
+        let fences = self.consumers_fence(ring);
+        if fences {
             self.b.effect(Op::ProxyFence, &[]);
         }
+        if fences || !ends_in_wait || body.yields.iter().any(|value| !self.schedule.dots.contains_key(value)) {
+            self.b.effect(Op::SyncWarp, &[]);
+        }
+        let (empty, first_lane) = (self.current_place(ring).0.empty, self.is_first_along((1 << LANE_BITS) - 1));
         self.only_if(first_lane, |this| {
             this.b.effect(Op::Arrive { bytes: 0 }, &[empty]);
             Ok(())
