@@ -142,3 +142,19 @@ fn ptx_needs_no_device_and_is_the_same_every_time() {
     assert_eq!(first, ptx());
     assert!(first.text.contains("mma.sync") && !first.text.contains("messages.rs"));
 }
+
+#[quant_kernel(grid = [1])]
+fn panics(out: MatrixMut<i32>) {
+    assert_eq!(out.width(), 0);
+}
+
+#[test]
+fn a_panic_in_a_body_leaves_no_trace_open() {
+    let attempt = std::panic::catch_unwind(|| {
+        let gpu = Gpu::open("sim:a100");
+        panics::prepare(&gpu.device, &gpu.poisoned(DType::I32, [1, 1])).is_ok()
+    });
+    assert!(attempt.is_err());
+    let outside = std::panic::catch_unwind(|| block_id(0)).unwrap_err();
+    assert!(outside.downcast_ref::<String>().unwrap().contains("only inside a #[quant_kernel]"));
+}

@@ -27,10 +27,20 @@ pub(crate) struct Tracer {
 /// Runs `body`, and returns what it built.
 #[track_caller]
 pub(crate) fn record(kernel: Kernel, body: impl FnOnce()) -> Result<Kernel> {
-    let outer = TRACER.replace(Some(Tracer { kernel, region: Kernel::ROOT, site: Location::caller(), error: None }));
+    let own = Tracer { kernel, region: Kernel::ROOT, site: Location::caller(), error: None };
+    let _outer = Interrupted(TRACER.replace(Some(own)));
     body();
-    let tracer = TRACER.replace(outer).expect("nested traces restore the tracer");
+    let tracer = TRACER.take().expect("nested traces restore the tracer");
     tracer.error.map_or(Ok(tracer.kernel), Err)
+}
+
+/// The trace that another one has interrupted, if any. It resumes when that one ends, even by a panic.
+struct Interrupted(Option<Tracer>);
+
+impl Drop for Interrupted {
+    fn drop(&mut self) {
+        TRACER.set(self.0.take());
+    }
 }
 
 /// Gives `build` the tracer, set to the caller's line.
