@@ -31,14 +31,15 @@ pub enum Formula {
 }
 
 impl Formula {
-    /// The value, or `None` on overflow, division by zero or a missing word.
+    /// The value, or `None` on a division by zero, a missing word, or any step that leaves 32 bits: the device would
+    /// wrap there, and masks are dropped on the strength of what the device can compute.
     pub fn evaluate(&self, words: &[u64]) -> Option<i64> {
         match self {
             Self::Constant(value) => Some(*value),
             Self::Word(index) => words.get(*index as usize).map(|&word| i64::from(word as i32)),
             Self::Apply(operation, operands) => {
                 let (a, b) = (operands[0].evaluate(words)?, operands[1].evaluate(words)?);
-                match operation {
+                let exact = match operation {
                     Arithmetic::Add => a.checked_add(b),
                     Arithmetic::Sub => a.checked_sub(b),
                     Arithmetic::Mul => a.checked_mul(b),
@@ -46,8 +47,9 @@ impl Formula {
                     Arithmetic::Rem => a.checked_rem(b),
                     Arithmetic::Min => Some(a.min(b)),
                     Arithmetic::Max => Some(a.max(b)),
-                    Arithmetic::Shr => a.checked_shr(b.try_into().ok()?),
-                }
+                    Arithmetic::Shr => (0..32).contains(&b).then(|| a >> b),
+                };
+                exact.filter(|&value| i32::try_from(value).is_ok())
             }
         }
     }

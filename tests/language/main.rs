@@ -11,6 +11,7 @@ mod examples;
 mod launch;
 mod memory;
 mod messages;
+mod overflow;
 mod programs;
 mod reductions;
 mod tuner;

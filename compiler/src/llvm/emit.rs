@@ -130,7 +130,7 @@ impl<'c> Emitter<'c, '_> {
                 self.predicated(*condition, yes)
             }
             Statement::If(condition, branches) => self.branch(*condition, branches),
-            Statement::For { index, bounds, body } => self.for_loop(*index, *bounds, body),
+            Statement::For { index, bounds, limit, body } => self.for_loop(*index, *bounds, *limit, body),
             Statement::Touch(..) => Ok(()),
         })
     }
@@ -164,21 +164,25 @@ impl<'c> Emitter<'c, '_> {
         Ok(())
     }
 
-    fn for_loop(&mut self, index: Reg, bounds: [Reg; 3], body: &Block) -> Built<()> {
+    fn for_loop(&mut self, index: Reg, bounds: [Reg; 3], limit: Option<Reg>, body: &Block) -> Built<()> {
         let ([start, end, step], [head, after]) =
             (bounds.map(|bound| self.value(bound)), [(); 2].map(|()| self.new_block()));
-        let enter_if_below_end = |this: &Self, index: IntValue<'c>| {
-            let below = this.builder.build_int_compare(IntPredicate::SLT, index, end, "")?;
+        let enter_if_below = |this: &Self, index: IntValue<'c>, bound: IntValue<'c>| {
+            let below = this.builder.build_int_compare(IntPredicate::SLT, index, bound, "")?;
             let branch = this.builder.build_conditional_branch(below, head, after)?;
-            Built::Ok((index, branch.get_parent().expect("a new branch ends a block")))
+            Built::Ok(branch.get_parent().expect("a new branch ends a block"))
         };
-        let first = enter_if_below_end(self, start)?;
+        let before = enter_if_below(self, start, end)?;
         self.builder.position_at_end(head);
         let phi = self.builder.build_phi(self.context.i32_type(), "")?;
         self.registers[index.0 as usize] = Some(phi.as_basic_value().into_int_value());
         self.block(body)?;
-        let next = enter_if_below_end(self, self.builder.build_int_add(self.value(index), step, "")?)?;
-        phi.add_incoming(&[(&first.0, first.1), (&next.0, next.1)]);
+        let next = self.builder.build_int_add(self.value(index), step, "")?;
+        let last = match limit {
+            Some(limit) => enter_if_below(self, self.value(index), self.value(limit))?,
+            None => enter_if_below(self, next, end)?,
+        };
+        phi.add_incoming(&[(&start, before), (&next, last)]);
         self.builder.position_at_end(after);
         Ok(())
     }

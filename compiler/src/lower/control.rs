@@ -3,7 +3,7 @@
 use super::fields::{whole, words};
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{Op, RegionId, Value};
+use crate::ir::{Binary, Op, RegionId, Value};
 use crate::layout::Layout;
 use crate::thread::{Reg, Statement, Variable};
 
@@ -92,6 +92,41 @@ impl<'k> Lowerer<'k> {
         Ok([self.scalar(bounds[0])?, self.scalar(bounds[1])?, self.scalar(bounds[2])?])
     }
 
+    /// Whether the index of the loop `of` could wrap if it ran `trips` steps further than the loop does.
+    fn may_wrap(&self, of: Value, trips: u32) -> bool {
+        let Op::For { bounds, .. } = self.kernel[of].op else { unreachable!("only loops have bounds") };
+        let [start, end, step] = bounds.map(|bound| self.kernel[bound].facts.high);
+        start.max(end - 1) + step * i64::from(trips) > i32::MAX.into()
+    }
+
+    /// What an index must be below for the loop `of` to go on for `trips` more, where adding them could wrap.
+    pub(super) fn limit_before(&mut self, of: Value, trips: u32) -> Result<Option<Reg>> {
+        if !self.may_wrap(of, trips) {
+            return Ok(None);
+        }
+        let [_, end, step] = self.bounds(of)?;
+        let lowest = self.b.with(Binary::Add, step, i32::MIN as u32);
+        Ok(Some((0..trips).fold(end, |limit, _| {
+            let raised = self.b.integer(Binary::Max, limit, lowest);
+            self.b.integer(Binary::Sub, raised, step)
+        })))
+    }
+
+    /// The index of the loop `of` after its first `trips`, or `i32::MAX` if that is less.
+    pub(super) fn index_after(&mut self, of: Value, trips: u32) -> Result<Reg> {
+        let [start, _, step] = self.bounds(of)?;
+        if !self.may_wrap(of, trips) {
+            let distance = self.b.with(Binary::Mul, step, trips);
+            return Ok(self.b.integer(Binary::Add, start, distance));
+        }
+        let most = self.b.constant(i32::MAX as u32);
+        let highest = self.b.integer(Binary::Sub, most, step);
+        Ok((0..trips).fold(start, |index, _| {
+            let lowered = self.b.integer(Binary::Min, index, highest);
+            self.b.integer(Binary::Add, lowered, step)
+        }))
+    }
+
     pub(super) fn index_of(&self, owner: Value) -> Value {
         self.kernel[self.kernel[owner].op.regions()[0]].parameters[0]
     }
@@ -99,12 +134,15 @@ impl<'k> Lowerer<'k> {
     /// Runs `body` for each index of the loop `owner`.
     pub(super) fn repeat(&mut self, owner: Value, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let (bounds, mut index) = (self.bounds(owner)?, Reg(0));
+        // A step of 1 ends at the bound itself.
+        let steps_by_one = self.b.value_of(bounds[2]) == Some(1);
+        let limit = if steps_by_one { None } else { self.limit_before(owner, 1)? };
         let body = self.scope(|this| {
             index = this.b.register();
             this.bind(this.index_of(owner), &this.scalar_layout(), &whole([index]));
             body(this)
         })?;
-        self.b.push(Statement::For { index, bounds, body });
+        self.b.push(Statement::For { index, bounds, limit, body });
         Ok(())
     }
 

@@ -166,7 +166,10 @@ impl Lowerer<'_> {
         let ([_, end, step], index) = (self.bounds(owner)?, self.index_of(owner));
         let distance = self.b.with(Binary::Mul, step, ahead);
         let later = self.b.integer(Binary::Add, from, distance);
-        let exists = self.b.compare(Compare::Lt, later, end);
+        let exists = match self.limit_before(owner, ahead)? {
+            Some(limit) => self.b.compare(Compare::Lt, from, limit),
+            None => self.b.compare(Compare::Lt, later, end),
+        };
         let (pulled, bound) = (std::mem::take(&mut self.pulled), self.bound.remove(&index));
         self.only_if(exists, |this| {
             // Masks were dropped on the strength of the index being in range, so no load may leave this branch.

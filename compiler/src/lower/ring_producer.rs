@@ -125,7 +125,7 @@ impl Lowerer<'_> {
         let bytes = by_tma.iter().map(|tile| tile.layout.bytes()).sum();
         let is_early = |tile: &&StagedTile| once && kernel[tile.access.view].mutability == Mutability::Constant;
         let (early, late): (Vec<_>, Vec<_>) = by_tma.into_iter().partition(is_early);
-        let [start, _, step] = self.bounds(plan.owner)?;
+        let start = self.bounds(plan.owner)?[0];
 
         // All slots start empty, so their weights need wait for nothing, not even the previous kernel. Bytes may
         // reach an mbarrier before they are expected, since its arrival is still missing.
@@ -136,8 +136,7 @@ impl Lowerer<'_> {
             })
         })?;
         self.b.effect(Op::WaitForPrevious, &[]);
-        let first_round = self.b.with(Binary::Mul, step, self.stages());
-        let second_round = self.b.integer(Binary::Add, start, first_round);
+        let second_round = self.index_after(plan.owner, self.stages())?;
 
         self.repeat(plan.owner, |this| {
             let (place @ Place { slot, full, empty }, parity) = this.current_place(ring);

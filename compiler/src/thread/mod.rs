@@ -61,6 +61,8 @@ pub(crate) enum Statement {
     For {
         index: Reg,
         bounds: [Reg; 3],
+        /// Where adding the step could wrap: another trip follows while the index is below this.
+        limit: Option<Reg>,
         body: Block,
     },
     Touch(Touch, u32),
