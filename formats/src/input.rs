@@ -82,8 +82,12 @@ impl Grid {
     }
 }
 
-fn range(values: &[f32]) -> (f32, f32) {
-    values.iter().fold((f32::INFINITY, f32::NEG_INFINITY), |(min, max), &x| (min.min(x), max.max(x)))
+fn is_finite(values: &[f32]) -> bool {
+    values.iter().all(|value| value.is_finite())
+}
+
+fn range<'a>(values: impl IntoIterator<Item = &'a f32>) -> (f32, f32) {
+    values.into_iter().fold((f32::INFINITY, f32::NEG_INFINITY), |(min, max), &x| (min.min(x), max.max(x)))
 }
 
 fn or_tiny(scale: f32) -> f32 {
@@ -92,16 +96,24 @@ fn or_tiny(scale: f32) -> f32 {
 
 impl InputScheme {
     /// Quantizes the row-major input `x`, whose rows have `cols` values.
+    ///
+    /// A group with a value that is not finite gets NaN as its scale. With one scale per tensor, such a row does not
+    /// count towards that scale, and in fp8 the value's code is NaN instead.
     pub fn quantize(&self, x: &[f32], cols: usize, fixed: &StaticInput) -> Result<QuantizedInput> {
         self.validate()?;
         fixed.validate(self)?;
         ensure!(cols > 0 && x.len().is_multiple_of(cols), "{} values are not whole rows of {cols}", x.len());
-        let whole = (self.granularity == InputGranularity::Tensor).then(|| self.grid(range(x), fixed));
+        let finite_rows = x.chunks(cols).filter(|row| is_finite(row)).flatten();
+        let whole = (self.granularity == InputGranularity::Tensor).then(|| self.grid(range(finite_rows), fixed));
+        let codes_hold_nan = whole.is_some() && matches!(self.dtype, DType::E4m3 | DType::E5m2);
         let width = self.group_width(cols);
         let (mut codes, mut grids) = (Vec::with_capacity(x.len()), Vec::new());
         for group in x.chunks(cols).flat_map(|row| row.chunks(width)) {
-            let grid = whole.unwrap_or_else(|| self.grid(range(group), fixed));
-            codes.extend(group.iter().map(|&x| self.code(x, grid)));
+            let mut grid = whole.unwrap_or_else(|| self.grid(range(group), fixed));
+            if !codes_hold_nan && !is_finite(group) {
+                grid = Grid::dividing(f32::NAN);
+            }
+            codes.extend(group.iter().map(|&x| self.code(if x.is_finite() { x } else { f32::NAN }, grid)));
             grids.push(grid);
         }
         Ok(QuantizedInput {

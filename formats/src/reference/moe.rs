@@ -45,6 +45,11 @@ fn choose(router: &Router, logits: &[f64]) -> (Vec<usize>, Vec<f64>) {
             let rate = |group: &[f64]| best(group, 0..size, 2).into_iter().map(|at| group[at]).sum();
             let kept = best(&biased.chunks(size).map(rate).collect::<Vec<f64>>(), 0..groups, kept_groups);
             let ids = best(&biased, (0..logits.len()).filter(|expert| kept.contains(&(expert / size))), router.top_k);
+            let scores: Vec<f64> = scores
+                .iter()
+                .zip(logits)
+                .map(|(&score, logit)| if logit.is_finite() { score } else { f64::NAN })
+                .collect();
             let divisor = if renormalize { ids.iter().map(|&id| scores[id]).sum::<f64>() + 1e-20 } else { 1.0 };
             (ids, scores, divisor)
         }
@@ -74,7 +79,8 @@ pub fn activate(activation: Activation, gate: f64, up: f64) -> f64 {
         Activation::Gelu => 0.5 * gate * (1.0 + libm::erf(gate / SQRT_2)) * up,
         Activation::GeluTanh => 0.5 * gate * (1.0 + (FRAC_2_PI.sqrt() * (gate + 0.044715 * gate.powi(3))).tanh()) * up,
         Activation::ClampedSwiglu { limit, alpha } => {
-            let clamp = |x: f64, low: f32, high: f32| if x.is_nan() { x } else { x.min(high.into()).max(low.into()) };
+            let clamp =
+                |x: f64, low: f32, high: f32| if x.is_finite() { x.min(high.into()).max(low.into()) } else { f64::NAN };
             let (gate, up) = (clamp(gate, f32::NEG_INFINITY, limit), clamp(up, -limit, limit));
             (up + 1.0) * gate * sigmoid(f64::from(alpha) * gate)
         }

@@ -4,7 +4,7 @@ use bittile::lang::*;
 use bittile::{Tiling, device_fn, quant_kernel};
 use bittile_formats::InputScheme;
 
-use super::rounding::{Extremes, Grid, Stored};
+use super::rounding::{Extremes, Grid, Stored, is_finite};
 use crate::InputPlan;
 
 /// The most columns that a block looks at together while it finds a row's extremes.
@@ -48,10 +48,16 @@ pub(crate) fn quantize_rows(
         None => Grid::spanning(scheme, extremes_of_rows(x, source, t.m, scheme), stored),
     });
 
+    // A scale that all rows share says nothing of one that is not finite. An fp8 code can; else the row's copy must.
+    let is_shared = !scheme.dynamic || extremes.is_some();
+    let codes_hold_nan = scheme.dtype.is_float() && scheme.dtype.bits() == 8;
+
     if when(block_id(1).eq(0)) {
         if out.spec().row_scales {
             let scales = of_rows.map_or_else(|| stored.global_factor(scheme.rounding), |grid| grid.scale);
-            out.store_row_scales(row, scales.repeat_to([t.m, 1]));
+            let scanned = (is_shared && !codes_hold_nan).then(|| extremes_of_rows(x, source, t.m, scheme));
+            let scales = scales.repeat_to([t.m, 1]);
+            out.store_row_scales(row, scanned.map_or(scales, |extremes| extremes.mark(scales)));
         }
         if let Some(zero) = of_rows.and_then(|grid| grid.zero).filter(|_| out.spec().zero_points) {
             out.store_zeros((row, 0), zero.cast::<i32>().repeat_to([t.m, 1]));
@@ -61,6 +67,7 @@ pub(crate) fn quantize_rows(
     for col in range(block_id(1) * t.k, out.cols(), t.split * t.k) {
         let picked = columns.map(|columns| columns.load((0, col), [1, t.k]));
         let values = x.load([source, picked.unwrap_or(col)], [t.m, t.k]).cast::<f32>();
+        let values = if is_shared && codes_hold_nan { is_finite(values).select(values, f32::NAN) } else { values };
         let grid = of_rows.unwrap_or_else(|| quantize_groups(values, [row, col], out, plan, stored));
         let mut codes = stored_form(grid.round(values), grid, plan);
         if let Some(picked) = picked.filter(|_| !scheme.symmetric && !out.spec().zero_points) {
@@ -125,12 +132,12 @@ fn extremes_of_tensor(extremes: Matrix<f32>) -> Extremes {
     Extremes { low: low.min_along(1), high: high.max_along(1) }
 }
 
-/// Writes the least and the greatest value of a share of `x`'s rows to the two rows of `out`, one share per column.
+/// Writes the least and the greatest value of a share of `x`'s finite rows to the two rows of `out`, one share per column.
 #[quant_kernel(grid = [out.cols()])]
 pub(crate) fn extremes(x: Matrix<Any>, out: MatrixMut<f32>, scheme: InputScheme) {
     let (mut low, mut high) = (Tile::full([1, 1], f32::INFINITY), Tile::full([1, 1], f32::NEG_INFINITY));
     for row in range(block_id(0), x.rows(), out.cols()) {
-        let part = extremes_of_rows(x, row, 1, scheme);
+        let part = extremes_of_rows(x, row, 1, scheme).of_finite_runs();
         (low, high) = (low.min(part.low), high.max(part.high));
     }
     out.store((0, block_id(0)), low);

@@ -7,3 +7,4 @@ pub(crate) mod rounding;
 pub(crate) use kernels::{extremes_of_rows, gather_columns, quantize_rows};
 pub use quantizer::Quantizer;
 pub(crate) use quantizer::{Recipe, gather_tiling, needs_extremes, stored_values};
+pub(crate) use rounding::is_finite;

@@ -5,6 +5,7 @@ use bittile::lang::*;
 use bittile_formats::{DType, InputScheme, Rounding};
 
 /// The least and the greatest of some values. A symmetric scheme needs only the largest magnitude, which is `high`.
+/// That is infinite if any value is not finite.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Extremes {
     pub low: Tile<f32>,
@@ -15,12 +16,30 @@ impl Extremes {
     /// Of each run of `run` columns of `x`, among the elements that are `inside`. Those outside are zero.
     pub fn of_runs(x: Tile<f32>, inside: Tile<bool>, run: i32, scheme: InputScheme) -> Self {
         if scheme.symmetric {
-            let high = x.abs().max_runs(1, run).max(0.0);
+            // As integers, magnitudes keep their order, and NaN comes after infinity.
+            let high = (x.to_bits() & i32::MAX).max_runs(1, run).min(f32::INFINITY.to_bits().cast_signed());
+            let high = Tile::from_bits(high);
             return Self { low: -high, high };
         }
+        let x = is_finite(x).select(x, f32::INFINITY);
         let [low, high] = [f32::INFINITY, f32::NEG_INFINITY].map(|neutral| inside.select(x, neutral));
         Self { low: low.min_runs(1, run), high: high.max_runs(1, run) }
     }
+
+    /// `scale`, or NaN where a value was not finite.
+    pub fn mark(self, scale: Tile<f32>) -> Tile<f32> {
+        self.high.lt(f32::INFINITY).select(scale, f32::NAN)
+    }
+
+    /// Leaves out the runs that are not finite, so that they do not move a scale which other rows share.
+    pub fn of_finite_runs(self) -> Self {
+        let finite = self.high.lt(f32::INFINITY);
+        Self { low: finite.select(self.low, f32::INFINITY), high: finite.select(self.high, f32::NEG_INFINITY) }
+    }
+}
+
+pub(crate) fn is_finite(x: Tile<f32>) -> Tile<bool> {
+    x.abs().lt(f32::INFINITY)
 }
 
 /// What a layer stores about its input: the fields of a `StaticInput`.
@@ -63,8 +82,13 @@ impl Grid {
         Self { zero: (!scheme.symmetric).then_some(stored.zero), ..Self::dividing(scheme, stored.scale) }
     }
 
-    /// The grids of a dynamic scheme, one per element of `extremes`.
-    pub fn spanning(scheme: InputScheme, extremes: Extremes, Stored { global, .. }: Stored) -> Self {
+    /// The grids of a dynamic scheme, one per element of `extremes`. The scale is NaN where a value was not finite.
+    pub fn spanning(scheme: InputScheme, extremes: Extremes, stored: Stored) -> Self {
+        let grid = Self::by_rule(scheme, extremes, stored);
+        Self { scale: extremes.mark(grid.scale), local_scale: extremes.mark(grid.local_scale), ..grid }
+    }
+
+    fn by_rule(scheme: InputScheme, extremes: Extremes, Stored { global, .. }: Stored) -> Self {
         if !scheme.symmetric {
             return Self::asymmetric(scheme, extremes);
         }

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::slots::{RowTile, Slots, slots_at};
 use crate::gemm::{Schedule, Work, multiply};
+use crate::input::is_finite;
 
 /// Where the rows of a tile come from, and where they go. Without either, that is their place in the order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -211,8 +212,10 @@ fn activate(activation: Activation, gate: Tile<f32>, up: Tile<f32>) -> Tile<f32>
         Activation::Gelu => gelu(gate) * up,
         Activation::GeluTanh => gelu_tanh(gate) * up,
         Activation::ClampedSwiglu { limit, alpha } => {
-            let gate = gate.clamp(f32::NEG_INFINITY, limit);
-            (up.clamp(-limit, limit) + 1.0) * gate * sigmoid(gate * alpha)
+            // The clamps would hide an infinity.
+            let finite = is_finite(gate) & is_finite(up);
+            let gate = gate.min(limit);
+            finite.select((up.max(-limit).min(limit) + 1.0) * gate * sigmoid(gate * alpha), f32::NAN)
         }
         other => unreachable!("bittile-formats is of this release, which has no {other:?}"),
     }

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::padded;
 use super::slots::Slots;
 use super::sort::{Few, sort_few};
+use crate::input::is_finite;
 
 /// Slices of H are multiples of this many columns, so that they do not move with the tiling.
 pub(crate) const SLICE_UNIT: i32 = 256;
@@ -130,6 +131,8 @@ fn choose(
         eligible = exists & kept.repeat_to(biased.shape()).ge(0);
     }
     let rank = ranks(biased, eligible, top_k);
+    // The sigmoid of an infinity is finite.
+    let scores = is_finite(logits).select(scores, f32::NAN);
     (rank, if renormalize { scores / (rank.ge(0).select(scores, 0.0).sum(1) + 1e-20) } else { scores })
 }
 

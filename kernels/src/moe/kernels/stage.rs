@@ -59,7 +59,8 @@ pub(crate) fn extremes_of_experts(
     if when(tile.leads.gt(0)) {
         let (mut low, mut high) = (Tile::full([1, 1], f32::INFINITY), Tile::full([1, 1], f32::NEG_INFINITY));
         for place in range(tile.first + block_id(1), tile.first + tile.leads, out.cols()) {
-            let part = extremes_of_rows(x, order.map_or(place, |order| slots_at(order, place, gather)), 1, scheme);
+            let row = order.map_or(place, |order| slots_at(order, place, gather));
+            let part = extremes_of_rows(x, row, 1, scheme).of_finite_runs();
             (low, high) = (low.min(part.low), high.max(part.high));
         }
         out.store([2 * tile.expert, block_id(1)], low);

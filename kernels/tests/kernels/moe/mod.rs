@@ -3,6 +3,7 @@
 mod blocks;
 mod grouped;
 mod offsets;
+mod range;
 mod reload;
 mod routing;
 mod work;
