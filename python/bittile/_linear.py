@@ -6,7 +6,7 @@ import torch
 
 from bittile import _native, _ops
 from bittile._device import DeviceLike
-from bittile._module import DeviceModule
+from bittile._module import DeviceModule, stored_input
 from bittile._native import Checkpoint, Layer
 
 
@@ -71,13 +71,18 @@ class Linear(DeviceModule):
         zeros: torch.Tensor | None = None,
         global_scale: torch.Tensor | None = None,
         bias: torch.Tensor | None = None,
+        input_scale: float | torch.Tensor | None = None,
+        input_zero_point: int | torch.Tensor | None = None,
+        input_global_scale: float | torch.Tensor | None = None,
     ) -> None:
         """As `reload`, from tensors on the layer's device, laid out as in a checkpoint. Kernels pack them there.
 
         `layout` is `compressed-tensors`, `compressed-tensors-padded`, `modelopt`, `gptq`, `gptq_v2`, `gptq_p` or `awq`.
+        A layer whose input is quantized with stored values needs those too, each a number or a tensor of one element.
         """
         tensors = {"codes": codes, "scales": scales, "zeros": zeros, "global_scale": global_scale, "bias": bias}
-        self._live.reload_tensors(self._queue(), self._new_tensors(layout, tensors))
+        stored = stored_input(input_scale, input_zero_point, input_global_scale)
+        self._live.reload_tensors(self._queue(), self._new_tensors(layout, tensors) | stored)
 
     def read_back(self) -> Layer:
         """The layer as the kernels see it, unpacked from the device."""

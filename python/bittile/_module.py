@@ -14,6 +14,17 @@ _M = TypeVar("_M", bound="DeviceModule")
 _modules: weakref.WeakValueDictionary[tuple[torch.device, int], "DeviceModule"] = weakref.WeakValueDictionary()
 
 
+def stored_input(
+    scale: float | torch.Tensor | None, zero_point: int | torch.Tensor | None, global_scale: float | torch.Tensor | None
+) -> dict[str, object]:
+    """A reload's values for the input, as numbers."""
+    given = {"input_scale": scale, "input_zero_point": zero_point, "input_global_scale": global_scale}
+    for name, value in given.items():
+        if isinstance(value, torch.Tensor) and value.numel() != 1:
+            raise _native.Error(f"`{name}` must be one value, not a tensor of the shape {list(value.shape)}")
+    return {name: value.item() if isinstance(value, torch.Tensor) else value for name, value in given.items()}
+
+
 class DeviceModule(torch.nn.Module):
     """A module whose packed weights belong to bittile, not to torch.
 

@@ -6,7 +6,7 @@ import torch
 
 from bittile import _native, _ops
 from bittile._device import DeviceLike
-from bittile._module import DeviceModule
+from bittile._module import DeviceModule, stored_input
 from bittile._native import Checkpoint, Layer, MoeBlock
 
 
@@ -79,10 +79,14 @@ class Moe(DeviceModule):
         zeros: torch.Tensor | None = None,
         global_scale: torch.Tensor | None = None,
         bias: torch.Tensor | None = None,
+        input_scale: float | torch.Tensor | None = None,
+        input_zero_point: int | torch.Tensor | None = None,
+        input_global_scale: float | torch.Tensor | None = None,
     ) -> None:
         """As `Linear.reload_tensors`, for the `gate`, `up` or `down` projection of one expert."""
         tensors = {"codes": codes, "scales": scales, "zeros": zeros, "global_scale": global_scale, "bias": bias}
-        self._live.reload_tensors(self._queue(), expert, projection, self._new_tensors(layout, tensors))
+        stored = stored_input(input_scale, input_zero_point, input_global_scale)
+        self._live.reload_tensors(self._queue(), expert, projection, self._new_tensors(layout, tensors) | stored)
 
     def read_back(self, expert: int | None) -> tuple[Layer, Layer, Layer]:
         """One expert's gate, up and down projections, unpacked from the device."""

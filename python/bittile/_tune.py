@@ -1,5 +1,6 @@
 """The tuner."""
 
+import warnings
 from collections.abc import Iterable
 
 from bittile import _native
@@ -23,10 +24,12 @@ def tune(
     that many tilings for each problem. A module keeps the kernels that it has already prepared, so tune first.
     """
     if isinstance(weights, Checkpoint):
-        blocks = weights.moe_names()
-        experts = tuple(f"{block}.experts." for block in blocks)
+        blocks, refusals = _native.runnable_blocks(weights)
+        if refusals:
+            warnings.warn(f"taking experts as single layers: {refusals[0]}", stacklevel=2)
+        experts = tuple(f"{block.name}.experts." for block in blocks)
         layers = [weights.layer(name) for name in weights.layer_names() if not name.startswith(experts)]
-        weights = [*layers, *map(weights.moe, blocks)]
+        weights = [*layers, *blocks]
     listed = list(weights) if isinstance(weights, Iterable) else [weights]
     if not all(isinstance(item, Layer | MoeBlock) for item in listed):
         raise TypeError("tune takes weights on the host: a Checkpoint, Layers or MoeBlocks")

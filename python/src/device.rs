@@ -16,7 +16,7 @@ use crate::{Result, refusal};
 #[pyclass(frozen, module = "bittile._native")]
 pub struct Device {
     pub inner: bittile_runtime::Device,
-    /// Each owns its split-K counters, which captured graphs point at, so none is ever dropped.
+    /// Each owns its split-K counters, so it is adopted once.
     streams: Mutex<HashMap<usize, Stream>>,
 }
 
@@ -41,7 +41,7 @@ impl Device {
         let stream = match self.streams.lock().unwrap_or_else(PoisonError::into_inner).entry(handle) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(new) if self.inner.is_simulated() => new.insert(Stream::new(&self.inner)?).clone(),
-            // SAFETY: the handle is that of torch's current stream, and is only used while it is.
+            // SAFETY: the handle is that of torch's current stream, and the result is only used while it is.
             Entry::Vacant(new) => new.insert(unsafe { Stream::adopt(&self.inner, handle as *mut _) }?).clone(),
         };
         Ok(Queue { stream, capturing })

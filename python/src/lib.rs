@@ -68,7 +68,7 @@ mod _native {
         device::{Device, Queue},
         linear::Linear,
         moe::Moe,
-        tune::tune,
+        tune::{runnable_blocks, tune},
         weights::{Checkpoint, Layer},
     };
 

@@ -1,5 +1,6 @@
 //! A linear layer on a device.
 
+use bittile_formats::{InputScheme, StaticInput};
 use bittile_kernels::{CheckpointLayout, CheckpointTensors, LinearOptions};
 use pyo3::prelude::*;
 
@@ -37,7 +38,7 @@ impl Linear {
     }
 
     fn reload_tensors(&self, py: Python<'_>, queue: &Queue, tensors: NewTensors<'_>) -> Result<()> {
-        let tensors = tensors.on(queue)?;
+        let tensors = tensors.on(queue, self.0.plan().arithmetic().scheme.input)?;
         Ok(py.detach(|| self.0.reload_from_device(&queue.stream, &tensors))?)
     }
 
@@ -56,10 +57,14 @@ pub struct NewTensors<'py> {
     zeros: Option<Bound<'py, PyAny>>,
     global_scale: Option<Bound<'py, PyAny>>,
     bias: Option<Bound<'py, PyAny>>,
+    input_scale: Option<f32>,
+    input_zero_point: Option<i32>,
+    input_global_scale: Option<f32>,
 }
 
 impl NewTensors<'_> {
-    pub fn on(&self, queue: &Queue) -> Result<CheckpointTensors> {
+    /// `input` is how the layer quantizes its input.
+    pub fn on(&self, queue: &Queue, input: Option<InputScheme>) -> Result<CheckpointTensors> {
         let optional =
             |tensor: &Option<Bound<'_, PyAny>>| tensor.as_ref().map(|tensor| queue.input(tensor)).transpose();
         let mut tensors =
@@ -67,7 +72,34 @@ impl NewTensors<'_> {
         tensors.zeros = optional(&self.zeros)?;
         tensors.global_scale = optional(&self.global_scale)?;
         tensors.bias = optional(&self.bias)?;
+        tensors.input = self.stored_input(input)?;
         Ok(tensors)
+    }
+
+    /// Refuses a value that the scheme does not store, and the lack of one that it does: the old one would stay.
+    fn stored_input(&self, input: Option<InputScheme>) -> Result<Option<StaticInput>> {
+        let stores = |test: fn(InputScheme) -> bool| input.is_some_and(test);
+        let arguments = [
+            ("input_scale", self.input_scale.is_some(), stores(|input| !input.dynamic)),
+            ("input_zero_point", self.input_zero_point.is_some(), stores(|input| !input.dynamic && !input.symmetric)),
+            (
+                "input_global_scale",
+                self.input_global_scale.is_some(),
+                stores(|input| input.rounding.has_global_scale()),
+            ),
+        ];
+        for (name, given, stored) in arguments {
+            if given != stored {
+                let fault = if stored { "one; give the new value, or the old one again" } else { "none" };
+                return Err(refusal(format!("`{name}`: this layer stores {fault}")));
+            }
+        }
+        let unused = StaticInput::default();
+        Ok(arguments.iter().any(|&(_, given, _)| given).then(|| StaticInput {
+            scale: self.input_scale.unwrap_or(unused.scale),
+            zero: self.input_zero_point.unwrap_or(unused.zero),
+            global: self.input_global_scale.unwrap_or(unused.global),
+        }))
     }
 }
 

@@ -1,5 +1,8 @@
 //! An MoE block on a device.
 
+use std::collections::HashMap;
+
+use bittile_formats::{self as formats, InputScheme};
 use bittile_kernels::moe::{ExpertId, Projection};
 use bittile_kernels::{DeviceRouting, MoeOptions};
 use pyo3::prelude::*;
@@ -11,14 +14,27 @@ use crate::weights::Layer;
 use crate::{Result, refusal};
 
 #[pyclass(frozen, module = "bittile._native")]
-pub struct Moe(pub bittile_kernels::Moe);
+pub struct Moe(pub bittile_kernels::Moe, InputSchemes);
+
+/// How each expert's gate, up and down quantize their inputs, by the router's index. The shared expert is `None`.
+type InputSchemes = HashMap<Option<usize>, [Option<InputScheme>; 3]>;
+
+fn input_schemes(block: &formats::MoeBlock) -> InputSchemes {
+    let held = |(id, &index): (usize, &i32)| Some((Some(id), block.experts.get(usize::try_from(index).ok()?)?));
+    let experts =
+        block.expert_map.iter().enumerate().filter_map(held).chain(block.shared.iter().map(|own| (None, own)));
+    experts.map(|(id, expert)| (id, [&expert.gate, &expert.up, &expert.down].map(|layer| layer.scheme.input))).collect()
+}
 
 #[pymethods]
 impl Moe {
     #[new]
     fn new(py: Python<'_>, device: &Device, block: &MoeBlock, batch_invariant: bool) -> Result<Self> {
         let options = MoeOptions::default().batch_invariant(batch_invariant);
-        Ok(Self(py.detach(|| bittile_kernels::Moe::with_options(&device.inner, &block.0, options))?))
+        Ok(Self(
+            py.detach(|| bittile_kernels::Moe::with_options(&device.inner, &block.0, options))?,
+            input_schemes(&block.0),
+        ))
     }
 
     fn prepare(&self, py: Python<'_>, first: usize, last: usize) -> Result<()> {
@@ -88,7 +104,12 @@ impl Moe {
             "down" => Projection::Down,
             _ => return Err(refusal(format!("unknown projection {projection:?}; use gate, up or down"))),
         };
-        let tensors = tensors.on(queue)?;
+        let schemes = self.1.get(&id).ok_or_else(|| {
+            refusal(id.map_or("this block holds no quantized shared expert".into(), |id| {
+                format!("this block holds no expert {id}")
+            }))
+        })?;
+        let tensors = tensors.on(queue, schemes[projection as usize])?;
         Ok(py.detach(|| self.0.reload_from_device(&queue.stream, expert_id(id), projection, &tensors))?)
     }
 

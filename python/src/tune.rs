@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use bittile_formats::Error;
 use bittile_kernels::moe::MoeTuning;
 use bittile_kernels::{LinearOptions, LinearTuning, MoeOptions, RowRange};
 use bittile_runtime::tune::{Command, Tunable};
@@ -11,13 +12,26 @@ use pyo3::prelude::*;
 
 use crate::blocks::MoeBlock;
 use crate::device::Device;
-use crate::weights::Layer;
+use crate::weights::{Checkpoint, Layer};
 use crate::{Result, json, refusal};
 
 #[derive(FromPyObject)]
 pub enum Weights {
     Layer(Py<Layer>),
     Block(Py<MoeBlock>),
+}
+
+/// A checkpoint's MoE blocks, and why bittile cannot run the others whole. Their experts are still ordinary layers.
+#[pyfunction]
+pub fn runnable_blocks(checkpoint: &Checkpoint) -> Result<(Vec<MoeBlock>, Vec<String>)> {
+    let (mut blocks, mut refusals) = (Vec::new(), Vec::new());
+    for name in checkpoint.0.moe_names() {
+        match checkpoint.0.moe(&name) {
+            Err(error) if matches!(error.cause(), Error::Unsupported(_)) => refusals.push(error.to_string()),
+            block => blocks.push(MoeBlock(block?)),
+        }
+    }
+    Ok((blocks, refusals))
 }
 
 /// The report as JSON and as text.

@@ -118,6 +118,17 @@ def a_graph_sees_new_inputs_and_reloaded_weights(gpu):
         assert error(gpu.download(y), values.float() @ layer.dequantize().T) < 1e-3
 
 
+def a_graph_outlives_its_layer(gpu):
+    layer, values = random_layer(k=4096), tokens(2, 4096)
+    layers = [_native.Linear(gpu.device, layer, False)]
+    layers[0].prepare(1, 2)
+    x, y = gpu.upload(values), gpu.empty((2, 64), torch.float16)
+    replay = gpu.capture(lambda: layers.pop().forward(gpu.queue(), x, y))
+    _native.Linear(gpu.device, random_layer(k=4096), False)
+    replay()
+    assert error(gpu.download(y), values.float() @ layer.dequantize().T) < 1e-3
+
+
 def one_graph_serves_any_routing(gpu):
     block = bittile.MoeBlock([random_expert() for _ in range(4)], 2, router=torch.randn(4, 128))
     moe, simulated = _native.Moe(gpu.device, block, False), bittile.Moe(block, device="cpu")
@@ -161,4 +172,5 @@ if __name__ == "__main__":
     assert (gpu.device.name, gpu.place) == ("cuda:0", torch.device("cuda:0"))
     views_are_used_in_place_on_the_current_stream(gpu)
     a_graph_sees_new_inputs_and_reloaded_weights(gpu)
+    a_graph_outlives_its_layer(gpu)
     one_graph_serves_any_routing(gpu)

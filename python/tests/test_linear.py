@@ -134,6 +134,27 @@ def test_a_reload_from_a_checkpoints_tensors_restores_it(case, layout, parts):
     assert bittile.check.compare(before, linear)
 
 
+def test_a_reload_from_tensors_takes_the_inputs_scales_and_needs_them():
+    folder = CHECKPOINTS / "ct-w8a8-static-asym"
+    name, stored = Checkpoint(folder).layer_names()[0], load_file(folder / "model.safetensors")
+    linear = Linear.from_checkpoint(folder, name, device="cpu")
+    before = bittile.check.snapshot(linear)
+    bittile.check.scramble(linear)
+    weights = "compressed-tensors", stored[f"{name}.weight"], stored[f"{name}.weight_scale"]
+    rest = {part: stored.get(f"{name}.{part}") for part in ("bias", "input_scale", "input_zero_point")}
+    mistakes = [
+        ({"input_scale": None}, "`input_scale`: this layer stores one"),
+        ({"input_zero_point": None}, "`input_zero_point`: this layer stores one"),
+        ({"input_global_scale": 2.0}, "`input_global_scale`: this layer stores none"),
+        ({"input_scale": torch.ones(2)}, "must be one value"),
+    ]
+    for change, message in mistakes:
+        with pytest.raises(bittile.Error, match=message):
+            linear.reload_tensors(*weights, **rest | change)
+    linear.reload_tensors(*weights, **rest)
+    assert bittile.check.compare(before, linear)
+
+
 def test_a_model_may_be_cast_but_not_moved_or_copied():
     model, x = torch.nn.Sequential(Linear(random_layer(), device="cpu")), tokens(1, 256)
     before = model(x)

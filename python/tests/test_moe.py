@@ -80,6 +80,17 @@ def test_each_kind_of_reload_reaches_the_output(experts):
     assert torch.equal(moe(x), Moe(MoeBlock(experts, 4, router=router), device="cpu")(x))
 
 
+def test_a_reload_from_tensors_takes_an_experts_input_scale():
+    codes, scales = torch.randint(-8, 8, (128, 128), dtype=torch.int8), torch.rand(128, 1).half() / 50
+    layer = bittile.Layer.from_tensors("w=int8:channel,a=int8:tensor:static,dtype=f16", codes, scales)
+    moe, x = Moe(MoeBlock([(layer,) * 3], 1, router=torch.ones(1, 128)), device="cpu"), tokens(2, 128)
+    with pytest.raises(bittile.Error, match="`input_scale`: this layer stores one"):
+        moe.reload_tensors(0, "down", "compressed-tensors", codes, scales)
+    moe.reload_tensors(0, "down", "compressed-tensors", codes, scales, input_scale=0.125)
+    block = MoeBlock([(layer, layer, layer.with_input(scale=0.125))], 1, router=torch.ones(1, 128))
+    assert torch.equal(moe(x), Moe(block, device="cpu")(x))
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

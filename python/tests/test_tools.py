@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import types
@@ -64,6 +65,42 @@ def test_tuning_covers_layers_and_blocks_and_resumes():
     assert "modelled" in str(report)
     assert bittile.tune(weights, m=[1], candidates=1, device="cpu")["compiled"] == 0
     assert not bittile.tune(Checkpoint(CHECKPOINTS / "ct-moe-mixtral-w5"), budget=0, device="cpu")["finished"]
+
+
+def test_tuning_takes_the_experts_of_an_unknown_model_as_layers(tmp_path):
+    folder = shutil.copytree(CHECKPOINTS / "ct-moe-mixtral-w5", tmp_path / "model", copy_function=shutil.copyfile)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "unheard_of"}))
+    with pytest.warns(UserWarning, match="taking experts as single layers"):
+        report = bittile.tune(Checkpoint(folder), m=1, candidates=1, device="cpu")
+    assert sum(result["uses"] for result in report["results"]) == len(Checkpoint(folder).layer_names())
+
+
+FORKING = """
+import os, signal, torch, bittile
+torch.set_num_threads(1)
+
+def work(generations):
+    signal.alarm(120)
+    layer = bittile.Layer.quantize("W4A16", torch.ones(64, 256))
+    linear = bittile.Linear(layer, device="cpu")
+    linear.prepare(2)
+    assert torch.allclose(linear(torch.ones(1, 256).half()).float(), layer.dequantize().sum(1), rtol=1e-2)
+    assert bittile.check.compare(linear, linear)
+    assert bittile.tune(layer, m=1, candidates=1, device="cpu")["finished"]
+    if generations:
+        if os.fork() == 0:
+            work(generations - 1)
+            os._exit(0)
+        assert os.wait()[1] == 0
+
+work(2)
+"""
+
+
+def test_a_forked_child_and_its_own_child_work():
+    ran = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
 
 
 def test_the_command_keeps_its_exit_statuses_and_imports_no_torch():
