@@ -24,10 +24,7 @@ impl Streams {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(new) => {
                 // SAFETY: the backend that owns `self` holds candle's device, and so its stream.
-                let adopted = unsafe { Stream::adopt(device, stream.cu_stream().cast()) }?;
-                // Now, so that a capture after any first call finds them.
-                adopted.counters()?;
-                new.insert(adopted).clone()
+                new.insert(unsafe { Stream::adopt(device, stream.cu_stream().cast()) }?).clone()
             }
         })
     }
