@@ -34,6 +34,10 @@ grep -v '^#' $frozen/cases.txt | while read -r gpu checkpoint options; do
     BITTILE_TEST_DRIVER_GPU=$gpu "$work/server" verify "tests/data/$checkpoint" $options --bundle "$frozen/$gpu.bundle" |
         tail -n 1
 done
+# Nor this one, the first of format 2, which holds these two exports for the B200.
+verify_format_2() { BITTILE_TEST_DRIVER_GPU=b200 "$work/server" verify "$@" --bundle tests/data/format-2.bundle | tail -n 1; }
+verify_format_2 tests/data/checkpoints/fp8-block-ue8m0-ragged --m 8
+verify_format_2 tests/data/checkpoints/ct-moe-mixtral-w5 --m 300 --dtype f16
 if refusal=$("$work/server" verify tests/data/checkpoints/ct-w4-sym-g128 --bundle "$work/bundle" 2>&1); then
     die "a layer ran that the bundle does not hold"
 fi

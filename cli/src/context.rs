@@ -28,6 +28,9 @@ pub struct Context {
     /// Take kernels and tilings from this file of `cache export`; may repeat
     #[arg(long, global = true, value_name = "FILE")]
     bundle: Vec<PathBuf>,
+    /// Fail on a kernel that no --bundle holds, as a build without a compiler would on a new machine
+    #[arg(long, global = true)]
+    no_compile: bool,
     #[arg(skip)]
     opened: OnceCell<Device>,
     #[arg(skip)]
@@ -48,6 +51,9 @@ impl Context {
         let device = self.device.as_ref().map_or_else(default, Device::from_spec)?;
         for path in &self.bundle {
             device.cache().add_bundle(Bundle::open(path)?);
+        }
+        if self.no_compile {
+            device.cache().forbid_compiling();
         }
         if self.profile {
             device.start_profile()?;

@@ -2,6 +2,9 @@
 //!
 //! The host reduces a call's arguments to a list of 64-bit *words*, in the order that each parameter type documents.
 //! Everything here is a function of those words, so a stored kernel can be launched without its source.
+//!
+//! Bundles hold these types. A field that is added later takes `#[serde(default)]` and is not written at its default.
+//! A release that meets a field it does not know refuses the file, since it could not launch the kernel as meant.
 
 use serde::{Deserialize, Serialize};
 
@@ -57,6 +60,7 @@ impl Formula {
 
 /// The arguments of `cuTensorMapEncodeTiled`, innermost dimension first. What lies outside reads as zero.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct TensorMap {
     /// The word that holds the address.
     pub address: u32,
@@ -85,6 +89,7 @@ pub enum Parameter {
 
 /// All that a launch needs besides the code and the words.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Launch {
     /// The name of the PTX entry.
     pub entry: String,
@@ -99,5 +104,6 @@ pub struct Launch {
     /// The entry's parameters, in order.
     pub parameters: Vec<Parameter>,
     /// Whether the code waits for the previous kernel itself, and so may be launched before that one ends.
+    #[serde(default)]
     pub dependent_launch: bool,
 }

@@ -30,6 +30,18 @@ pub use tiling::Tiling;
 /// Changes whenever the code of this crate does, so that cached kernels of another compiler miss.
 pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("BITTILE_SOURCE_HASH"));
 
+/// The version of the LLVM that this build compiles with, if it has one.
+#[doc(hidden)]
+pub fn llvm_version() -> Option<String> {
+    cfg_select! {
+        feature = "jit" => {
+            let (major, minor, patch) = inkwell::support::get_llvm_version();
+            Some(format!("{major}.{minor}.{patch}"))
+        }
+        _ => None,
+    }
+}
+
 /// What the attributes expand to. Not for use by hand.
 #[doc(hidden)]
 pub mod expansion {

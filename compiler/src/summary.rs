@@ -9,6 +9,7 @@ use crate::thread::{Mma, Op, Program, Statement};
 
 /// What a variant does, for reports and cost models.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Summary {
     /// The tensor-core instructions and the ways of copying that it uses, such as `mma.m16n8k16.f16` and `cp.async`.

@@ -72,6 +72,12 @@ impl Target {
         }
     }
 
+    /// The compute capability as PTX writes it: 90 for sm_90.
+    #[doc(hidden)]
+    pub fn capability(&self) -> u32 {
+        self.capability
+    }
+
     pub(crate) fn architecture(&self) -> &'static Architecture {
         match self.capability {
             ..80 => &TURING,

@@ -7,6 +7,7 @@ extern crate bittile_runtime as bittile;
 
 pub mod gemm;
 mod input;
+mod keys;
 mod linear;
 mod live;
 pub mod moe;

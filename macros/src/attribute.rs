@@ -4,12 +4,13 @@ use proc_macro2::{Span, TokenStream};
 use quote::quote;
 use syn::meta::ParseNestedMeta;
 use syn::parse::Parser;
-use syn::{Error, Expr, ExprArray, Ident, Result};
+use syn::{Error, Expr, ExprArray, Ident, LitStr, Result};
 
 const AXES: [&str; 8] = ["m", "n", "k", "warps", "stages", "blocks", "split", "persistent"];
 
 #[derive(Default)]
 pub struct Options {
+    pub id: Option<LitStr>,
     pub grid: Vec<Expr>,
     /// Each field of the tiling that varies, with an array of its values.
     pub tune: Vec<(Ident, Expr)>,
@@ -25,11 +26,12 @@ impl Options {
         let parser = syn::meta::parser(|meta| {
             let name = once(&meta, &mut seen)?;
             match name.to_string().as_str() {
+                "id" => options.id = Some(id(meta.value()?.parse()?)?),
                 "grid" => options.grid = grid(&meta.value()?.parse()?)?,
                 "tune" => options.tune = tune(&meta)?,
                 "bits" => options.bits = Some(bits(&meta.value()?.parse()?)),
                 "scales" => options.scales = Some(list(&meta.value()?.parse()?)?.map(scales).collect::<Result<_>>()?),
-                _ => return Err(meta.error("unknown option: expected `grid`, `tune`, `bits` or `scales`")),
+                _ => return Err(meta.error("unknown option: expected `grid`, `tune`, `bits`, `scales` or `id`")),
             }
             Ok(())
         });
@@ -56,6 +58,15 @@ fn list(array: &ExprArray) -> Result<impl Iterator<Item = &Expr>> {
         return Err(Error::new_spanned(array, "this list needs at least one entry"));
     }
     Ok(array.elems.iter())
+}
+
+/// Keys set an id off by brackets and spaces.
+fn id(text: LitStr) -> Result<LitStr> {
+    let allowed = |letter: char| letter.is_alphanumeric() || "_-.:/#".contains(letter);
+    if text.value().is_empty() || !text.value().chars().all(allowed) {
+        return Err(Error::new_spanned(text, "an id is made of letters, digits and `_-.:/#`"));
+    }
+    Ok(text)
 }
 
 fn grid(axes: &ExprArray) -> Result<Vec<Expr>> {

@@ -150,13 +150,21 @@ impl Kernel<'_> {
         let dispatch = self.dispatch(&[], &quote!(#tiling, #(::core::clone::Clone::clone(&#names)),*));
         let (generics, _, bounds) = self.function.sig.generics.split_for_impl();
         let body = self.body(&tiling);
+        let id = self.options.id.as_ref().map_or(quote!(None), |id| quote!(Some(#id)));
         quote! {
             #[allow(dead_code, unused_variables, clippy::too_many_arguments, clippy::used_underscore_binding)]
             impl #name::Kernel {
                 fn family(#specs) -> ::bittile::Family {
+                    #[allow(unused_imports)]
+                    use ::bittile::expansion::SpellBySerde as _;
                     ::bittile::expansion::family(
-                        ::core::module_path!(),
-                        #text,
+                        ::bittile::expansion::Identity {
+                            given_id: ::core::option::Option::#id,
+                            path: ::core::concat!(::core::module_path!(), "::", #text),
+                            name: #text,
+                            site: ::core::concat!(::core::file!(), ":", ::core::line!()),
+                            rust_type: ::core::any::TypeId::of::<Self>(),
+                        },
                         ::std::vec![#(#slots),*],
                         ::bittile::expansion::Space::default() #(#axes)*,
                         move |#tiling| #dispatch,
@@ -237,7 +245,9 @@ fn slot(Parameter { name, kind, .. }: &Parameter) -> Option<TokenStream> {
         Kind::Scalar(_) => quote!(::bittile::expansion::Slot::float(#text)),
         Kind::Counters => quote!(::bittile::expansion::Slot::counters(#text, true)),
         Kind::OptionalCounters => quote!(::bittile::expansion::Slot::counters(#text, #name)),
-        Kind::Value => quote_spanned!(name.span()=> ::bittile::expansion::Slot::value(#text, &#name)),
+        Kind::Value => {
+            quote_spanned!(name.span()=> ::bittile::expansion::Slot::value(#text, ::bittile::expansion::Spelling(&#name).text()))
+        }
         Kind::Tiling => return None,
     })
 }

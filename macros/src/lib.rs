@@ -22,6 +22,7 @@ use syn::ItemFn;
 /// | `tune(m = [..], ..)` | Values to try for `m`, `n`, `k`, `warps`, `stages`, `blocks`, `split` and `persistent`. |
 /// | `bits = 2..=8` or `[4, 8]` | The widths of weights that the kernel takes. |
 /// | `scales = [channel, group(128)]` | Their scales: `tensor`, `channel`, `group`, `group(G)` or `block(R, C)`. |
+/// | `id = "my_crate.gemm"` | Its name in bundles and tuning results. The default is its module and its name. |
 ///
 /// Only `grid` is required. `docs/language.md` describes the language and the generated module.
 #[proc_macro_attribute]

@@ -154,7 +154,7 @@ pub enum Error {
     Compile(#[from] bittile_compiler::Diagnostic),
     /// A build without the `jit` feature needs a variant that neither a bundle nor the cache holds.
     #[error(
-        "this build has no compiler, and no loaded bundle holds {variant}; add it with \
+        "this build has no compiler or may not use it, and no loaded bundle holds {variant}; add it with \
          `bittile cache export CHECKPOINT --gpu GPU --output FILE --append`, and the --dtype, --out-type, --tp and \
          --batch-invariant that it runs with"
     )]

@@ -2,8 +2,8 @@
 
 use std::fmt::Debug;
 
-use bittile::Cache;
 use bittile::prelude::*;
+use bittile::{Bundle, Cache};
 
 pub struct Gpu {
     pub device: Device,
@@ -28,6 +28,14 @@ impl Gpu {
         let device = Device::open(name).unwrap();
         device.set_cache(cache);
         Self { stream: Stream::new(&device).unwrap(), device }
+    }
+
+    /// Opens a device that has `bundle`, and compiles nothing.
+    pub fn serving(name: &str, bundle: Bundle) -> Self {
+        let gpu = Self::open(name);
+        gpu.device.cache().add_bundle(bundle);
+        gpu.device.cache().forbid_compiling();
+        gpu
     }
 
     pub fn has(&self, dtype: DType) -> bool {
@@ -83,6 +91,12 @@ pub fn small(seed: u64) -> impl Fn(usize, usize) -> f32 + Copy {
 
 pub fn random_weights(scheme: &str, n: usize, k: usize, seed: u64) -> QuantizedMatrix {
     QuantizedMatrix::random(scheme.parse::<Scheme>().unwrap().weights, n, k, seed).unwrap()
+}
+
+/// What follows the first line of a bundle's file.
+pub fn json_of(bundle: &str) -> serde_json::Value {
+    let bytes = std::fs::read(bundle).unwrap();
+    serde_json::from_reader(flate2::read::GzDecoder::new(&bytes["bittile bundle 1\n".len()..])).unwrap()
 }
 
 /// Asserts that `result` is an error whose message has all of `words`.

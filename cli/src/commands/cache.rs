@@ -142,7 +142,10 @@ fn export(cache: &Cache, args: &Export, context: &Context) -> Result<()> {
     }
 
     context.expect_apart(&args.output, |file| args.workload.owns_file(file))?;
-    let mut bundle = if args.append && args.output.exists() { Bundle::open(&args.output)? } else { Bundle::new() };
+    if args.append && args.output.exists() {
+        cache.follow_plans(Bundle::open(&args.output)?);
+    }
+    let mut bundle = Bundle::new();
     let mut devices = args.gpu.iter().map(Device::from_spec).collect::<Result<Vec<_>, _>>()?;
     if devices.is_empty() {
         devices.push(context.device()?.clone());
@@ -152,7 +155,11 @@ fn export(cache: &Cache, args: &Export, context: &Context) -> Result<()> {
         output::note(format_args!("compiling for {}", gpu.name));
         bundle.add(cache, gpu, &jobs.iter().map(|job| &**job as &dyn Search).collect::<Vec<_>>())?;
     }
-    bundle.save(&args.output)?;
+    if args.append {
+        bundle = bundle.append_to(&args.output)?;
+    } else {
+        bundle.save(&args.output)?;
+    }
     let report = Report {
         output: args.output.display().to_string(),
         gpus: devices.iter().map(|device| device.info().name.clone()).collect(),

@@ -2,6 +2,7 @@
 #![cfg(all(feature = "jit", feature = "sim"))]
 
 mod bench;
+mod bundles;
 mod check;
 mod common;
 mod dequantize;

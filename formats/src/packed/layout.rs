@@ -66,6 +66,9 @@ impl PackedArray {
 impl PackedLayout {
     /// The version of this layout and of the bit placement. Whatever stores kernels that read it records the number.
     pub const VERSION: u32 = 1;
+    /// The code that compiled kernels take their addresses and bit positions from, for keys that must change with it.
+    #[doc(hidden)]
+    pub const SOURCE: &str = concat!(include_str!("layout.rs"), include_str!("placement.rs"));
     /// Rows of N in a panel: the A side of one MMA.
     #[doc(hidden)]
     pub const PANEL: u32 = 16;

@@ -14,7 +14,7 @@ const WIDEST_SPAN: i32 = 8192;
 ///
 /// `stored` is a row of the layer's scale, zero point and global scale. `columns`, if given, is a row that names the
 /// column of `x` behind each of `out`, or -1 for a zero. A dynamic scale per tensor needs the result of [`extremes`].
-#[quant_kernel(grid = [x.rows().div_ceil(t.m), t.split])]
+#[quant_kernel(id = "bittile_kernels::input::kernels::quantize", grid = [x.rows().div_ceil(t.m), t.split])]
 pub(crate) fn quantize(
     x: Matrix<Any>,
     stored: Matrix<f32>,
@@ -133,7 +133,7 @@ fn extremes_of_tensor(extremes: Matrix<f32>) -> Extremes {
 }
 
 /// Writes the least and the greatest value of a share of `x`'s finite rows to the two rows of `out`, one share per column.
-#[quant_kernel(grid = [out.cols()])]
+#[quant_kernel(id = "bittile_kernels::input::kernels::extremes", grid = [out.cols()])]
 pub(crate) fn extremes(x: Matrix<Any>, out: MatrixMut<f32>, scheme: InputScheme) {
     let (mut low, mut high) = (Tile::full([1, 1], f32::INFINITY), Tile::full([1, 1], f32::NEG_INFINITY));
     for row in range(block_id(0), x.rows(), out.cols()) {
@@ -145,7 +145,10 @@ pub(crate) fn extremes(x: Matrix<Any>, out: MatrixMut<f32>, scheme: InputScheme)
 }
 
 /// `out[m, k] = x[m, columns[k]]`, and zero where `columns`, a single row, holds -1.
-#[quant_kernel(grid = [x.rows().div_ceil(t.m), out.cols().div_ceil(t.k)])]
+#[quant_kernel(
+    id = "bittile_kernels::input::kernels::gather_columns",
+    grid = [x.rows().div_ceil(t.m), out.cols().div_ceil(t.k)],
+)]
 pub(crate) fn gather_columns(x: Matrix<Any>, columns: Matrix<i32>, out: MatrixMut<Any>, t: Tiling) {
     let (row, col) = (block_id(0) * t.m, block_id(1) * t.k);
     out.store([row, col], x.load([row, columns.load((0, col), [1, t.k])], [t.m, t.k]));

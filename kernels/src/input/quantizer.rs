@@ -1,6 +1,7 @@
 //! Launches the input quantizer: which kernels a plan needs, with which tilings.
 
 use bittile::lang::{ActivationsSpec, MatrixSpec};
+use bittile::tune::Helpers;
 use bittile::{Buffer, Device, Family, QuantizedTensor, Result, Stream, Tensor, Tiling};
 use bittile_formats::{DType, InputGranularity, StaticInput};
 
@@ -69,10 +70,15 @@ impl Recipe {
     }
 
     /// Compiles the quantizer that reads the given tables.
-    pub fn build(&self, stored: &Tensor, columns: Option<&Tensor>) -> Result<Quantizer> {
+    pub fn build(&self, helpers: &Helpers, stored: &Tensor, columns: Option<&Tensor>) -> Result<Quantizer> {
         let (device, (stored_spec, columns_spec, shares)) = (stored.device(), self.tables());
-        let find = |shares| extremes::build(device, Tiling::default(), self.x, shares, self.plan.scheme);
-        let (tiling, out) = (self.tiling(), self.out());
+        let find = |shares| {
+            let tiling = helpers.tiling(&extremes::family(self.x, shares, self.plan.scheme), Tiling::default())?;
+            extremes::build(device, tiling, self.x, shares, self.plan.scheme)
+        };
+        let out = self.out();
+        let family = quantize::family(self.x, stored_spec, columns_spec, shares, out, self.plan);
+        let tiling = helpers.tiling(&family, self.tiling())?;
         Ok(Quantizer {
             extremes: shares.map(find).transpose()?,
             quantize: quantize::build(device, tiling, self.x, stored_spec, columns_spec, shares, out, self.plan)?,
@@ -117,7 +123,11 @@ impl Quantizer {
             return Err(invalid(format!("{} values need an even number of columns, not {}", plan.values, x.cols())));
         }
         let stored = Tensor::from_f32(device, DType::F32, [1, 4], &stored_values(stored))?;
-        Recipe { plan, x: x.spec()?, gathered: None, rows: RowRange::of(x.rows()) }.build(&stored, None)
+        Recipe { plan, x: x.spec()?, gathered: None, rows: RowRange::of(x.rows()) }.build(
+            &Helpers::alone(device),
+            &stored,
+            None,
+        )
     }
 
     /// What the result is like; `QuantizedTensor::new` allocates one.

@@ -9,12 +9,14 @@ mod tuning;
 use std::ops::RangeInclusive;
 use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 
+use bittile::tune::Helpers;
 use bittile::{Buffer, Device, DeviceWeights, Error, QuantizedTensor, Result, Stream, Tensor, Tiling};
 use bittile_formats::{DType, HostTensor, Layer, WeightScheme, in_pool};
 use calls::Call;
 pub use plan::{LinearOptions, LinearPlan};
 use rayon::prelude::*;
 pub use sharded::TensorParallel;
+use tuning::CallSearch;
 pub use tuning::LinearTuning;
 
 use crate::gemm::{Schedule, gemm};
@@ -193,10 +195,13 @@ impl Linear {
             let (x, bias, partials) = plan.gemm_specs(&call, tiling);
             gemm::build(device, tiling, x, plan.weights(), bias, call.out, partials, partials.is_some())
         })?;
-        let gather =
-            plan.gather_specs(&call).map(|(x, map, out)| gather_columns::build(device, gather_tiling(), x, map, out));
+        let helpers = Helpers::new(device, [&CallSearch { plan: *plan, call }])?;
+        let gather = plan.gather_specs(&call).map(|(x, map, out)| {
+            let tiling = helpers.tiling(&gather_columns::family(x, map, out), gather_tiling())?;
+            gather_columns::build(device, tiling, x, map, out)
+        });
         let recipe = plan.recipe(&call).zip(self.stored.as_ref());
-        let quantizer = recipe.map(|(recipe, stored)| recipe.build(stored, self.columns.as_ref()));
+        let quantizer = recipe.map(|(recipe, stored)| recipe.build(&helpers, stored, self.columns.as_ref()));
         let prepared = Prepared { call, gather: gather.transpose()?, quantizer: quantizer.transpose()?, gemm };
         self.prepared.write().unwrap_or_else(PoisonError::into_inner).push(prepared);
         Ok(())

@@ -61,7 +61,7 @@ impl LinearPlan {
 
     pub(super) fn with_weights(gpu: &DeviceInfo, layer: &Layer, options: LinearOptions) -> Result<(Self, Regularized)> {
         layer.validate()?;
-        let plan = Plan::for_width(layer.scheme, gpu, layer.weights.cols())?;
+        let plan = Plan::for_layer(layer.scheme, gpu, [layer.weights.rows(), layer.weights.cols()])?;
         let batch_invariant = options.batch_invariant || options.tiling.is_some_and(|t| t.batch_invariant);
         let options =
             LinearOptions { batch_invariant, tiling: options.tiling.map(|t| t.batch_invariant(batch_invariant)) };

@@ -7,9 +7,9 @@ use bittile::{Buffer, Device, DeviceInfo, Family, Result, Stream, Tensor, Tiling
 use bittile_formats::{HostTensor, Layer, reference};
 
 use super::{Call, Linear, LinearOptions, LinearPlan};
-use crate::RowRange;
 use crate::gemm::Schedule;
 use crate::verify::random_input;
+use crate::{RowRange, keys};
 
 /// The input repeats this many different rows, so the f64 reference stays cheap at any M. No tile's side is a
 /// multiple of it, so a misplaced tile still shows.
@@ -29,11 +29,9 @@ impl Search for CallSearch {
         let Self { plan, call } = self;
         let ([n, k], scheme) = (plan.shape(), plan.arithmetic().scheme);
         let order = if plan.options().batch_invariant { " batch-invariant" } else { "" };
-        // The GEMM's specs do not always tell which kernels come before it, and a bundle has to hold those too.
-        let input = scheme.input.map(|input| format!("{input} from {}", scheme.dtype)).unwrap_or_default();
-        let gathered = if plan.gathers_columns() { format!(" gathered from {k}") } else { String::new() };
-        let mode = format!("{input}{gathered}{order}");
-        Problem::new(&plan.gemm_family(call, Tiling::default()), &mode, call.rows, format!("{scheme} {n}x{k}{order}"))
+        let mode = keys::dense_mode(scheme, plan.gathers_columns().then_some(k), plan.options().batch_invariant);
+        let (gemm, label) = (plan.gemm_family(call, Tiling::default()), format!("{scheme} {n}x{k}{order}"));
+        Ok(Problem::new(&gemm, &mode, call.rows, label)?.planned(vec![plan.arithmetic().record([n, k])]))
     }
 
     fn candidates(&self) -> Vec<Tiling> {

@@ -8,7 +8,6 @@ use bittile_formats::{DType, GateUp, HostTensor, MoeBlock, Routing, in_pool};
 use rayon::prelude::*;
 
 use super::launch::{Prepared, Run};
-use super::load::{MOST_TYPICAL, typical};
 use super::plain::PlainLayer;
 use super::plan::{Call, member};
 use super::router::DeviceRouter;
@@ -133,10 +132,8 @@ impl Moe {
 
     /// Compiles, on all cores, what contiguous tensors of these numbers of tokens need, with the router's top-k.
     pub fn prepare(&self, rows: RangeInclusive<usize>) -> Result<()> {
-        let wanted = typical(*rows.start())..=typical(*rows.end());
-        let powers = (0..=MOST_TYPICAL.ilog2()).into_par_iter().map(|power| 1 << power);
-        let powers = powers.filter(|tokens| !rows.is_empty() && wanted.contains(tokens));
-        in_pool(|| powers.try_for_each(|tokens| self.compile(self.plan.dense_call(tokens))))
+        let compile = |&tokens: &usize| self.compile(self.plan.dense_call(tokens));
+        in_pool(|| self.plan.rules.steps_for(&rows).par_iter().try_for_each(compile))
     }
 
     /// Compiles what views like these need: their number of tokens, their alignment, the width of `routing` and the
@@ -147,9 +144,9 @@ impl Moe {
 
     /// The workspace that every call prepared so far needs, with up to `rows` tokens.
     pub fn workspace_bytes(&self, rows: usize) -> usize {
-        let need = |prepared: &Prepared| match prepared.call.tokens {
-            tokens if rows <= tokens / 2 => 0,
-            tokens => prepared.layout(self, rows.min(if tokens == MOST_TYPICAL { MAX_TOKENS } else { tokens })).bytes,
+        let need = |prepared: &Prepared| {
+            let (first, last) = self.plan.rules.served(prepared.call.tokens).into_inner();
+            if rows < first { 0 } else { prepared.layout(self, rows.min(last).min(MAX_TOKENS)).bytes }
         };
         self.prepared().iter().map(need).max().unwrap_or(0)
     }
@@ -254,7 +251,7 @@ impl Moe {
             }
         }
         let top_k = routing.map_or(self.plan.top_k(), |routing| routing.ids.cols());
-        let call = Call { tokens: typical(tokens), top_k, x: x.spec()?, out: out.spec()? };
+        let call = Call { tokens: self.plan.rules.typical(tokens), top_k, x: x.spec()?, out: out.spec()? };
         Ok((tokens > 0).then_some(call))
     }
 

@@ -3,18 +3,20 @@
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 use bittile::lang::{ActivationsSpec, MatrixSpec};
-use bittile::tune::Search;
+use bittile::tune::{Helpers, Search};
 use bittile::{Buffer, CostModel, Device, DeviceWeights, Error, Family, QuantizedTensor, Result, RowRange};
 use bittile::{Stream, Tensor, Tiling, Variant};
 use bittile_formats::{DType, Layer};
 
 use super::arena::{Arena, Region, loose};
 use super::kernels::{Rows, Slots, cut_into_tiles};
-use super::load::{MOST_TYPICAL, ProductSearch, realistic_routing, typical};
+use super::load::{ProductSearch, realistic_routing};
 use super::product::{BuiltProduct, Extent, Operands, Product, routing_specs};
+use super::rules::TokenRules;
 use super::sorter::{Sort, Sorted, Sorter, TABLES, TILES, Table};
 use super::stack::{Stack, StackPlan, kind_of};
 use super::{MAX_EXPERTS, MAX_TOKENS, MAX_TOP_K, check_ids, check_output_type, check_weights, serves};
+use crate::keys::{GroupingKey, grouped_context};
 use crate::linear::check_workspace;
 use crate::{LinearOptions, LinearPlan, invalid};
 
@@ -86,6 +88,7 @@ pub struct GroupedLinear {
     /// The plan of one expert alone.
     dense: LinearPlan,
     stack: Stack,
+    rules: TokenRules,
     prepared: RwLock<Vec<Prepared>>,
 }
 
@@ -106,7 +109,8 @@ impl GroupedLinear {
         }
         let (dense, layers) = (LinearPlan::new(device.info(), &experts[0], options)?, Vec::from_iter(experts));
         let (plan, arranged) = StackPlan::new(device.info(), &layers, dense.options().batch_invariant)?;
-        Ok(Self { dense, stack: Stack::new(device, plan, &layers, &arranged)?, prepared: RwLock::default() })
+        let rules = TokenRules::new(device.info(), &plan)?;
+        Ok(Self { dense, rules, stack: Stack::new(device, plan, &layers, &arranged)?, prepared: RwLock::default() })
     }
 
     /// The device that holds it.
@@ -144,8 +148,7 @@ impl GroupedLinear {
         let need = |prepared: &Prepared| {
             let most = match prepared.call.kind {
                 Kind::Masked { rows } => rows,
-                _ if prepared.call.tokens == MOST_TYPICAL => MAX_TOKENS * MAX_TOP_K,
-                kind => prepared.call.tokens * self.top_k(kind),
+                kind => (self.rules.served(prepared.call.tokens).end() * self.top_k(kind)).min(MAX_TOKENS * MAX_TOP_K),
             };
             prepared.layout(rows.min(most), rows.min(most)).2
         };
@@ -244,7 +247,7 @@ impl GroupedLinear {
         if rows > MAX_TOKENS * MAX_TOP_K {
             return Err(invalid(format!("a call takes at most {} rows, not {rows}", MAX_TOKENS * MAX_TOP_K)));
         }
-        let tokens = typical(expected.div_ceil(self.top_k(kind)));
+        let tokens = self.rules.typical(expected.div_ceil(self.top_k(kind)));
         Ok((rows > 0).then_some(Call { kind, tokens, x: x.spec()?, quantized, out: out.spec()? }))
     }
 
@@ -252,7 +255,7 @@ impl GroupedLinear {
         let (Kind::Indexed { top_k, .. }, [experts, ..]) = (call.kind, self.shape()) else { return None };
         let slots = Slots { experts: experts as i32, held: experts as i32, shared: None };
         let (all, forced) = (0..experts, self.dense.options().tiling);
-        Some(Sort::new(slots, [call.tokens, top_k], false, &[all], forced.as_slice()))
+        Some(Sort::new(&self.rules, slots, [call.tokens, top_k], false, &[all], forced.as_slice()))
     }
 
     /// The kernel that writes the table of tiles.
@@ -273,28 +276,21 @@ impl GroupedLinear {
             _ => (Rows::default(), None),
         };
         let kind = match call.kind {
-            Kind::Indexed { slots_per_input, .. } => format!("indexed/{slots_per_input}"),
-            Kind::Contiguous => "contiguous".into(),
-            Kind::Masked { rows } => format!("masked/{rows}"),
+            Kind::Indexed { slots_per_input, .. } => GroupingKey::Indexed { slots_per_input },
+            Kind::Contiguous => GroupingKey::Contiguous,
+            Kind::Masked { rows } => GroupingKey::Masked { rows },
         };
         let mut counts = vec![0; experts];
         realistic_routing(call.tokens, experts, top_k, 0).ids.iter().for_each(|&id| counts[id as usize] += 1);
         let (&Call { x, quantized, out, tokens, .. }, range) = (call, RowRange::of(call.tokens * top_k));
+        let stack = self.stack.plan;
         Ok(ProductSearch {
-            product: Product {
-                stack: self.stack.plan,
-                gated: None,
-                x,
-                quantized,
-                range,
-                rows,
-                factors,
-                out,
-                total: None,
-            },
+            product: Product { stack, gated: None, x, quantized, range, rows, factors, out, total: None },
             model: CostModel::new(gpu, gpu.target()?),
             batch_invariant: self.dense.options().batch_invariant,
-            context: format!("{kind} top={top_k} x={}/{} quantized={quantized}", x.values.dtype, x.values.align),
+            context: grouped_context(kind, top_k, x.values, quantized),
+            rules: self.rules.clone(),
+            plans: vec![stack.plan.record(stack.shape()), self.rules.record(&stack)],
             most_rows: if let Kind::Masked { rows } = call.kind { rows } else { tokens * top_k },
             may_persist: self.sort(call).is_none_or(|sort| sort.few.is_none()),
             others: vec![self.tiler(call)],
@@ -308,11 +304,13 @@ impl GroupedLinear {
             return Ok(());
         }
         let (device, search) = (self.device(), self.search(&call)?);
-        let product = search.product.build(device, &self.stack, search.choose(device, self.dense.options().tiling)?)?;
+        let helpers = Helpers::new(device, [&search])?;
+        let product =
+            search.product.build(&helpers, &self.stack, search.choose(device, self.dense.options().tiling)?)?;
         let tables = [Table { positions: 0..self.shape()[0], height: product.tiling().m }];
         let tiler = match (self.sort(&call), self.tiler(&call)) {
-            (Some(sort), _) => Tiler::Sorts(sort.build(device, &tables)?),
-            (None, (family, tiling)) => Tiler::Cuts(family.build(device, tiling)?, Table::upload(device, &tables)?),
+            (Some(sort), _) => Tiler::Sorts(sort.build(device, &helpers, &tables)?),
+            (None, cut) => Tiler::Cuts(helpers.build(cut)?, Table::upload(device, &tables)?),
         };
         let [table] = tables;
         self.prepared.write().unwrap_or_else(PoisonError::into_inner).push(Prepared { call, tiler, table, product });

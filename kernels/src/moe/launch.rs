@@ -1,6 +1,7 @@
 //! The kernels of one kind of call to a block, and the order in which they run.
 
-use bittile::{Argument, Buffer, Family, Result, Stream, Tensor, Tiling, Variant};
+use bittile::tune::Helpers;
+use bittile::{Argument, Buffer, Result, Stream, Tensor, Tiling, Variant};
 
 use super::arena::{Arena, Region, aligned};
 use super::plan::Call;
@@ -50,20 +51,22 @@ impl Moe {
     pub(super) fn build(&self, call: Call, forced: impl Fn(usize) -> Option<Tiling>) -> Result<Prepared> {
         let (device, plan, sort) = (self.device(), &self.plan, self.plan.sort(&call));
         let (mut products, mut tables) = (Vec::new(), Vec::new());
-        for (index, search) in plan.searches(&call).iter().enumerate() {
+        let searches = plan.searches(&call);
+        let helpers = Helpers::new(device, &searches)?;
+        for (index, search) in searches.iter().enumerate() {
             let built =
-                search.product.build(device, &self.stacks_of(index)[0], search.choose(device, forced(index))?)?;
+                search.product.build(&helpers, &self.stacks_of(index)[0], search.choose(device, forced(index))?)?;
             if sort.few.is_none() || index % 2 == 0 {
                 tables.push(Table { positions: plan.banks[index / 2].positions.clone(), height: built.tiling().m });
             }
             products.push(built);
         }
-        let build = |(family, tiling): (Family, Tiling)| family.build(device, tiling);
+        let build = |variant| helpers.build(variant);
         Ok(Prepared {
             call,
             few: sort.few.is_some(),
             router: plan.router_variant(&call).map(build).transpose()?,
-            sorter: sort.build(device, &tables)?,
+            sorter: sort.build(device, &helpers, &tables)?,
             plain: plan.plain_variants(&call).into_iter().map(build).collect::<Result<_>>()?,
             sum: plan.sum_variant(&call).map(build).transpose()?,
             tables,

@@ -1,19 +1,19 @@
 //! How many rows experts really get, and which tilings suit that.
 
-use bittile::tune::{Problem, Search, Size};
+use bittile::tune::{PlanRecord, Problem, Search, Size};
 use bittile::{CostModel, Device, Family, Result, RowRange, Stream, Tiling, Variant, Workload};
 use bittile_formats::Routing;
 
 use super::product::Product;
-use super::sorter::{Table, height_for_few};
+use super::rules::TokenRules;
+use super::sorter::Table;
 use crate::gemm::Schedule;
+use crate::keys;
 use crate::plan::tilings::{self, Cuts};
 
 const HEIGHTS: [u32; 7] = [8, 16, 32, 64, 128, 176, 256];
 /// A guess at the life of a block that makes one load from L2.
 const IDLE_BLOCK_CYCLES: f64 = 1000.0;
-/// The most tokens that a tiling is chosen for. It serves any number above too.
-pub(super) const MOST_TYPICAL: usize = 4096;
 
 /// Seeded routing as a trained router gives it: each token has `top_k` different experts, whose weights add up to 1,
 /// and the busiest of 128 experts gets about three times its even share. `top_k` is lowered to `experts`.
@@ -36,18 +36,16 @@ pub fn realistic_routing(tokens: usize, experts: usize, top_k: usize, seed: u64)
     routing
 }
 
-/// The number of tokens whose tilings `tokens` get. Unlike a dense layer's, the work grows from one token to two.
-pub(super) fn typical(tokens: usize) -> usize {
-    tokens.min(MOST_TYPICAL).next_power_of_two()
-}
-
 /// The tilings of one product under one load.
 #[derive(Clone, Debug)]
 pub(super) struct ProductSearch {
     pub product: Product,
     pub model: CostModel,
     pub batch_invariant: bool,
-    /// A [`typical`] number of tokens.
+    pub rules: TokenRules,
+    /// The decisions behind the call's kernels, for a bundle to keep.
+    pub plans: Vec<PlanRecord>,
+    /// A [typical](TokenRules::typical) number of tokens.
     pub tokens: usize,
     /// The rows of each expert of the stack, for that many.
     pub counts: Vec<u32>,
@@ -100,9 +98,8 @@ impl ProductSearch {
 
     /// Whether `t` is within the limits that the compiler does not see.
     fn fits(&self, t: Tiling) -> bool {
-        let counters = if t.split > 1 { (self.most_tiles(t.m as u32) + 1) * self.tiles_across(t) } else { 0 };
         // The tallest sums leave no registers for stream-K's bookkeeping.
-        counters <= Stream::COUNTERS && (t.persistent == 0 || self.may_persist && t.m <= 128)
+        self.admits(t) && (t.persistent == 0 || t.m <= 128)
     }
 
     pub fn modelled_cycles(&self, t: Tiling) -> Option<f64> {
@@ -122,7 +119,7 @@ impl ProductSearch {
     }
 
     fn heights(&self) -> Vec<u32> {
-        if let Some(height) = height_for_few(self.tokens) {
+        if let Some(height) = self.rules.height_for_few(self.tokens) {
             return vec![height as u32];
         }
         let tallest = self.counts.iter().copied().max().unwrap_or(0).max(8).next_power_of_two();
@@ -145,9 +142,10 @@ impl Search for ProductSearch {
         let (scheme, role) = (product.stack.plan.scheme, if product.gated.is_some() { "gate+up" } else { "experts" });
         let exact = if tokens <= 8 { format!(" at M={tokens}") } else { String::new() };
         let label = format!("{scheme} {role} {}x{}x{}{exact}{order}", w.experts, w.n, product.stack.inputs);
-        let up = product.gated.map(|gated| format!(" up {}", gated.up.plan.scheme)).unwrap_or_default();
-        let mode = format!("{label}{up} {}", self.context);
-        Problem::new(&product.gemm(Tiling::default()), &mode, RowRange::of(tokens), label)
+        let up = product.gated.map(|gated| gated.up.plan.scheme);
+        let mode = keys::experts_mode(scheme, (w, product.stack.inputs), up, self.batch_invariant, &self.context);
+        let problem = Problem::new(&product.gemm(Tiling::default()), &mode, RowRange::of(tokens), label)?;
+        Ok(problem.serving(self.rules.served(tokens)).planned(self.plans.clone()))
     }
 
     fn candidates(&self) -> Vec<Tiling> {
@@ -177,5 +175,11 @@ impl Search for ProductSearch {
 
     fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)> {
         [vec![(self.product.gemm(tiling), tiling)], self.product.input_kernels(), self.others.clone()].concat()
+    }
+
+    fn admits(&self, t: Tiling) -> bool {
+        let counters = if t.split > 1 { (self.most_tiles(t.m as u32) + 1) * self.tiles_across(t) } else { 0 };
+        let suits_table = self.rules.height_for_few(self.tokens).is_none_or(|height| t.m == height);
+        suits_table && counters <= Stream::COUNTERS && (t.persistent == 0 || self.may_persist)
     }
 }

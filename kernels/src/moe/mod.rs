@@ -6,7 +6,7 @@
 mod arena;
 mod block;
 mod grouped;
-mod kernels;
+pub(crate) mod kernels;
 mod launch;
 mod load;
 mod parallel;
@@ -15,6 +15,7 @@ mod plan;
 mod product;
 mod reload;
 mod router;
+mod rules;
 mod sorter;
 mod stack;
 mod tuning;

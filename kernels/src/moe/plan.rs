@@ -3,24 +3,23 @@
 use std::ops::Range;
 
 use bittile::lang::{ActivationsSpec, MatrixSpec};
-use bittile::tune::{Search, first_that_fits};
+use bittile::tune::{PlanRecord, Search, first_that_fits};
 use bittile::{CostModel, DeviceInfo, Family, Result, RowRange, Tiling};
 use bittile_formats::{DType, Expert, Layer, MoeBlock, Regularized};
 use serde::Serialize;
 
 use super::arena::{aligned, contiguous};
 use super::kernels::{Rows, Slots, sum_slots};
-use super::load::{ProductSearch, realistic_routing, typical};
+use super::load::{ProductSearch, realistic_routing};
 use super::plain::PlainPlan;
 use super::product::{Gated, Product, Total, routing_specs};
 use super::router::RouterPlan;
-use super::sorter::{Sort, height_for_few};
+use super::rules::TokenRules;
+use super::sorter::Sort;
 use super::stack::{StackPlan, kind_of};
 use super::{MAX_EXPERTS, MAX_TOP_K};
 use crate::invalid;
-
-/// Up to this many tokens the experts' outputs stay in L2, so keeping them in f32 costs little.
-const WIDE_OUTPUTS: usize = 256;
+use crate::keys::BlockContext;
 
 /// Choices that a block is loaded with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,7 +57,7 @@ pub(super) struct Bank {
 /// What one call's kernels are specialised on, besides the block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Call {
-    /// A [`typical`] number.
+    /// A [typical](TokenRules::typical) number.
     pub tokens: usize,
     pub top_k: usize,
     pub x: MatrixSpec,
@@ -83,6 +82,7 @@ pub struct MoePlan {
     model: CostModel,
     options: MoeOptions,
     top_k: usize,
+    pub(super) rules: TokenRules,
     pub(super) router: Option<RouterPlan>,
     pub(super) banks: Vec<Bank>,
     /// A shared expert that is not quantized. Its position follows those of the banks.
@@ -161,6 +161,7 @@ impl MoePlan {
             model: CostModel::new(gpu, arithmetic.target),
             options,
             top_k: block.router.top_k,
+            rules: TokenRules::new(gpu, &banks[0].gate)?,
             router: RouterPlan::new(&block.router, arithmetic.scheme.dtype),
             slots: Slots { experts: block.router.experts() as i32, held, shared },
             plain,
@@ -224,7 +225,7 @@ impl MoePlan {
     /// The call with contiguous tensors that start on 16 bytes.
     pub(super) fn dense_call(&self, tokens: usize) -> Call {
         let [x, out] = [self.dtype(), self.out()].map(|dtype| contiguous(dtype, self.hidden()));
-        Call { tokens: typical(tokens), top_k: self.top_k, x, out }
+        Call { tokens: self.rules.typical(tokens), top_k: self.top_k, x, out }
     }
 
     /// Whether ids are not their own positions.
@@ -246,7 +247,7 @@ impl MoePlan {
     pub(super) fn sort(&self, call: &Call) -> Sort {
         let stacks: Vec<_> = self.banks.iter().map(|bank| bank.positions.clone()).collect();
         let forced = self.options.tilings.as_ref().map_or(&[][..], |both| both);
-        Sort::new(self.slots, [call.tokens, call.top_k], self.is_mapped(), &stacks, forced)
+        Sort::new(&self.rules, self.slots, [call.tokens, call.top_k], self.is_mapped(), &stacks, forced)
     }
 
     pub(super) fn router_variant(&self, call: &Call) -> Option<(Family, Tiling)> {
@@ -261,7 +262,7 @@ impl MoePlan {
 
     /// Each slot's weighted output.
     pub(super) fn outputs(&self, call: &Call) -> MatrixSpec {
-        let wide = call.tokens <= WIDE_OUTPUTS || self.options.batch_invariant;
+        let wide = self.rules.has_wide_outputs(call.tokens, call.out.dtype) || self.options.batch_invariant;
         aligned(if wide { DType::F32 } else { call.out.dtype }, self.hidden())
     }
 
@@ -278,6 +279,7 @@ impl MoePlan {
         let (counts, per_token) = (self.counts(call), Some(sort.per_token() as i32));
         let plain = |values| ActivationsSpec::new(values, None, false, false);
         let context = self.context(call, &sort);
+        let plans = self.records(call);
         let mut searches = Vec::new();
         for bank in &self.banks {
             let inner = aligned(self.dtype(), bank.down.inputs);
@@ -313,10 +315,12 @@ impl MoePlan {
                 product,
                 model: self.model,
                 batch_invariant: self.options.batch_invariant,
+                rules: self.rules.clone(),
+                plans: plans.clone(),
                 tokens: call.tokens,
                 counts: counts[bank.positions.clone()].to_vec(),
                 most_rows: call.tokens * self.slots_among(&bank.positions, call.top_k),
-                may_persist: height_for_few(call.tokens).is_none(),
+                may_persist: self.rules.height_for_few(call.tokens).is_none(),
                 context: context.clone(),
                 others: Vec::new(),
             }));
@@ -326,17 +330,27 @@ impl MoePlan {
         searches
     }
 
-    /// What the call's other kernels depend on. It is part of keys that outlive a release, so it is spelled out.
-    fn context(&self, Call { top_k, x, out, .. }: &Call, sort: &Sort) -> String {
-        let Slots { experts, held, shared } = self.slots;
-        let ends = format!("x={}/{} out={}/{}", x.dtype, x.align, out.dtype, out.align);
-        let (shared, mapped, plain) =
-            (shared.unwrap_or(-1), sort.map.is_some(), self.plain.map_or(0, |plain| plain.inner));
-        let banks: Vec<usize> = self.banks.iter().map(|bank| bank.positions.end).collect();
-        let router = self.router.map(|router| router.key()).unwrap_or_default();
-        format!(
-            "{ends} top={top_k}/{experts} held={held} banks={banks:?} shared={shared}/{plain} map={mapped} {router}"
-        )
+    fn context(&self, &Call { top_k, x, out, .. }: &Call, sort: &Sort) -> String {
+        let context = BlockContext {
+            x,
+            out,
+            top_k,
+            slots: self.slots,
+            banks: self.banks.iter().map(|bank| bank.positions.end).collect(),
+            plain: self.plain.map(|plain| plain.inner),
+            mapped: sort.map.is_some(),
+            router: self.router.map(|router| router.rule),
+        };
+        context.text()
+    }
+
+    /// What a bundle keeps of this plan.
+    fn records(&self, call: &Call) -> Vec<PlanRecord> {
+        let stacks = self.banks.iter().flat_map(|bank| [bank.gate, bank.gated.up, bank.down]);
+        let mut records: Vec<_> = stacks.map(|stack| stack.plan.record(stack.shape())).collect();
+        records.push(self.rules.record(&self.banks[0].gate));
+        records.extend(self.rules.record_outputs(&self.banks[0].gate, call.tokens, call.out.dtype));
+        records
     }
 
     /// The rows of each position under the routing that tuning runs.

@@ -1,7 +1,8 @@
 //! One grouped GEMM with the kernels that prepare its input: their variants, their scratch, and their launches.
 
 use bittile::lang::{ActivationsSpec, MatrixSpec, WeightsSpec};
-use bittile::{Argument, Buffer, Device, Family, QuantizedTensor, Result, Stream, Tensor, Tiling, Variant};
+use bittile::tune::Helpers;
+use bittile::{Argument, Buffer, Family, QuantizedTensor, Result, Stream, Tensor, Tiling, Variant};
 use bittile_formats::{Activation, DType};
 
 use super::arena::{Arena, Region, aligned, loose};
@@ -165,11 +166,11 @@ impl Product {
     }
 
     /// Compiles what goes with `gemm`, a variant of [`gemm`](Self::gemm). `stack` is the gate's, if there are two.
-    pub fn build(&self, device: &Device, stack: &Stack, gemm: Variant) -> Result<BuiltProduct> {
-        let build = |(family, tiling): (Family, Tiling)| family.build(device, tiling);
+    pub fn build(&self, helpers: &Helpers, stack: &Stack, gemm: Variant) -> Result<BuiltProduct> {
+        let build = |variant| helpers.build(variant);
         let (mut quantizer, mut stages) = (None, Vec::new());
         match (self.staging(), &stack.stored) {
-            (Staging::ByToken(recipe), Some(stored)) => quantizer = Some(recipe.build(stored, None)?),
+            (Staging::ByToken(recipe), Some(stored)) => quantizer = Some(recipe.build(helpers, stored, None)?),
             (Staging::BySlot, _) => {
                 for (find, copy) in self.readers().iter().flatten().map(|stack| self.stage(stack)) {
                     stages.push((find.map(build).transpose()?, build(copy)?));

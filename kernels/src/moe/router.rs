@@ -36,12 +36,6 @@ impl RouterPlan {
         (router.kind != RouterKind::External).then_some(plan)
     }
 
-    /// The rule, for a key that outlives a release.
-    pub fn key(&self) -> String {
-        let Rule { kind, scale, terms } = self.rule;
-        format!("router={kind:?} scale={scale} terms={terms}")
-    }
-
     pub fn logits(&self) -> MatrixSpec {
         aligned(DType::F32, self.experts)
     }

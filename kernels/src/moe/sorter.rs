@@ -4,25 +4,19 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use bittile::lang::MatrixSpec;
+use bittile::tune::Helpers;
 use bittile::{Argument, Buffer, Device, Family, Result, Stream, Tensor, Tiling, Variant};
 use bittile_formats::{DType, HostTensor};
 
 use super::arena::{Arena, Region, aligned, loose};
 use super::kernels::{FEW_SLOTS, Few, Slots, TILE_FIELDS, sort_few, sort_many};
 use super::product::routing_specs;
+use super::rules::TokenRules;
 
 pub(super) static ORDER: LazyLock<MatrixSpec> = LazyLock::new(|| loose(DType::I32, 1));
 pub(super) static TILES: LazyLock<MatrixSpec> = LazyLock::new(|| aligned(DType::I32, TILE_FIELDS as usize));
 pub(super) static TABLES: LazyLock<MatrixSpec> = LazyLock::new(|| loose(DType::I32, 3));
 static SPANS: LazyLock<MatrixSpec> = LazyLock::new(|| loose(DType::I32, 2));
-
-/// Up to this many tokens, a tile holds all that an expert can get, so its weights are read once.
-const FEW_TOKENS: usize = 16;
-
-/// The one height of tiles for `tokens` tokens, if they are few.
-pub(super) fn height_for_few(tokens: usize) -> Option<i32> {
-    (tokens <= FEW_TOKENS).then(|| tokens.next_multiple_of(8) as i32)
-}
 
 /// One table of tiles.
 #[derive(Clone, Debug)]
@@ -60,6 +54,7 @@ pub(super) struct Sort {
 impl Sort {
     /// The sort of up to about `tokens` tokens among `stacks` of positions. `forced` are tilings that the caller has set.
     pub fn new(
+        rules: &TokenRules,
         slots: Slots,
         [tokens, top_k]: [usize; 2],
         mapped: bool,
@@ -71,7 +66,7 @@ impl Sort {
             tokens as i32 * slots.per_token(top_k as i32) <= FEW_SLOTS && stacks.len() <= 4 && forced.iter().all(suits)
         };
         let stacks = stacks.iter().map(|stack| [stack.start as i32, stack.end as i32]).collect();
-        let few = height_for_few(tokens).filter(fits).map(|height| Few { tokens: tokens as i32, height, stacks });
+        let few = rules.height_for_few(tokens).filter(fits).map(|height| Few { tokens: tokens as i32, height, stacks });
         Self { slots, top_k, map: mapped.then(|| loose(DType::I32, slots.experts as usize)), few, tokens }
     }
 
@@ -92,11 +87,10 @@ impl Sort {
         (family, Tiling::new(1, at_once, 1).warps(8))
     }
 
-    pub fn build(&self, device: &Device, tables: &[Table]) -> Result<Sorter> {
-        let (family, tiling) = self.variant();
+    pub fn build(&self, device: &Device, helpers: &Helpers, tables: &[Table]) -> Result<Sorter> {
         let described = self.few.is_none().then(|| Table::upload(device, tables)).transpose()?;
         Ok(Sorter {
-            kernel: family.build(device, tiling)?,
+            kernel: helpers.build(self.variant())?,
             described,
             tables: tables.len(),
             held: self.slots.held as usize,

@@ -34,7 +34,7 @@ impl StackPlan {
     /// The plan, and each layer as it will be packed. `layers` are at least one, all of one [kind](kind_of).
     pub fn new(gpu: &DeviceInfo, layers: &[&Layer], batch_invariant: bool) -> Result<(Self, Vec<Regularized>)> {
         let (first, inputs) = (layers[0], layers[0].weights.cols());
-        let plan = Plan::for_width(first.scheme, gpu, inputs)?;
+        let plan = Plan::for_layer(first.scheme, gpu, [first.weights.rows(), inputs])?;
         if batch_invariant && plan.input.as_ref().is_some_and(needs_extremes) {
             return Err(Refusal::BatchDependentScale.into());
         }
@@ -46,6 +46,11 @@ impl StackPlan {
 
     pub fn outputs(&self) -> usize {
         self.weights.n as usize
+    }
+
+    /// N and K of one expert.
+    pub fn shape(&self) -> [usize; 2] {
+        [self.outputs(), self.inputs]
     }
 
     pub fn bias(&self) -> Option<MatrixSpec> {

@@ -53,8 +53,8 @@ impl MoeTuning {
     ) -> Result<Vec<Self>> {
         let plan = MoePlan::new(gpu, block, options)?;
         let shared = Arc::new(Shared { block: block.clone(), plan, fixture: Mutex::default() });
-        let powers = |range: RowRange| (*range.rows().start()..=range.typical()).filter(|m| m.is_power_of_two());
-        let calls = ranges.into_iter().flat_map(powers).map(|tokens| shared.plan.dense_call(tokens));
+        let steps = ranges.into_iter().flat_map(|range| shared.plan.rules.steps_for(&range.rows()));
+        let calls = steps.map(|&tokens| shared.plan.dense_call(tokens));
         let searches = calls.flat_map(|call| shared.plan.searches(&call).into_iter().enumerate());
         Ok(searches.map(|(index, search)| Self { search, index, shared: shared.clone() }).collect())
     }
@@ -71,6 +71,10 @@ impl Search for MoeTuning {
 
     fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)> {
         self.search.variants(tiling)
+    }
+
+    fn admits(&self, tiling: Tiling) -> bool {
+        self.search.admits(tiling)
     }
 }
 

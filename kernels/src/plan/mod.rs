@@ -3,7 +3,9 @@
 //! The checkpoint decides the arithmetic. The plan decides only which tensor-core type carries it, and where the
 //! GPU lacks a type it widens exactly.
 
+mod first_release;
 mod input;
+mod recorded;
 pub(crate) mod tilings;
 
 pub use bittile::RowRange;
@@ -30,6 +32,8 @@ pub struct Plan {
 
 impl Plan {
     /// Plans `scheme` for `gpu`. Whatever cannot run is an [`Error::Refused`].
+    ///
+    /// A layer that a loaded bundle holds has the bundle's plan instead, which may be an earlier release's.
     pub fn new(scheme: Scheme, gpu: &DeviceInfo) -> Result<Self> {
         Self::for_width(scheme, gpu, 1 << 30)
     }

@@ -155,6 +155,7 @@ impl Backend for Simulator {
             memory_bytes: gpu.memory_bytes,
             driver_version: None,
             max_ptx_version: MAX_PTX_VERSION,
+            cache: Default::default(),
         })
     }
 

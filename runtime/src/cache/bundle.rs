@@ -1,75 +1,41 @@
-//! One file with the kernels and the choices that some problems need on some GPUs.
+//! One file with the kernels, the plans and the choices that some problems need on some GPUs.
 //!
-//! Everything in it is found by kernel name, specs and range of M, never by IR, and its launches and weight layouts are
-//! data. So a build with no compiler runs it, and so does a later release.
-//!
-//! The file is the line `bittile bundle 1`, then gzipped JSON, whose checksum catches damage.
+//! Everything in it is found by kernel id, specs and range of M, never by IR, and its launches are data. So a build with
+//! no compiler runs it, and so does a later release.
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{Read, Write};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::Arc;
 
-use bittile_compiler::{BUILD, Target, Tiling};
-use bittile_formats::{PackedLayout, in_pool, replace_file};
-use flate2::Compression;
-use flate2::read::GzDecoder;
-use flate2::write::GzEncoder;
+use bittile_compiler::{BUILD, Tiling};
+use bittile_formats::in_pool;
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Cache, Compiled, key};
-use crate::tune::{Basis, Problem, Record, Search, Trial};
+use super::contents::{Bundled, Choice, Contents};
+use super::{Cache, Owners, file, format1, ir_of, key};
+use crate::tune::{Basis, Problem, Record, Search};
 use crate::{DeviceInfo, Error, Family, Result};
-
-const MAGIC: &str = "bittile bundle ";
-const VERSION: &str = "1\n";
 
 /// Compiled variants and tuning results, to be shipped. Make it with [`add`](Self::add), which needs no GPU, and use
 /// it with [`Cache::add_bundle`].
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Bundle {
-    /// By [`variant_key`].
-    variants: BTreeMap<String, Bundled>,
-    /// By the problem's key.
-    choices: BTreeMap<String, Vec<Choice>>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Bundled {
-    /// A hash of the traced IR, by which a build that has a compiler notices that the kernel has changed.
-    pub ir: String,
-    pub compiled: Arc<Compiled>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Choice {
-    gpu: String,
-    sm: u32,
-    multiprocessors: u32,
-    tiling: Tiling,
-    basis: Basis,
-    trials: Vec<Trial>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Contents<B> {
-    compiler: String,
-    weight_layout: u32,
-    bundle: B,
-}
-
-/// Spelled out, so that it does not change when `Tiling` gains a field or prints differently.
-pub(super) fn variant_key(family: &Family, target: Target, t: Tiling) -> Result<String> {
-    let fields = [t.m, t.n, t.k, t.warps, t.stages, t.blocks, t.split, t.persistent, t.batch_invariant.into()];
-    Ok(format!("{} {target} {fields:?}", family.key()?))
+    pub(super) contents: Contents,
+    /// The kernels behind what this process has added.
+    owners: Owners,
+    /// The entries of `unplanned` that the plans added by this process contradict.
+    displaced: BTreeSet<String>,
 }
 
 impl Bundle {
     /// An empty bundle.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    fn of(contents: Contents) -> Self {
+        Self { contents, ..Self::default() }
     }
 
     /// Adds what `searches` need on `gpu`, compiling on all cores through `cache`.
@@ -79,129 +45,154 @@ impl Bundle {
     pub fn add(&mut self, cache: &Cache, gpu: &DeviceInfo, searches: &[&dyn Search]) -> Result<()> {
         let mut measured = cache.all_records();
         measured.retain(|record| record.basis == Basis::Measured && record.sm == gpu.sm());
-        let mut distinct = BTreeMap::new();
+        let (mut added, mut distinct) = (Self::new(), BTreeMap::new());
         for &search in searches {
-            distinct.entry(search.problem()?.key).or_insert(search);
+            let problem = search.problem()?;
+            added.owners.claim(&problem.subject, problem.kernel)?;
+            distinct.entry(problem.key()).or_insert(search);
+            for plan in problem.plans {
+                added.contents.plans.insert(plan.key, plan.value);
+                added.displaced.extend(plan.displaces);
+            }
         }
+        self.expect_same_plans(&added)?;
         let parts = distinct.par_iter().map(|(_, &search)| Self::for_search(cache, gpu, search, &measured));
-        in_pool(|| parts.collect::<Result<Vec<_>>>())?.into_iter().for_each(|part| self.merge(part));
-        Ok(())
+        in_pool(|| parts.collect::<Result<Vec<_>>>())?.into_iter().try_for_each(|part| added.merge(part))?;
+        self.merge(added)
     }
 
     fn for_search(cache: &Cache, gpu: &DeviceInfo, search: &dyn Search, measured: &[Record]) -> Result<Self> {
         let (mut bundle, problem) = (Self::new(), search.problem()?);
         let mut models = vec![gpu.clone()];
-        for record in measured.iter().filter(|record| record.problem == problem.key) {
+        for record in measured.iter().filter(|record| record.serves(&problem)) {
             models.push(DeviceInfo { name: record.gpu.clone(), sm_count: record.multiprocessors, ..gpu.clone() });
         }
         for model in models {
-            let tiling = cache.choose(&model, search, |tiling| {
-                let variants = search.variants(tiling);
-                variants.iter().try_for_each(|(family, tiling)| bundle.add_variant(cache, &model, family, *tiling))?;
-                Ok(tiling)
-            })?;
-            let trials = cache.record(Record::empty(&model, &problem, Basis::Measured)).trials;
-            let timed = trials.iter().any(|trial| trial.tiling == tiling && trial.verdict.time().is_some());
-            let basis = if timed { Basis::Measured } else { Basis::Modelled };
-            let choice =
-                Choice { sm: model.sm(), multiprocessors: model.sm_count, gpu: model.name, tiling, basis, trials };
-            bundle.add_choice(problem.key.clone(), choice);
+            let choice = bundle.choose(cache, model, search, &problem)?;
+            bundle.contents.add_choice(problem.subject.clone(), choice);
         }
         Ok(bundle)
     }
 
+    /// Adds the variants of the best tiling.
+    fn choose(&mut self, cache: &Cache, gpu: DeviceInfo, search: &dyn Search, problem: &Problem) -> Result<Choice> {
+        let (tiling, variants) = cache.choose(&gpu, search, |tiling| {
+            let variants = search.variants(tiling);
+            variants.iter().try_for_each(|(family, tiling)| self.add_variant(cache, &gpu, family, *tiling))?;
+            Ok((tiling, variants))
+        })?;
+        let helpers = variants.iter().skip(1).map(|(family, tiling)| Ok((family.key()?, *tiling)));
+        let trials = cache.known(&gpu, problem, Basis::Measured).trials;
+        let timed = trials.iter().any(|trial| trial.tiling == tiling && trial.verdict.time().is_some());
+        Ok(Choice {
+            sm: gpu.sm(),
+            multiprocessors: gpu.sm_count,
+            gpu: gpu.name,
+            rows: problem.span,
+            tiling,
+            helpers: helpers.collect::<Result<_>>()?,
+            basis: if timed { Basis::Measured } else { Basis::Modelled },
+            trials,
+        })
+    }
+
     /// Adds one variant, for a kernel that is built with a fixed tiling.
     pub fn add_variant(&mut self, cache: &Cache, gpu: &DeviceInfo, family: &Family, tiling: Tiling) -> Result<()> {
-        let target = gpu.target()?;
-        let traced = family.trace(target, tiling)?;
-        let ir = key(&[&traced.to_string()]);
-        let compiled = cache.compiled(family, target, tiling, &traced, ir)?;
-        self.variants.insert(variant_key(family, target, tiling)?, Bundled { ir: ir.to_string(), compiled });
+        let key = key::variants(&family.key()?, gpu.sm());
+        self.owners.claim(&key, family.kernel())?;
+        let traced = family.trace(gpu.target()?, tiling)?;
+        let ir = ir_of(&traced);
+        let compiled = cache.compiled(gpu, family, tiling, &traced, ir)?;
+        self.contents.add_variant(key, Bundled { tiling, ir: ir.to_string(), compiler: BUILD.into(), compiled });
         Ok(())
     }
 
-    /// Adds all of `other`, which wins where both have an entry, unless only this one's is measured.
-    pub(super) fn merge(&mut self, other: Self) {
-        self.variants.extend(other.variants);
-        for (problem, choices) in other.choices {
-            choices.into_iter().for_each(|choice| self.add_choice(problem.clone(), choice));
-        }
+    fn merge(&mut self, other: Self) -> Result<()> {
+        self.expect_same_plans(&other)?;
+        self.owners.merge(&other.owners)?;
+        self.displaced.extend(other.displaced);
+        self.contents.merge(other.contents);
+        Ok(())
     }
 
-    fn add_choice(&mut self, problem: String, new: Choice) {
-        let choices = self.choices.entry(problem).or_default();
-        match choices.iter_mut().find(|old| (&old.gpu, old.multiprocessors) == (&new.gpu, new.multiprocessors)) {
-            Some(old) if old.basis == Basis::Measured && new.basis != Basis::Measured => {}
-            Some(old) => *old = new,
-            None => choices.push(new),
+    /// A layer is packed once, so a second plan for it would leave the first one's kernels unreachable.
+    fn expect_same_plans(&self, other: &Self) -> Result<()> {
+        let Contents { plans, unplanned, .. } = &self.contents;
+        let differs = |&(key, plan): &(&String, &_)| plans.get(key).is_some_and(|own| own != plan);
+        let replanned = other.contents.plans.iter().find(differs).map(|(key, _)| key);
+        match replanned.or(other.displaced.intersection(unplanned).next()) {
+            None => Ok(()),
+            Some(layer) => Err(Error::invalid(format!(
+                "the bundle holds another plan for {layer}; give it to `Cache::add_bundle` before the layers are \
+                 planned, or export to a new file"
+            ))),
         }
     }
 
     /// How many compiled variants it holds.
     pub fn variant_count(&self) -> usize {
-        self.variants.len()
+        self.contents.variants.values().map(Vec::len).sum()
     }
 
     /// How many of its choices of a tiling have this basis.
     pub fn choice_count(&self, basis: Basis) -> usize {
-        self.choices.values().flatten().filter(|choice| choice.basis == basis).count()
-    }
-
-    pub(super) fn variant(&self, key: &str) -> Option<&Bundled> {
-        self.variants.get(key)
-    }
-
-    /// One architecture has many product names. Any of its choices is correct, and the closest model's is taken.
-    pub(super) fn choice(&self, gpu: &DeviceInfo, problem: &Problem) -> Option<Tiling> {
-        let alike = self.choices.get(&problem.key)?.iter().filter(|choice| choice.sm == gpu.sm());
-        let distance =
-            |choice: &&Choice| (choice.multiprocessors.abs_diff(gpu.sm_count), choice.basis, choice.gpu != gpu.name);
-        Some(alike.min_by_key(distance)?.tiling)
+        self.contents.choices.values().flatten().filter(|choice| choice.basis == basis).count()
     }
 
     /// Writes the file. If that fails, what was at `path` stays.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let contents = Contents { compiler: BUILD.to_owned(), weight_layout: PackedLayout::VERSION, bundle: self };
-        let write = |mut file: &File| {
-            write!(file, "{MAGIC}{VERSION}")?;
-            let mut zipped = GzEncoder::new(file, Compression::fast());
-            zipped.write_all(&serde_json::to_vec(&contents)?)?;
-            zipped.try_finish()
-        };
-        replace_file(path.as_ref(), write)
-            .map_err(|error| Error::File { path: path.as_ref().into(), message: error.to_string() })
+        file::write(path.as_ref(), &self.contents).map_err(|error| file_error(path.as_ref(), error))
     }
 
-    /// Reads a file. It holds code that will run on the GPU, so trust it as you would a program.
+    /// Adds this bundle to the file, which is made if there is none, and gives all that the file then holds. Several
+    /// processes may do so at once.
+    pub fn append_to(self, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let _turn = file::lock(path).map_err(|error| file_error(path, error))?;
+        let mut all = if path.exists() { Self::open(path)? } else { Self::new() };
+        all.merge(self)?;
+        all.save(path)?;
+        Ok(all)
+    }
+
+    /// Reads a file, of this release or an earlier one. It holds code that will run on the GPU, so trust it as you would
+    /// a program.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::read(path.as_ref()).map_err(|message| Error::File { path: path.as_ref().into(), message })
+        file::read(path.as_ref()).map(Self::of).map_err(|message| file_error(path.as_ref(), message))
     }
+}
 
-    fn read(path: &Path) -> Result<Self, String> {
-        let mut file = File::open(path).map_err(|error| error.to_string())?;
-        let mut header = Vec::new();
-        (&mut file)
-            .take((MAGIC.len() + VERSION.len()) as u64)
-            .read_to_end(&mut header)
-            .map_err(|error| error.to_string())?;
-        let version = header.strip_prefix(MAGIC.as_bytes()).ok_or("this is not a bittile bundle")?;
-        if version != VERSION.as_bytes() {
-            let version = String::from_utf8_lossy(version);
-            return Err(format!(
-                "the bundle has format {:?}, and this release reads format 1; update bittile",
-                version.trim()
-            ));
+fn file_error(path: &Path, cause: impl ToString) -> Error {
+    Error::File { path: path.into(), message: cause.to_string() }
+}
+
+/// A bundle inside another document, where no first line gives its format.
+#[derive(Serialize, Deserialize)]
+struct Embedded<C> {
+    format: u32,
+    contents: C,
+}
+
+impl Serialize for Bundle {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Embedded { format: file::FORMAT, contents: &self.contents }.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Bundle {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Any {
+            Current(Embedded<Contents>),
+            First(format1::Entries),
         }
-        let damaged = |error: &dyn std::fmt::Display| format!("the bundle is damaged ({error}); export it again");
-        let mut json = Vec::new();
-        GzDecoder::new(file).read_to_end(&mut json).map_err(|error| damaged(&error))?;
-        let contents: Contents<Self> = serde_json::from_slice(&json).map_err(|error| damaged(&error))?;
-        if contents.weight_layout != PackedLayout::VERSION {
-            let (theirs, ours) = (contents.weight_layout, PackedLayout::VERSION);
-            return Err(format!(
-                "its kernels read weight layout {theirs}, and this release packs layout {ours}; export it again"
-            ));
-        }
-        Ok(contents.bundle)
+
+        let contents = match Any::deserialize(deserializer)? {
+            Any::Current(Embedded { format: file::FORMAT, contents }) => Ok(contents),
+            Any::Current(Embedded { format, .. }) => Err(file::unknown_format(format)),
+            Any::First(entries) => file::migrate(entries, ""),
+        };
+        contents.map(Self::of).map_err(D::Error::custom)
     }
 }

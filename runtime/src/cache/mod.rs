@@ -1,33 +1,48 @@
 //! Compiled kernels and tuning results, in memory and on disk.
 //!
 //! A kernel's key is a hash of its traced IR, which holds its tiling and target, of the compiler's build, and of the
-//! version of the weights' layout. It has no path in it, so a copied cache hits, and a change to any code that the kernel
-//! runs misses.
+//! weights' layout. It has no path in it, so a copied cache hits, and a change to any code that the kernel runs misses.
 
 mod bundle;
+mod contents;
+mod file;
+mod format1;
+pub(crate) mod key;
+mod owners;
+mod recorded;
+mod records;
+mod slot_release;
 mod store;
 mod upkeep;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock, Once};
 
-use bittile_compiler::{BUILD, Ptx, Summary, Target, Tiling, Traced, launch};
+use bittile_compiler::{BUILD, Ptx, Summary, Tiling, Traced, launch, llvm_version};
 use bittile_formats::PackedLayout;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use bundle::Bundle;
-use bundle::{Bundled, variant_key};
+use contents::{Bundled, Contents};
+use owners::Owners;
+pub use recorded::{Helpers, PlanRecord};
+use records::Records;
 pub use store::EntryKind;
 use store::Store;
 pub(crate) use store::{Key, key};
 pub use upkeep::CacheEntry;
 
 use crate::kernel::WeakVariant;
-use crate::tune::{Problem, Record};
-use crate::{Device, DeviceInfo, Family, Module, Result, SourceMap, Variant};
+use crate::tune::Problem;
+use crate::{Device, DeviceInfo, Error, Family, Module, Result, SourceMap, Variant};
+
+/// Names all of bittile that decides the PTX of a given IR: the compiler, and where the packing puts each weight.
+pub(crate) static CODE_GENERATOR: LazyLock<String> =
+    LazyLock::new(|| key(&[BUILD, &PackedLayout::VERSION.to_string(), PackedLayout::SOURCE]).to_string());
 
 /// All that is kept of a compiled variant.
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,6 +52,13 @@ pub(crate) struct Compiled {
     pub launch: launch::Launch,
     pub summary: Summary,
     pub ptx: Ptx,
+    /// The version of LLVM that made it. Keys leave this out, so that a build without LLVM finds the entry too.
+    #[serde(default)]
+    pub llvm: Option<String>,
+}
+
+fn ir_of(traced: &Traced) -> Key {
+    key(&[&traced.to_string()])
 }
 
 /// How many different variants a [`Cache`] has supplied in this process.
@@ -67,11 +89,33 @@ struct Shared {
     edit: Option<Edit>,
     /// Each kernel has its own lock, so that different ones compile side by side and none compiles twice.
     kernels: Mutex<HashMap<Key, Arc<Slot>>>,
-    /// By [`variant_key`]. That alone does not tell kernels apart: two functions of a module may share a name.
-    loaded: Mutex<HashMap<String, Vec<WeakVariant>>>,
-    records: Mutex<HashMap<Key, Record>>,
-    bundle: Mutex<Bundle>,
+    /// By family and tiling. That alone does not tell kernels apart: two functions of a module may share a name.
+    loaded: Mutex<HashMap<(String, Tiling), Vec<WeakVariant>>>,
+    records: Records,
+    bundled: Mutex<Contents>,
+    /// The kernels that have run bundled code on the strength of their ids.
+    trusting: Mutex<Owners>,
+    has_bundles: AtomicBool,
+    bundles_only: AtomicBool,
+    not_bundled: Warning,
     counts: Mutex<CacheCounts>,
+}
+
+/// Logs only its first message as a warning.
+struct Warning(Once);
+
+impl Default for Warning {
+    fn default() -> Self {
+        Self(Once::new())
+    }
+}
+
+impl Warning {
+    fn log(&self, message: fmt::Arguments) {
+        let mut level = log::Level::Info;
+        self.0.call_once(|| level = log::Level::Warn);
+        log::log!(level, "{message}");
+    }
 }
 
 impl Cache {
@@ -118,16 +162,36 @@ impl Cache {
         *self.0.counts.lock()
     }
 
-    /// Serves the variants and the choices of `bundle` from now on.
+    /// Serves the variants, the plans and the choices of `bundle` from now on. Add it before the layers are loaded.
+    ///
+    /// A variant that no bundle holds is then compiled with a warning, unless that is
+    /// [forbidden](Self::forbid_compiling).
     pub fn add_bundle(&self, bundle: Bundle) {
-        self.0.bundle.lock().merge(bundle);
+        self.0.bundled.lock().merge(bundle.contents);
+        self.0.has_bundles.store(true, Ordering::Relaxed);
+    }
+
+    /// Has layers planned as `bundle` has them, so that more of their kernels can be added to it.
+    #[doc(hidden)]
+    pub fn follow_plans(&self, bundle: Bundle) {
+        let Contents { plans, unplanned, .. } = bundle.contents;
+        self.0.bundled.lock().merge(Contents { plans, unplanned, ..Contents::default() });
+    }
+
+    /// From now on takes kernels from bundles alone, as a build without the `jit` feature does on a new machine. Any
+    /// other is an [`Error::MissingVariant`], even if it was compiled before.
+    pub fn forbid_compiling(&self) {
+        self.0.bundles_only.store(true, Ordering::Relaxed);
+    }
+
+    fn may_compile(&self) -> bool {
+        cfg!(feature = "jit") && !self.0.bundles_only.load(Ordering::Relaxed)
     }
 
     /// A variant on `device`. Equal layers share one module.
     pub(crate) fn load(&self, device: &Device, family: &Family, tiling: Tiling) -> Result<Variant> {
-        let target = device.info().target()?;
-        let (compiled, source) = self.code(family, target, tiling, device.is_simulated())?;
-        let identity = variant_key(family, target, tiling)?;
+        let (compiled, source) = self.code(device, family, tiling)?;
+        let identity = (family.key()?, tiling);
         let same = |loaded: &WeakVariant| loaded.upgrade().filter(|old| old.device() == device && old.runs(&compiled));
         let loaded = self.0.loaded.lock().get(&identity).and_then(|loaded| loaded.iter().find_map(same));
         if let Some(variant) = loaded {
@@ -142,44 +206,76 @@ impl Cache {
         Ok(variant)
     }
 
-    fn code(&self, family: &Family, target: Target, tiling: Tiling, lines: bool) -> Result<(Arc<Compiled>, SourceMap)> {
+    fn code(&self, device: &Device, family: &Family, tiling: Tiling) -> Result<(Arc<Compiled>, SourceMap)> {
+        let gpu = device.info();
         // Without a compiler the bundle is all there is, even if this release would trace the kernel differently.
-        if let Some(bundled) = self.bundled(family, target, tiling)?.filter(|_| !cfg!(feature = "jit")) {
-            let compiled = self.once(key(&[&bundled.ir]), || Ok((bundled.compiled, false)))?;
+        if let Some(bundled) = self.bundled(gpu, family, tiling)?.filter(|_| !self.may_compile()) {
+            self.expect_own(&bundled, gpu, family)?;
+            let compiled = self.once(key(&[&bundled.compiler, &bundled.ir]), || Ok((bundled.compiled, false)))?;
             return Ok((compiled, SourceMap::default()));
         }
-        let traced = family.trace(target, tiling)?;
-        let compiled = self.compiled(family, target, tiling, &traced, key(&[&traced.to_string()]))?;
+        let traced = family.trace(gpu.target()?, tiling)?;
+        let compiled = self.compiled(gpu, family, tiling, &traced, ir_of(&traced))?;
         let location = |operation| traced.location(operation).map(|site| format!("{}:{}", site.file(), site.line()));
-        let operations = compiled.ptx.operations.iter().filter(|_| lines);
+        let operations = compiled.ptx.operations.iter().filter(|_| device.is_simulated());
         let source = operations.map(|&(line, operation)| (line, location(operation).unwrap_or_default())).collect();
         Ok((compiled, source))
+    }
+
+    /// Refuses bundled code that is known to come from another source than `family`.
+    fn expect_own(&self, bundled: &Bundled, gpu: &DeviceInfo, family: &Family) -> Result<()> {
+        // Another compiler may trace the same source differently, and an id says that older code is still right.
+        let comparable = bundled.compiler == BUILD && family.kernel().given_id.is_none();
+        if comparable && bundled.ir != *ir_of(&family.trace(gpu.target()?, bundled.tiling)?).to_hex() {
+            return Err(Error::invalid(format!(
+                "the bundle's `{}` is not the kernel at {}: that has been edited, or another has its name; export the \
+                 bundle again, and give each such kernel an `id`",
+                family.kernel().id(),
+                family.kernel().site,
+            )));
+        }
+        self.0.trusting.lock().claim(&family.key()?, family.kernel())
     }
 
     /// `ir` is the hash of `traced`.
     fn compiled(
         &self,
+        gpu: &DeviceInfo,
         family: &Family,
-        target: Target,
         tiling: Tiling,
         traced: &Traced,
         ir: Key,
     ) -> Result<Arc<Compiled>> {
-        let code = key(&[BUILD, &PackedLayout::VERSION.to_string(), &ir.to_hex()]);
-        self.once(code, || {
-            if let Some(stored) = self.read_json(EntryKind::Kernel, &code) {
+        let label = format!("{} {} {tiling}", family.label(), gpu.target()?);
+        let bundled = self.bundled(gpu, family, tiling)?;
+        let fault = if bundled.is_some() { "has older code for" } else { "lacks" };
+        let bundled = bundled.filter(|bundled| bundled.ir == *ir.to_hex());
+        if bundled.is_none() && self.0.bundles_only.load(Ordering::Relaxed) {
+            return Err(missing(traced, label));
+        }
+        let is_missed = bundled.is_none() && self.0.has_bundles.load(Ordering::Relaxed);
+        let code = key(&[&CODE_GENERATOR, &ir.to_hex()]);
+        let compiled = self.once(code, || {
+            let same_llvm = |stored: &Compiled| llvm_version().is_none_or(|own| stored.llvm == Some(own));
+            if let Some(stored) = self.read_json(EntryKind::Kernel, &code).filter(same_llvm) {
                 return Ok((Arc::new(stored), false));
             }
-            if let Some(bundled) = self.bundled(family, target, tiling)?.filter(|bundled| bundled.ir == *ir.to_hex()) {
+            if let Some(bundled) = bundled {
                 return Ok((bundled.compiled, false));
             }
-            let mut compiled = compile(traced, format!("{} {target} {tiling}", family.label()))?;
+            let mut compiled = compile(traced, label.clone())?;
             if let Some(edit) = &self.0.edit {
                 edit(&mut compiled.ptx.text, &mut compiled.launch);
             }
             self.write_json(EntryKind::Kernel, &code, &compiled);
             Ok((Arc::new(compiled), true))
-        })
+        })?;
+        if is_missed {
+            self.0.not_bundled.log(format_args!(
+                "the bundle {fault} {label}, which is compiled or taken from the cache instead; there may be others"
+            ));
+        }
+        Ok(compiled)
     }
 
     /// `supply` gives the kernel, and whether it had to compile it.
@@ -195,34 +291,13 @@ impl Cache {
         Ok(slot.insert(compiled).clone())
     }
 
-    fn bundled(&self, family: &Family, target: Target, tiling: Tiling) -> Result<Option<Bundled>> {
-        let key = variant_key(family, target, tiling)?;
-        Ok(self.0.bundle.lock().variant(&key).cloned())
+    fn bundled(&self, gpu: &DeviceInfo, family: &Family, tiling: Tiling) -> Result<Option<Bundled>> {
+        let key = key::variants(&family.key()?, gpu.sm());
+        Ok(self.0.bundled.lock().variants_of(&key).iter().find(|bundled| bundled.tiling == tiling).cloned())
     }
 
     pub(crate) fn bundled_choice(&self, gpu: &DeviceInfo, problem: &Problem) -> Option<Tiling> {
-        self.0.bundle.lock().choice(gpu, problem)
-    }
-
-    /// Adds to `record` the trials that this process and others have saved. Its own come first.
-    pub(crate) fn record(&self, mut record: Record) -> Record {
-        let key = record.key();
-        let in_memory = self.0.records.lock().get(&key).cloned();
-        in_memory.into_iter().chain(self.read_json(EntryKind::Tuning, &key)).for_each(|saved| record.absorb(saved));
-        record
-    }
-
-    /// Two processes that save at the same instant can lose a trial, which is then only tried again.
-    pub(crate) fn save_record(&self, record: &Record) {
-        let record = self.record(record.clone());
-        self.write_json(EntryKind::Tuning, &record.key(), &record);
-        self.0.records.lock().insert(record.key(), record);
-    }
-
-    fn all_records(&self) -> Vec<Record> {
-        let files = self.entries().unwrap_or_default().into_iter().filter(|entry| entry.kind == EntryKind::Tuning);
-        let stored = files.filter_map(|entry| serde_json::from_slice(&entry.payload()?).ok());
-        stored.chain(self.0.records.lock().values().cloned().collect::<Vec<_>>()).collect()
+        Some(self.0.bundled.lock().choice(gpu, problem)?.tiling)
     }
 
     /// Loads the driver's cubin where there is one, since assembling takes longer than all that comes before.
@@ -258,13 +333,17 @@ impl Cache {
 fn compile(traced: &Traced, label: String) -> Result<Compiled> {
     let scheduled = traced.schedule()?;
     let (launch, summary) = (scheduled.launch().clone(), scheduled.summary().clone());
-    Ok(Compiled { label, launch, summary, ptx: scheduled.ptx()? })
+    Ok(Compiled { label, launch, summary, ptx: scheduled.ptx()?, llvm: llvm_version() })
 }
 
 #[cfg(not(feature = "jit"))]
 fn compile(traced: &Traced, label: String) -> Result<Compiled> {
-    traced.schedule()?;
-    Err(crate::Error::MissingVariant { variant: label })
+    Err(missing(traced, label))
+}
+
+/// Why a variant that cannot be compiled is not there. One that does not fit would be in no bundle.
+fn missing(traced: &Traced, label: String) -> Error {
+    traced.schedule().map_or_else(Error::from, |_| Error::MissingVariant { variant: label })
 }
 
 impl fmt::Debug for Cache {

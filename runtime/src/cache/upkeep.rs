@@ -60,7 +60,7 @@ impl Cache {
     pub fn entries(&self) -> Result<Vec<CacheEntry>> {
         let mut entries = Vec::new();
         for kind in EntryKind::ALL {
-            entries.extend(self.files(kind)?.iter().filter_map(|file| CacheEntry::new(kind, file)));
+            entries.extend(self.entries_of(kind)?);
         }
         entries.sort_by_key(|entry| (entry.kind, entry.used));
         Ok(entries)
@@ -83,6 +83,10 @@ impl Cache {
             self.files(kind)?.into_iter().filter(is_abandoned).try_for_each(|file| remove(file.path()))?;
         }
         Ok(entries)
+    }
+
+    pub(super) fn entries_of(&self, kind: EntryKind) -> Result<Vec<CacheEntry>> {
+        Ok(self.files(kind)?.iter().filter_map(|file| CacheEntry::new(kind, file)).collect())
     }
 
     fn files(&self, kind: EntryKind) -> Result<Vec<DirEntry>> {

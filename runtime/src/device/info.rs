@@ -1,11 +1,14 @@
 //! What a device is and how much it holds, as plain data.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::DeviceSpec;
+use crate::Cache;
 
 /// A `major.minor` version: of PTX, of the CUDA driver, or a compute capability.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -66,6 +69,23 @@ pub struct DeviceInfo {
     pub driver_version: Option<Version>,
     /// The newest PTX version that the device loads.
     pub max_ptx_version: Version,
+    /// Layers are planned from this info alone, and have to follow the plans of loaded bundles.
+    #[serde(skip)]
+    pub(crate) cache: CacheSlot,
+}
+
+/// A device's cache, which is the global one until it is set. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct CacheSlot(Arc<AssertUnwindSafe<parking_lot::Mutex<Option<Cache>>>>);
+
+impl CacheSlot {
+    pub fn get(&self) -> Cache {
+        self.0.lock().get_or_insert_with(Cache::global).clone()
+    }
+
+    pub fn set(&self, cache: Cache) {
+        *self.0.lock() = Some(cache);
+    }
 }
 
 impl DeviceInfo {

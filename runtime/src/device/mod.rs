@@ -51,7 +51,6 @@ struct Inner {
     /// Carries the copies that fill new buffers, so that they wait for none of the caller's streams.
     setup_stream: Handle,
     bytes_in_use: AtomicUsize,
-    cache: parking_lot::Mutex<Option<crate::Cache>>,
 }
 
 impl Device {
@@ -96,7 +95,7 @@ impl Device {
     fn new(backend: Box<dyn Backend>) -> Result<Self> {
         let info = backend.info()?;
         let setup_stream = backend.create_stream()?;
-        Ok(Self(Arc::new(Inner { backend, info, setup_stream, bytes_in_use: AtomicUsize::new(0), cache: None.into() })))
+        Ok(Self(Arc::new(Inner { backend, info, setup_stream, bytes_in_use: AtomicUsize::new(0) })))
     }
 
     /// What the device is, and its limits.
@@ -116,12 +115,12 @@ impl Device {
 
     /// Where this device's kernels and tuning results are kept.
     pub fn cache(&self) -> crate::Cache {
-        self.0.cache.lock().get_or_insert_with(crate::Cache::global).clone()
+        self.0.info.cache.get()
     }
 
     /// Uses `cache` from now on, in place of [`Cache::global`](crate::Cache::global).
     pub fn set_cache(&self, cache: crate::Cache) {
-        *self.0.cache.lock() = Some(cache);
+        self.0.info.cache.set(cache);
     }
 
     /// Turns the simulator's hazard checks off or on; they start on. A GPU has none, and ignores this.

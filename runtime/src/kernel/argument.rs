@@ -1,9 +1,7 @@
 //! The parameters of a kernel and the arguments of a launch, without their Rust types.
 
 use bittile_compiler::lang::{ActivationsSpec, MatrixSpec, WeightsSpec};
-use serde::Serialize;
 
-use super::spelling::spell;
 use crate::{DeviceWeights, Error, QuantizedTensor, Result, Tensor};
 
 /// One argument of [`Variant::launch`](super::Variant::launch). A kernel's own `launch` makes these.
@@ -39,9 +37,8 @@ impl<'a, A: Into<Argument<'a>>> From<Option<A>> for Argument<'a> {
     }
 }
 
-/// What a kernel was specialised on, of one parameter. Its JSON is part of the keys in tuning results and bundles.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
+/// What a kernel was specialised on, of one parameter.
+#[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Spec {
     Absent,
@@ -74,7 +71,7 @@ macro_rules! specs {
 specs!(MatrixSpec => Matrix, WeightsSpec => Weights, ActivationsSpec => Activations);
 
 /// One parameter of a kernel.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Slot {
     pub(crate) name: &'static str,
     pub(crate) spec: Spec,
@@ -99,8 +96,8 @@ impl Slot {
         Self::memory(name, Spec::Counters(present), false)
     }
 
-    pub fn value(name: &'static str, value: &impl Serialize) -> Self {
-        Self::memory(name, Spec::Value(spell(value).map_err(|error| error.to_string())), false)
+    pub fn value(name: &'static str, text: Result<String, String>) -> Self {
+        Self::memory(name, Spec::Value(text), false)
     }
 
     /// Whether a launch has an argument for it.

@@ -10,16 +10,17 @@ use bittile_compiler::lang::{ActivationsSpec, MatrixSpec, WeightsSpec, require};
 use bittile_formats::DType;
 
 pub use super::argument::Slot;
+pub use super::family::Identity;
+pub use super::spelling::{SpellBySerde, Spelled, Spelling, spell_fields};
 use crate::{DeviceWeights, Family, QuantizedTensor, Result, Tensor};
 
 pub fn family(
-    module: &'static str,
-    name: &'static str,
+    kernel: Identity,
     slots: Vec<Slot>,
     space: Space,
     body: impl Fn(Tiling) + Send + Sync + 'static,
 ) -> Family {
-    Family::new(module, name, slots, space, body)
+    Family::new(kernel, slots, space, body)
 }
 
 type Setter = fn(&mut Tiling, i32);

@@ -1,12 +1,15 @@
 //! A kernel specialised on its arguments, before a tiling is chosen.
 
+use std::any::TypeId;
 use std::fmt;
 use std::sync::Arc;
 
 use bittile_compiler::{Target, Tiling, Traced};
+use bittile_formats::PackedLayout;
 
 use super::expansion::Space;
 use super::{Argument, Slot, Spec, Variant};
+use crate::cache::key;
 use crate::tune::{KernelSearch, KernelTuning};
 use crate::{Device, DeviceInfo, Error, Result};
 
@@ -14,9 +17,30 @@ use crate::{Device, DeviceInfo, Error, Result};
 #[derive(Clone)]
 pub struct Family(Arc<Specialized>);
 
+/// Which `#[quant_kernel]` a family belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    /// The attribute's `id`.
+    pub given_id: Option<&'static str>,
+    /// The module and the name of the function.
+    pub path: &'static str,
+    /// The name alone.
+    pub name: &'static str,
+    /// Its file and line, for messages.
+    pub site: &'static str,
+    /// Tells it from every other kernel, but only within one program.
+    pub rust_type: TypeId,
+}
+
+impl Identity {
+    /// Its name in stored keys.
+    pub(crate) fn id(&self) -> &'static str {
+        self.given_id.unwrap_or(self.path)
+    }
+}
+
 struct Specialized {
-    module: &'static str,
-    name: &'static str,
+    kernel: Identity,
     slots: Vec<Slot>,
     space: Space,
     body: Box<dyn Fn(Tiling) + Send + Sync>,
@@ -24,18 +48,21 @@ struct Specialized {
 
 impl Family {
     pub(super) fn new(
-        module: &'static str,
-        name: &'static str,
+        kernel: Identity,
         slots: Vec<Slot>,
         space: Space,
         body: impl Fn(Tiling) + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(Specialized { module, name, slots, space, body: Box::new(body) }))
+        Self(Arc::new(Specialized { kernel, slots, space, body: Box::new(body) }))
     }
 
     /// The name of the kernel's function.
     pub fn name(&self) -> &'static str {
-        self.0.name
+        self.0.kernel.name
+    }
+
+    pub(crate) fn kernel(&self) -> Identity {
+        self.0.kernel
     }
 
     /// Every combination of the values in the attribute's `tune(..)`.
@@ -98,8 +125,8 @@ impl Family {
                 )));
             }
         }
-        let slots = serde_json::to_string(self.slots()).map_err(|error| Error::invalid(error.to_string()))?;
-        Ok(format!("{}::{}{slots}", self.0.module, self.name()))
+        let parameters = self.slots().iter().map(|slot| (&slot.spec, slot.writable));
+        Ok(key::family(self.kernel().id(), parameters, PackedLayout::VERSION))
     }
 }
 

@@ -3,14 +3,104 @@
 //! A build with no compiler picks its kernel by this text alone, so values that differ must be spelled differently.
 //! JSON would not do: it has one `null` for both infinities, every NaN, `None` and `Some(None)`. The text is part of
 //! the bundle format.
+//!
+//! A user's type is spelled as it serialises. bittile's own are [`Spelled`] by hand, in the same notation, so that they
+//! can gain fields and lose names.
 
 use serde::ser::{self, Serialize};
 use serde_json::Error;
 
 type Written = Result<(), Error>;
 
+/// A value whose text in keys is written by hand.
+pub trait Spelled {
+    /// The text, which ends in a comma.
+    fn spelled(&self) -> String;
+}
+
+/// A struct, whose `name` is empty, or a variant with fields.
+pub fn spell_fields(name: &str, fields: &[(&str, &dyn Spelled)]) -> String {
+    let fields: String = fields.iter().map(|(field, value)| format!("{field}:{}", value.spelled())).collect();
+    format!("{name}({fields}),")
+}
+
+pub(crate) fn spell_name(name: impl std::fmt::Display) -> String {
+    format!("{name},")
+}
+
+pub(crate) fn spell_wrapped(name: &str, value: &impl Spelled) -> String {
+    format!("{name}({}),", value.spelled())
+}
+
+macro_rules! primitives {
+    ($($type:ty),*) => {$(
+        impl Spelled for $type {
+            fn spelled(&self) -> String {
+                spell(self).expect("numbers serialise")
+            }
+        }
+    )*};
+}
+
+primitives!(bool, i32, u32, usize, f32);
+
+impl<T: Spelled> Spelled for Option<T> {
+    fn spelled(&self) -> String {
+        self.as_ref().map_or_else(|| spell_name("None"), |value| spell_wrapped("Some", value))
+    }
+}
+
+impl<A: Spelled, B: Spelled> Spelled for (A, B) {
+    fn spelled(&self) -> String {
+        format!("({}{}),", self.0.spelled(), self.1.spelled())
+    }
+}
+
+impl<T: Spelled> Spelled for Vec<T> {
+    fn spelled(&self) -> String {
+        spell_list(self)
+    }
+}
+
+impl<T: Spelled, const N: usize> Spelled for [T; N] {
+    fn spelled(&self) -> String {
+        spell_list(self)
+    }
+}
+
+fn spell_list(items: &[impl Spelled]) -> String {
+    format!("({}),", items.iter().map(Spelled::spelled).collect::<String>())
+}
+
+/// Gives any trace-time value a `text` method: its own where the value is [`Spelled`], and else [`SpellBySerde`]'s.
+pub struct Spelling<'a, T>(pub &'a T);
+
+impl<T: Spelled> Spelling<'_, T> {
+    /// The value's text.
+    pub fn text(self) -> Result<String, String> {
+        Ok(self.0.spelled())
+    }
+}
+
+/// The `text` of a value that is not [`Spelled`].
+pub trait SpellBySerde<T> {
+    /// The value's text, or why it has none.
+    fn text(self) -> Result<String, String>
+    where
+        T: Serialize;
+}
+
+impl<T> SpellBySerde<T> for Spelling<'_, T> {
+    fn text(self) -> Result<String, String>
+    where
+        T: Serialize,
+    {
+        spell(self.0).map_err(|error| error.to_string())
+    }
+}
+
 /// Everything that `value` serialises, with floats as their bits.
-pub(super) fn spell(value: &impl Serialize) -> Result<String, Error> {
+pub(crate) fn spell(value: &impl Serialize) -> Result<String, Error> {
     let mut speller = Speller(String::new());
     value.serialize(&mut speller)?;
     Ok(speller.0)

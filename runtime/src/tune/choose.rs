@@ -2,7 +2,7 @@
 
 use bittile_compiler::Tiling;
 
-use super::{Basis, Record, Search, code_of};
+use super::{Basis, Search, code_of};
 use crate::{Cache, DeviceInfo, Error, Refusal, Result};
 
 /// How many tilings the compiler may refuse before a problem is given up.
@@ -20,8 +20,7 @@ impl Cache {
         mut build: impl FnMut(Tiling) -> Result<K>,
     ) -> Result<K> {
         let (problem, target) = (search.problem()?, gpu.target()?);
-        let [measured, modelled] =
-            [Basis::Measured, Basis::Modelled].map(|basis| self.record(Record::empty(gpu, &problem, basis)));
+        let [measured, modelled] = [Basis::Measured, Basis::Modelled].map(|basis| self.known(gpu, &problem, basis));
         let fault = |tiling: Tiling| {
             let trials = [&measured, &modelled].into_iter().filter_map(|record| record.trial(tiling));
             let mut faulty = trials.filter(|trial| trial.verdict.fault().is_some());
@@ -29,7 +28,7 @@ impl Cache {
         };
         let known =
             measured.ranking().into_iter().map(|(trial, _)| trial.tiling).chain(self.bundled_choice(gpu, &problem));
-        for tiling in known.filter(|&tiling| fault(tiling).is_none()) {
+        for tiling in known.filter(|&tiling| search.admits(tiling) && fault(tiling).is_none()) {
             match build(tiling) {
                 Err(error @ (Error::Compile(_) | Error::MissingVariant { .. })) => {
                     log::debug!("passing over {tiling}: {error}")

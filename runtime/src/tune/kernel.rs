@@ -72,6 +72,10 @@ impl Search for KernelTuning {
     fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)> {
         self.search.variants(tiling)
     }
+
+    fn admits(&self, tiling: Tiling) -> bool {
+        self.search.admits(tiling)
+    }
 }
 
 impl Tunable for KernelTuning {

@@ -19,6 +19,8 @@ mod rows;
 mod timer;
 mod tuner;
 
+use std::ops::RangeInclusive;
+
 use bittile_compiler::Tiling;
 pub use choose::first_that_fits;
 #[cfg(feature = "terminal")]
@@ -32,16 +34,26 @@ pub use record::{Basis, Trial, Verdict};
 pub(crate) use record::{Record, code_of};
 pub use report::{Outcome, Report, Winner};
 pub use rows::RowRange;
+pub(crate) use rows::Span;
 #[doc(hidden)]
 pub use timer::time_each;
 pub use tuner::{Progress, Tuner};
 
+use crate::cache::key;
+#[doc(hidden)]
+pub use crate::cache::{Helpers, PlanRecord};
+use crate::kernel::Identity;
 use crate::{Device, Family, Result, Stream};
 
 /// What a tiling is chosen for: a kernel, its specs (so the scheme and the shape) and a range of M.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
-    pub(crate) key: String,
+    pub(crate) kernel: Identity,
+    /// Its stored key, apart from M.
+    pub(crate) subject: String,
+    /// The values of M that its kernels serve.
+    pub(crate) span: Span,
+    pub(crate) plans: Vec<PlanRecord>,
     pub(crate) label: String,
     pub(crate) rows: RowRange,
 }
@@ -50,8 +62,33 @@ impl Problem {
     /// `mode` tells apart searches of one family that must not share a result; it may be empty. `label` names the
     /// problem in reports, and is no part of its identity.
     pub fn new(family: &Family, mode: &str, rows: RowRange, label: impl Into<String>) -> Result<Self> {
-        let (first, last) = rows.rows().into_inner();
-        Ok(Self { key: format!("{} {mode} m={first}..={last}", family.key()?), label: label.into(), rows })
+        Ok(Self {
+            kernel: family.kernel(),
+            subject: key::subject(&family.key()?, mode),
+            span: rows.rows().into(),
+            plans: Vec::new(),
+            label: label.into(),
+            rows,
+        })
+    }
+
+    /// For kernels that serve other values of M than the range in reports.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn serving(self, rows: RangeInclusive<usize>) -> Self {
+        Self { span: rows.into(), ..self }
+    }
+
+    /// Has a bundle keep the decisions from which its kernels follow.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn planned(self, plans: Vec<PlanRecord>) -> Self {
+        Self { plans, ..self }
+    }
+
+    /// Equal for problems that share a result.
+    pub(crate) fn key(&self) -> (String, Span) {
+        (self.subject.clone(), self.span)
     }
 }
 
@@ -65,6 +102,12 @@ pub trait Search: Sync {
 
     /// Every variant that a call with `tiling` launches.
     fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)>;
+
+    /// Whether a stored winner can still be run. It may come from other rules, or from another range of M.
+    #[doc(hidden)]
+    fn admits(&self, _tiling: Tiling) -> bool {
+        true
+    }
 }
 
 /// A search whose candidates can be run.

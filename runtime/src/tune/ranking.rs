@@ -95,4 +95,9 @@ impl Search for KernelSearch {
     fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)> {
         vec![(self.family.clone(), tiling)]
     }
+
+    /// A kernel has to be right only for the tilings in its attribute.
+    fn admits(&self, tiling: Tiling) -> bool {
+        self.family.space().contains(&tiling)
+    }
 }

@@ -2,12 +2,12 @@
 //!
 //! A record's key has no code in it, so it outlives a compiler. Each trial carries a hash of the code that it ran.
 
-use bittile_compiler::{BUILD, Target, Tiling};
+use bittile_compiler::{Target, Tiling, llvm_version};
 use serde::{Deserialize, Serialize};
 
-use super::{Problem, Search};
+use super::{Problem, Search, Span};
 use crate::DeviceInfo;
-use crate::cache::{Key, key};
+use crate::cache::{CODE_GENERATOR, Key, key};
 
 /// Where times come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -105,13 +105,20 @@ pub(crate) fn code_of(search: &dyn Search, target: Target, tiling: Tiling) -> St
         Ok(traced) => traced.to_string(),
         Err(_) => String::new(),
     };
-    key(&[BUILD, &search.variants(tiling).into_iter().map(text).collect::<String>()]).to_hex()[..32].to_owned()
+    let ir: String = search.variants(tiling).into_iter().map(text).collect();
+    key(&[&CODE_GENERATOR, &llvm_version().unwrap_or_default(), &ir]).to_hex()[..32].to_owned()
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
+    #[serde(default = "first_format")]
+    pub format: u32,
     pub label: String,
+    /// The problem's subject.
     pub problem: String,
+    /// Format 1 has this in `problem`.
+    #[serde(default)]
+    pub rows: Span,
     pub gpu: String,
     pub sm: u32,
     pub multiprocessors: u32,
@@ -119,11 +126,19 @@ pub(crate) struct Record {
     pub trials: Vec<Trial>,
 }
 
+fn first_format() -> u32 {
+    1
+}
+
 impl Record {
+    pub const FORMAT: u32 = 2;
+
     pub fn empty(gpu: &DeviceInfo, problem: &Problem, basis: Basis) -> Self {
         Self {
             label: format!("{}, M {}, {}, {}", problem.label, problem.rows, gpu.name, basis.name()),
-            problem: problem.key.clone(),
+            format: Self::FORMAT,
+            problem: problem.subject.clone(),
+            rows: problem.span,
             gpu: gpu.name.clone(),
             sm: gpu.sm(),
             multiprocessors: gpu.sm_count,
@@ -134,7 +149,13 @@ impl Record {
 
     /// The basis is part of it, so modelled results cannot displace measured ones.
     pub fn key(&self) -> Key {
-        key(&[&self.problem, &self.gpu, &self.multiprocessors.to_string(), self.basis.name()])
+        let rows = format!("{}..={}", self.rows.first, self.rows.last);
+        key(&[&self.problem, &rows, &self.gpu, &self.multiprocessors.to_string(), self.basis.name()])
+    }
+
+    /// Whether its tilings do for `problem`.
+    pub fn serves(&self, problem: &Problem) -> bool {
+        self.problem == problem.subject && self.rows.serves(problem.span)
     }
 
     pub fn trial(&self, tiling: Tiling) -> Option<&Trial> {

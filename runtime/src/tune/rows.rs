@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use bittile_compiler::lang::MatrixSpec;
+use serde::{Deserialize, Serialize};
 
 const LAST_ROWS: [usize; 10] = [8, 16, 32, 64, 128, 256, 512, 1024, 2048, MatrixSpec::LARGEST_EXTENT as usize];
 
@@ -42,5 +43,29 @@ impl fmt::Display for RowRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (first, last) = self.rows().into_inner();
         if self.is_open() { write!(f, "{first} and up") } else { write!(f, "{first} to {last}") }
+    }
+}
+
+/// A range of M as files store it. It need not be one of today's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Span {
+    pub first: usize,
+    pub last: usize,
+}
+
+impl Span {
+    /// Whether a tiling for this range does for `other`. What limits a tiling is the largest M, never the smallest.
+    pub fn serves(self, other: Self) -> bool {
+        (self.first..=self.last).contains(&other.last)
+    }
+
+    pub fn width(self) -> usize {
+        self.last.saturating_sub(self.first)
+    }
+}
+
+impl From<RangeInclusive<usize>> for Span {
+    fn from(rows: RangeInclusive<usize>) -> Self {
+        Self { first: *rows.start(), last: *rows.end() }
     }
 }

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::choose::ATTEMPTS;
 use super::timer::Timer;
 use super::{Basis, Bench, Outcome, Problem, Record, Report, Trial, Tunable, Verdict, code_of};
-use crate::{Device, Error, Result, Stream, Variant};
+use crate::{Cache, Device, Error, Result, Stream, Variant};
 
 /// Turns the model's cycles into a time.
 const NOMINAL_MEGAHERTZ: f64 = 1600.0;
@@ -66,7 +66,7 @@ impl Tuner {
     pub fn tune_all<'a>(&self, jobs: Vec<Box<dyn Tunable + 'a>>, mut progress: impl FnMut(Progress)) -> Result<Report> {
         let (started, cache) = (Instant::now(), self.device.cache());
         let stream = Stream::new(&self.device)?;
-        let jobs = distinct(jobs)?;
+        let jobs = distinct(&cache, jobs)?;
         let basis = if self.device.is_simulated() { Basis::Modelled } else { Basis::Measured };
         let timer = (basis == Basis::Measured).then(|| Timer::new(&self.device)).transpose()?;
         // The timer's own kernel is no candidate, and is left out of the report.
@@ -89,11 +89,12 @@ impl Tuner {
 type Job<'a> = Box<dyn Tunable + 'a>;
 
 /// One job of each problem, and how many had it.
-fn distinct(jobs: Vec<Job>) -> Result<Vec<(Problem, Job, usize)>> {
+fn distinct<'a>(cache: &Cache, jobs: Vec<Job<'a>>) -> Result<Vec<(Problem, Job<'a>, usize)>> {
     let (mut places, mut distinct) = (HashMap::new(), Vec::new());
     for job in jobs {
         let problem = job.problem()?;
-        let place = *places.entry(problem.key.clone()).or_insert(distinct.len());
+        cache.claim_tuning(&problem)?;
+        let place = *places.entry(problem.key()).or_insert(distinct.len());
         if place == distinct.len() {
             distinct.push((problem, job, 0));
         }

@@ -6,14 +6,13 @@
 use bittile::lang::*;
 use bittile::{Stream, Tiling, device_fn, quant_kernel};
 use bittile_formats::Activation;
-use serde::Serialize;
 
 use super::slots::{RowTile, Slots, slots_at};
 use crate::gemm::{Schedule, Work, multiply};
 use crate::input::is_finite;
 
 /// Where the rows of a tile come from, and where they go. Without either, that is their place in the order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Rows {
     /// This many consecutive slots share a row of the input.
     pub gather: Option<i32>,
@@ -25,7 +24,10 @@ pub(crate) struct Rows {
 ///
 /// `x_up` takes the place of `x` for `up`, where the two are quantized or ordered differently. A bias has a row for
 /// each expert.
-#[quant_kernel(grid = [most_work(tiles, deeper(gate, up), t).blocks(), t.split])]
+#[quant_kernel(
+    id = "bittile_kernels::moe::kernels::gemm::gate_up",
+    grid = [most_work(tiles, deeper(gate, up), t).blocks(), t.split],
+)]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn gate_up(
     x: Activations,
@@ -61,7 +63,10 @@ pub(crate) fn gate_up(
 /// `out = (x · wᵀ + bias) × factor` for each tile. `factors` has a row for each token; slots past its width get 1.
 ///
 /// With a `total`, the last block of each column of tiles goes on as [`sum_slots`], which pays for few tokens.
-#[quant_kernel(grid = [most_work(tiles, w, t).blocks(), t.split])]
+#[quant_kernel(
+    id = "bittile_kernels::moe::kernels::gemm::grouped_gemm",
+    grid = [most_work(tiles, w, t).blocks(), t.split],
+)]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn grouped_gemm(
     x: Activations,
@@ -111,7 +116,10 @@ pub(crate) fn grouped_gemm(
 }
 
 /// `out = x · wᵀ` for weights that are not quantized, or with `up`, `activation(x · wᵀ, x · upᵀ)`.
-#[quant_kernel(grid = [x.rows().div_ceil(t.m), out.cols().div_ceil(t.n)])]
+#[quant_kernel(
+    id = "bittile_kernels::moe::kernels::gemm::plain_layer",
+    grid = [x.rows().div_ceil(t.m), out.cols().div_ceil(t.n)],
+)]
 pub(crate) fn plain_layer<T: Float>(
     x: Matrix<T>,
     w: Matrix<T>,
@@ -131,7 +139,10 @@ pub(crate) fn plain_layer<T: Float>(
 }
 
 /// Adds the rows of each token's live slots in f32, in the order of the slots. A token with none gets zeros.
-#[quant_kernel(grid = [total.rows().div_ceil(t.m), total.cols().div_ceil(t.n)])]
+#[quant_kernel(
+    id = "bittile_kernels::moe::kernels::gemm::sum_slots",
+    grid = [total.rows().div_ceil(t.m), total.cols().div_ceil(t.n)],
+)]
 pub(crate) fn sum_slots(
     parts: Matrix<Any>,
     ids: Matrix<i32>,

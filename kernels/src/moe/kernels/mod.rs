@@ -10,10 +10,10 @@ mod slots;
 mod sort;
 mod stage;
 
-pub(super) use gemm::{Rows, gate_up, grouped_gemm, plain_layer, sum_slots};
-pub(super) use router::{Rule, SLICE_UNIT, route};
-pub(super) use slots::{Slots, TILE_FIELDS};
-pub(super) use sort::{FEW_SLOTS, Few, cut_into_tiles, sort_few, sort_many};
+pub(crate) use gemm::{Rows, gate_up, grouped_gemm, plain_layer, sum_slots};
+pub(crate) use router::{Rule, SLICE_UNIT, route};
+pub(crate) use slots::{Slots, TILE_FIELDS};
+pub(crate) use sort::{FEW_SLOTS, Few, cut_into_tiles, sort_few, sort_many};
 pub(super) use stage::{extremes_of_experts, stage_rows};
 
 /// The side of a tile that holds `count` elements.

@@ -3,7 +3,6 @@
 use bittile::lang::*;
 use bittile::{Tiling, device_fn, quant_kernel};
 use bittile_formats::RouterKind;
-use serde::Serialize;
 
 use super::padded;
 use super::slots::Slots;
@@ -14,7 +13,7 @@ use crate::input::is_finite;
 pub(crate) const SLICE_UNIT: i32 = 256;
 
 /// What a router does with its logits.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Rule {
     pub kind: RouterKind,
     pub scale: f32,
@@ -27,7 +26,10 @@ pub(crate) struct Rule {
 /// `weight` holds its terms below each other. The rows of `vectors` are each expert's factor on its logit, its bias and
 /// its choice bias. `logits` is scratch with M rows for each term and each of `t.split` slices of H. With `few`, one
 /// tile holds all tokens, and its last block goes on as [`sort_few`].
-#[quant_kernel(grid = [x.rows().div_ceil(t.m), logits.cols().div_ceil(t.n), t.split * rule.terms])]
+#[quant_kernel(
+    id = "bittile_kernels::moe::kernels::router::route",
+    grid = [x.rows().div_ceil(t.m), logits.cols().div_ceil(t.n), t.split * rule.terms],
+)]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn route<T: Float>(
     x: Matrix<T>,

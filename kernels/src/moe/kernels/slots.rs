@@ -1,10 +1,9 @@
 //! What all kernels agree on: which expert a slot belongs to, and the table of tiles.
 
 use bittile::lang::*;
-use serde::Serialize;
 
 /// How ids become *positions*, which number the experts that a device holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Slots {
     /// The ids from 0 up to this are the router's.
     pub experts: i32,

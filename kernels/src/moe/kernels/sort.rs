@@ -4,7 +4,6 @@
 
 use bittile::lang::*;
 use bittile::{Tiling, device_fn, quant_kernel};
-use serde::Serialize;
 
 use super::padded;
 use super::slots::{RowTile, Slots, TILE_FIELDS};
@@ -13,7 +12,7 @@ use super::slots::{RowTile, Slots, TILE_FIELDS};
 pub(crate) const FEW_SLOTS: i32 = 128;
 
 /// The sizes of a sort that one block does alone.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Few {
     /// The most tokens: a power of two.
     pub tokens: i32,
@@ -24,7 +23,7 @@ pub(crate) struct Few {
 }
 
 /// Sorts up to [`FEW_SLOTS`] slots by comparing each with all others. `tiles` holds tables of equal length.
-#[quant_kernel(grid = [ids.rows().min(1)])]
+#[quant_kernel(id = "bittile_kernels::moe::kernels::sort::sort_few", grid = [ids.rows().min(1)])]
 pub(crate) fn sort_few(
     ids: Matrix<i32>,
     map: Option<Matrix<i32>>,
@@ -58,7 +57,7 @@ pub(crate) fn sort_few(
 
 /// Sorts any number of slots, `t.n` at a time. Each block collects those of one expert, and notes their first place
 /// and their number in its row of `spans`. The last block writes a table of tiles for each row of `tables`.
-#[quant_kernel(grid = [ids.rows().min(1) * slots.held])]
+#[quant_kernel(id = "bittile_kernels::moe::kernels::sort::sort_many", grid = [ids.rows().min(1) * slots.held])]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn sort_many(
     ids: Matrix<i32>,
@@ -97,7 +96,7 @@ pub(crate) fn sort_many(
 
 /// Writes the tiles of `rows` rows that are in order already. `bounds` is a row of counts if `masked`, each of an equal
 /// share of the rows, and else of offsets. Whatever it holds, tiles lie within the rows.
-#[quant_kernel(grid = [1])]
+#[quant_kernel(id = "bittile_kernels::moe::kernels::sort::cut_into_tiles", grid = [1])]
 pub(crate) fn cut_into_tiles(
     bounds: Matrix<i32>,
     tables: Matrix<i32>,

@@ -15,7 +15,10 @@ const BLOCKS_PER_TILE: i32 = 8;
 ///
 /// With an `order`, `gather` slots share a row of `x`. `stored` and `columns` have a row for each expert, and
 /// `extremes` two. `t.split` blocks share the columns of a row.
-#[quant_kernel(grid = [tiles.rows() - 1, t.split, BLOCKS_PER_TILE])]
+#[quant_kernel(
+    id = "bittile_kernels::moe::kernels::stage::stage_rows",
+    grid = [tiles.rows() - 1, t.split, BLOCKS_PER_TILE],
+)]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn stage_rows(
     x: Matrix<Any>,
@@ -46,7 +49,7 @@ pub(crate) fn stage_rows(
 }
 
 /// Writes the least and the greatest input of each expert that has rows to its two rows of `out`, one share per column.
-#[quant_kernel(grid = [tiles.rows() - 1, out.cols()])]
+#[quant_kernel(id = "bittile_kernels::moe::kernels::stage::extremes_of_experts", grid = [tiles.rows() - 1, out.cols()])]
 pub(crate) fn extremes_of_experts(
     x: Matrix<Any>,
     tiles: Matrix<i32>,

@@ -127,6 +127,7 @@ impl Context {
             memory_bytes: memory_bytes as u64,
             driver_version: Some(driver),
             max_ptx_version: driver::max_ptx_version(driver),
+            cache: Default::default(),
         })
     }
 }

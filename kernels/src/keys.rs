@@ -1,0 +1,140 @@
+//! The shipped kernels' and layers' part of stored keys. Users' bundles and tuning results hold this text, so it never
+//! changes: a field that is added later is written only where it does not have its default.
+//!
+//! The patterns name every field, so that a new one does not compile until it has been dealt with here.
+
+use bittile::expansion::{Spelled, spell_fields};
+use bittile::lang::{MatrixSpec, WeightsSpec};
+use bittile_formats::{RouterKind, Scheme};
+
+use crate::InputPlan;
+use crate::moe::kernels::{Few, Rows, Rule, Slots};
+
+impl Spelled for InputPlan {
+    fn spelled(&self) -> String {
+        let Self { scheme, values, group, layout } = self;
+        spell_fields("", &[("scheme", scheme), ("values", values), ("group", group), ("layout", layout)])
+    }
+}
+
+impl Spelled for Rows {
+    fn spelled(&self) -> String {
+        let Self { gather, scatter } = self;
+        spell_fields("", &[("gather", gather), ("scatter", scatter)])
+    }
+}
+
+impl Spelled for Slots {
+    fn spelled(&self) -> String {
+        let Self { experts, held, shared } = self;
+        spell_fields("", &[("experts", experts), ("held", held), ("shared", shared)])
+    }
+}
+
+impl Spelled for Few {
+    fn spelled(&self) -> String {
+        let Self { tokens, height, stacks } = self;
+        spell_fields("", &[("tokens", tokens), ("height", height), ("stacks", stacks)])
+    }
+}
+
+impl Spelled for Rule {
+    fn spelled(&self) -> String {
+        let Self { kind, scale, terms } = self;
+        spell_fields("", &[("kind", kind), ("scale", scale), ("terms", terms)])
+    }
+}
+
+/// The name of a layer's [`Plan`](crate::Plan) in a bundle.
+pub(crate) fn layer_plan(scheme: Scheme, [n, k]: [usize; 2]) -> String {
+    format!("{scheme} {n}x{k}")
+}
+
+/// The name of the rules for numbers of tokens, of experts whose first projection is such a layer.
+pub(crate) fn token_rules(scheme: Scheme, shape: [usize; 2]) -> String {
+    format!("experts {}", layer_plan(scheme, shape))
+}
+
+/// The name of their rule for f16 results.
+pub(crate) fn f16_rule(scheme: Scheme, shape: [usize; 2]) -> String {
+    format!("f16 results of {}", token_rules(scheme, shape))
+}
+
+fn order(batch_invariant: bool) -> &'static str {
+    if batch_invariant { " batch-invariant" } else { "" }
+}
+
+/// The mode of a dense layer's problem. The GEMM's specs do not always tell which kernels come before it, and a bundle
+/// has to hold those too. `gathered` is K, if the columns are reordered.
+pub(crate) fn dense_mode(scheme: Scheme, gathered: Option<usize>, batch_invariant: bool) -> String {
+    let input = scheme.input.map(|input| format!("{input} from {}", scheme.dtype)).unwrap_or_default();
+    let gathered = gathered.map(|k| format!(" gathered from {k}")).unwrap_or_default();
+    format!("{input}{gathered}{}", order(batch_invariant))
+}
+
+/// The mode of a problem of experts that take `k` columns. `up` is the scheme of the up projection, if they are gates.
+pub(crate) fn experts_mode(
+    scheme: Scheme,
+    (WeightsSpec { experts, n, .. }, k): (WeightsSpec, usize),
+    up: Option<Scheme>,
+    batch_invariant: bool,
+    context: &str,
+) -> String {
+    let role = if up.is_some() { "gate+up" } else { "experts" };
+    let up = up.map(|up| format!(" up {up}")).unwrap_or_default();
+    format!("{scheme} {role} {experts}x{n}x{k}{}{up} {context}", order(batch_invariant))
+}
+
+/// What the other kernels of a call to an MoE block depend on.
+pub(crate) struct BlockContext {
+    pub x: MatrixSpec,
+    pub out: MatrixSpec,
+    pub top_k: usize,
+    pub slots: Slots,
+    /// Where each bank's positions end.
+    pub banks: Vec<usize>,
+    /// The inner width of a shared expert that is not quantized.
+    pub plain: Option<usize>,
+    pub mapped: bool,
+    pub router: Option<Rule>,
+}
+
+impl BlockContext {
+    pub fn text(&self) -> String {
+        let Self { x, out, top_k, slots: Slots { experts, held, shared }, banks, plain, mapped, router } = self;
+        let ends = format!("x={}/{} out={}/{}", x.dtype, x.align, out.dtype, out.align);
+        let banks = banks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+        let shared = format!("{}/{}", shared.unwrap_or(-1), plain.unwrap_or(0));
+        let router = router.map(router_text).unwrap_or_default();
+        format!("{ends} top={top_k}/{experts} held={held} banks=[{banks}] shared={shared} map={mapped} {router}")
+    }
+}
+
+fn router_text(Rule { kind, scale, terms }: Rule) -> String {
+    let kind = match kind {
+        RouterKind::SoftmaxThenTopK { renormalize } => format!("SoftmaxThenTopK {{ renormalize: {renormalize} }}"),
+        RouterKind::TopKThenSoftmax => "TopKThenSoftmax".into(),
+        RouterKind::GroupedSigmoid { groups, kept_groups, renormalize } => {
+            format!("GroupedSigmoid {{ groups: {groups}, kept_groups: {kept_groups}, renormalize: {renormalize} }}")
+        }
+        other => other.spelled(),
+    };
+    format!("router={kind} scale={scale} terms={terms}")
+}
+
+/// How the rows of a grouped GEMM belong to experts.
+pub(crate) enum GroupingKey {
+    Indexed { slots_per_input: usize },
+    Contiguous,
+    Masked { rows: usize },
+}
+
+/// What the other kernels of a grouped GEMM depend on.
+pub(crate) fn grouped_context(grouping: GroupingKey, top_k: usize, x: MatrixSpec, quantized: bool) -> String {
+    let grouping = match grouping {
+        GroupingKey::Indexed { slots_per_input } => format!("indexed/{slots_per_input}"),
+        GroupingKey::Contiguous => "contiguous".into(),
+        GroupingKey::Masked { rows } => format!("masked/{rows}"),
+    };
+    format!("{grouping} top={top_k} x={}/{} quantized={quantized}", x.dtype, x.align)
+}
