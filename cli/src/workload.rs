@@ -1,12 +1,13 @@
 //! Which layers and which M `tune` and `cache export` work on.
 
-use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 use bittile_formats::{Checkpoint, Layer, QuantizedMatrix, Rank, Scheme, Split};
 use bittile_kernels::LinearTuning;
-use bittile_runtime::tune::Tunable;
+use bittile_runtime::tune::{Problem, Search, Tunable};
 use bittile_runtime::{DeviceInfo, RowRange};
 
 use crate::layers::{self, Arithmetic, Axis};
@@ -39,28 +40,58 @@ pub struct Workload {
     fuse: Vec<String>,
 }
 
+/// The first jobs of each kind, which stand for all later ones. So memory follows the kinds, and not the layers.
+struct Kinds<J> {
+    first: HashMap<Problem, Vec<J>>,
+    keeps_repeats: bool,
+}
+
+impl<J: Tunable + Clone + 'static> Kinds<J> {
+    fn new(keeps_repeats: bool) -> Self {
+        Self { first: HashMap::new(), keeps_repeats }
+    }
+
+    /// The jobs of the kind that has `problem`, which `make` gives if it is new.
+    fn jobs(&mut self, problem: Problem, make: impl FnOnce() -> Result<Vec<J>>) -> Result<Vec<Box<dyn Tunable>>> {
+        let jobs = match self.first.entry(problem) {
+            Entry::Vacant(new) => new.insert(make()?),
+            Entry::Occupied(known) if self.keeps_repeats => known.into_mut(),
+            Entry::Occupied(_) => return Ok(Vec::new()),
+        };
+        Ok(jobs.iter().map(|job| Box::new(job.clone()) as _).collect())
+    }
+}
+
 impl Workload {
-    /// One job for each layer and range of M. Jobs that `will_run` leave out the experts of MoE blocks.
+    /// One job for each layer and range of M. Jobs that `will_run` leave out the experts of MoE blocks, and repeat
+    /// for equal layers, which the tuner counts.
     pub fn jobs(&self, gpu: &DeviceInfo, will_run: bool) -> Result<Vec<Box<dyn Tunable>>> {
         let options = self.arithmetic.options();
         let mut jobs: Vec<Box<dyn Tunable>> = Vec::new();
         let mut layers = self.layers()?;
+        let mut products = Kinds::new(will_run);
         if let Some(path) = &self.checkpoint {
             let (checkpoint, ranges) = (Checkpoint::open(path)?, Vec::from_iter(self.ranges()));
             for (name, block) in moe::selected(&checkpoint, None, self.arithmetic) {
                 let own = moe::jobs(gpu, &block?, self.arithmetic, &moe::cuts(self.tp.into(), &self.split), &ranges);
-                jobs.extend(own.with_context(|| format!("block {name}"))?.into_iter().map(|job| Box::new(job) as _));
+                for job in own.with_context(|| format!("block {name}"))? {
+                    jobs.extend(products.jobs(job.problem()?, || Ok(vec![job]))?);
+                }
                 // A model runs its experts only as a block, so they are not worth timing alone.
                 let prefix = format!("{name}.experts.");
                 layers.retain(|layer| !will_run || !layer.name.starts_with(&prefix));
             }
         }
+        let mut shards = Kinds::new(will_run);
+        let fill = |job: LinearTuning| if self.checkpoint.is_none() { job.with_random_weights() } else { job };
         for parts in self.fused(layers)? {
             let mut add = || {
                 for shard in self.shards(&parts)? {
-                    for job in LinearTuning::new(gpu, &shard, options, self.ranges())? {
-                        jobs.push(Box::new(if self.checkpoint.is_none() { job.with_random_weights() } else { job }));
-                    }
+                    // Layers that are alike in one range are alike in all.
+                    let sample = LinearTuning::new(gpu, &shard, options, [RowRange::of(1)])?.remove(0);
+                    let all =
+                        || Ok(LinearTuning::new(gpu, &shard, options, self.ranges())?.into_iter().map(fill).collect());
+                    jobs.extend(shards.jobs(sample.problem()?, all)?);
                 }
                 anyhow::Ok(())
             };
