@@ -149,15 +149,16 @@ fn the_gathering_loop_is_within_a_tenth_of_the_dense_one() {
 
 #[test]
 fn the_workspace_grows_with_the_slots_and_not_with_the_experts() {
-    let bytes = |experts, top_k| {
-        let moe = Moe::new(&device("a100"), &block("W4A16", [experts, 512, 128], top_k, 1)).unwrap();
+    let bytes = |scheme, experts, top_k| {
+        let moe = Moe::new(&device("a100"), &block(scheme, [experts, 512, 128], top_k, 1)).unwrap();
         moe.prepare(4096..=4096).unwrap();
         moe.workspace_bytes(200_000) - moe.workspace_bytes(100_000)
     };
     // A slot has an output, an inner activation, an id, a weight, a place and a share of a tile.
-    for (experts, top_k) in [(4, 2), (256, 2), (256, 4)] {
-        let per_slot = bytes(experts, top_k) / (100_000 * top_k);
-        assert!((2 * 640..=2 * 640 + 16).contains(&per_slot), "{experts} experts, top-{top_k}: {per_slot}");
+    let (bf16, f16) = (("w=int4:g128,a=bf16", 2 * 512 + 2 * 128), ("W4A16", 4 * 512 + 2 * 128));
+    for ((scheme, values), experts, top_k) in [(bf16, 4, 2), (bf16, 256, 2), (bf16, 256, 4), (f16, 4, 2)] {
+        let per_slot = bytes(scheme, experts, top_k) / (100_000 * top_k);
+        assert!((values..=values + 16).contains(&per_slot), "{scheme}, {experts} experts, top-{top_k}: {per_slot}");
     }
 }
 
