@@ -1,5 +1,5 @@
-//! One module for each command. A module has a clap `Args`, whose doc comment is the command's help, and
-//! `fn run(Args, &Context) -> Result<()>`, which prints through [`Context::report`].
+//! One module for each command, and `steps` for those with numbered checks. A command's module has a clap `Args`, whose
+//! doc comment is its help, and `fn run(Args, &Context) -> Result<()>`, which prints through [`Context::report`].
 
 use anyhow::Result;
 
@@ -30,10 +30,14 @@ mod check;
 mod compile;
 mod dequantize;
 mod doctor;
+mod fit;
 mod inspect;
 mod replay;
 mod run;
 mod selftest;
+mod steps;
+#[cfg(feature = "jit")]
+mod timings;
 mod tune;
 mod verify;
 
@@ -52,4 +56,7 @@ commands! {
     Replay => replay,
     Doctor => doctor,
     Selftest => selftest,
+    #[cfg(feature = "jit")]
+    Timings => timings,
+    Fit => fit,
 }

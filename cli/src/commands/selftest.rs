@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bittile_runtime::DeviceInfo;
 use bittile_tools::selftest::{self, Outcome};
 use serde::Serialize;
 
+use super::steps::{Status, Steps};
 use crate::context::Context;
-use crate::layers::progress;
 use crate::output::table;
 
 /// Run every kernel family on the device against an f64 reference
@@ -17,9 +17,11 @@ use crate::output::table;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  bittile selftest --json > selftest.json")]
 pub struct Args {
-    /// Only the checks whose family or name contains this
-    #[arg(long, value_name = "TEXT")]
-    only: Option<String>,
+    /// Instead, repeat full-size launches of each schedule 300 times, and compare their bits
+    #[arg(long)]
+    stress: bool,
+    #[command(flatten)]
+    steps: Steps,
 }
 
 #[derive(Serialize)]
@@ -41,23 +43,31 @@ struct Row<'a> {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<()> {
-    let (mut checks, text) = (selftest::checks(), args.only.unwrap_or_default());
-    checks.retain(|check| check.family().contains(&text) || check.name().contains(&text));
-    ensure!(!checks.is_empty(), "no check has {text:?} in its family or name");
-
-    let (device, bar, start) = (context.device()?, progress(checks.len()), Instant::now());
+    let checks = if args.stress { selftest::stress::checks() } else { selftest::checks() };
+    let checks = args.steps.select(checks, |check| format!("{}, {}", check.family(), check.name()))?;
+    let device = context.device()?;
+    let start = Instant::now();
     let mut rows = Vec::new();
-    for check in bar.wrap_iter(checks.iter()) {
-        bar.set_message(check.name().to_owned());
-        rows.push(Row { family: check.family(), name: check.name(), outcome: check.run(device) });
-    }
-    let faults: Vec<String> =
-        rows.iter().filter(|row| row.outcome.is_fault()).map(|row| format!("{}: {}", row.name, row.outcome)).collect();
-    let (bittile, seconds) = (env!("CARGO_PKG_VERSION"), start.elapsed().as_secs_f64());
-    let report = Report { bittile, gpu: device.info(), passed: faults.is_empty(), seconds, checks: rows };
+    let tally = args.steps.run(device, &checks, |check| {
+        let outcome = check.run(device);
+        let status = match outcome {
+            Outcome::Passed(_) => Status::Ok,
+            _ if outcome.is_fault() => Status::Failed,
+            _ => Status::Skipped,
+        };
+        let detail = outcome.to_string();
+        rows.push(Row { family: check.family(), name: check.name(), outcome });
+        Ok((status, detail))
+    })?;
+    let report = Report {
+        bittile: env!("CARGO_PKG_VERSION"),
+        gpu: device.info(),
+        passed: tally.passed(),
+        seconds: start.elapsed().as_secs_f64(),
+        checks: rows,
+    };
     context.report(&report, || describe(&report))?;
-    ensure!(report.passed, "{} of {} checks failed:\n  {}", faults.len(), checks.len(), faults.join("\n  "));
-    Ok(())
+    tally.into_result()
 }
 
 fn describe(report: &Report) -> String {

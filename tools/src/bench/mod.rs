@@ -4,50 +4,28 @@
 //! launch has its own copy of the weights, so it meets them cold, as it does inside a model.
 
 mod limits;
+mod stopwatch;
 
-use bittile::tune::{CacheFlush, Expected, time_each};
+use bittile::tune::Expected;
 use bittile::{Buffer, Device, LaunchProfile, Result, Stream, Tensor, Tiling};
 use bittile_formats::{DType, HostTensor, Layer, reference};
 use bittile_kernels::verify::random_input;
 use bittile_kernels::{Linear, LinearOptions};
 use limits::{Copier, Multiplier};
 use serde::Serialize;
+pub(crate) use stopwatch::Stopwatch;
+pub use stopwatch::Timing;
 
 use crate::invalid;
 
 /// Launches in a graph. Starting one and reading two events takes about as long as a small kernel does.
-const LAUNCHES: usize = 8;
+pub(crate) const LAUNCHES: usize = 8;
 /// Steps of the loop that measures the tensor rate: a few tenths of a millisecond on the fastest GPUs.
 const TENSOR_STEPS: i32 = 512;
 /// The input repeats this many random rows, so that every output is checked at the price of a small reference.
 const DISTINCT_ROWS: usize = 7;
 /// The most multiply-adds of a simulated call, which then takes minutes.
 const SIMULATED_PRODUCTS: f64 = (1u64 << 36) as f64;
-
-/// The time of one launch over all samples, in microseconds.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Timing {
-    /// The middle sample.
-    pub median: f64,
-    /// The fastest.
-    pub min: f64,
-    /// The slowest.
-    pub max: f64,
-    /// The distance between the quartiles, as a fraction of the median.
-    pub spread: f64,
-    /// How many there were.
-    pub samples: usize,
-}
-
-impl Timing {
-    fn of(mut times: Vec<f64>) -> Self {
-        times.sort_by(f64::total_cmp);
-        let [min, lower, median, upper, max] =
-            [0, 1, 2, 3, 4].map(|quarter| times[(quarter * (times.len() - 1) + 2) / 4]);
-        Self { median, min, max, spread: (upper - lower) / median, samples: times.len() }
-    }
-}
 
 /// A layer's speed, beside the GPU's limits.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -128,7 +106,7 @@ impl Benchmark {
             device.start_profile()?;
             return Ok(Self { stream, gpu: None });
         }
-        let watch = Stopwatch { stream: stream.clone(), flush: CacheFlush::new(device)?, samples };
+        let watch = Stopwatch::new(&stream, samples)?;
         let mut copy_gb_per_second = 0.0f64;
         for mut copier in Copier::candidates(device, watch.flush.bytes())? {
             let time = watch.time(LAUNCHES, |_| copier.launch(&stream))?;
@@ -225,35 +203,5 @@ impl Limits {
         }
         self.tensor.push(TensorRate { operand, tflops });
         Ok(tflops)
-    }
-}
-
-#[derive(Debug)]
-struct Stopwatch {
-    stream: Stream,
-    flush: CacheFlush,
-    samples: usize,
-}
-
-impl Stopwatch {
-    /// The time of one of the `launches` calls of `launch`, which gets their numbers.
-    fn time(&self, launches: usize, launch: impl FnMut(usize) -> Result<()>) -> Result<Timing> {
-        let graph = self.stream.capture(|| (0..launches).try_for_each(launch))?;
-        // The first replay uploads the graph.
-        graph.replay()?;
-        let times = time_each(&self.stream, self.samples, || self.flush.launch(&self.stream), || graph.replay())?;
-        Ok(Timing::of(times.into_iter().map(|time| time / launches as f64).collect()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn one_slow_sample_moves_neither_the_median_nor_the_spread() {
-        let timing = Timing::of(vec![11.0, 500.0, 10.0, 8.0, 9.0]);
-        assert_eq!(timing, Timing { median: 10.0, min: 8.0, max: 500.0, spread: 0.2, samples: 5 });
-        assert_eq!(Timing::of(vec![3.0]), Timing { median: 3.0, min: 3.0, max: 3.0, spread: 0.0, samples: 1 });
     }
 }

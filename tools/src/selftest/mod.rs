@@ -1,6 +1,7 @@
 //! A short run of every kernel family on one device, against the f64 reference.
 
 mod moe;
+pub mod stress;
 
 use std::fmt;
 
@@ -150,6 +151,7 @@ pub fn checks() -> Vec<Check> {
         dense("wide tiles", W8A8, [200, 400, 512], plain.tiling(wide.persistent(3))),
         graph(int4, plain.tiling(small.split(4))),
         graph(W8A8, plain),
+        dropped_during_capture(),
     ]);
     checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16"].map(repack));
     checks.extend(moe::checks());
@@ -197,6 +199,35 @@ fn graph(scheme: &'static str, options: LinearOptions) -> Check {
             }
         }
         Ok(results.into_iter().max_by(|a, b| a.relative_l2.total_cmp(&b.relative_l2)).expect("it was replayed"))
+    })
+}
+
+/// Drops a layer inside the capture of another, as a garbage collector may. That frees memory and unloads kernels, and
+/// must leave the capture whole.
+fn dropped_during_capture() -> Check {
+    let [m, n] = [9, 256];
+    Check::new("captured graph", format!("W4A16 {m}x{n}x{n}, while a layer is dropped"), move |device| {
+        let layer = random_layer("W4A16".parse()?, [n, n], 1)?;
+        let kept = Linear::new(device, &layer)?;
+        let dropped = Linear::new(device, &random_layer(W8A8.parse()?, [n, n], 2)?)?;
+        let stream = Stream::new(device)?;
+        let input = verify::random_input(&layer, m, 2);
+        let x = Tensor::from_f32(device, DType::F16, [m, n], &input)?;
+        let mut before = Tensor::new(device, DType::F16, [m, n])?;
+        let mut after = Tensor::new(device, DType::F16, [m, n])?;
+        dropped.run(&stream, &x)?;
+        kept.prepare(m..=m)?;
+        let workspace = Buffer::new(device, kept.workspace_bytes(m))?;
+
+        let graph = stream.capture(|| {
+            kept.forward(&stream, &x, &mut before, &workspace)?;
+            drop(dropped);
+            kept.forward(&stream, &x, &mut after, &workspace)
+        })?;
+        [before.buffer(), after.buffer()].into_iter().try_for_each(|buffer| buffer.poison(&stream))?;
+        graph.replay()?;
+        let both = [before.to_f32(&stream)?, after.to_f32(&stream)?].concat();
+        Ok(Accuracy::of(&layer.scheme, &both, &reference::linear(&layer, &input)?.repeat(2)))
     })
 }
 

@@ -1,0 +1,81 @@
+//! Ways to pick a layer's tiling that make sense on every GPU, because they choose among the planner's candidates.
+
+use bittile::tune::first_that_fits;
+use bittile::{CostModel, Device, Result, RowRange, Tiling, Variant};
+use bittile_kernels::{LinearOptions, LinearPlan};
+
+use crate::subject::Subject;
+
+/// Tile heights are multiples of this.
+const HEIGHT_STEP: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Choice {
+    /// What the layer takes by itself.
+    Default,
+    BatchInvariant,
+    /// The best candidate with a block for each tile.
+    PlainGrid,
+    /// The best that cuts K evenly across blocks.
+    SplitK,
+    /// The best with persistent blocks.
+    StreamK,
+    /// The best once its height is changed to cut M evenly, into tiles of at most this many rows.
+    EvenHeight(usize),
+    /// The candidate this many percent down the cost model's ranking.
+    Percentile(usize),
+}
+
+impl Choice {
+    /// The options that make this choice. The GEMM that was compiled to see that it fits comes too, and stays loaded
+    /// for as long as it is kept.
+    pub fn options(self, device: &Device, subject: &Subject) -> Result<(LinearOptions, Option<Variant>)> {
+        let options = LinearOptions::default().batch_invariant(matches!(self, Self::BatchInvariant));
+        let plan = subject.plan(device.info())?;
+        let Some(plan) = plan.filter(|_| !matches!(self, Self::Default | Self::BatchInvariant)) else {
+            return Ok((options, None));
+        };
+        let model = CostModel::new(device.info(), plan.arithmetic().target);
+        let candidates = self.candidates(&plan, &model, subject.shape[0]);
+        let gemm = first_that_fits(candidates, |tiling| plan.gemm(tiling).build(device, tiling))?;
+        Ok((options.tiling(gemm.tiling()), Some(gemm)))
+    }
+
+    /// The tilings that make this choice for `rows` rows, the best first.
+    pub fn candidates(self, plan: &LinearPlan, model: &CostModel, rows: usize) -> Vec<Tiling> {
+        let mut ranked = plan.candidates(RowRange::of(rows));
+        match self {
+            Self::Default | Self::BatchInvariant => {}
+            Self::PlainGrid => ranked.retain(|t| t.split == 1 && t.persistent == 0),
+            Self::SplitK => ranked.retain(|t| t.split > 1),
+            Self::StreamK => ranked.retain(|t| t.persistent > 0),
+            Self::Percentile(percent) => drop(ranked.drain(..ranked.len() * percent / 100)),
+            Self::EvenHeight(most) => {
+                let height = rows.div_ceil(rows.div_ceil(most)).next_multiple_of(HEIGHT_STEP);
+                let work = plan.workload_at(rows);
+                ranked.iter_mut().for_each(|t| t.m = height as i32);
+                let mut rated: Vec<_> = ranked.iter().filter_map(|&t| Some((model.cycles(&work, t)?, t))).collect();
+                rated.sort_by(|a, b| a.0.total_cmp(&b.0));
+                ranked = rated.into_iter().map(|(_, tiling)| tiling).collect();
+            }
+        }
+        ranked
+    }
+}
+
+#[cfg(all(test, feature = "jit", feature = "sim"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn even_heights_waste_under_eight_rows_of_a_tile_and_run_on_wgmma() -> Result<()> {
+        let device = Device::open("sim:h100")?;
+        for (rows, most, height) in [(72, 256, 72), (136, 256, 136), (264, 256, 136), (264, 128, 88)] {
+            let subject = Subject::layer("W4A16", [rows, 8192, 8192]);
+            let gemm = Choice::EvenHeight(most).options(&device, &subject)?.1.expect("a layer has a GEMM");
+            assert_eq!(gemm.tiling().m, height);
+            assert!(gemm.ptx().contains("wgmma"), "{gemm:?}");
+        }
+        Ok(())
+    }
+}
