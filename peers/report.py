@@ -114,6 +114,10 @@ def text(report: Row) -> str:
     lines.append("")
     for (name, status, reason), rows in problems.items():
         lines.append(f"{name} {status} at {len(rows)} points, from {rows[0]['case']}, M = {rows[0]['m']}: {reason}")
+    for case in filter(lambda case: case["headline"], report["cases"]):
+        rows = [r for r in report["results"] if r["case"] == case["name"] and r.get("tuned") in ("no", "partly")]
+        if rows:
+            lines.append(f"bittile was not fully tuned for {case['name']} at M = {[row['m'] for row in rows]}")
 
     lines += ["", "Targets" if report["basis"] == "measured" else "Targets (a rehearsal proves none of them)"]
     for target in report["targets"]:

@@ -45,6 +45,13 @@ def parse() -> tuple[argparse.Namespace, list[cases.Case]]:
     return options, chosen
 
 
+def save(document: report.Row, folder: Path) -> None:
+    """By renaming, so that a run that is killed leaves a whole file."""
+    partial = folder / ".results.json"
+    partial.write_text(json.dumps(document, indent=1) + "\n")
+    partial.replace(folder / "results.json")
+
+
 def main() -> int:
     started, (options, chosen) = time.monotonic(), parse()
     options.output.mkdir(parents=True, exist_ok=True)
@@ -55,16 +62,20 @@ def main() -> int:
     schedule.compile_ahead(planned, settings, COMPILE_SHARE * options.seconds)
 
     worker = Worker(settings)
+    results: list[report.Row] = []
     try:
         machine = worker.call(options.seconds, Session.describe)
-        results = list(schedule.measure(planned, worker, started + options.seconds, options.patience + options.tune))
+        for result in schedule.measure(planned, worker, started + options.seconds, options.patience + options.tune):
+            results.append(result)
+            if result["status"] != "skipped":
+                save(report.build(machine, chosen, results, time.monotonic() - started), options.output)
     except Failed as failure:
         sys.exit(f"cannot use {options.device}: {failure}")
     finally:
         worker.stop()
 
     document = report.build(machine, chosen, results, time.monotonic() - started)
-    (options.output / "results.json").write_text(json.dumps(document, indent=1) + "\n")
+    save(document, options.output)
     print(report.text(document))
     chart.draw(document, options.output / "chart.svg")
     print(f"wrote results.json and chart.svg in {options.output}", file=sys.stderr)

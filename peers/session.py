@@ -50,7 +50,7 @@ class Session:
         call = loaded(x)
         samples, output = self._timer.measure(call.run)
         error, tolerance = worst_row_error(call.finish(output), data.expected(x)), point.case.scheme.tolerance
-        result = {"version": _module(point).VERSION, "error": error if math.isfinite(error) else None}
+        result = {"version": _module(point).VERSION, "error": error if math.isfinite(error) else None} | call.details
         if not error <= tolerance:
             return result | {"status": "wrong", "reason": f"a row's error is {error:.1e}, over {tolerance:.0e}"}
         times = {"microseconds": statistics.median(samples), "fastest": min(samples), "slowest": max(samples)}

@@ -1,7 +1,8 @@
 """Who is measured. Each contender is a module with `dense` and perhaps `moe`, imported only when its turn comes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from cases import FP8_BLOCK, INT4_BF16, INT4_F16, W4A8, Case
 from torch import Tensor
@@ -15,6 +16,8 @@ class Call:
     run: Callable[[], Tensor]
     # Turns its result into the layer's output, for the check alone.
     finish: Callable[[Tensor], Tensor] = lambda output: output
+    # Further keys for its result.
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 # A layer whose weights are loaded. What it does with an input before it returns the call is not timed.

@@ -1,5 +1,7 @@
 """bittile, from the 16-bit input to the output. An MoE block includes its router and its sorting."""
 
+from typing import Any
+
 from cases import Case
 from data import Block, Dense, Weights
 
@@ -11,9 +13,9 @@ VERSION = bittile.__version__
 
 def dense(data: Dense, settings: Settings) -> Loaded:
     layer = _layer(data.weights)
-    _tune(layer, data.case, settings)
+    tuned = _tune(layer, data.case, settings)
     linear = bittile.Linear(layer, device=settings.device)
-    return lambda x: Call(lambda: linear(x))
+    return lambda x: Call(lambda: linear(x), details=_tuning_at(tuned, len(x)))
 
 
 def moe(data: Block, settings: Settings) -> Loaded:
@@ -23,15 +25,24 @@ def moe(data: Block, settings: Settings) -> Loaded:
         for e in range(case.experts)
     ]
     block = bittile.MoeBlock(experts, case.top_k, router=data.router, rule="topk_softmax")
-    _tune(block, case, settings)
+    tuned = _tune(block, case, settings)
     module = bittile.Moe(block, device=settings.device)
-    return lambda x: Call(lambda: module(x))
+    return lambda x: Call(lambda: module(x), details=_tuning_at(tuned, len(x)))
 
 
 def _layer(weights: Weights) -> bittile.Layer:
     return bittile.Layer.from_tensors(weights.scheme.spelling, weights.codes, weights.scales)
 
 
-def _tune(weights: bittile.Layer | bittile.MoeBlock, case: Case, settings: Settings) -> None:
-    if case.headline and settings.tune_seconds > 0:
-        bittile.tune(weights, m=case.ms, budget=settings.tune_seconds, device=settings.device)
+def _tune(weights: bittile.Layer | bittile.MoeBlock, case: Case, settings: Settings) -> list[dict[str, Any]]:
+    """The tuner's result for each problem."""
+    if not case.headline or settings.tune_seconds <= 0:
+        return []
+    return list(bittile.tune(weights, m=case.ms, budget=settings.tune_seconds, device=settings.device)["results"])
+
+
+def _tuning_at(results: list[dict[str, Any]], m: int) -> dict[str, Any]:
+    own = [result for result in results if result["rows"][0] <= m <= result["rows"][1]]
+    if not any(result["winner"] for result in own):
+        return {"tuned": "no", "tuning": own}
+    return {"tuned": "fully" if all(result["finished"] for result in own) else "partly", "tuning": own}

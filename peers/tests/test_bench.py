@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import cases
 import pytest
 import report
+import run
 import schedule
 import timing
 import torch
@@ -21,7 +22,8 @@ from session import Point, Session
 from torch._subclasses.fake_tensor import FakeTensorMode
 from worker import Failed, Hung, Lost, Worker
 
-RUN = Path(__file__).parents[1] / "run.py"
+# Through the link that keeps the first release's path.
+RUN = Path(__file__).parents[2] / "bench/run.py"
 REHEARSAL = Settings("sim:h100", 0)
 
 
@@ -40,6 +42,10 @@ def test_a_rehearsal_outlives_a_peer_that_crashes_and_one_that_does_not_start(tm
         return [row for row in document["results"] if row["contender"] == contender]
 
     assert [row["status"] for row in rows("bittile")] == ["ok"] * 12
+    # The budget of 0.01 s leaves ranges untuned, and the results say which.
+    untuned = [row for row in rows("bittile") if row["tuned"] != "fully"]
+    assert untuned and all(any(not problem["finished"] for problem in row["tuning"]) for row in untuned)
+    assert f"not fully tuned for {untuned[0]['case']} at M = [{untuned[0]['m']}" in ran.stdout
     assert [row["status"] for row in rows("cublas")] == ["ok"] * 8
     assert all(row["status"] == "ok" for row in rows("torch") if "moe" in row["case"] or "w4a8" in row["case"])
     assert all(row["bittile_speedup"] > 0 for row in rows("cublas"))
@@ -50,6 +56,20 @@ def test_a_rehearsal_outlives_a_peer_that_crashes_and_one_that_does_not_start(tm
     assert "gemlite failed at 6 points" in ran.stdout
     assert ran.stdout.startswith("REHEARSAL")
     assert "REHEARSAL" in (tmp_path / "chart.svg").read_text()
+
+
+def test_results_are_on_disk_before_the_next_point_is_measured(monkeypatch, tmp_path):
+    def measure(planned, *_):
+        yield {"case": planned[0].case.name, "contender": "bittile", "m": 1, "status": "ok", "microseconds": 5.0}
+        raise KeyboardInterrupt
+
+    machine = {"gpu": None, "copy_gb_per_s": 1.0}
+    monkeypatch.setattr(run, "Worker", lambda settings: SimpleNamespace(call=lambda *_: machine, stop=lambda: None))
+    monkeypatch.setattr(schedule, "measure", measure)
+    monkeypatch.setattr(sys, "argv", ["run", "--device=sim:h100", "--contenders=bittile", f"--output={tmp_path}"])
+    with pytest.raises(KeyboardInterrupt):
+        run.main()
+    assert [row["microseconds"] for row in json.loads((tmp_path / "results.json").read_text())["results"]] == [5.0]
 
 
 def test_a_hang_costs_one_process_and_no_more():
