@@ -1,18 +1,26 @@
 # Each target installs what it needs, and says so. Downloads are kept in the user's cache directory.
 
 PROFILE ?= release
+# In f16, which every supported GPU has.
+DEMO := tests/data/checkpoints/ct-w4-sym-g128 --dtype f16
 CARGO := scripts/with-llvm.sh cargo
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: test-candle check-logits check-installs test-python wheel instructions build demo test lint dist tools
+.PHONY: test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist check-dist tools
 
 # Leaves the command at target/release/bittile.
 build:
 	$(CARGO) build --profile $(PROFILE) -p bittile-cli
 
-# Runs a quantized layer, on the GPU if there is one and else on the simulator, and prints its error.
+# Runs a checkpoint's layers, on the GPU if there is one and else on the simulator. Prints the tensor-core instructions
+# that they take, and their errors.
 demo:
-	$(CARGO) run --profile $(PROFILE) -p bittile-cli -- verify tests/data/checkpoints/ct-w4-sym-g128
+	$(CARGO) run --profile $(PROFILE) -p bittile-cli -- inspect $(DEMO)
+	$(CARGO) run --profile $(PROFILE) -p bittile-cli -- verify $(DEMO) --m 1,200
+
+# The same through the CUDA driver's interface, with the test driver as an H100.
+demo-driver:
+	scripts/with-test-driver.sh h100 $(MAKE) demo
 
 test: tools
 	$(CARGO) test --workspace
@@ -49,6 +57,12 @@ instructions: tools
 # Leaves an archive in dist/ that needs only the NVIDIA driver.
 dist:
 	scripts/with-llvm.sh --portable scripts/dist.sh
+
+# Builds the archive twice, since the second build meets what the first has left, and rehearses its scripts.
+check-dist:
+	$(MAKE) dist
+	$(MAKE) dist
+	scripts/check-dist.sh dist/bittile-*.tar.xz
 
 # Leaves the Python wheel in dist/.
 wheel:

@@ -6,9 +6,8 @@ source "$(dirname "$0")/common.sh"
 cd "$root"
 
 newest_glibc=2.35
-max_bytes=40000000
+max_bytes=30000000
 llvm=${LLVM_SYS_221_PREFIX:?run this through make dist}
-command -v xz >/dev/null || apt_install xz-utils
 
 # Its own target folder, because switching LLVM in the usual one would relink everything there.
 target=${CARGO_TARGET_DIR:-$root/target}/dist
@@ -19,16 +18,12 @@ version=$(cargo pkgid -p bittile-cli)
 name=bittile-${version##*[@#]}-$(uname -m)-linux
 stage=dist/$name
 rm -rf "$stage"
-mkdir -p "$stage/lib" "$stage/ptx-corpus"
-cp -r "$target/release/bittile" scripts/hardware-check.sh README.md docs LICENSE-* "$stage/"
-for corpus in tests/data/ptx-corpus ${BITTILE_SHARED:+"$BITTILE_SHARED/ptx-corpus"}; do
-    cp -r --no-preserve=mode "$corpus"/*/ "$stage/ptx-corpus/"
-done
-cp tests/data/ptx-corpus/README.md "$stage/ptx-corpus/"
+scripts/stage.sh "$stage"
+mkdir "$stage/lib"
+cp "$target/release/bittile" "$stage/"
 
-# The benchmark imports the wheel's package from its own folder. Unpacked, the wheel also compresses better.
+# The benchmark and the torch tests import the wheel's package from peers/. Unpacked, the wheel also compresses better.
 scripts/wheel.sh "$stage/wheel"
-git ls-files -z bench peers ':!peers/tests' | xargs -0 cp -P --parents -t "$stage"
 python3 -m zipfile -e "$stage"/wheel/*.whl "$stage/peers"
 rm -r "$stage/wheel"
 

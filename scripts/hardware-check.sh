@@ -1,70 +1,92 @@
 #!/usr/bin/env bash
-# Checks bittile on a real GPU, from the unpacked archive: hardware-check.sh [DEVICE [REPORT_FOLDER]]
+# Checks bittile on a real GPU within ten minutes, from the unpacked archive: hardware-check.sh [DEVICE [FOLDER]]
 #
-# Runs the selftest, replays each corpus case that the GPU and its driver support, and repeats the selftest under
-# compute-sanitizer where that is installed. A failed step does not stop the others. Exits 1 if any failed.
+# A failed step does not stop the others. FOLDER gets report.tar.gz and summary.txt. Exits 1 if anything failed.
+# docs/on-a-gpu.md has the steps and the options.
 set -uo pipefail
+source "$(dirname "$0")/supervise.sh"
 
-here=$(cd "$(dirname "$0")" && pwd)
-device=${1:-cuda}
-reports=${2:-bittile-report}
-bittile=("$here/bittile" --device "$device")
-passed=0 failed=0 skipped=0
+seconds=570
+folder=bittile-report
+all_steps="checkpoint selftest stress corpus formats torch sanitizer"
 
-note() { printf '%-8s %s\n' "$1" "$2" | tee -a "$reports/summary.txt"; }
-
-skip() {
-    note skipped "$1"
-    skipped=$((skipped + 1))
+# verify NAME: few rows and many take different instructions.
+verify() {
+    step "$1" $((3 * patience)) "${bittile[@]}" verify "$here/checkpoints/$1" --m 1,200 "${dtype[@]}"
 }
 
-# step NAME OUTPUT_SUFFIX COMMAND...
-step() {
-    local name=$1 output=$reports/$1.$2
-    shift 2
-    if "$@" >"$output" 2>"$reports/$name.stderr"; then
-        note ok "$name"
-        passed=$((passed + 1))
-    else
-        note FAILED "$name: see $output and $reports/$name.stderr"
-        failed=$((failed + 1))
+run_checkpoint() {
+    local name=ct-w4-sym-g128
+    if step instructions "$patience" "${bittile[@]}" inspect "$here/checkpoints/$name" "${dtype[@]}"; then
+        note uses "$(grep -oP '\b(wg)?mma\.\S+' "$work/instructions.txt" | sort -u | tr '\n' ' ')"
     fi
+    verify "$name"
 }
 
-# The first string value of a key in a JSON file. A GPU host may have neither jq nor Python.
-field() { grep -oP "\"$2\": *\"\\K[^\"]*" "$1" | head -n 1; }
+run_selftest() { checks selftest "$(share 30)" "$patience" "${bittile[@]}" --json selftest --only "$only"; }
 
-mkdir -p "$reports" && : >"$reports/summary.txt" || exit 1
-"${bittile[@]}" --json doctor >"$reports/doctor.json" || exit 1
-sm=$(field "$reports/doctor.json" compute_capability | tr -d .)
-max_ptx=$(field "$reports/doctor.json" max_ptx_version)
-note device "$(field "$reports/doctor.json" name), sm_$sm, PTX up to $max_ptx"
+run_stress() { checks stress "$(share 25)" $((2 * patience)) "${bittile[@]}" --json selftest --stress --only "$only"; }
 
-step selftest json "${bittile[@]}" --json selftest
+run_corpus() {
+    local launch name target ptx
+    for launch in "$here"/ptx-corpus/*"$only"*/launch.json; do
+        name=$(basename "$(dirname "$launch")")
+        target=$(field "$launch" target)
+        ptx=$(field "$launch" ptx_version)
+        # Code for an `a` target runs on that architecture alone; other code also runs on later ones.
+        if [ -z "$target" ]; then
+            note FAILED "corpus: no case has \"$only\" in its name"
+        elif [[ $target == *a && $target != "sm_${sm}a" ]] || [ "${target//[^0-9]/}" -gt "$sm" ]; then
+            note skipped "$name: written for $target"
+        elif ! printf '%s\n' "$ptx" "$max_ptx" | sort -C -V; then
+            note skipped "$name: needs a driver with PTX $ptx"
+        else
+            step "$name" "$patience" "${bittile[@]}" --json replay "$(dirname "$launch")"
+        fi
+    done
+}
 
-for launch in "$here"/ptx-corpus/*/launch.json; do
-    folder=$(dirname "$launch")
-    name=$(basename "$folder")
-    target=$(field "$launch" target)
-    ptx=$(field "$launch" ptx_version)
-    # Code for an `a` target runs on that architecture alone; other code also runs on later ones.
-    if [[ $target == *a && $target != "sm_${sm}a" ]] || [ "${target//[^0-9]/}" -gt "$sm" ]; then
-        skip "$name: written for $target"
-    elif ! printf '%s\n' "$ptx" "$max_ptx" | sort -C -V; then
-        skip "$name: needs a driver with PTX $ptx"
-    else
-        step "$name" json "${bittile[@]}" --json replay "$folder"
+run_formats() {
+    verify fp8-block-ue8m0-ragged
+    verify ct-moe-mixtral-w5
+}
+
+run_torch() {
+    if ! has_torch "pytest, safetensors"; then
+        note skipped "torch: $python lacks pytest, safetensors or a torch that sees the GPU, or time ran out"
+        return
     fi
-done
-
-sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer)
-for tool in memcheck racecheck synccheck; do
-    if [ -n "$sanitizer" ]; then
-        step "$tool" txt "$sanitizer" --tool "$tool" --error-exitcode 1 "${bittile[@]}" selftest
-    else
-        skip "$tool: compute-sanitizer is not installed"
+    # The tests use torch's first GPU.
+    local environment=(PYTHONPATH="$here/peers" PYTHONUNBUFFERED=1) visible index
+    if [[ $device =~ ^cuda:([0-9]+)$ ]]; then
+        index=${BASH_REMATCH[1]}
+        IFS=, read -ra visible <<<"${CUDA_VISIBLE_DEVICES:-}"
+        environment+=(CUDA_VISIBLE_DEVICES="${visible[index]:-$index}")
     fi
-done
+    step torch "$(share 25)" env "${environment[@]}" "$python" -m pytest -v -p no:cacheprovider -k on_a_gpu "$here/python/tests"
+}
 
-note total "$passed passed, $failed failed, $skipped skipped; the reports are in $reports"
-[ "$failed" = 0 ]
+# The sanitizers share what time is left. Having checked only some kernels by then is no failure.
+run_sanitizer() {
+    local sanitizer tool tools_left=3 must_finish=false
+    sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer)
+    for tool in memcheck racecheck synccheck; do
+        if [ -z "$sanitizer" ]; then
+            note skipped "$tool: compute-sanitizer is not installed"
+            continue
+        fi
+        local failed_before=$failed
+        checks "$tool" $(($(left) / tools_left--)) $((4 * patience)) \
+            "$sanitizer" --tool "$tool" --error-exitcode 1 "${bittile[@]}" selftest --only "$only"
+        # One that is cut short has no exit status, but has printed what it found.
+        if [ "$failed" = "$failed_before" ] && grep -qs -E '^=+ +(at |Error: )' "$work/$tool.txt"; then
+            note FAILED "$tool: found errors; see $tool.txt"
+        fi
+    done
+}
+
+start "$@"
+# A T4 has no bf16.
+dtype=()
+[ "$sm" -ge 80 ] || dtype=(--dtype f16)
+run_steps
