@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bittile::{Cache, Device, Error, Result, Stream, Tiling};
+use bittile_formats::in_pool;
 use bittile_kernels::LinearOptions;
 pub use fit::{Fit, FittedConstant, fit};
 use questions::{Arm, CHOICES, COST_MODEL, Question, in_turns};
@@ -83,7 +84,8 @@ impl Timer {
         let subject = comparison.subject.sized_for(device);
         let weights = subject.weights()?;
         let input = weights.input(device, subject.shape[0], 2)?;
-        let chosen: Vec<_> = question.arms.par_iter().map(|arm| arm.choice.options(device, &subject)).collect();
+        let choose = |arm: &Arm| arm.choice.options(device, &subject);
+        let chosen: Vec<_> = in_pool(|| question.arms.par_iter().map(choose).collect());
 
         let mut first_output = None;
         for (arm, chosen) in question.arms.iter().zip(chosen) {
