@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use atomic_write_file::AtomicWriteFile;
 use bytes::Bytes;
 use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -243,11 +244,10 @@ pub fn replace_file<E: From<std::io::Error>>(path: &Path, fill: impl FnOnce(&Fil
     if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         return fill(&File::create(path)?);
     }
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // Unlike tempfile's own, a file made this way gets the permissions of any other output.
-    let temporary = tempfile::Builder::new().prefix(".bittile-").make_in(folder, |path| File::create_new(path))?;
-    fill(temporary.as_file())?;
-    temporary.as_file().sync_all()?;
-    temporary.persist(path).map_err(|error| error.error)?;
-    Ok(())
+    // On Linux the new file has no name until it is whole, so nothing stays behind if the process is killed.
+    let new = AtomicWriteFile::open(path)?;
+    fill(new.as_file())?;
+    // `commit` syncs too, but only after it has given the file a temporary name.
+    new.as_file().sync_all()?;
+    Ok(new.commit()?)
 }
