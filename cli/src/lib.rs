@@ -9,6 +9,7 @@ mod commands;
 mod context;
 mod layers;
 mod moe;
+mod outline;
 mod output;
 mod parse;
 #[cfg(feature = "sim")]

@@ -122,20 +122,20 @@ pub fn jobs(
 }
 
 /// One block as `inspect` reports it.
-#[derive(Default, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Summary {
-    name: String,
+    pub name: String,
     #[serde(flatten)]
-    sizes: Option<Sizes>,
-    calls: Vec<Call>,
+    pub sizes: Option<Sizes>,
+    pub calls: Vec<Call>,
     /// Why the device cannot run it.
-    refused: Option<String>,
+    pub refused: Option<String>,
     /// Why it cannot be read.
     pub error: Option<String>,
 }
 
-#[derive(Serialize)]
-struct Sizes {
+#[derive(Clone, Serialize)]
+pub struct Sizes {
     experts: usize,
     top_k: usize,
     hidden: usize,
@@ -146,25 +146,15 @@ struct Sizes {
     activation: bittile_formats::Activation,
 }
 
-#[derive(Serialize)]
-struct Call {
+#[derive(Clone, Serialize)]
+pub struct Call {
     m: usize,
     launches: Vec<Step>,
 }
 
 impl Summary {
-    /// `rows` are the numbers of tokens whose launches it lists.
-    pub fn new(
-        name: String,
-        block: Result<MoeBlock, Error>,
-        gpu: &DeviceInfo,
-        options: MoeOptions,
-        rows: &[usize],
-    ) -> Self {
-        let block = match block {
-            Ok(block) => block,
-            Err(error) => return Self { name, error: Some(error.to_string()), ..Self::default() },
-        };
+    /// All but the name. `rows` are the numbers of tokens whose launches it lists.
+    pub fn new(block: &MoeBlock, gpu: &DeviceInfo, options: MoeOptions, rows: &[usize]) -> Self {
         let sizes = Sizes {
             experts: block.router.experts(),
             top_k: block.router.top_k,
@@ -175,14 +165,14 @@ impl Summary {
                 .as_ref()
                 .map(Expert::inner)
                 .or(block.plain_shared.as_ref().map(PlainExpert::inner)),
-            scheme: scheme_of(&block),
+            scheme: scheme_of(block),
             router: block.router.kind,
             activation: block.activation,
         };
-        let calls = MoePlan::new(gpu, &block, options)
+        let calls = MoePlan::new(gpu, block, options)
             .and_then(|plan| rows.iter().map(|&m| Ok(Call { m, launches: plan.steps(m)? })).collect());
         let refused = calls.as_ref().err().map(ToString::to_string);
-        Self { name, sizes: Some(sizes), calls: calls.unwrap_or_default(), refused, error: None }
+        Self { sizes: Some(sizes), calls: calls.unwrap_or_default(), refused, ..Self::default() }
     }
 
     fn line(&self) -> [String; 5] {

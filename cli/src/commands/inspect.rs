@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use bittile_formats::{Checkpoint, Layer};
-use bittile_kernels::{LinearPlan, RowRange};
-use bittile_runtime::{DeviceSpec, Tiling};
+use bittile_formats::{Checkpoint, Layer, MoeBlock};
+use bittile_kernels::{LinearOptions, LinearPlan, RowRange};
+use bittile_runtime::{DeviceInfo, DeviceSpec, Tiling};
 use serde::Serialize;
 
 use crate::context::Context;
 use crate::layers::{Arithmetic, selected};
 use crate::moe::{self, Summary};
+use crate::outline;
 use crate::output::table;
 
 /// Decoding and prefill, which may get different instructions.
@@ -38,7 +39,7 @@ struct Report<'a> {
     blocks: Vec<Summary>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Clone, Default, Serialize)]
 struct Row {
     name: String,
     /// N and K.
@@ -66,31 +67,25 @@ pub fn run(args: Args, context: &Context) -> Result<()> {
     let checkpoint = Checkpoint::open(&args.checkpoint)?;
     let names = selected(&checkpoint, args.layer.as_deref())?;
     let gpu = context.device()?.info();
-    // Most layers of a model repeat a few plans.
     let mut known = HashMap::new();
-    let mut describe_layer = |layer: &Layer, row: &mut Row| -> bittile_runtime::Result<()> {
-        (row.shape, row.bias) = (Some([layer.weights.rows(), layer.weights.cols()]), layer.bias.is_some());
-        row.scheme = Some(layer.scheme.to_string());
-        let plan = LinearPlan::new(gpu, layer, args.arithmetic.options())?;
-        (row.operand, row.gathers_columns) = (Some(plan.arithmetic().operand.to_string()), plan.gathers_columns());
-        let found = known.entry((layer.scheme, plan.weights(), row.bias));
-        match found.or_insert_with(|| kernels(&plan).map_err(|error| error.to_string())) {
-            Ok(kernels) => row.kernels.clone_from(kernels),
-            Err(reason) => row.refused = Some(reason.clone()),
+    let row = |name: String| match args.arithmetic.layer(&checkpoint, &name) {
+        Ok(layer) => {
+            let describe = || Row::new(&outline::blank_layer(layer.clone()), gpu, args.arithmetic.options());
+            Row { name, ..known.entry(outline::of_layer(&layer)).or_insert_with(describe).clone() }
         }
-        Ok(())
-    };
-    let row = |name: String| {
-        let (layer, mut row) = (args.arithmetic.layer(&checkpoint, &name), Row { name, ..Row::default() });
-        match layer.map(|layer| describe_layer(&layer, &mut row)) {
-            Ok(Ok(())) => {}
-            Ok(Err(refusal)) => row.refused = Some(refusal.to_string()),
-            Err(error) => row.error = Some(error.to_string()),
-        }
-        row
+        Err(error) => Row { name, error: Some(error.to_string()), ..Row::default() },
     };
     let layers = names.into_iter().map(row).collect();
-    let summary = |(name, block)| Summary::new(name, block, gpu, args.arithmetic.moe_options(), &FEW_AND_MANY);
+    let mut known = HashMap::new();
+    let summary = |(name, block): (String, bittile_formats::Result<MoeBlock>)| match block {
+        Ok(block) => {
+            let kind = known.entry(outline::of_block(&block));
+            let describe =
+                || Summary::new(&outline::blank_block(block), gpu, args.arithmetic.moe_options(), &FEW_AND_MANY);
+            Summary { name, ..kind.or_insert_with(describe).clone() }
+        }
+        Err(error) => Summary { name, error: Some(error.to_string()), ..Summary::default() },
+    };
     let blocks = moe::selected(&checkpoint, args.layer.as_deref(), args.arithmetic).map(summary).collect();
     let report = Report { format: checkpoint.format().to_string(), device: &gpu.spec, layers, blocks };
     context.report(&report, || describe(&report))?;
@@ -98,6 +93,27 @@ pub fn run(args: Args, context: &Context) -> Result<()> {
     let errors: Vec<&str> = errors.filter_map(Option::as_deref).collect();
     ensure!(errors.is_empty(), "{} layer(s) cannot be read:\n  {}", errors.len(), errors.join("\n  "));
     Ok(())
+}
+
+impl Row {
+    /// All but the name.
+    fn new(layer: &Layer, gpu: &DeviceInfo, options: LinearOptions) -> Row {
+        let mut row = Row {
+            shape: Some([layer.weights.rows(), layer.weights.cols()]),
+            scheme: Some(layer.scheme.to_string()),
+            bias: layer.bias.is_some(),
+            ..Row::default()
+        };
+        let planned = LinearPlan::new(gpu, layer, options).and_then(|plan| {
+            row.operand = Some(plan.arithmetic().operand.to_string());
+            row.gathers_columns = plan.gathers_columns();
+            kernels(&plan)
+        });
+        match planned {
+            Ok(kernels) => Row { kernels, ..row },
+            Err(refusal) => Row { refused: Some(refusal.to_string()), ..row },
+        }
+    }
 }
 
 fn kernels(plan: &LinearPlan) -> bittile_runtime::Result<Vec<Kernel>> {

@@ -4,6 +4,7 @@
 //! usually borrowed from a memory map. Slicing, fusing and reordering only edit the selections.
 
 mod build;
+mod outline;
 mod quantize;
 mod read;
 mod regularize;

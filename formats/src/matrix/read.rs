@@ -38,7 +38,9 @@ impl QuantizedMatrix {
         };
         self.scheme.granularity.rows().is_some_and(|block| (block as usize).is_multiple_of(count))
             && self.parts.iter().all(|part| {
-                part.rows.start.is_multiple_of(count) && part.rows.clone().step_by(count).all(|row| shared(part, row))
+                let is_aligned = part.step == 1 && part.first.is_multiple_of(count);
+                part.rows.start.is_multiple_of(count)
+                    && (is_aligned || part.rows.clone().step_by(count).all(|row| shared(part, row)))
             })
     }
 

@@ -91,8 +91,16 @@ impl QuantizedMatrix {
     }
 
     /// The OR of all columns at which the group changes.
-    fn boundaries(&self) -> usize {
-        (1..self.cols).filter(|&col| self.groups.of(col) != self.groups.of(col - 1)).fold(0, |all, col| all | col)
+    pub(super) fn boundaries(&self) -> usize {
+        match &self.groups {
+            ColumnGroups::Single => 0,
+            &ColumnGroups::Uniform { size, origin } => {
+                (size - origin..self.cols).step_by(size).fold(0, |all, col| all | col)
+            }
+            ColumnGroups::Listed(list) => {
+                (1..self.cols).filter(|&col| list[col] != list[col - 1]).fold(0, |all, col| all | col)
+            }
+        }
     }
 
     fn group_members(&self) -> Vec<Vec<i32>> {

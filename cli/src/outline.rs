@@ -1,0 +1,38 @@
+//! Lets `inspect` plan each kind of layer and block once, and without reading its scales. A large model has tens of
+//! thousands of layers, and a handful of kinds.
+
+use std::hash::Hash;
+
+use bittile_formats::{Expert, Layer, MoeBlock};
+
+/// Equal for layers that get the same plan.
+pub fn of_layer(layer: &Layer) -> impl Eq + Hash + use<> {
+    (layer.scheme, layer.bias.is_some(), layer.weights.outline())
+}
+
+/// Equal for blocks of one checkpoint that get the same plan. Its config gives them all one rule and one activation.
+pub fn of_block(block: &MoeBlock) -> impl Eq + Hash + use<> {
+    let of_expert = |Expert { gate, up, down, .. }: &Expert| {
+        let share_input = (gate.input == up.input, gate.weights.column_groups() == up.weights.column_groups());
+        ([gate, up, down].map(of_layer), share_input)
+    };
+    let experts: Vec<_> = block.experts.iter().chain(&block.shared).map(of_expert).collect();
+    let plain = block.plain_shared.as_ref().map(|expert| expert.inner());
+    (experts, plain, block.router.weight.dtype(), block.router.bias.is_some())
+}
+
+/// The layer with scales that take no reading. Only one near the top of f16's range would change the plan.
+pub fn blank_layer(mut layer: Layer) -> Layer {
+    layer.weights = layer.weights.with_blank_scales();
+    layer
+}
+
+/// As [`blank_layer`], for each layer of a block.
+pub fn blank_block(mut block: MoeBlock) -> MoeBlock {
+    for Expert { gate, up, down, .. } in block.experts.iter_mut().chain(&mut block.shared) {
+        for layer in [gate, up, down] {
+            layer.weights = layer.weights.with_blank_scales();
+        }
+    }
+    block
+}
