@@ -24,3 +24,13 @@ fn a_failure_names_its_path_and_keeps_the_old_output() {
     assert_eq!(std::fs::read(&output).unwrap(), b"old");
     bittile(&["dequantize", &data(CHECKPOINT), "--output", &missing]).fails(1, "no/such");
 }
+
+#[test]
+fn finding_nothing_to_write_is_a_failure() {
+    let scratch = Scratch::copy_of(data(CHECKPOINT));
+    let output = scratch.path("weights.safetensors");
+    bittile(&["dequantize", &data("field-checkpoints/mlx-affine-w4"), "--output", &output]).fails(1, "MLX");
+    bittile(&["dequantize", &scratch.path("expected.safetensors"), "--output", &output])
+        .fails(1, "no quantized layers");
+    assert!(!std::path::Path::new(&output).exists());
+}

@@ -1,6 +1,7 @@
 //! The command as users run it: its output, its streams and its exit status.
 #![cfg(all(feature = "jit", feature = "sim"))]
 
+mod accounting;
 mod bench;
 mod bundles;
 mod check;

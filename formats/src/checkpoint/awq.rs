@@ -1,35 +1,83 @@
-//! AWQ's gemm layout: 4-bit codes and zero points, both packed along N in an interleaved order.
+//! AWQ's gemm layout: 4-bit codes and zero points, both packed along N in an interleaved order. Quark's export
+//! may leave them in order, or make them signed.
 
 use safetensors::Dtype;
 
-use super::format::{Quantized, Reader};
 use super::json::Object;
+use super::keys::{Keys, account_for};
 use super::module::{Module, grouping};
 use super::patterns::Exclusions;
+use super::reader::{Context, Quantized, Reader};
+use super::writers::{AUTO_ROUND, GPTQ_MODEL, UNQUANTIZED_BITS, check_auto_round};
 use crate::error::ensure;
 use crate::matrix::Source;
 use crate::matrix::storage::{Along, Packing, StoredCodes, StoredScales};
 use crate::{Code, Error, Granularity, QuantizedMatrix, Result, WeightScheme};
 
+const KEYS: Keys = Keys {
+    read: &["version", "zero_point", "modules_to_not_convert", "pack_method", "export"],
+    harmless: &["do_fuse", "fuse_max_seq_len", "modules_to_fuse"],
+    refused: &[("dynamic", "AWQ with settings per layer")],
+};
+/// Under `export`, which only Quark writes.
+const EXPORT_KEYS: Keys = Keys {
+    read: &["pack_method"],
+    harmless: &["kv_cache_group", "kv_cache_post_rope", "min_kv_scale", "weight_format", "weight_merge_groups"],
+    refused: &[],
+};
+/// Eight unsigned zero points in the middle of their range.
+const CENTRED: [u8; 4] = [0x88; 4];
+
 #[derive(Debug)]
-pub(super) struct Config {
+struct Config {
     granularity: Granularity,
+    symmetric: bool,
+    interleaved: bool,
+    is_from_quark: bool,
     excluded: Exclusions,
 }
 
+pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
+    let bits: u32 = config.require(&["bits", "w_bit"])?;
+    let layout = config.word(&["version", "checkpoint_format", "format"])?.unwrap_or("gemm".into());
+    if bits != 4 || layout != "gemm" {
+        return Err(Error::Unsupported(format!("AWQ version {layout:?} with {bits} bits")));
+    }
+    if config.word(&["backend"])?.is_some_and(|backend| backend == "llm-awq") {
+        return Err(Error::Unsupported("the AWQ backend \"llm-awq\"".into()));
+    }
+    account_for(config, &[&Keys::COMMON, &KEYS, &GPTQ_MODEL, &AUTO_ROUND], context.warnings)?;
+    check_auto_round(config, "int", UNQUANTIZED_BITS)?;
+    let export: Object = config.get("export")?.unwrap_or_default();
+    account_for(&export, &[&EXPORT_KEYS], context.warnings)?;
+    let pack_method = config.word(&["pack_method"])?.or(export.word(&["pack_method"])?);
+    let interleaved = match pack_method.as_deref() {
+        None | Some("reorder") => true,
+        Some("order") => false,
+        Some(other) => return Err(Error::Unsupported(format!("the pack_method {other:?}"))),
+    };
+    Ok(Box::new(Config {
+        granularity: grouping(config.require(&["group_size", "q_group_size"])?)?,
+        symmetric: config.get("zero_point")? == Some(false),
+        interleaved,
+        is_from_quark: pack_method.is_some() || config.is_set("export"),
+        excluded: Exclusions::new(config, &["modules_to_not_convert"])?,
+    }))
+}
+
 impl Config {
-    pub fn new(config: &Object) -> Result<Self> {
-        let bits: u32 = config.require(&["bits", "w_bit"])?;
-        let layout = config.word(&["version", "checkpoint_format", "format"])?.unwrap_or("gemm".into());
-        if bits != 4 || layout != "gemm" {
-            return Err(Error::Unsupported(format!("AWQ version {layout:?} with {bits} bits")));
+    /// Whether codes and zero points are two's complement. Symmetric layers from Quark are, and their zero points are
+    /// 0; other writers store an unsigned 8.
+    fn is_signed(&self, zeros: &[u8], module: &Module) -> Result<bool> {
+        if !self.symmetric || zeros.starts_with(&CENTRED) {
+            return Ok(false);
         }
-        if config.word(&["backend"])?.is_some_and(|backend| backend == "llm-awq") {
-            return Err(Error::Unsupported("the AWQ backend \"llm-awq\"".into()));
-        }
-        config.refuse(&[("dynamic", "AWQ with settings per layer"), ("adapter", "a low-rank adapter")])?;
-        let granularity = grouping(config.require(&["group_size", "q_group_size"])?)?;
-        Ok(Config { granularity, excluded: Exclusions::new(config, &["modules_to_not_convert"])? })
+        ensure!(
+            zeros.starts_with(&[0; 4]) == self.is_from_quark,
+            "{} says \"zero_point\": false, but neither it nor qzeros shows whether the codes are signed",
+            module.config
+        );
+        Ok(self.is_from_quark)
     }
 }
 
@@ -40,15 +88,16 @@ impl Reader for Config {
         let size = self.granularity.cols().map_or(k, |size| size as usize);
         ensure!(k.is_multiple_of(size), "K = {k} is no multiple of the group size {size} that {} gives", module.config);
         let (n, groups) = (8 * words, k / size);
-        let along_n = |data| StoredCodes::in_rows(data, 4, Packing::Awq, Along::N, 4 * words);
         let scales = StoredScales { row_stride: 1, group_stride: n, ..module.scales("scales", [groups, n], false)? };
         // The gemm layout stores zero points, and its kernels use them, whatever the key `zero_point` says.
-        let zeros = Some(along_n(module.shaped("qzeros", Dtype::I32, &[groups, words])?.data));
+        let zeros = module.shaped("qzeros", Dtype::I32, &[groups, words])?.data;
+        let packing = Packing::Nibbles { interleaved: self.interleaved, signed: self.is_signed(&zeros, module)? };
+        let along_n = |data| StoredCodes::in_rows(data, 4, packing, Along::N, 4 * words);
         let scheme = WeightScheme {
             zero_point: true,
             ..WeightScheme::new(Code::Int { bits: 4 }, self.granularity, scales.dtype)
         };
-        let source = Source { codes: along_n(codes.data), scales, zeros, globals: Vec::new() };
+        let source = Source { codes: along_n(codes.data), scales, zeros: Some(along_n(zeros)), globals: Vec::new() };
         Ok(QuantizedMatrix::new(scheme, [n, k], source, None)?.into())
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::Checkpoint;
-use super::module::{is_weight_part, natural_order};
+use super::layers::{is_weight_part, natural_order};
 use crate::check::{Entry, WeightSource};
 use crate::tensor_file::RawTensor;
 use crate::{DType, Error, HostTensor, Result};
@@ -11,20 +11,21 @@ use crate::{DType, Error, HostTensor, Result};
 impl WeightSource for Checkpoint {
     fn names(&self) -> Vec<String> {
         let (mut names, mut taken) = (Vec::new(), HashSet::new());
-        for (layer, place) in &self.layers {
+        for (layer, place) in &self.layers.places {
             names.push(format!("{layer}.weight"));
-            for suffix in place.suffixes(&self.store) {
-                taken.insert(format!("{}{suffix}", place.stem));
+            for member in place.members(&self.store) {
+                let Some(suffix) = place.suffix(member).filter(|suffix| !suffix.contains('.')) else { continue };
+                taken.insert(member);
                 names.extend((!is_weight_part(suffix)).then(|| format!("{layer}.{suffix}")));
             }
         }
-        names.extend(self.store.names("").filter(|name| !taken.contains(*name)).map(str::to_owned));
+        names.extend(self.store.names("").filter(|name| !taken.contains(name)).map(str::to_owned));
         names.sort_by_cached_key(|name| natural_order(name));
         names
     }
 
     fn entry(&self, name: &str) -> Result<Entry> {
-        match name.rsplit_once('.').filter(|(layer, _)| self.layers.contains_key(*layer)) {
+        match name.rsplit_once('.').filter(|(layer, _)| self.layers.contains(layer)) {
             Some((layer, "weight")) => Ok(Entry::Quantized(self.layer(layer)?.weights)),
             Some((layer, suffix)) => self.with_module(layer, |module, _| plain(module.required(suffix)?)),
             None => match self.store.file(name).and_then(|file| file.raw(name)) {

@@ -30,7 +30,8 @@ impl Object {
                 return Err(Error::Limit(format!("the file has {} bytes, past the limit of {limit}", bytes.len())));
             }
             let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-            serde_json::from_str(&NOT_FINITE.replace_all(&text, "${1}null"))
+            serde_json::from_str(&text)
+                .or_else(|_| serde_json::from_str(&NOT_FINITE.replace_all(&text, "${1}null")))
                 .map_err(|error| Error::Invalid(format!("this is not a JSON object: {error}")))
         };
         read().map_err(|error| error.in_file(path))
@@ -65,12 +66,19 @@ impl Object {
         self.0.get(key).is_some_and(|raw| !matches!(compact(raw).as_str(), "null" | "false" | "\"\"" | "[]" | "{}"))
     }
 
-    /// Refuses any of `keys` that is set, each with the name of what it asks for.
-    pub fn refuse(&self, keys: &[(&str, &str)]) -> Result<()> {
-        match keys.iter().find(|(key, _)| self.is_set(key)) {
-            Some((key, what)) => Err(Error::Unsupported(format!("{what} ({key})"))),
-            None => Ok(()),
-        }
+    /// Whether the key is there, and holds null.
+    pub fn is_null(&self, key: &str) -> bool {
+        self.0.get(key).is_some_and(|raw| raw.get() == "null")
+    }
+
+    /// The keys that hold something other than null.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str).filter(|key| !self.is_null(key))
+    }
+
+    /// Whether both objects hold the same under `key`, or neither has it.
+    pub fn agrees_with(&self, other: &Object, key: &str) -> bool {
+        self.get::<serde_json::Value>(key).ok() == other.get(key).ok()
     }
 
     /// This object, with the keys that it lacks taken from `defaults`.

@@ -3,26 +3,38 @@
 
 mod awq;
 mod compressed_tensors;
+mod description;
 mod entries;
 mod format;
 mod fp8;
 mod gptq;
 mod json;
+mod keys;
+mod layers;
+mod limits;
 mod modelopt;
 mod module;
 mod moe;
 mod mxfp4;
+mod paths;
 mod patterns;
+mod reader;
+mod renames;
 mod store;
+mod writers;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
-use indexmap::IndexMap;
-
+use description::{Description, SIDE_FILES};
 pub use format::Format;
-use format::{Quantization, Quantized};
 use json::Object;
-use module::{Module, Place};
+use keys::Warnings;
+use layers::{FusedStack, Layers};
+use module::Module;
+use reader::{Context, Quantized, Reader};
+use renames::Renames;
 use store::Store;
 
 use crate::error::ensure;
@@ -40,65 +52,88 @@ use crate::{DType, Error, HostTensor, Layer, Result, Scheme};
 /// ```
 #[derive(Debug)]
 pub struct Checkpoint {
+    /// The path that the user named.
+    given: PathBuf,
     folder: PathBuf,
     /// `config.json`, with the keys of a multimodal model's `text_config` on top.
     model: Object,
     dtype: DType,
     quantization: Option<Quantization>,
     store: Store,
-    layers: IndexMap<String, Place>,
+    layers: Layers,
+    renames: Renames,
+    warnings: Vec<String>,
+}
+
+#[derive(Debug)]
+struct Quantization {
+    format: Format,
+    /// The name of the file that describes it.
+    file: String,
+    reader: Box<dyn Reader>,
 }
 
 impl Checkpoint {
     /// The largest config file that is read, in bytes.
-    pub const MAX_CONFIG_BYTES: u64 = 16 << 20;
+    pub const MAX_CONFIG_BYTES: u64 = limits::MAX_CONFIG_BYTES;
     /// The largest index of shards that is read, in bytes.
-    pub const MAX_INDEX_BYTES: u64 = 128 << 20;
+    pub const MAX_INDEX_BYTES: u64 = limits::MAX_INDEX_BYTES;
     /// The most experts in one block.
-    pub const MAX_EXPERTS: usize = 1 << 16;
+    pub const MAX_EXPERTS: usize = limits::MAX_EXPERTS;
 
-    /// Opens the checkpoint at `path`: its folder, a file in it, or a Hugging Face cache entry or snapshot.
+    /// Opens the checkpoint at `path`: its folder, a file in it, or a Hugging Face cache entry or snapshot. A weight
+    /// file that is named is the one that is read, and a shard means all of its index.
     ///
     /// What the config asks for and bittile lacks is refused here. A fault in one layer is reported by
-    /// [`Checkpoint::layer`], so that the others stay usable.
+    /// [`Checkpoint::layer`], so that the others stay usable. Any [warnings](Checkpoint::warnings) are logged.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let folder = store::folder_of(path.as_ref())?;
+        let given = path.as_ref().to_owned();
+        let folder = paths::folder_of(&given)?;
         let config = folder.join("config.json");
-        let has_config = store::is_listed(&config);
-        let model = if has_config { Object::read(&config, Self::MAX_CONFIG_BYTES)? } else { Object::default() };
-        let text = model.get::<Object>("text_config").map_err(|error| error.in_file(&config))?;
-        let model = text.unwrap_or_default().over(&model);
-        let store = Store::open(&folder, path.as_ref())?;
-        let quantization = Quantization::find(&folder, &model, &store)?;
-        let format = quantization.as_ref().map_or(Format::Unquantized, |found| found.format);
-        let dtype = model_type(&model, format).map_err(|error| error.in_file(&config))?;
-        let layers =
-            module::discover(&store, format == Format::CompressedTensors).map_err(|error| error.in_file(&folder))?;
-        let checkpoint = Checkpoint { folder, model, dtype, quantization, store, layers };
-        checkpoint.check_description(has_config)?;
-        Ok(checkpoint)
+        let in_config = |error: Error| error.in_file(&config);
+        let has_config = paths::is_listed(&config);
+        let whole = if has_config { Object::read(&config, Self::MAX_CONFIG_BYTES)? } else { Object::default() };
+        let model = whole.get::<Object>("text_config").map_err(in_config)?.unwrap_or_default().over(&whole);
+        let store = Store::open(&folder, paths::weights(&folder, &given)?)?;
+        let description = Description::find(&folder, &model, &store)?;
+        let format = description.as_ref().map_or(Format::Unquantized, |found| found.format);
+        let dtype = model_type(&model, format).map_err(in_config)?;
+
+        let (renames, warnings) = (Renames::new(&whole), Warnings::default());
+        let layers = Layers::discover(&store, fused_stack(&model, format), &warnings);
+        let layers = layers.map_err(|error| error.in_file(&folder))?;
+        let context = Context {
+            folder: &folder,
+            model: &model,
+            store: &store,
+            layers: &layers,
+            renames: &renames,
+            warnings: &warnings,
+        };
+        let quantization = match (description, layers.places.keys().next()) {
+            (Some(found), _) => {
+                let file = found.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+                Some(Quantization { format, file, reader: found.reader(&context)? })
+            }
+            (None, _) if !has_config => {
+                paths::refuse_gguf(&folder)?;
+                return Err(in_config(Error::NotFound("the file is missing".into())));
+            }
+            (None, Some(layer)) => {
+                let error = Error::Invalid("it is quantized, but there is no quantization_config".into());
+                return Err(in_config(error.in_layer(layer)));
+            }
+            (None, None) => None,
+        };
+        let warnings = warnings.into_list();
+        warnings.iter().for_each(|warning| log_once(format!("warning: {}: {warning}", folder.display())));
+        Ok(Checkpoint { given, folder, model, dtype, quantization, store, layers, renames, warnings })
     }
 
-    /// Refuses quantized tensors that nothing describes, and layers described as quantized that are not.
-    fn check_description(&self, has_config: bool) -> Result<()> {
-        let Some(quantization) = &self.quantization else {
-            let error = match self.layers.keys().next() {
-                _ if !has_config => Error::NotFound("the file is missing".into()),
-                Some(layer) => {
-                    Error::Invalid("it is quantized, but there is no quantization_config".into()).in_layer(layer)
-                }
-                None => return Ok(()),
-            };
-            return Err(error.in_file(&self.folder.join("config.json")));
-        };
-        let is_plain = |name: &&str| !self.layers.contains_key(*name) && self.has_tensor(&format!("{name}.weight"));
-        match quantization.reader.named_layers().into_iter().filter(is_plain).min() {
-            Some(layer) => {
-                let error = Error::Invalid("a group targets it, but its weight is not quantized".into());
-                Err(error.in_layer(layer).in_file(&quantization.path))
-            }
-            None => Ok(()),
-        }
+    /// What bittile could not account for, though the checkpoint loads: above all, keys of the quantization config
+    /// that it does not know.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// The folder that holds the files.
@@ -116,17 +151,23 @@ impl Checkpoint {
         self.dtype
     }
 
-    /// The quantized linear layers, each expert's too, in the model's order.
+    /// The quantized linear layers, each expert's too, in the model's order. Tensors that look quantized in a layout
+    /// that bittile does not know are listed too, as layers that [`Checkpoint::layer`] refuses.
     pub fn layer_names(&self) -> Vec<String> {
-        self.layers.keys().cloned().collect()
+        self.layers.places.keys().cloned().collect()
     }
 
-    /// One quantized layer, checked against the config. Its codes stay in the mapped file.
+    /// One quantized layer, checked against the config. Its codes stay in the mapped file. Each of its tensors is used,
+    /// is known to change nothing, or is named in the error.
     pub fn layer(&self, name: &str) -> Result<Layer> {
-        let name = name.strip_suffix(".weight").filter(|layer| self.layers.contains_key(*layer)).unwrap_or(name);
-        self.with_module(name, |module, quantization| {
-            let Quantized { weights, input, fixed } = quantization.reader.read(module)?;
-            let bias = module.optional("bias")?.map(|_| module.vector("bias", weights.rows())).transpose()?;
+        let name = name.strip_suffix(".weight").filter(|layer| self.layers.contains(layer)).unwrap_or(name);
+        self.with_module(name, |module, reader| {
+            module.expect_known()?;
+            if let Some(tensor) = self.layers.stray(name) {
+                return Err(module.has_no_part(tensor));
+            }
+            let Quantized { weights, input, fixed } = reader.read(module)?;
+            let bias = module.bias(weights.rows())?;
             module.expect_all_used()?;
             let scheme = Scheme { weights: weights.scheme(), input, dtype: self.dtype, out: self.dtype };
             let layer = Layer { name: name.to_owned(), scheme, weights, bias, input: fixed };
@@ -136,17 +177,17 @@ impl Checkpoint {
     }
 
     /// Runs `read` on the tensors of a quantized layer, and adds the layer and its file to an error.
-    fn with_module<T>(&self, name: &str, read: impl FnOnce(&Module, &Quantization) -> Result<T>) -> Result<T> {
-        let (Some(place), Some(quantization)) = (self.layers.get(name), &self.quantization) else {
+    fn with_module<T>(&self, name: &str, read: impl FnOnce(&Module, &dyn Reader) -> Result<T>) -> Result<T> {
+        let (Some(place), Some(quantization)) = (self.layers.places.get(name), &self.quantization) else {
             return Err(self.no_such_layer(name));
         };
-        let config = quantization.path.file_name().unwrap_or_default().to_string_lossy();
-        read(&Module::new(name, place, &self.store, &config), quantization).map_err(|error| self.locate(error, name))
+        let module = Module::new(name, place, &self.store, &self.renames, &quantization.file);
+        read(&module, &*quantization.reader).map_err(|error| self.locate(error, name))
     }
 
     /// Adds a quantized layer's name, and the file that holds it, to an error.
     fn locate(&self, error: Error, layer: &str) -> Error {
-        let first = self.layers.get(layer).and_then(|place| self.store.names(&place.stem).next());
+        let first = self.layers.places.get(layer).and_then(|place| place.members(&self.store).next());
         let file = first.and_then(|tensor| self.store.file(tensor));
         error.in_layer(layer).in_file(file.map_or(&self.folder, |file| file.path()))
     }
@@ -156,16 +197,12 @@ impl Checkpoint {
         if similar.iter().any(|layer| layer.contains(name)) {
             similar.retain(|layer| layer.contains(name));
         }
-        Error::NotFound(if self.has_tensor(&format!("{name}.weight")) {
+        Error::NotFound(if self.store.has(&format!("{name}.weight")) {
             format!("the layer {name} is not quantized")
         } else {
             format!("there is no quantized layer {name:?}; {}", some_of(&similar))
         })
         .in_file(&self.folder)
-    }
-
-    fn has_tensor(&self, name: &str) -> bool {
-        self.store.info(name).is_some()
     }
 
     /// The names of all stored tensors, sorted.
@@ -185,23 +222,25 @@ impl Checkpoint {
     #[doc(hidden)]
     pub fn owns_file(&self, path: impl AsRef<Path>) -> bool {
         let Ok(path) = path.as_ref().canonicalize() else { return false };
-        let described = ["config.json", "model.safetensors.index.json"].map(|name| self.folder.join(name));
-        let own = described.iter().chain(self.quantization.as_ref().map(|found| &found.path)).map(PathBuf::as_path);
-        own.chain(self.store.files().iter().map(|file| file.path()))
-            .any(|own| own.canonicalize().is_ok_and(|own| own == path))
+        let usual = ["config.json", paths::USUAL_FILE, paths::USUAL_INDEX].into_iter().chain(SIDE_FILES);
+        let read = self.store.paths().chain([self.given.as_path()]).map(Path::to_owned);
+        usual.map(|name| self.folder.join(name)).chain(read).any(|own| own.canonicalize().is_ok_and(|own| own == path))
     }
 
     /// Writes each quantized layer to a safetensors file as `<layer>.weight`, f32, N × K, a few rows at a time.
-    /// The file appears whole or not at all.
+    /// The file appears whole or not at all. That there is no such layer is an error.
     pub fn dequantize_to(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         ensure!(!self.owns_file(path), "{} is part of the checkpoint; write to another file", path.display());
+        if self.layers.places.is_empty() {
+            return Err(Error::NotFound(format!("{} has no quantized layers", self.given.display())));
+        }
         let describe = |name: &String| {
             let weights = self.layer(name)?.weights;
             Ok((format!("{name}.weight"), DType::F32, vec![weights.rows(), weights.cols()]))
         };
-        write_streamed(path, self.layers.keys().map(describe).collect::<Result<_>>()?, |out| {
-            for name in self.layers.keys() {
+        write_streamed(path, self.layers.places.keys().map(describe).collect::<Result<_>>()?, |out| {
+            for name in self.layers.places.keys() {
                 let weights = self.layer(name)?.weights;
                 let step = ((1 << 21) / weights.cols()).max(1);
                 for first in (0..weights.rows()).step_by(step) {
@@ -212,6 +251,23 @@ impl Checkpoint {
             }
             Ok(())
         })
+    }
+}
+
+/// One command may open a checkpoint several times, and should not repeat itself.
+fn log_once(warning: String) {
+    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if LOGGED.lock().unwrap_or_else(PoisonError::into_inner).insert(warning.clone()) {
+        log::warn!("{warning}");
+    }
+}
+
+/// compressed-tensors concatenates gate and up when it stacks experts, and leaves gpt-oss's biases as they were.
+fn fused_stack(model: &Object, format: Format) -> FusedStack {
+    match (format, model.word(&["model_type"]).ok().flatten().as_deref()) {
+        (Format::CompressedTensors, Some("gpt_oss")) => FusedStack::HalvesWithInterleavedBias,
+        (Format::CompressedTensors, _) => FusedStack::Halves,
+        _ => FusedStack::Whole,
     }
 }
 

@@ -4,11 +4,12 @@
 use indexmap::IndexMap;
 use safetensors::Dtype;
 
-use super::format::{Quantized, Reader};
 use super::fp8::e4m3_weight;
 use super::json::Object;
+use super::keys::{Keys, account_for};
 use super::module::Module;
 use super::patterns::Exclusions;
+use super::reader::{Context, Quantized, Reader};
 use crate::error::ensure;
 use crate::matrix::Source;
 use crate::matrix::storage::{Along, Packing, StoredCodes};
@@ -17,6 +18,24 @@ use crate::{
     StaticInput, WeightScheme,
 };
 
+const KEYS: Keys = Keys {
+    read: &["quantization", "quant_algo", "group_size", "config_groups", "exclude_modules", "ignore"],
+    harmless: &["quant_library"],
+    refused: &[
+        ("has_zero_point", "a zero point"),
+        ("lora_rank", "a low-rank correction"),
+        ("pre_quant_scale", "scaling inputs by channel"),
+        ("quantized_layers", "a scheme for each layer"),
+    ],
+};
+const GROUP_KEYS: Keys = Keys {
+    read: &["weights", "input_activations"],
+    harmless: &["targets"],
+    refused: &[("output_activations", "quantizing a layer's output")],
+};
+const ARGUMENT_KEYS: Keys =
+    Keys { read: &["group_size"], harmless: &["dynamic", "num_bits", "strategy", "symmetric", "type"], refused: &[] };
+
 #[derive(Clone, Copy, Debug)]
 enum Algorithm {
     Fp8,
@@ -24,25 +43,30 @@ enum Algorithm {
 }
 
 #[derive(Debug)]
-pub(super) struct Config {
+struct Config {
     /// `None` if only the KV cache is quantized.
     algorithm: Option<Algorithm>,
     excluded: Exclusions,
 }
 
-impl Config {
-    pub fn new(config: &Object) -> Result<Self> {
-        let config = &config.get::<Object>("quantization")?.unwrap_or_default().over(config);
-        let algorithm = match config.get::<String>("quant_algo")?.map(|name| name.to_ascii_uppercase()).as_deref() {
-            None => None,
-            Some("FP8") => Some(Algorithm::Fp8),
-            Some(name @ ("NVFP4" | "W4A16_NVFP4")) => {
-                Some(Algorithm::Nvfp4 { group: group_size(config)?, quantizes_input: name == "NVFP4" })
-            }
-            Some(other) => return Err(Error::Unsupported(format!("the quant_algo {other:?}"))),
-        };
-        Ok(Config { algorithm, excluded: Exclusions::new(config, &["exclude_modules", "ignore"])? })
+pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
+    let config = &config.get::<Object>("quantization")?.unwrap_or_default().over(config);
+    let algorithm = match config.get::<String>("quant_algo")?.map(|name| name.to_ascii_uppercase()).as_deref() {
+        None => None,
+        Some("FP8") => Some(Algorithm::Fp8),
+        Some(name @ ("NVFP4" | "W4A16_NVFP4")) => {
+            Some(Algorithm::Nvfp4 { group: group_size(config)?, quantizes_input: name == "NVFP4" })
+        }
+        Some(other) => return Err(Error::Unsupported(format!("the quant_algo {other:?}"))),
+    };
+    account_for(config, &[&Keys::COMMON, &KEYS], context.warnings)?;
+    for group in config.get::<IndexMap<String, Object>>("config_groups")?.unwrap_or_default().values() {
+        account_for(group, &[&GROUP_KEYS], context.warnings)?;
+        for side in ["weights", "input_activations"] {
+            account_for(&group.get(side)?.unwrap_or_default(), &[&ARGUMENT_KEYS], context.warnings)?;
+        }
     }
+    Ok(Box::new(Config { algorithm, excluded: Exclusions::new(config, &["exclude_modules", "ignore"])? }))
 }
 
 fn group_size(config: &Object) -> Result<u32> {

@@ -1,36 +1,21 @@
-//! Finds the quantized layers among a checkpoint's tensors, and gives a format's reader checked access to those of
-//! one layer, whether it has tensors of its own or is one expert of a stack.
+//! Gives a format's reader checked access to the tensors of one layer, whether it has its own or is one expert of a
+//! stack, and keeps count of those that were used.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
 
-use indexmap::IndexMap;
 use safetensors::Dtype;
 
-use super::Checkpoint;
+use super::layers::{Place, is_empty};
+use super::renames::{Names, Renames};
 use super::store::Store;
 use crate::error::ensure;
 use crate::matrix::storage::StoredScales;
 use crate::tensor_file::RawTensor;
 use crate::{DType, Error, Granularity, Result};
 
-/// The tensors that hold a layer's codes, in one format or another.
-const CODES: [&str; 4] = ["weight_packed", "qweight", "blocks", "weight"];
-/// Tensors that only a quantized layer has.
-const MARKERS: [&str; 10] = [
-    "weight_packed",
-    "weight_scale",
-    "weight_scale_inv",
-    "weight_scale_2",
-    "weight_global_scale",
-    "weight_zero_point",
-    "weight_g_idx",
-    "qweight",
-    "qzeros",
-    "g_idx",
-];
-/// Tensors that cannot change a layer's result unless its scheme asks for them.
-pub(super) const INERT: [&str; 13] = [
+/// Tensors that cannot change a layer's result unless its scheme asks for them: scales and offsets of the KV cache, and
+/// records of the calibration.
+pub(super) const INERT: [&str; 21] = [
     "weight_shape",
     "input_scale",
     "input_zero_point",
@@ -44,126 +29,112 @@ pub(super) const INERT: [&str; 13] = [
     "v_scale",
     "k_zero_point",
     "v_zero_point",
+    "k_bias",
+    "v_bias",
+    "q_zero_point",
+    "prob_scale",
+    "input_quantizer._amax",
+    "output_quantizer._amax",
+    "weight_quantizer._amax",
+    "_extra_state",
 ];
 
-/// Whether a tensor of a quantized layer is part of its weight.
-pub(super) fn is_weight_part(suffix: &str) -> bool {
-    CODES.contains(&suffix) || MARKERS.contains(&suffix) || matches!(suffix, "scales" | "weight_shape")
+/// The names by which a config may refer to a layer: its own and, for an expert of a stack, the stack's.
+pub(super) struct Aliases<'a> {
+    own: Names<'a>,
+    stack: Option<Names<'a>>,
 }
 
-/// Where a layer's tensors are.
-#[derive(Clone, Debug)]
-pub(super) struct Place {
-    /// What their names start with, up to and including the separator.
-    pub stem: String,
-    /// The index on their leading axis, and its extent.
-    expert: Option<(usize, usize)>,
-    /// Which half, where each tensor of an expert is gate's and up's concatenated.
-    half: Option<usize>,
-}
-
-impl Place {
-    /// The rest of each tensor's name.
-    pub fn suffixes<'a>(&'a self, store: &'a Store) -> impl Iterator<Item = &'a str> {
-        store.names(&self.stem).map(|name| &name[self.stem.len()..]).filter(|suffix| !suffix.contains('.'))
+impl<'a> Aliases<'a> {
+    pub fn new(name: &'a str, place: Option<&'a Place>, renames: &Renames, store: &Store) -> Self {
+        let stack = place.filter(|place| place.expert.is_some()).map(|place| renames.names(place.base(), store));
+        Aliases { own: renames.names(name, store), stack }
     }
-}
 
-/// Every quantized layer by name, in the model's order. Tensors decide, since a config does not list its modules.
-pub(super) fn discover(store: &Store, concatenated_gate_up: bool) -> Result<IndexMap<String, Place>> {
-    let stems: BTreeSet<String> = store.names("").filter_map(|name| quantized_stem(store, name)).collect();
-    let mut places = IndexMap::new();
-    for stem in stems {
-        let name = &stem[..stem.len() - 1];
-        let codes = CODES.iter().find_map(|suffix| store.info(&format!("{stem}{suffix}")));
-        let stack = name.rsplit_once('.').filter(|(parent, _)| parent.ends_with("experts"));
-        let (Some((parent, projection)), Some(codes)) = (stack, codes.filter(|codes| codes.shape.len() > 2)) else {
-            places.insert(name.to_owned(), Place { stem: stem.clone(), expert: None, half: None });
-            continue;
-        };
-        let (count, limit) = (codes.shape[0], Checkpoint::MAX_EXPERTS);
-        if count > limit || codes.shape.contains(&0) {
-            return Err(Error::Limit(format!("{name} is {:?}; a stack holds 1 to {limit} experts", codes.shape)));
-        }
-        let split = concatenated_gate_up && projection == "gate_up_proj";
-        let layers = if split { vec![("gate_proj", Some(0)), ("up_proj", Some(1))] } else { vec![(projection, None)] };
-        for (expert, &(projection, half)) in (0..count).flat_map(|expert| layers.iter().map(move |l| (expert, l))) {
-            let place = Place { stem: stem.clone(), expert: Some((expert, count)), half };
-            places.insert(format!("{parent}.{expert}.{projection}"), place);
-        }
+    /// The layer's name in the checkpoint.
+    pub fn stored(&self) -> &str {
+        &self.own[0]
     }
-    places.sort_by_cached_key(|name, _| natural_order(name));
-    Ok(places)
-}
 
-/// A key that puts `layers.2` before `layers.10`.
-pub(super) fn natural_order(name: &str) -> Vec<(Option<u64>, String)> {
-    name.split('.').map(|part| (part.parse().ok(), part.to_owned())).collect()
-}
+    /// The names under one naming, the layer's own first.
+    pub fn under(&self, naming: usize) -> impl Iterator<Item = &str> {
+        [Some(&self.own), self.stack.as_ref()].into_iter().flatten().map(move |names| names[naming].as_ref())
+    }
 
-fn quantized_stem(store: &Store, name: &str) -> Option<String> {
-    let (module, suffix) = name.rsplit_once('.')?;
-    let info = store.info(name)?;
-    let holds_codes = info.shape.len() >= 2 && info.dtype.bitsize() <= 8 && info.dtype != Dtype::BOOL;
-    if MARKERS.contains(&suffix) || (suffix == "weight" && holds_codes) {
-        return Some(format!("{module}."));
+    /// The first naming that gives the same names as `naming`.
+    pub fn first_like(&self, naming: usize) -> usize {
+        (0..naming).find(|&other| self.under(other).eq(self.under(naming))).unwrap_or(naming)
     }
-    if !module.ends_with("experts") || !holds_codes {
-        return None;
+
+    /// The namings that differ from all before them.
+    pub fn namings(&self) -> impl Iterator<Item = usize> {
+        (0..self.own.len()).filter(|&naming| self.first_like(naming) == naming)
     }
-    match name.strip_suffix("_blocks").or(name.strip_suffix("_scales")) {
-        Some(stack) => Some(format!("{stack}_")),
-        // Codes without a suffix are a layer too, so that they are refused and not passed over.
-        None => suffix.ends_with("_proj").then(|| format!("{name}_")),
+
+    /// The names under all namings.
+    pub fn all(&self) -> impl Iterator<Item = &str> {
+        self.namings().flat_map(|naming| self.under(naming))
+    }
+
+    /// Those [namings](Self::namings) under which a pattern may exclude the layer. One that changes the last part is
+    /// left out: a pattern for a router called `gate` was not written for the `w1` that is now a `gate_proj`.
+    pub fn namings_for_exclusion(&self) -> impl Iterator<Item = usize> {
+        let last = |naming: usize| self.own[naming].rsplit('.').next();
+        self.namings().filter(move |&naming| last(naming) == last(0))
     }
 }
 
 /// The tensors of one layer.
+#[derive(Clone)]
 pub(super) struct Module<'a> {
     pub name: &'a str,
     place: &'a Place,
     store: &'a Store,
+    renames: &'a Renames,
     /// The name of the file that describes the quantization.
     pub config: &'a str,
     used: RefCell<Vec<String>>,
 }
 
 impl<'a> Module<'a> {
-    pub fn new(name: &'a str, place: &'a Place, store: &'a Store, config: &'a str) -> Self {
-        Module { name, place, store, config, used: RefCell::default() }
+    pub fn new(name: &'a str, place: &'a Place, store: &'a Store, renames: &'a Renames, config: &'a str) -> Self {
+        Module { name, place, store, renames, config, used: RefCell::default() }
     }
 
-    /// The names by which a config may refer to the layer: its own, and its stack's.
-    pub fn names(&self) -> [&'a str; 2] {
-        [self.name, &self.place.stem[..self.place.stem.len() - 1]]
+    pub fn aliases(&self) -> Aliases<'a> {
+        Aliases::new(self.name, Some(self.place), self.renames, self.store)
     }
 
     /// The first of `suffixes` that the layer has, or else the first.
     pub fn spelling<'s>(&self, suffixes: &[&'s str]) -> &'s str {
-        let present = |suffix: &&&str| self.store.info(&format!("{}{suffix}", self.place.stem)).is_some();
-        suffixes.iter().find(present).unwrap_or(&suffixes[0])
+        suffixes.iter().find(|suffix| self.store.has(&self.place.tensor(suffix))).unwrap_or(&suffixes[0])
     }
 
     pub fn optional(&self, suffix: &str) -> Result<Option<RawTensor>> {
-        let name = format!("{}{suffix}", self.place.stem);
-        let (Some(file), Some(info)) = (self.store.file(&name), self.store.info(&name)) else { return Ok(None) };
+        let name = self.place.tensor(suffix);
+        let found = self.store.file(&name).and_then(|file| Some((file, file.info(&name)?)));
+        let Some((file, info)) = found else { return Ok(None) };
         self.used.borrow_mut().push(suffix.to_owned());
         if let Some((_, count)) = self.place.expert {
             ensure!(info.shape.first() == Some(&count), "{name} is {:?}, not a stack of {count} experts", info.shape);
         }
         let tensor = file.window(&name, self.place.expert.map(|(expert, _)| expert));
         let (Some(mut tensor), Some(half)) = (tensor.clone(), self.place.half) else { return Ok(tensor) };
-        let even = tensor.shape.first().is_some_and(|rows| rows.is_multiple_of(2));
+        let even = tensor.shape.first().is_some_and(|&rows| rows > 0 && rows.is_multiple_of(2));
         ensure!(even, "{name} is {:?}, which is not gate's and up's tensors concatenated", info.shape);
+        let (row_bytes, len) = (tensor.data.len() / tensor.shape[0], tensor.data.len() / 2);
         tensor.shape[0] /= 2;
-        let len = tensor.data.len() / 2;
-        tensor.data = tensor.data.slice(half * len..(half + 1) * len);
+        tensor.data = if self.place.has_outer_bias && suffix == "bias" {
+            tensor.data.chunks(row_bytes.max(1)).skip(half).step_by(2).flatten().copied().collect()
+        } else {
+            tensor.data.slice(half * len..(half + 1) * len)
+        };
         Ok(Some(tensor))
     }
 
     pub fn required(&self, suffix: &str) -> Result<RawTensor> {
         self.optional(suffix)?.ok_or_else(|| {
-            let has = self.place.suffixes(self.store).collect::<Vec<_>>().join(", ");
+            let has = self.place.members(self.store).map(|name| self.shown(name)).collect::<Vec<_>>().join(", ");
             Error::Invalid(format!("{} implies a tensor {suffix}, but the layer has only: {has}", self.config))
         })
     }
@@ -235,17 +206,38 @@ impl<'a> Module<'a> {
         Ok(())
     }
 
+    /// The bias of a layer with `rows` outputs, if it has one.
+    pub fn bias(&self, rows: usize) -> Result<Option<Vec<f32>>> {
+        self.optional("bias")?.map(|_| self.vector("bias", rows)).transpose()
+    }
+
+    /// Refuses a layer in a layout that no reader knows.
+    pub fn expect_known(&self) -> Result<()> {
+        let describe = |name| self.store.info(name).map(|info| format!("{name} ({} {:?})", info.dtype, info.shape));
+        let tensors = || self.place.members(self.store).filter_map(describe).collect::<Vec<_>>().join(", ");
+        ensure!(self.place.is_known, "it looks quantized, but its layout is not supported: {}", tensors());
+        Ok(())
+    }
+
     /// Refuses a tensor that the reader passed over, since it may change the arithmetic.
     pub fn expect_all_used(&self) -> Result<()> {
         let used = self.used.borrow();
-        let unused = |suffix: &&str| !used.iter().any(|used| used == suffix) && !INERT.contains(suffix);
-        match self.place.suffixes(self.store).find(unused) {
-            Some(suffix) => Err(Error::Invalid(format!(
-                "the tensor {suffix} is not supported: it has no part in the scheme that {} gives",
-                self.config
-            ))),
-            None => Ok(()),
-        }
+        let is_known = |suffix: &str| used.iter().any(|used| used == suffix) || INERT.contains(&suffix);
+        let is_unused = |name: &&str| !self.place.suffix(name).is_some_and(is_known) && !is_empty(self.store, name);
+        self.place.members(self.store).find(is_unused).map_or(Ok(()), |name| Err(self.has_no_part(name)))
+    }
+
+    /// The error for a tensor that the layer's scheme does not account for.
+    pub fn has_no_part(&self, tensor: &str) -> Error {
+        let config = self.config;
+        Error::Invalid(format!(
+            "the tensor {tensor} is not supported: it has no part in the scheme that {config} gives"
+        ))
+    }
+
+    /// A member's name, as short as it can be told by.
+    fn shown<'n>(&self, member: &'n str) -> &'n str {
+        member.strip_prefix(&self.place.stem).unwrap_or(member)
     }
 }
 

@@ -3,9 +3,8 @@
 
 use std::collections::HashSet;
 
-use indexmap::IndexSet;
-
 use super::Checkpoint;
+use super::layers::is_empty;
 use super::module::INERT;
 use crate::error::ensure;
 use crate::tensor_file::some_of;
@@ -33,9 +32,7 @@ struct Settings {
 impl Checkpoint {
     /// The blocks that have quantized experts, such as `model.layers.3.mlp`, in the model's order.
     pub fn moe_names(&self) -> Vec<String> {
-        let blocks: IndexSet<&str> =
-            self.layers.keys().filter_map(|name| Some(name.split_once(".experts.")?.0)).collect();
-        blocks.into_iter().map(str::to_owned).collect()
+        self.layers.blocks.iter().cloned().collect()
     }
 
     /// One MoE block, with its router and all its experts. Their codes stay in the mapped files.
@@ -49,9 +46,9 @@ impl Checkpoint {
     }
 
     fn read_moe(&self, name: &str, with_shared: bool) -> Result<MoeBlock> {
-        let blocks = self.moe_names();
-        if !blocks.iter().any(|block| block == name) {
-            let error = Error::NotFound(format!("there is no quantized MoE block {name:?}; {}", some_of(&blocks)));
+        if !self.layers.blocks.contains(name) {
+            let blocks = some_of(&self.moe_names());
+            let error = Error::NotFound(format!("there is no quantized MoE block {name:?}; {blocks}"));
             return Err(error.in_file(&self.folder));
         }
         let in_config = |error: Error| match error {
@@ -60,6 +57,7 @@ impl Checkpoint {
         };
         let read = || {
             let settings = self.moe_settings()?;
+            self.expect_known_layouts(name)?;
             let expert = |index| self.expert(&format!("{name}.experts.{index}"), settings.family);
             let experts = (0..settings.experts).map(expert).collect::<Result<_>>()?;
             let shared = (settings.has_shared && with_shared).then(|| format!("{name}.shared_experts"));
@@ -122,28 +120,31 @@ impl Checkpoint {
         })
     }
 
+    /// Gives the error of a stack that was not taken apart into experts, which would else just seem to be missing.
+    fn expect_known_layouts(&self, block: &str) -> Result<()> {
+        let stacks = ["gate_up_proj", "gate_proj", "down_proj"].map(|stack| format!("{block}.experts.{stack}"));
+        stacks.iter().filter(|stack| self.layers.contains(stack)).try_for_each(|stack| self.layer(stack).map(drop))
+    }
+
     /// Refuses a layer or a tensor of the block that the family's arithmetic would pass over. The routed experts have
     /// been read, and `with_shared` says whether a quantized shared one has.
     fn check_members(&self, block: &str, settings: &Settings, with_shared: bool) -> Result<()> {
         let (prefix, router) = (format!("{block}."), router_name(settings.family));
         let routed = (0..settings.experts).map(|index| format!("{block}.experts.{index}"));
         let experts = routed.chain(with_shared.then(|| format!("{block}.shared_experts")));
-        let read: HashSet<String> = experts.flat_map(|expert| self.projections(&expert)).collect();
-        let stems: HashSet<&str> = read.iter().map(|layer| self.layers[layer].stem.as_str()).collect();
-
-        let is_read = |name: &str| {
-            let has_stem = |separator| name.rfind(separator).is_some_and(|at| stems.contains(&name[..=at]));
-            read.contains(name) || has_stem('.') || has_stem('_')
-        };
-        // A stack's tensors do not show that it holds more experts than the config has, but its layers do.
-        let layers = self.layers.keys().map(String::as_str).filter(|layer| layer.starts_with(&prefix));
-        for name in self.store.names(&prefix).chain(layers) {
+        let mut read = HashSet::new();
+        for layer in experts.flat_map(|expert| self.projections(&expert)) {
+            let place = &self.layers.places[&layer];
+            let (held, wanted) = (place.expert.map_or(0, |(_, count)| count), settings.experts);
+            ensure!(held <= wanted, "{block}.experts.{wanted}.* has no part in the block that the config describes");
+            read.extend(place.members(&self.store));
+        }
+        for name in self.store.names(&prefix).filter(|name| !read.contains(name) && !is_empty(&self.store, name)) {
             let known = match name[prefix.len()..].split_once('.').unwrap_or((&name[prefix.len()..], "")) {
                 ("shared_experts", _) if !with_shared => settings.has_shared,
-                ("experts" | "shared_experts", _) => is_read(name),
                 ("gate", "e_score_correction_bias") => settings.family == Family::DeepSeek,
                 (member, part) if ["weight", "bias"].contains(&part) || INERT.contains(&part) => member == router,
-                (member, _) => member == router && self.layers.contains_key(&format!("{prefix}{router}")),
+                (member, _) => member == router && self.layers.contains(&format!("{prefix}{router}")),
             };
             ensure!(known, "{name} has no part in the block that the config describes");
         }
@@ -153,7 +154,7 @@ impl Checkpoint {
     fn router(&self, block: &str, settings: &Settings) -> Result<Router> {
         let name = format!("{block}.{}", router_name(settings.family));
         let vector = |suffix| self.tensor(&format!("{name}.{suffix}")).map(|tensor| tensor.to_f32());
-        let weight = if self.layers.contains_key(&name) {
+        let weight = if self.layers.contains(&name) {
             let layer = self.layer(&name)?;
             if layer.scheme.input.is_some() {
                 return Err(Error::Unsupported("a router with quantized inputs".into()));
@@ -166,7 +167,7 @@ impl Checkpoint {
         } else {
             self.tensor(&format!("{name}.weight"))?
         };
-        let has_bias = settings.family == Family::GptOss || self.has_tensor(&format!("{name}.bias"));
+        let has_bias = settings.family == Family::GptOss || self.store.has(&format!("{name}.bias"));
         let choice_bias = (settings.family == Family::DeepSeek).then(|| vector("e_score_correction_bias"));
         Ok(Router {
             bias: has_bias.then(|| vector("bias")).transpose()?,
@@ -192,7 +193,7 @@ impl Checkpoint {
         let forms: [&[&str]; 2] = [&["w1", "w3", "w2"], &["gate_up_proj", "down_proj"]];
         let is_stored = |projection| {
             let layer = format!("{name}.{projection}");
-            self.layers.contains_key(&layer) || self.has_tensor(&format!("{layer}.weight"))
+            self.layers.contains(&layer) || self.store.has(&format!("{layer}.weight"))
         };
         let form = forms.into_iter().find(|form| is_stored(form[0])).unwrap_or(&PlainExpert::PROJECTIONS);
         form.iter().map(|projection| format!("{name}.{projection}")).collect()
@@ -200,7 +201,7 @@ impl Checkpoint {
 
     fn expert(&self, name: &str, family: Family) -> Result<Expert> {
         let layer = |layer: &String| {
-            if !self.layers.contains_key(layer) && self.has_tensor(&format!("{layer}.weight")) {
+            if !self.layers.contains(layer) && self.store.has(&format!("{layer}.weight")) {
                 return Err(Error::Unsupported(format!("{layer} is not quantized, and a block with such an expert")));
             }
             self.layer(layer)

@@ -2,23 +2,25 @@
 
 use safetensors::Dtype;
 
-use super::format::{Quantized, Reader};
 use super::json::Object;
+use super::keys::{Keys, account_for};
 use super::module::Module;
 use super::patterns::Exclusions;
+use super::reader::{Context, Quantized, Reader};
 use crate::matrix::Source;
 use crate::matrix::storage::{Along, Packing, StoredCodes};
 use crate::{Code, Granularity, QuantizedMatrix, Result, WeightScheme};
 
 #[derive(Debug)]
-pub(super) struct Config {
+struct Config {
     excluded: Exclusions,
 }
 
-impl Config {
-    pub fn new(config: &Object) -> Result<Self> {
-        Ok(Config { excluded: Exclusions::new(config, &["modules_to_not_convert"])? })
-    }
+const KEYS: Keys = Keys { read: &["modules_to_not_convert"], harmless: &[], refused: &[] };
+
+pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
+    account_for(config, &[&Keys::COMMON, &KEYS], context.warnings)?;
+    Ok(Box::new(Config { excluded: Exclusions::new(config, &["modules_to_not_convert"])? }))
 }
 
 impl Reader for Config {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use fancy_regex::Regex;
 
 use super::json::Object;
-use super::module::Module;
+use super::module::{Aliases, Module};
 use crate::error::ensure;
 use crate::{Error, Result};
 
@@ -25,13 +25,24 @@ impl PythonRegex {
         Ok(PythonRegex { text: text.to_owned(), regex })
     }
 
-    /// Whether the pattern matches one of the layer's names.
-    pub fn matches(&self, module: &Module) -> Result<bool> {
-        let test = |name| {
-            self.regex.is_match(name).map_err(|error| Error::Limit(format!("the pattern {:?}: {error}", self.text)))
-        };
-        let [own, stack] = module.names();
-        Ok(test(own)? || (stack != own && test(stack)?))
+    /// Whether the pattern matches one of a layer's names under `naming`.
+    pub fn matches(&self, aliases: &Aliases, naming: usize) -> Result<bool> {
+        for name in aliases.under(naming) {
+            let found = self.regex.is_match(name);
+            if found.map_err(|error| Error::Limit(format!("the pattern {:?}: {error}", self.text)))? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether the pattern, as one for layers that are not quantized, applies to the layer. A pattern of the form
+    /// "all but these" matches every name of a naming that it was not written for, so it must match under each.
+    pub fn excludes(&self, aliases: &Aliases) -> Result<bool> {
+        let found = aliases.namings_for_exclusion().map(|naming| self.matches(aliases, naming));
+        let found = found.collect::<Result<Vec<bool>>>()?;
+        let is_negative = self.text.contains("(?!") || self.text.contains("(?<!");
+        Ok(if is_negative { !found.contains(&false) } else { found.contains(&true) })
     }
 }
 
@@ -52,8 +63,14 @@ impl Exclusions {
 
     /// Refuses a quantized layer that is excluded.
     pub fn check(&self, module: &Module) -> Result<()> {
-        let excluded = |name| self.names.contains(name) || self.wildcards.iter().any(|pattern| pattern.matches(name));
-        ensure!(!module.names().into_iter().any(excluded), "it is quantized, but {} excludes it", module.config);
+        if self.names.is_empty() {
+            return Ok(());
+        }
+        let aliases = module.aliases();
+        let mut names = aliases.namings_for_exclusion().flat_map(|naming| aliases.under(naming));
+        let is_excluded = aliases.all().any(|name| self.names.contains(name))
+            || names.any(|name| self.wildcards.iter().any(|pattern| pattern.matches(name)));
+        ensure!(!is_excluded, "it is quantized, but {} excludes it", module.config);
         Ok(())
     }
 }

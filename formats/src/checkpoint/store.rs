@@ -1,4 +1,4 @@
-//! Finds a checkpoint's folder and weight files, and tells which file holds each tensor.
+//! Tells which of a checkpoint's files holds each tensor.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -6,59 +6,39 @@ use std::path::{Component, Path, PathBuf};
 
 use safetensors::tensor::TensorInfo;
 
-use super::Checkpoint;
-use super::json::Object;
+use super::paths::{Index, Weights};
 use crate::error::ensure;
 use crate::{Error, Result, TensorFile};
 
 /// All tensors of a checkpoint.
 #[derive(Debug)]
 pub(super) struct Store {
+    index: Option<PathBuf>,
     files: Vec<TensorFile>,
     file_of: BTreeMap<String, usize>,
 }
 
-/// The folder that `path` means. Links are not resolved: a hub snapshot's files point into a folder of blobs.
-pub(super) fn folder_of(path: &Path) -> Result<PathBuf> {
-    if !path.metadata().map_err(|error| Error::from(error).in_file(path))?.is_dir() {
-        return Ok(path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")).to_owned());
-    }
-    let main = path.join("refs/main");
-    if path.join("snapshots").is_dir() && main.metadata().is_ok_and(|main| main.is_file() && main.len() < 256) {
-        return Ok(path.join("snapshots").join(std::fs::read_to_string(main)?.trim()));
-    }
-    Ok(path.to_owned())
-}
-
-/// Whether the folder lists `path`. A broken link counts, so that opening it reports the fault.
-pub(super) fn is_listed(path: &Path) -> bool {
-    path.symlink_metadata().is_ok()
-}
-
 impl Store {
-    /// Opens the weights in `folder`. `given` is the path that the user named, which breaks a tie.
-    pub fn open(folder: &Path, given: &Path) -> Result<Store> {
-        let path = weights_path(folder, given)?;
-        if path.extension().is_some_and(|extension| extension == "json") {
-            return Store::from_index(folder, &path);
-        }
-        let file = TensorFile::open(path)?;
-        Ok(Store { file_of: file.names().into_iter().map(|name| (name, 0)).collect(), files: vec![file] })
+    pub fn open(folder: &Path, weights: Weights) -> Result<Store> {
+        let file = match weights {
+            Weights::Shards(index) => return Store::from_index(folder, index),
+            Weights::File(path) => TensorFile::open(path)?,
+        };
+        let file_of = file.names().into_iter().map(|name| (name, 0)).collect();
+        Ok(Store { index: None, files: vec![file], file_of })
     }
 
-    fn from_index(folder: &Path, index: &Path) -> Result<Store> {
-        let weight_map = Object::read(index, Checkpoint::MAX_INDEX_BYTES)?.require(&["weight_map"]);
-        let weight_map: BTreeMap<String, String> = weight_map.map_err(|error| error.in_file(index))?;
+    fn from_index(folder: &Path, Index { path: index, weight_map }: Index) -> Result<Store> {
         let mut shards = BTreeMap::new();
-        let mut store = Store { files: Vec::new(), file_of: BTreeMap::new() };
+        let mut store = Store { index: Some(index.clone()), files: Vec::new(), file_of: BTreeMap::new() };
         for (tensor, shard) in weight_map {
             if !shards.contains_key(&shard) {
-                let path = shard_path(folder, &shard, &tensor).map_err(|error| error.in_file(index))?;
+                let path = shard_path(folder, &shard, &tensor).map_err(|error| error.in_file(&index))?;
                 shards.insert(shard.clone(), store.files.len());
                 store.files.push(TensorFile::open(path)?);
             }
             if store.files[shards[&shard]].info(&tensor).is_none() {
-                return Err(Error::Invalid(format!("the shard {shard} lacks the tensor {tensor}")).in_file(index));
+                return Err(Error::Invalid(format!("the shard {shard} lacks the tensor {tensor}")).in_file(&index));
             }
             store.file_of.insert(tensor, shards[&shard]);
         }
@@ -71,8 +51,23 @@ impl Store {
         Ok(store)
     }
 
-    pub fn files(&self) -> &[TensorFile] {
-        &self.files
+    /// The files that were read, the index too.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(TensorFile::path).chain(self.index.as_deref())
+    }
+
+    pub fn has(&self, tensor: &str) -> bool {
+        self.file_of.contains_key(tensor)
+    }
+
+    /// Whether some tensor belongs to the module `name`.
+    pub fn has_module(&self, name: &str) -> bool {
+        self.names(&format!("{name}.")).next().is_some()
+    }
+
+    /// Every tensor, sorted by name.
+    pub fn infos(&self) -> impl Iterator<Item = (&str, &TensorInfo)> {
+        self.file_of.iter().filter_map(|(name, &at)| Some((name.as_str(), self.files[at].info(name)?)))
     }
 
     pub fn file(&self, tensor: &str) -> Option<&TensorFile> {
@@ -96,39 +91,4 @@ fn shard_path(folder: &Path, shard: &str, tensor: &str) -> Result<PathBuf> {
     let path = folder.join(shard);
     ensure!(path.exists(), "the shard {shard}, which holds {tensor}, is missing");
     Ok(path)
-}
-
-/// The one weight file, or the index of the shards.
-fn weights_path(folder: &Path, given: &Path) -> Result<PathBuf> {
-    // Quantizers often copy the original model's index along, so a single file wins, as in transformers.
-    let usual = ["model.safetensors", "model.safetensors.index.json"].map(|name| folder.join(name));
-    if let Some(path) = usual.into_iter().find(|path| is_listed(path)) {
-        return Ok(path);
-    }
-    let choose = || {
-        let entries = folder.read_dir()?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        let mut names = entries.collect::<Result<Vec<String>>>()?;
-        names.retain(|name| !name.starts_with('.'));
-        names.sort();
-        let ending =
-            |suffix: &str| -> Vec<&str> { names.iter().map(String::as_str).filter(|n| n.ends_with(suffix)).collect() };
-        let (indexes, files) = (ending(".safetensors.index.json"), ending(".safetensors"));
-        if let Some(shard) = files.iter().find(|name| name.contains("-of-0") && !name.contains("-of-00001.")) {
-            ensure!(!indexes.is_empty(), "{shard} is a shard, but model.safetensors.index.json is missing");
-        }
-        let candidates = if indexes.is_empty() { files } else { indexes };
-        let named = candidates.iter().find(|name| given.file_name().is_some_and(|given| given == **name));
-        match (named, &candidates[..]) {
-            (Some(name), _) | (None, [name]) => Ok(folder.join(name)),
-            (None, []) => Err(match [".bin", ".pt", ".gguf"].iter().flat_map(|suffix| ending(suffix)).next() {
-                Some(other) => Error::Unsupported(format!("reading weights from {other}, and not from safetensors,")),
-                None => Error::NotFound("there is no model.safetensors or model.safetensors.index.json".into()),
-            }),
-            (None, _) => Err(Error::Invalid(format!(
-                "there is no model.safetensors; give the path of the one to read: {}",
-                candidates.join(", ")
-            ))),
-        }
-    };
-    choose().map_err(|error| error.in_file(folder))
 }

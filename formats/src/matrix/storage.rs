@@ -22,8 +22,9 @@ pub(crate) enum Packing {
     Padded,
     /// Each 32 codes as dense bit planes of widths 4, 2 and 1, low plane first.
     Planar,
-    /// Nibbles 0 to 7 of a word hold codes 0, 2, 4, 6, 1, 3, 5, 7.
-    Awq,
+    /// Eight codes to a word. If `interleaved`, as in AWQ, nibbles 0 to 7 hold codes 0, 2, 4, 6, 1, 3, 5, 7. If `signed`,
+    /// they are two's complement.
+    Nibbles { interleaved: bool, signed: bool },
     /// One code to a byte, as it is.
     Unsigned,
     /// One two's-complement value to a byte.
@@ -134,7 +135,9 @@ impl StoredCodes {
         match self.packing {
             Packing::Padded => (32 / self.bits as usize, 4),
             Packing::Unsigned | Packing::Signed => (32, 32),
-            Packing::Dense | Packing::DenseLessOne | Packing::Planar | Packing::Awq => (32, 4 * self.bits as usize),
+            Packing::Dense | Packing::DenseLessOne | Packing::Planar | Packing::Nibbles { .. } => {
+                (32, 4 * self.bits as usize)
+            }
         }
     }
 
@@ -185,11 +188,13 @@ impl StoredCodes {
                     .zip(codes.chunks_mut(32))
                     .for_each(|(raw, codes)| join_planes(raw, codes));
             }
-            // Swapping the middle bytes, and then the middle nibbles of each half, puts the nibbles in order.
-            Packing::Awq => {
+            Packing::Nibbles { interleaved, signed } => {
+                let sign_bits = if signed { 0x8888_8888 } else { 0 };
+                let swap = |x: u32, mask: u32, by: u32| x ^ (((x ^ x >> by) & mask) * (1 + (1 << by)));
                 for word in raw.as_chunks_mut::<4>().0 {
-                    let swap = |x: u32, mask: u32, by: u32| x ^ (((x ^ x >> by) & mask) * (1 + (1 << by)));
-                    *word = swap(swap(u32::from_le_bytes(*word), 0xFF00, 8), 0xF0_00F0, 4).to_le_bytes();
+                    let x = u32::from_le_bytes(*word) ^ sign_bits;
+                    // Swapping the middle bytes, and then the middle nibbles of each half, puts the nibbles in order.
+                    *word = if interleaved { swap(swap(x, 0xFF00, 8), 0xF0_00F0, 4) } else { x }.to_le_bytes();
                 }
                 spread(bits, raw, codes);
             }

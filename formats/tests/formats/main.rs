@@ -1,13 +1,17 @@
 //! The crate as its users see it. Cases written by real libraries come from `tests/data/checkpoints`, and also from
 //! the folder that `BITTILE_SHARED` names.
 
+mod accounting;
 mod checker;
 mod configs;
+mod field;
 mod layouts;
 mod matrices;
 mod moe;
 mod numbers;
 mod packing;
+mod paths;
 mod published;
 mod refusals;
+mod renamings;
 mod support;

@@ -4,9 +4,36 @@
 use serde_json::Value;
 
 use crate::checkpoint::json::Object;
+use crate::checkpoint::keys::{Keys, Warnings, account_for};
 use crate::checkpoint::module::grouping;
 use crate::error::ensure;
 use crate::{Code, DType, Error, Granularity, InputGranularity, InputScheme, Result, Rounding, WeightScheme};
+
+const GROUP_KEYS: Keys = Keys {
+    read: &["targets", "weights", "input_activations", "format"],
+    harmless: &[],
+    refused: &[("output_activations", "quantizing a layer's output")],
+};
+/// Of both `weights` and `input_activations`.
+const ARGUMENT_KEYS: Keys = Keys {
+    read: &[
+        "actorder",
+        "block_structure",
+        "dynamic",
+        "group_size",
+        "num_bits",
+        "scale_dtype",
+        "strategy",
+        "symmetric",
+        "type",
+    ],
+    harmless: &["observer", "observer_kwargs", "zp_dtype"],
+    refused: &[
+        ("sub_block_structure", "scaling parts of a block"),
+        ("scale_block_structure", "scaling parts of a block"),
+    ],
+};
+const WEIGHT_KEYS: Keys = Keys { read: &[], harmless: &[], refused: &[("dynamic", "quantizing weights at run time")] };
 
 /// How codes are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +46,7 @@ pub(super) enum Storage {
     Stream,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(super) struct Group {
     pub storage: Storage,
     /// The scale type is a stand-in: each layer's tensor gives its own.
@@ -78,16 +105,16 @@ impl Arguments {
 
 impl Group {
     /// `None` if the group does not quantize weights.
-    pub fn new(group: &Object, default_format: Option<&str>) -> Result<Option<Group>> {
+    pub fn new(group: &Object, default_format: Option<&str>, warnings: &Warnings) -> Result<Option<Group>> {
         let Some(object) = group.get::<Object>("weights")? else { return Ok(None) };
-        group.refuse(&[("output_activations", "quantizing a layer's output")])?;
+        account_for(group, &[&GROUP_KEYS], warnings)?;
         let format = group.word(&["format"])?;
         let format = format.as_deref().or(default_format).filter(|format| *format != "mixed-precision");
         let format = format.ok_or_else(|| Error::Invalid("the key \"format\" is missing".into()))?;
         let arguments = Arguments::new(&object);
         let storage = storage(format, arguments.as_ref().ok())?;
         let arguments = arguments?;
-        object.refuse(&[("dynamic", "quantizing weights at run time")])?;
+        account_for(&object, &[&ARGUMENT_KEYS, &WEIGHT_KEYS], warnings)?;
 
         let code = match (arguments.is_float, arguments.bits) {
             (false, bits) => Code::Int { bits },
@@ -116,7 +143,9 @@ impl Group {
             Some(Value::String(order)) => order.eq_ignore_ascii_case("group") || order.eq_ignore_ascii_case("dynamic"),
             other => other == Some(Value::Bool(true)),
         };
-        let input = group.get::<Object>("input_activations")?.as_ref().map(input_scheme).transpose()?;
+        let input = group.get::<Object>("input_activations")?;
+        input.iter().try_for_each(|input| account_for(input, &[&ARGUMENT_KEYS], warnings))?;
+        let input = input.as_ref().map(input_scheme).transpose()?;
         let e8m0_scales = format.starts_with("mx") || arguments.has_e8m0_scales();
         Ok(Some(Group { storage, weights, e8m0_scales, act_order, input }))
     }

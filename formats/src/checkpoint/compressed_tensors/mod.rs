@@ -1,116 +1,95 @@
-//! compressed-tensors: the config, and which of its groups a layer belongs to.
+//! compressed-tensors: the config, and the reading of a layer by its group.
 
 mod arguments;
+mod targets;
 mod tensors;
-
-use std::collections::HashMap;
 
 use indexmap::IndexMap;
 
-use super::format::{Quantized, Reader};
 use super::json::Object;
+use super::keys::{Keys, account_for};
 use super::module::Module;
-use super::patterns::PythonRegex;
+use super::reader::{Context, Quantized, Reader};
 use crate::error::ensure;
 use crate::{Error, Result};
 use arguments::Group;
+use targets::Targets;
 
-/// Entries of `targets` or `ignore`, each with the group that it selects.
-#[derive(Debug, Default)]
-struct Selectors {
-    /// Module names and class names.
-    names: HashMap<String, usize>,
-    /// In the order of their text, which is the library's order of precedence.
-    patterns: Vec<(PythonRegex, usize)>,
-}
-
-impl Selectors {
-    fn new(entries: impl IntoIterator<Item = (String, usize)>) -> Result<Self> {
-        // A later group wins an entry that two groups list.
-        let entries: std::collections::BTreeMap<String, usize> = entries.into_iter().collect();
-        let mut selectors = Selectors::default();
-        for (entry, group) in entries {
-            match entry.strip_prefix("re:") {
-                Some(pattern) => selectors.patterns.push((PythonRegex::new(pattern)?, group)),
-                None => drop(selectors.names.insert(entry, group)),
-            }
-        }
-        Ok(selectors)
-    }
-
-    /// An exact name wins, then a pattern, then a class. A checkpoint does not record classes: a quantized module is
-    /// taken for a `Linear` unless its name says that it is an embedding.
-    fn select(&self, module: &Module) -> Result<Option<usize>> {
-        if let Some(&group) = module.names().iter().find_map(|name| self.names.get(*name)) {
-            return Ok(Some(group));
-        }
-        for (pattern, group) in &self.patterns {
-            if pattern.matches(module)? {
-                return Ok(Some(*group));
-            }
-        }
-        let is_embedding = module.name.rsplit('.').next().is_some_and(|last| last.contains("embed") || last == "wte");
-        let embedding = self.names.get("Embedding").filter(|_| is_embedding);
-        Ok(embedding.or(self.names.get("Linear")).copied())
-    }
-}
+const KEYS: Keys = Keys {
+    read: &["config_groups", "format", "ignore", "sparsity_config", "version"],
+    harmless: &[
+        "attention_input_activations",
+        "global_compression_ratio",
+        "quantization_status",
+        "run_compressed",
+        "use_optimized_inference",
+    ],
+    refused: &[
+        ("transform_config", "transforming weights and inputs"),
+        ("moe_sparsity_config", "expert sparsity"),
+        ("fp8_dtype_flavor", "Gaudi 2's fp8"),
+    ],
+};
 
 #[derive(Debug)]
-pub(super) struct Config {
-    /// `None` for a group that leaves weights alone.
-    groups: Vec<Option<Group>>,
-    targets: Selectors,
-    ignore: Selectors,
+struct Config {
+    /// Each with its name. `None` is a group that leaves weights alone.
+    groups: Vec<(String, Option<Group>)>,
+    targets: Targets,
     /// Whether the writer packed 3, 5, 6 and 7 bits densely, as releases from 0.18 on do.
     dense_release: bool,
 }
 
-impl Config {
-    pub fn new(config: &Object) -> Result<Self> {
-        config.refuse(&[
-            ("transform_config", "transforming weights and inputs"),
-            ("moe_sparsity_config", "expert sparsity"),
-        ])?;
-        // With the format "dense" the zeros are stored like any other weight.
-        if config.is_set("sparsity_config") {
-            let format = config.require::<Object>(&["sparsity_config"])?.word(&["format"])?.unwrap_or_default();
-            if format != "dense" {
-                return Err(Error::Unsupported(format!("sparse storage (sparsity_config, format {format:?})")));
-            }
+pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
+    account_for(config, &[&Keys::COMMON, &KEYS], context.warnings)?;
+    // With the format "dense" the zeros are stored like any other weight.
+    if config.is_set("sparsity_config") {
+        let format = config.require::<Object>(&["sparsity_config"])?.word(&["format"])?.unwrap_or_default();
+        if format != "dense" {
+            return Err(Error::Unsupported(format!("sparse storage (sparsity_config, format {format:?})")));
         }
-        let format = config.word(&["format"])?;
-        let (mut groups, mut targets) = (Vec::new(), Vec::new());
-        for (name, group) in config.get::<IndexMap<String, Object>>("config_groups")?.unwrap_or_default() {
-            let in_group = |error| match error {
-                Error::Unsupported(what) => Error::Unsupported(format!("in {name}, {what}")),
-                other => Error::Invalid(format!("in {name}, {other}")),
-            };
-            let own: Vec<String> = group.require(&["targets"]).map_err(in_group)?;
-            targets.extend(own.into_iter().map(|target| (target, groups.len())));
-            groups.push(Group::new(&group, format.as_deref()).map_err(in_group)?);
-        }
-        let ignore = config.get::<Vec<String>>("ignore")?.unwrap_or_default().into_iter().map(|entry| (entry, 0));
-        let version = config.get::<String>("version")?.unwrap_or_default();
-        let release: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
-        let dense_release = release[..] >= [0, 18][..];
-        Ok(Config { groups, targets: Selectors::new(targets)?, ignore: Selectors::new(ignore)?, dense_release })
     }
+    let format = config.word(&["format"])?;
+    let (mut groups, mut targets) = (Vec::new(), Vec::new());
+    for (name, group) in config.get::<IndexMap<String, Object>>("config_groups")?.unwrap_or_default() {
+        let in_group = |error| match error {
+            Error::Unsupported(what) => Error::Unsupported(format!("in {name}, {what}")),
+            other => Error::Invalid(format!("in {name}, {other}")),
+        };
+        let own: Vec<String> = group.require(&["targets"]).map_err(in_group)?;
+        targets.extend(own.into_iter().map(|target| (target, groups.len())));
+        let group = Group::new(&group, format.as_deref(), context.warnings).map_err(in_group)?;
+        groups.push((name, group));
+    }
+    let quantizing = groups.iter().map(|(name, group)| group.as_ref().map(|_| name.as_str()));
+    let targets =
+        Targets::new(targets, config.get("ignore")?.unwrap_or_default(), &Vec::from_iter(quantizing), context)?;
+    let version = config.get::<String>("version")?.unwrap_or_default();
+    let release: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
+    Ok(Box::new(Config { groups, targets, dense_release: release[..] >= [0, 18][..] }))
 }
 
 impl Reader for Config {
     fn read(&self, module: &Module) -> Result<Quantized> {
-        let config = module.config;
-        ensure!(self.ignore.select(module)?.is_none(), "it is quantized, but {config} lists it under \"ignore\"");
-        match self.targets.select(module)?.and_then(|group| self.groups[group].as_ref()) {
-            Some(group) => tensors::read(module, group, self.dense_release),
-            None => Err(Error::Invalid(format!("it is quantized, but no group in {config} quantizes its weights"))),
+        let (config, aliases) = (module.config, module.aliases());
+        ensure!(!self.targets.ignores(&aliases)?, "it is quantized, but {config} lists it under \"ignore\"");
+        let named = |index: usize| Some((&self.groups[index].0, self.groups[index].1.as_ref()?));
+        let mut groups: Vec<(&String, &Group)> = self.targets.groups(&aliases)?.into_iter().filter_map(named).collect();
+        let Some(&(_, mut chosen)) = groups.first() else {
+            return Err(Error::Invalid(format!("it is quantized, but no group in {config} quantizes its weights")));
+        };
+        if groups.len() > 1 {
+            // The names leave a choice, which the tensors may not.
+            groups.retain(|(_, group)| tensors::read(&module.clone(), group, self.dense_release).is_ok());
+            chosen = groups.first().map_or(chosen, |(_, group)| group);
         }
-    }
-
-    fn named_layers(&self) -> Vec<&str> {
-        let quantized = self.targets.names.iter().filter(|(_, group)| self.groups[**group].is_some());
-        let names = quantized.map(|(name, _)| name.as_str()).filter(|name| !self.ignore.names.contains_key(*name));
-        // Whether a pattern ignores the layer is not worth a false refusal.
-        names.filter(|_| self.ignore.patterns.is_empty()).collect()
+        if let Some((other, _)) = groups.iter().find(|(_, group)| *group != chosen) {
+            let first = groups[0].0;
+            return Err(Error::Invalid(format!(
+                "it may belong to {first} or to {other}, by the name it has in memory; give its stored name in the \
+                 targets of {config}"
+            )));
+        }
+        tensors::read(module, chosen, self.dense_release)
     }
 }

@@ -3,8 +3,8 @@
 use safetensors::Dtype;
 
 use super::arguments::{Group, Storage};
-use crate::checkpoint::format::Quantized;
 use crate::checkpoint::module::Module;
+use crate::checkpoint::reader::Quantized;
 use crate::error::ensure;
 use crate::matrix::Source;
 use crate::matrix::storage::{Along, Packing, StoredCodes};

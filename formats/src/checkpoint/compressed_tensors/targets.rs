@@ -1,0 +1,187 @@
+//! Which group a layer belongs to. The library matches targets against a model's names in memory, which may differ from
+//! the stored ones, and the config does not say which it used. The targets themselves do: under the wrong naming, some
+//! of them select nothing.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use crate::checkpoint::module::Aliases;
+use crate::checkpoint::patterns::PythonRegex;
+use crate::checkpoint::reader::Context;
+use crate::checkpoint::renames::NAMINGS;
+use crate::{Error, Result};
+
+/// Entries of `targets` or `ignore`, each with the group that it selects.
+#[derive(Debug, Default)]
+struct Selectors {
+    /// Module names and class names.
+    names: HashMap<String, usize>,
+    /// In the order of their text, which is the library's order of precedence.
+    patterns: Vec<(PythonRegex, usize)>,
+}
+
+/// An entry, without any `re:`, and its group.
+type Entry<'a> = (&'a str, usize);
+
+impl Selectors {
+    fn new(entries: impl IntoIterator<Item = (String, usize)>) -> Result<Self> {
+        // A later group wins an entry that two groups list.
+        let entries: BTreeMap<String, usize> = entries.into_iter().collect();
+        let mut selectors = Selectors::default();
+        for (entry, group) in entries {
+            match entry.strip_prefix("re:") {
+                Some(pattern) => selectors.patterns.push((PythonRegex::new(pattern)?, group)),
+                None => drop(selectors.names.insert(entry, group)),
+            }
+        }
+        Ok(selectors)
+    }
+
+    fn entry(&self, name: &str) -> Option<Entry<'_>> {
+        self.names.get_key_value(name).map(|(name, &group)| (name.as_str(), group))
+    }
+
+    /// An exact name counts under any naming.
+    fn by_name(&self, aliases: &Aliases) -> Option<Entry<'_>> {
+        aliases.all().find_map(|name| self.entry(name))
+    }
+
+    /// A checkpoint does not record classes: a quantized module is taken for a `Linear` unless its name says that it is
+    /// an embedding.
+    fn by_class(&self, aliases: &Aliases) -> Option<Entry<'_>> {
+        let last = last_part(aliases.stored());
+        self.entry("Embedding").filter(|_| last.contains("embed") || last == "wte").or(self.entry("Linear"))
+    }
+
+    /// An exact name wins, then a pattern, then a class.
+    fn select(&self, aliases: &Aliases, naming: usize) -> Result<Option<Entry<'_>>> {
+        if let Some(entry) = self.by_name(aliases) {
+            return Ok(Some(entry));
+        }
+        for (pattern, group) in &self.patterns {
+            if pattern.matches(aliases, naming)? {
+                return Ok(Some((&pattern.text, *group)));
+            }
+        }
+        Ok(self.by_class(aliases))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Targets {
+    targets: Selectors,
+    ignore: Selectors,
+    /// The namings under which the most targets select some layer.
+    namings: Vec<usize>,
+    /// The groups of exact names that no module has under any known renaming, by what a renaming would keep of them.
+    unmatched: HashMap<String, BTreeSet<usize>>,
+}
+
+impl Targets {
+    /// `quantizing` has the name of each group that quantizes weights.
+    pub fn new(
+        targets: Vec<(String, usize)>,
+        ignore: Vec<String>,
+        quantizing: &[Option<&str>],
+        context: &Context,
+    ) -> Result<Self> {
+        let mut this = Targets {
+            targets: Selectors::new(targets)?,
+            ignore: Selectors::new(ignore.into_iter().map(|entry| (entry, 0)))?,
+            namings: (0..NAMINGS).collect(),
+            unmatched: HashMap::new(),
+        };
+        this.expect_named_layers_quantized(quantizing, context)?;
+        if quantizing.len() > 1 {
+            this.settle_naming(quantizing, context)?;
+        }
+        Ok(this)
+    }
+
+    /// Refuses a layer that a group names as quantized, and that is not.
+    fn expect_named_layers_quantized(&self, quantizing: &[Option<&str>], context: &Context) -> Result<()> {
+        if self.targets.names.keys().all(|name| name == "Linear") {
+            return Ok(());
+        }
+        let modules = context.store.names("").filter_map(|name| name.strip_suffix(".weight"));
+        for module in modules.filter(|module| !context.layers.contains(module)) {
+            let aliases = Aliases::new(module, None, context.renames, context.store);
+            let is_named = self.targets.by_name(&aliases).is_some_and(|(_, group)| quantizing[group].is_some());
+            // Whether a pattern ignores the layer is not worth a false refusal.
+            if is_named && self.ignore.by_name(&aliases).is_none() && self.ignore.patterns.is_empty() {
+                return Err(
+                    Error::Invalid("a group targets it, but its weight is not quantized".into()).in_layer(module)
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds the namings that the targets were written for, and the targets that fit none.
+    fn settle_naming(&mut self, quantizing: &[Option<&str>], context: &Context) -> Result<()> {
+        let mut selecting: [HashSet<Entry>; NAMINGS] = Default::default();
+        let mut matched = HashSet::new();
+        for (name, place) in &context.layers.places {
+            let aliases = Aliases::new(name, Some(place), context.renames, context.store);
+            let mut found = [None; NAMINGS];
+            for naming in 0..NAMINGS {
+                let like = aliases.first_like(naming);
+                found[naming] = if like < naming { found[like] } else { self.targets.select(&aliases, naming)? };
+                selecting[naming].extend(found[naming]);
+            }
+            matched.extend(aliases.all().filter_map(|name| self.targets.entry(name)));
+        }
+        // A class takes whatever is left, so it only breaks a tie.
+        let scores = selecting.each_ref().map(|entries| {
+            let classes = entries.iter().filter(|(text, _)| ["Linear", "Embedding"].contains(text)).count();
+            (entries.len() - classes, classes)
+        });
+        self.namings.retain(|&naming| Some(&scores[naming]) == scores.iter().max());
+
+        for (name, &group) in &self.targets.names {
+            if name.contains('.') && !matched.contains(&(name.as_str(), group)) && !context.store.has_module(name) {
+                self.unmatched.entry(skeleton(name)).or_default().insert(group);
+            }
+        }
+        let used: HashSet<usize> = self.namings.iter().flat_map(|&at| &selecting[at]).map(|entry| entry.1).collect();
+        // A class that other targets have left nothing of was still understood.
+        let is_idle = |group: &usize| !used.contains(group) && self.targets.names.get("Linear") != Some(group);
+        for name in (0..quantizing.len()).filter(is_idle).filter_map(|group| quantizing[group]) {
+            context.warnings.add(format!(
+                "the targets of {name:?} select no quantized layer; if they mean some by another name or by a class, \
+                 those are read with the wrong group"
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn ignores(&self, aliases: &Aliases) -> Result<bool> {
+        for (pattern, _) in &self.ignore.patterns {
+            if pattern.excludes(aliases)? {
+                return Ok(true);
+            }
+        }
+        Ok(self.ignore.by_name(aliases).or(self.ignore.by_class(aliases)).is_some())
+    }
+
+    /// The groups that the layer may belong to. There is one, unless a renaming leaves a doubt.
+    pub fn groups(&self, aliases: &Aliases) -> Result<BTreeSet<usize>> {
+        let mut groups = BTreeSet::new();
+        for naming in BTreeSet::from_iter(self.namings.iter().map(|&naming| aliases.first_like(naming))) {
+            groups.extend(self.targets.select(aliases, naming)?.map(|(_, group)| group));
+        }
+        if !self.unmatched.is_empty() && self.targets.by_name(aliases).is_none() {
+            groups.extend(aliases.all().filter_map(|name| self.unmatched.get(&skeleton(name))).flatten());
+        }
+        Ok(groups)
+    }
+}
+
+fn last_part(name: &str) -> &str {
+    name.rsplit('.').next().unwrap_or(name)
+}
+
+/// A name's indices and its last part, which outlast a change of prefix.
+fn skeleton(name: &str) -> String {
+    let indices = name.split('.').filter(|part| part.parse::<u64>().is_ok());
+    indices.chain([last_part(name)]).collect::<Vec<_>>().join(".")
+}

@@ -1,0 +1,86 @@
+//! Finds the description of a checkpoint's quantization, and the reader for it. A new format is one row of `READERS`.
+
+use std::path::{Path, PathBuf};
+
+use super::format::Format;
+use super::json::Object;
+use super::limits::MAX_CONFIG_BYTES;
+use super::paths::is_listed;
+use super::reader::{Context, Open, Reader};
+use super::store::Store;
+use super::{awq, compressed_tensors, fp8, gptq, modelopt, mxfp4};
+use crate::{Error, Result};
+
+const READERS: [(Format, Open); 6] = [
+    (Format::CompressedTensors, compressed_tensors::open),
+    (Format::Gptq, gptq::open),
+    (Format::Awq, awq::open),
+    (Format::Fp8, fp8::open),
+    (Format::Mxfp4, mxfp4::open),
+    (Format::ModelOpt, modelopt::open),
+];
+
+/// The files that stand in for `config.json`'s own description, by precedence.
+pub(super) const SIDE_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
+
+/// A checkpoint's description of its quantization.
+pub(super) struct Description {
+    pub format: Format,
+    /// The file that holds it.
+    pub path: PathBuf,
+    config: Object,
+    open: Open,
+}
+
+impl Description {
+    /// Reads `config.json`'s own description, or failing that a file beside it.
+    pub fn find(folder: &Path, model: &Object, store: &Store) -> Result<Option<Description>> {
+        let main = folder.join("config.json");
+        let own = model.get_any::<Object>(&["quantization_config", "compression_config"]);
+        let own = own.map_err(|error| error.in_file(&main))?;
+        let side = SIDE_FILES.into_iter().map(|name| folder.join(name)).find(|path| is_listed(path));
+        let (path, config) = match (own, side) {
+            (Some(own), side) if own.is_set("quant_method") || side.is_none() => (main, own),
+            (_, Some(side)) => (side.clone(), Object::read(&side, MAX_CONFIG_BYTES)?),
+            (_, None) => return Ok(None),
+        };
+        let (format, open) = choose(&config, store).map_err(|error| error.in_file(&path))?;
+        Ok(Some(Description { format, path, config, open }))
+    }
+
+    pub fn reader(&self, context: &Context) -> Result<Box<dyn Reader>> {
+        (self.open)(&self.config, context).map_err(|error| error.in_file(&self.path))
+    }
+}
+
+fn choose(config: &Object, store: &Store) -> Result<(Format, Open)> {
+    let method = match config.word(&["quant_method", "method"])? {
+        Some(method) => method,
+        None => infer(config, store)?.to_string(),
+    };
+    READERS.into_iter().find(|(format, _)| format.to_string() == method.replace('_', "-")).ok_or_else(|| {
+        let known = READERS.map(|(format, _)| format.to_string()).join(", ");
+        Error::Unsupported(format!("the quant_method {method:?} (bittile reads {known})"))
+    })
+}
+
+/// The format of a description that does not name it. AWQ and GPTQ share file names and keys, but only GPTQ's
+/// `qweight` has as many columns as its `scales`. MLX has their keys too, and no `qweight`.
+fn infer(config: &Object, store: &Store) -> Result<Format> {
+    if config.is_set("quantization") || config.is_set("quant_algo") {
+        return Ok(Format::ModelOpt);
+    }
+    if config.get_any::<u32>(&["bits", "w_bit"])?.is_none() {
+        return Err(Error::Invalid("the key \"quant_method\" is missing".into()));
+    }
+    let is_mlx = |name: &&str| name.strip_suffix("scales").is_some_and(|stem| store.has(&format!("{stem}weight")));
+    if let Some(scales) = store.names("").find(is_mlx) {
+        return Err(Error::Unsupported(format!("MLX's format (no quant_method, and a weight beside {scales})")));
+    }
+    let columns = |name: &str| store.info(name).and_then(|info| info.shape.last().copied());
+    let is_awq = store.names("").find_map(|name| {
+        let stem = name.strip_suffix("qweight")?;
+        Some(columns(name)? != columns(&format!("{stem}scales"))?)
+    });
+    Ok(if is_awq.unwrap_or(config.is_set("w_bit")) { Format::Awq } else { Format::Gptq })
+}
