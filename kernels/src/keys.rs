@@ -5,7 +5,7 @@
 
 use bittile::expansion::{Spelled, spell_fields};
 use bittile::lang::{MatrixSpec, WeightsSpec};
-use bittile_formats::{RouterKind, Scheme};
+use bittile_formats::{DType, RouterKind, Scheme};
 
 use crate::InputPlan;
 use crate::moe::kernels::{Few, Rows, Rule, Slots};
@@ -83,6 +83,12 @@ pub(crate) fn experts_mode(
     let role = if up.is_some() { "gate+up" } else { "experts" };
     let up = up.map(|up| format!(" up {up}")).unwrap_or_default();
     format!("{scheme} {role} {experts}x{n}x{k}{}{up} {context}", order(batch_invariant))
+}
+
+/// The type that the problem of a block's down projection names as its output.
+pub(crate) fn slot_output_type(tokens: usize, result: DType, batch_invariant: bool) -> DType {
+    const MOST_TOKENS_IN_F32: usize = 256;
+    if tokens <= MOST_TOKENS_IN_F32 || batch_invariant { DType::F32 } else { result }
 }
 
 /// What the other kernels of a call to an MoE block depend on.

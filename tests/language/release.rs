@@ -1,12 +1,13 @@
-//! Users' kernels and grouped GEMMs, run from a bundle that release 0.1 wrote.
+//! Users' kernels and grouped GEMMs, run from a bundle that release 0.1 wrote, and the winners that it measured.
 //!
 //! That bundle finds these kernels by this module's name and by their signatures, so neither may change.
 
 use bittile::formats::{HostTensor, InputScheme, reference};
+use bittile::kernels::moe::MoeTuning;
 use bittile::kernels::{GroupedLinear, Grouping};
 use bittile::prelude::*;
-use bittile::tune::Search;
-use bittile::{Buffer, Bundle};
+use bittile::tune::{Problem, Search};
+use bittile::{Buffer, Bundle, Cache, Family, MoeOptions, RowRange};
 
 use crate::common::*;
 
@@ -91,4 +92,41 @@ fn they_run_from_a_new_bundle() {
     let searches: Vec<&dyn Search> = searches.iter().map(|search| &**search).collect();
     bundle.add(&gpu.device.cache(), gpu.device.info(), &searches).unwrap();
     run_from(serde_json::from_str(&serde_json::to_string(&bundle).unwrap()).unwrap());
+}
+
+/// A search for one of the finer ranges that a later release may cut its own into.
+struct Finer(MoeTuning, usize);
+
+impl Search for Finer {
+    fn problem(&self) -> bittile::Result<Problem> {
+        Ok(self.0.problem()?.serving(self.1..=self.1))
+    }
+
+    fn candidates(&self) -> Vec<Tiling> {
+        vec![Tiling::default()]
+    }
+
+    fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)> {
+        self.0.variants(tiling)
+    }
+}
+
+#[test]
+fn a_measured_winner_serves_every_range_inside_its_own() {
+    let data = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data");
+    let cache = Cache::in_directory(format!("{data}/release-0.1/cache"));
+    let checkpoint = Checkpoint::open(format!("{data}/checkpoints/ct-moe-mixtral-w5")).unwrap();
+    let cases = [
+        ("H100", DType::Bf16, 40, Tiling::new(32, 128, 64).stages(4)),
+        ("A100", DType::F16, 300, Tiling::new(64, 128, 64).stages(4).warps(8)),
+    ];
+    for (model, dtype, tokens, winner) in cases {
+        let mut gpu = Gpu::open(&format!("sim:{}", model.to_lowercase())).device.info().clone();
+        gpu.name = format!("NVIDIA {model} (test driver)");
+        let block = checkpoint.moe(&checkpoint.moe_names()[0]).unwrap().with_types(dtype, dtype).unwrap();
+        let down = MoeTuning::new(&gpu, &block, MoeOptions::default(), [RowRange::of(tokens)]).unwrap().remove(1);
+        let chosen = |search: &dyn Search| cache.choose(&gpu, search, Ok).unwrap();
+        assert_eq!([chosen(&down), chosen(&Finer(down.clone(), tokens))], [winner; 2], "{model}");
+        assert_eq!(chosen(&Finer(down, 2 * tokens)), Tiling::default());
+    }
 }

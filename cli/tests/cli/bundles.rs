@@ -105,8 +105,8 @@ fn the_winners_that_the_first_release_measured_still_run() {
 fn the_tuner_still_has_every_trial_of_the_first_release() {
     let scratch = tuned_cache();
     let cases = [
-        ("h100", "cuda", ACT_ORDER, "8,40", "measured"),
-        ("h100", "cuda", "checkpoints/ct-moe-mixtral-w5", "2,40", "measured"),
+        ("h100", "cuda", ACT_ORDER, "8", "measured"),
+        ("h100", "cuda", "checkpoints/ct-moe-mixtral-w5", "2", "measured"),
         ("a100", "sim:a100", "checkpoints/ct-w8a8-static-asym", "8", "modelled"),
         ("a100", "sim:a100", "checkpoints/ct-moe-mixtral-w5", "2", "modelled"),
     ];

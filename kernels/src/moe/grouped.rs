@@ -294,6 +294,7 @@ impl GroupedLinear {
             most_rows: if let Kind::Masked { rows } = call.kind { rows } else { tokens * top_k },
             may_persist: self.sort(call).is_none_or(|sort| sort.few.is_none()),
             others: vec![self.tiler(call)],
+            keyed_out: None,
             tokens,
             counts,
         })

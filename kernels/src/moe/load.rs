@@ -1,5 +1,6 @@
 //! How many rows experts really get, and which tilings suit that.
 
+use bittile::lang::MatrixSpec;
 use bittile::tune::{PlanRecord, Problem, Search, Size};
 use bittile::{CostModel, Device, Family, Result, RowRange, Stream, Tiling, Variant, Workload};
 use bittile_formats::Routing;
@@ -57,6 +58,8 @@ pub(super) struct ProductSearch {
     pub context: String,
     /// The call's kernels that belong to no product. One of its searches brings them into a bundle.
     pub others: Vec<(Family, Tiling)>,
+    /// The output that stored keys name, if that need not be the product's own.
+    pub keyed_out: Option<MatrixSpec>,
 }
 
 impl ProductSearch {
@@ -138,6 +141,7 @@ impl ProductSearch {
 impl Search for ProductSearch {
     fn problem(&self) -> Result<Problem> {
         let (product, tokens, w) = (&self.product, self.tokens, self.product.stack.weights);
+        let product = &Product { out: self.keyed_out.unwrap_or(product.out), ..*product };
         let order = if self.batch_invariant { " batch-invariant" } else { "" };
         let (scheme, role) = (product.stack.plan.scheme, if product.gated.is_some() { "gate+up" } else { "experts" });
         let exact = if tokens <= 8 { format!(" at M={tokens}") } else { String::new() };

@@ -19,7 +19,7 @@ use super::sorter::Sort;
 use super::stack::{StackPlan, kind_of};
 use super::{MAX_EXPERTS, MAX_TOP_K};
 use crate::invalid;
-use crate::keys::BlockContext;
+use crate::keys::{self, BlockContext};
 
 /// Choices that a block is loaded with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -266,6 +266,11 @@ impl MoePlan {
         aligned(if wide { DType::F32 } else { call.out.dtype }, self.hidden())
     }
 
+    /// Those outputs as stored keys name them, whatever the rules. Their type changes no main loop, so winners hold.
+    fn keyed_outputs(&self, call: &Call) -> MatrixSpec {
+        aligned(keys::slot_output_type(call.tokens, call.out.dtype, self.options.batch_invariant), self.hidden())
+    }
+
     /// The kernel that sums the slots, unless they are so few that the last GEMM does.
     pub(super) fn sum_variant(&self, call: &Call) -> Option<(Family, Tiling)> {
         let (sort, [ids, _]) = (self.sort(call), routing_specs(call.top_k));
@@ -323,6 +328,7 @@ impl MoePlan {
                 may_persist: self.rules.height_for_few(call.tokens).is_none(),
                 context: context.clone(),
                 others: Vec::new(),
+                keyed_out: product.gated.is_none().then(|| self.keyed_outputs(call)),
             }));
         }
         let others = [self.router_variant(call), Some(sort.variant()), self.sum_variant(call)];
