@@ -1,6 +1,6 @@
 //! The GPUs that can be simulated, and the limits that a launch on each must keep.
 
-use crate::ptx::Target;
+use crate::ptx::{REGISTERS_PER_SM, Target};
 
 const KIB: u32 = 1024;
 const GIB: u64 = 1 << 30;
@@ -67,7 +67,7 @@ impl Gpu {
     /// Largest grid in each dimension, on every model.
     pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
     /// 32-bit registers on one SM, on every model.
-    pub const REGISTERS_PER_SM: u32 = 65536;
+    pub const REGISTERS_PER_SM: u32 = REGISTERS_PER_SM;
 
     /// The model with this [`id`](Gpu::id), in any letter case.
     pub fn named(id: &str) -> Option<Gpu> {

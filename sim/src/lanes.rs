@@ -6,6 +6,29 @@ pub type Lanes = [u32; 32];
 /// The mask of every lane.
 pub const ALL: u32 = u32::MAX;
 
+/// Some lanes of a warp, at an instruction.
+#[derive(Clone, Copy, Default)]
+pub struct At {
+    pub warp: usize,
+    pub pc: u32,
+    pub lanes: u32,
+}
+
+impl At {
+    pub fn only(self, lanes: u32) -> At {
+        At { lanes, ..self }
+    }
+
+    pub fn lane(self, lane: usize) -> At {
+        self.only(1 << lane)
+    }
+
+    /// The first of its threads.
+    pub fn thread(self) -> u32 {
+        (32 * self.warp + first(self.lanes)) as u32
+    }
+}
+
 /// The lanes of a mask, in rising order.
 #[inline]
 pub fn each(mut mask: u32) -> impl Iterator<Item = usize> {

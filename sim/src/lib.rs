@@ -28,6 +28,7 @@
 
 mod bytes;
 mod check;
+mod context;
 mod decode;
 mod error;
 mod exec;
@@ -38,6 +39,7 @@ mod machine;
 mod memory;
 mod module;
 mod number;
+mod order;
 mod program;
 mod ptx;
 mod report;

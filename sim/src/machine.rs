@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use crate::bytes::any_set;
-use crate::exec::{Context, run_grid};
+use crate::context::Context;
+use crate::exec::run_grid;
 use crate::memory::{Launches, Memory, PAGE, lock};
 use crate::{Entry, Error, Gpu, Launch, Report, Result};
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::bytes::Bytes;
-use crate::check::PageShadow;
+use crate::order::PageShadow;
 use crate::{Error, Result};
 
 pub const PAGE: usize = 16 << 10;

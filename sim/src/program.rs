@@ -43,6 +43,8 @@ pub struct Program {
     pub local_bytes: u32,
     pub static_shared_bytes: u32,
     pub dynamic_shared_start: u32,
+    /// Whether bulk copies write its shared memory.
+    pub has_bulk_loads: bool,
 }
 
 impl Program {
@@ -82,7 +84,9 @@ pub struct Instr {
     pub line: u32,
     /// Diverged lanes run the lowest rank first, which brings them together again where paths join.
     pub rank: u32,
-    /// The registers it names that some `wgmma` uses too, and whether it writes each.
+    /// The registers it names, and whether it writes each.
+    pub registers: Vec<(Slot, bool)>,
+    /// Those of them that some `wgmma` uses too.
     pub watched: Vec<(Slot, bool)>,
     /// The result and source of a plain `mov`.
     pub copy: Option<(Slot, Slot)>,

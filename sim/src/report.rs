@@ -132,6 +132,8 @@ hazard_kinds! {
     SwizzleMisaligned = "swizzle_misaligned",
     /// A warning: no `fence.proxy.async` where the ISA leaves open whether one is needed.
     ProxyFenceAdvised = "proxy_fence_advised",
+    /// A bulk copy overwrote shared memory that its reader released, with no fence, while a load could still be running.
+    LoadWithoutProxyFence = "load_without_proxy_fence",
 }
 
 impl fmt::Display for HazardKind {

@@ -142,11 +142,9 @@ impl TensorMap {
             require!((1..=256).contains(&size), "box dimension {i} is {size}, not 1 to 256");
             require!((1..=8).contains(&step), "element stride {i} is {step}, not 1 to 8");
         }
-        let mut below = u64::from(self.element_bytes());
-        for (i, (&stride, &dim)) in self.strides.iter().zip(&self.dims).enumerate() {
+        // Strides come in any order, and rows may overlap.
+        for (i, &stride) in self.strides.iter().enumerate() {
             require!(stride % 16 == 0 && stride < 1 << 40, "stride {i} is {stride}, not a multiple of 16 below 2^40");
-            require!(stride >= below.saturating_mul(dim), "stride {i} is {stride}, less than dimension {i} spans");
-            below = stride;
         }
         let row = self.box_dims[0] * self.element_bytes();
         require!(row.is_multiple_of(16), "a box row has {row} bytes, not a multiple of 16");

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::shadow::{Cause, Record};
-use crate::exec::Context;
+use crate::context::Context;
+use crate::order::{Cause, Record};
 use crate::program::Op;
 use crate::ptx::Space;
 use crate::{Hazard, HazardKind, Site};
@@ -66,6 +66,10 @@ impl Findings {
                 };
                 (kind, "has no fence.proxy.async between it and")
             }
+            (Cause::LoadRunning, _) => (
+                LoadWithoutProxyFence,
+                "can overtake, unless the reader runs fence.proxy.async before it releases the memory,",
+            ),
             (Cause::NonCoherent, _) => (GlobalRace, "goes through the non-coherent cache, which may miss"),
             _ if this.block != earlier.block => (GlobalRace, "is not ordered after"),
             _ if on_mbarrier => (MbarrierMisuse, "is not ordered after"),

@@ -1,22 +1,16 @@
 //! Finds hazards from the order that a kernel establishes, never from the order in which it happened to run.
 
-mod clock;
 mod findings;
-mod order;
-mod shadow;
 
-pub use clock::{Blocks, Clock, Fence, Phases};
 pub use findings::Findings;
-pub use order::{Agent, Order, Released};
-pub use shadow::{LINE, PageShadow, Span};
 
 use crate::HazardKind;
-use crate::exec::{At, Context};
-use crate::lanes::first;
+use crate::context::Context;
+use crate::lanes::{At, first};
 use crate::memory::{Piece, lock};
+use crate::order::{Agent, Cell, Fence, LINE, Line, Order, Probe, Record, Span};
 use crate::program::{SHARED_START, Scope};
 use crate::ptx::Space;
-use shadow::{Cell, Line, Probe, Record};
 
 /// How an instruction accesses memory.
 #[derive(Clone, Copy)]
@@ -178,6 +172,7 @@ impl Lines<'_> {
             record: record(order, access),
             clock: &views[0].clock,
             own: &order.own,
+            loads: &order.loads,
             warps: order.views.len() as u16,
             proxy: (!matches!(access.agent, Agent::Thread | Agent::CpAsync)).then_some(fence),
             non_coherent: access.non_coherent,

@@ -53,13 +53,12 @@ pub fn rank(code: &mut [Instr]) {
     }
 }
 
-/// Narrows each instruction's list of registers to those that a `wgmma` uses, or that a `mov` links to such a one.
-pub fn keep_wgmma_registers(code: &mut [Instr]) {
+/// Lists those registers of each instruction that a `wgmma` uses, or that a `mov` links to such a one.
+pub fn watch_wgmma_registers(code: &mut [Instr]) {
     let mut watched = FxHashSet::default();
-    for instr in code.iter_mut() {
+    for instr in code.iter() {
         if let Op::Wgmma(wgmma) = &instr.op {
             watched.extend(wgmma.d.iter().chain(&wgmma.a_registers).map(|reg| reg[0]));
-            instr.watched.clear();
         }
     }
     let mut known = 0;
@@ -71,7 +70,7 @@ pub fn keep_wgmma_registers(code: &mut [Instr]) {
             }
         }
     }
-    for instr in code {
-        instr.watched = instr.watched.iter().copied().filter(|(slot, _)| watched.contains(slot)).collect();
+    for instr in code.iter_mut().filter(|instr| !matches!(instr.op, Op::Wgmma(_))) {
+        instr.watched = instr.registers.iter().copied().filter(|(slot, _)| watched.contains(slot)).collect();
     }
 }

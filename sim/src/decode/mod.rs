@@ -69,8 +69,9 @@ pub fn decode<'a>(source: &'a Source<'a>, kernel: &'a Kernel<'a>) -> Result<(Pro
     let end = kernel.body.last().map_or(kernel.line, |last| last.0);
     code.push(bare(Op::Exit, end, "control", "ret".into()));
     flow::rank(&mut code);
-    flow::keep_wgmma_registers(&mut code);
-    Ok((Program { code, bounds: kernel.bounds, ..symbols.program }, params))
+    let has_bulk_loads = code.iter().any(|instr| matches!(&instr.op, Op::Bulk(bulk) if bulk.mbarrier.is_some()));
+    flow::watch_wgmma_registers(&mut code);
+    Ok((Program { code, has_bulk_loads, bounds: kernel.bounds, ..symbols.program }, params))
 }
 
 /// Places the module's variables that the kernel names, then its own, whose addresses are returned in order.
@@ -139,7 +140,18 @@ fn collect_labels<'a>(kernel: &'a Kernel<'a>) -> Result<Vec<Labels<'a>>> {
 }
 
 fn bare(op: Op, line: u32, class: &'static str, mnemonic: String) -> Instr {
-    Instr { op, guard: None, meeting: Meeting::None, line, rank: 0, watched: Vec::new(), copy: None, class, mnemonic }
+    Instr {
+        op,
+        guard: None,
+        meeting: Meeting::None,
+        line,
+        rank: 0,
+        registers: Vec::new(),
+        watched: Vec::new(),
+        copy: None,
+        class,
+        mnemonic,
+    }
 }
 
 fn instruction<'a>(symbols: &mut Symbols<'a>, text: &'a Instruction<'a>, line: u32) -> Result<Instr, Refusal> {
@@ -153,8 +165,8 @@ fn instruction<'a>(symbols: &mut Symbols<'a>, text: &'a Instruction<'a>, line: u
     let guard = text.guard.as_ref().map(|guard| decoder.predicate_of(guard)).transpose()?;
     let op = family(&mut decoder).and_then(|op| decoder.finish().map(|()| op));
     let op = op.map_err(|why| format!("in `{mnemonic}`, {why}"))?;
-    let (meeting, copy, watched) = (decoder.meeting, decoder.copy, std::mem::take(&mut decoder.symbols.mentions));
-    Ok(Instr { guard, meeting, copy, watched, ..bare(op, line, class, mnemonic) })
+    let (meeting, copy, registers) = (decoder.meeting, decoder.copy, std::mem::take(&mut decoder.symbols.mentions));
+    Ok(Instr { guard, meeting, copy, registers, ..bare(op, line, class, mnemonic) })
 }
 
 type Family = fn(&mut Decoder) -> Result<Op, Refusal>;

@@ -1,10 +1,11 @@
 //! Moves bytes between a warp and memory, checking alignment, bounds and hazards on the way.
 
+use super::Step;
 use super::block::Block;
-use super::{At, Step};
 use crate::bytes::any_set;
-use crate::check::{Access, Span};
-use crate::lanes::{each, first, groups, tabulate};
+use crate::check::Access;
+use crate::lanes::{At, each, first, groups, tabulate};
+use crate::order::Span;
 use crate::program::{Address, SHARED_START, space_of};
 use crate::ptx::Space;
 use crate::{FaultKind, HazardKind};

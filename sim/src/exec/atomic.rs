@@ -5,15 +5,16 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
+use super::Step;
 use super::access::{Addresses, Staging};
 use super::block::Block;
 use super::transfer::{pack, unpack};
 use super::warp::Flow;
-use super::{At, Step};
 use crate::bytes::{any_set, from_le};
-use crate::check::{Access, Agent, Released, Span};
-use crate::lanes::each;
+use crate::check::Access;
+use crate::lanes::{At, each};
 use crate::memory::lock;
+use crate::order::{Agent, Released, Span};
 use crate::program::{Atomic, Op, Transfer, space_of};
 use crate::ptx::Space;
 
@@ -76,6 +77,10 @@ impl Block<'_> {
             if new.is_some() {
                 self.check.order.strong_write(at, ordering, released);
             }
+        }
+        if new.is_some() {
+            // The reads that see these writes get a later time.
+            self.check.order.tick();
         }
         Ok(())
     }

@@ -1,12 +1,12 @@
 //! A block's 16 named barriers, and the barrier of its cluster of one.
 
+use super::Step;
 use super::block::Block;
 use super::collective::tally;
 use super::warp::Flow;
-use super::{At, Step};
 use crate::HazardKind::{BarrierMisuse, DivergentBarrier};
-use crate::check::{Clock, Fence};
-use crate::lanes::{ALL, first, select};
+use crate::lanes::{ALL, At, first, select};
+use crate::order::{Clock, Fence};
 use crate::program::{Barrier, Op};
 
 /// The arrivals since a barrier last completed.

@@ -9,10 +9,12 @@ use super::mma::Operands;
 use super::registers::Registers;
 use super::warp::{Flow, Warp};
 use super::warpgroup::Warpgroups;
-use super::{At, Context, Step, coordinates, shuffled};
+use super::{Step, shuffled};
 use crate::bytes::Bytes;
-use crate::check::{Checker, Fence, Released, SharedShadow};
-use crate::lanes::{ALL, Lanes, each, groups, tabulate};
+use crate::check::{Checker, SharedShadow};
+use crate::context::{Context, coordinates};
+use crate::lanes::{ALL, At, Lanes, each, groups, tabulate};
+use crate::order::{Fence, Released};
 use crate::program::{Instr, Op, Predicate, Preset, Queue, SHARED_START, Slot};
 use crate::{Error, FaultKind, HazardKind};
 

@@ -1,12 +1,13 @@
 //! Bulk copies, plain and through a tensor map. Each reads its source when issued, and lands as late as it may.
 
+use super::Step;
 use super::access::{Io, Staging};
 use super::block::Block;
-use super::{At, Step};
 use crate::bytes::{Bytes, from_le};
-use crate::check::{Access, Agent, LINE, Span};
-use crate::lanes::{ALL, Lanes, each, first};
+use crate::check::Access;
+use crate::lanes::{ALL, At, Lanes, each, first};
 use crate::memory::lock;
+use crate::order::{Agent, LINE, Span};
 use crate::program::{Address, Bulk, Combine, Extent, Op, SHARED_START, Scope, space_of};
 use crate::ptx::Space;
 use crate::{FaultKind, HazardKind, TensorMap};

@@ -1,9 +1,8 @@
 //! Instructions that pass values between the lanes of a warp. None of them orders memory.
 
-use super::At;
 use super::block::Block;
 use super::transfer::transpose;
-use crate::lanes::{ALL, Lanes, each, first, groups, select, tabulate, truth};
+use crate::lanes::{ALL, At, Lanes, each, first, groups, select, tabulate, truth};
 use crate::program::{Collective, CollectiveKind, Predicate, Shuffle, Vote};
 
 /// The outcome of a vote among `voters` threads, of which `ayes` said yes. A ballot is not a count, and is not had here.

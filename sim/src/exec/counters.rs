@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::At;
 use super::access::Addresses;
-use crate::check::Span;
-use crate::lanes::{ALL, each};
+use crate::lanes::{ALL, At, each};
+use crate::order::Span;
 use crate::program::Program;
 use crate::{AllocationTraffic, LineProfile, Profile};
 

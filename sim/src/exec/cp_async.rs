@@ -1,11 +1,12 @@
 //! `cp.async`, and the commit groups of every kind of asynchronous work. A copy reads its source when issued, and lands
 //! only when a wait forces it to.
 
+use super::Step;
 use super::access::{Addresses, Io, Staging, spans};
 use super::block::Block;
-use super::{At, Step};
-use crate::check::{Access, Agent, Span};
-use crate::lanes::{Lanes, each, select};
+use crate::check::Access;
+use crate::lanes::{At, Lanes, each, select};
+use crate::order::{Agent, Span};
 use crate::program::{CpAsync, Queue, SHARED_START};
 use crate::ptx::Space;
 

@@ -5,8 +5,9 @@ use std::sync::Mutex;
 
 use super::block::{Block, Status};
 use super::counters::Counters;
-use super::{Context, shuffled};
+use super::shuffled;
 use crate::check::{Findings, SharedShadow};
+use crate::context::Context;
 use crate::memory::lock;
 use crate::{Error, Report, Result};
 

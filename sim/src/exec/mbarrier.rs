@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 
+use super::Step;
 use super::block::Block;
 use super::bulk::BulkLoad;
 use super::warp::Flow;
-use super::{At, Step};
 use crate::HazardKind::{MbarrierMisuse, MbarrierPhase};
-use crate::check::{Access, Agent, Blocks, Clock, Fence, Phases, Span};
-use crate::lanes::{ALL, each, first, groups, truth};
+use crate::check::Access;
+use crate::lanes::{ALL, At, each, first, groups, truth};
+use crate::order::{Agent, Blocks, Clock, Fence, Phases, Span};
 use crate::program::{Address, Mbarrier, Op, Scope, Slot};
 use crate::ptx::Space;
 

@@ -6,11 +6,11 @@
 
 use std::ops::Range;
 
+use super::Step;
 use super::block::Block;
 use super::product::{Sums, product};
 use super::registers::Registers;
-use super::{At, Step};
-use crate::lanes::{Lanes, each, first, tabulate, truth, vectorized};
+use crate::lanes::{At, Lanes, each, first, tabulate, truth, vectorized};
 use crate::number::*;
 use crate::program::{Accumulator, BlockScales, Element, Mma, Reg};
 

@@ -1,13 +1,14 @@
 //! `ld`, `st`, `ldmatrix` and `stmatrix`: between registers and staged bytes.
 
+use super::Step;
 use super::access::Staging;
 use super::block::Block;
 use super::registers::Registers;
 use super::warp::Flow;
-use super::{At, Step};
 use crate::bytes::any_set;
-use crate::check::{Access, Agent};
-use crate::lanes::{ALL, Lanes, tabulate};
+use crate::check::Access;
+use crate::lanes::{ALL, At, Lanes, tabulate};
+use crate::order::Agent;
 use crate::program::{Matrices, MatrixLayout, Reg, SINK, Scope, Transfer};
 use crate::ptx::Space;
 

@@ -3,13 +3,13 @@
 
 use rustc_hash::FxHashMap;
 
+use super::Step;
 use super::block::Block;
 use super::bulk::BulkStore;
 use super::cp_async::{Groups, PendingCopy};
 use super::registers::Registers;
 use super::warpgroup::RegisterWatch;
-use super::{At, Step};
-use crate::lanes::{ALL, each, first, select};
+use crate::lanes::{ALL, At, each, first, select};
 use crate::program::{Instr, Meeting, Op};
 use crate::{FaultKind, HazardKind};
 
@@ -129,9 +129,13 @@ impl<'a> Block<'a> {
     /// Runs a path for as long as there is nothing to choose. `forced` runs its first instruction without the others.
     fn run_path(&mut self, mut at: At, forced: bool) -> Step {
         let alone = self.warps[at.warp].paths.is_empty() && !forced;
+        let follows_loads = self.cx.launch.hazards && self.cx.program.has_bulk_loads;
         loop {
             let instr = self.instr(at.pc);
             let active = at.only(if instr.guard.is_some() { self.guarded(at, instr) } else { at.lanes });
+            if follows_loads && active.lanes != 0 {
+                self.check.order.follow_loads(at.warp, instr);
+            }
             let flow = match (&instr.op, instr.meeting) {
                 _ if active.lanes == 0 => Flow::Next,
                 (Op::Alu(alu), _) if instr.watched.is_empty() => {

@@ -5,12 +5,11 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::At;
 use super::block::Block;
 use super::warp::Flow;
 use crate::HazardKind::{self, SetmaxnregMisuse, WgmmaMismatch, WgmmaNotAwaited, WgmmaWithoutFence};
-use crate::check::Agent;
-use crate::lanes::first;
+use crate::lanes::{At, first};
+use crate::order::Agent;
 use crate::program::{Instr, Slot, Wgmma};
 
 /// The steps that some warps of a warpgroup have taken and others have yet to.

@@ -1,13 +1,14 @@
 //! `wgmma.mma_async`. Each warp computes its 16 rows when it issues the instruction; until the wait, the operands in
 //! shared memory and the registers count as in use.
 
+use super::Step;
 use super::block::Block;
 use super::bulk::swizzle;
 use super::mma::{ColumnWords, RowWords, Spoiled, accumulate, row_words};
-use super::{At, Step};
 use crate::HazardKind;
-use crate::check::{Access, Agent, LINE};
-use crate::lanes::{each, first, tabulate};
+use crate::check::Access;
+use crate::lanes::{At, each, first, tabulate};
+use crate::order::{Agent, LINE};
 use crate::program::{Reg, SHARED_START, Wgmma};
 
 /// A matrix in shared memory, as a descriptor gives it. Offsets are in bytes.

@@ -1,7 +1,9 @@
 //! The syntax tree of a module. It borrows the source text, and no name in it is resolved yet.
 
 use super::Target;
-use crate::Gpu;
+
+/// On every target.
+pub const REGISTERS_PER_SM: u32 = 65536;
 
 pub struct Source<'a> {
     pub version: (u32, u32),
@@ -45,7 +47,7 @@ impl Bounds {
     /// The most registers that a thread may start with, where the directives say.
     pub fn registers(&self) -> Option<u32> {
         let share = self.threads().zip(self.min_blocks_per_sm).map(|(threads, blocks)| {
-            Gpu::REGISTERS_PER_SM / threads.div_ceil(32).saturating_mul(32).saturating_mul(blocks) / 8 * 8
+            REGISTERS_PER_SM / threads.div_ceil(32).saturating_mul(32).saturating_mul(blocks) / 8 * 8
         });
         let stated = self.max_registers.map(|count| count.min(256).next_multiple_of(8));
         Some(stated.into_iter().chain(share).min()?.min(256))

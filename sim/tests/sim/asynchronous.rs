@@ -76,6 +76,7 @@ fn ring(arrivals: u32, fill: &str) -> Kernel {
          bra NEXT;
          CONSUME: {wait_full}
          xor.b32 %r4, %lane, 1; mad.lo.u32 %r4, %r4, 4, %s; ld.shared.u32 %r4, [%r4]; add.u32 %r0, %r0, %r4;
+         fence.proxy.async; // loaded
          bar.warp.sync -1; // read
          @%first_lane mbarrier.arrive.shared.b64 _, [bars+8];
          NEXT: add.u32 %r1, %r1, 1; setp.lt.u32 %p1, %r1, 4; @%p1 bra LOOP;
@@ -89,7 +90,7 @@ fn ring_sums(t: u32) -> u32 {
 }
 
 fn bulk_ring() -> Kernel {
-    let fill = "fence.proxy.async; // refill
+    let fill = "// refill
         @%leader mbarrier.arrive.expect_tx.shared.b64 _, [bars], 128;
         @%leader cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [smem], [%d1], 128, [bars];";
     ring(1, fill)
@@ -105,10 +106,51 @@ fn a_ring_of_bulk_copies_needs_every_wait() {
     correct.replace("bar.warp.sync -1; // read", "").has(SharedRace);
     correct.replace("[bars+8], 2", "[bars+8], 1").has(MbarrierPhase);
     correct.replace("bar.sync 0;", "").has(MbarrierMisuse);
-    correct.replace("fence.proxy.async; // refill", "").warns(ProxyFenceAdvised);
     correct.replace("[bars], 128;", "[bars], 144;").faults(Deadlock, "lacks 0 arrivals and 16 bytes");
     correct.replace("[bars], 128;", "[bars], 112;").faults(Deadlock, "-16 bytes");
     correct.replace("@%first_lane mbarrier.arrive", "@%leader mbarrier.arrive").faults(Deadlock, "lacks 2 arrivals");
+}
+
+#[test]
+fn a_load_must_finish_before_its_reader_releases_the_slot() {
+    let (fence, release) = ("fence.proxy.async; // loaded", "@%first_lane mbarrier.arrive.shared.b64 _, [bars+8];");
+    let unfenced = bulk_ring().replace(fence, "// loaded");
+    let producer_fences = unfenced.replace("// refill", "fence.proxy.async;");
+    unfenced.has(LoadWithoutProxyFence);
+    producer_fences.has(LoadWithoutProxyFence);
+    unfenced.replace(release, &format!("@%first_lane fence.proxy.async; {release}")).gives(96, ring_sums);
+
+    let store = "st.global.u32 [%slot], %r0;";
+    for finishes in [store, "bar.sync 1, 64;", "fence.acq_rel.cta;"] {
+        producer_fences.replace("// loaded", finishes).gives(96, ring_sums);
+        unfenced.replace("// loaded", finishes).warns(ProxyFenceAdvised);
+    }
+    for too_late in [store, "fence.proxy.async;"] {
+        producer_fences.replace(release, &format!("{release} {too_late}")).has(LoadWithoutProxyFence);
+    }
+    for no_help in [
+        "fence.proxy.async.global;",
+        "st.global.u32 [%slot], %t;",
+        "mov.b32 %r4, 0; st.global.u32 [%slot], %r4;",
+        "ld.shared.u32 %r5, [smem]; st.global.u32 [%slot], %r5;",
+        "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%r5, %r6}, {%r4}, {%r4}, {%r0, %r0};",
+    ] {
+        producer_fences.replace("// loaded", no_help).has(LoadWithoutProxyFence);
+    }
+}
+
+#[test]
+fn a_warp_that_refills_what_it_read_needs_the_fence_too() {
+    let body = format!(
+        "@%leader mbarrier.init.shared.b64 [bars], 1; st.shared.u32 [%mine], %t; fence.proxy.async; bar.sync 0;
+         ldmatrix.sync.aligned.m8n8.x1.shared.b16 {{%r0}}, [smem]; fence.proxy.async; // loaded
+         bar.warp.sync -1; @%leader mbarrier.arrive.expect_tx.shared.b64 _, [bars], 128;
+         @%leader cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [smem], [%in], 128, [bars];
+         {} st.global.u32 [%slot], %r0;",
+        wait("bars", "0")
+    );
+    kernel(32, &body).gives(32, |t| t % 4);
+    kernel(32, &body).replace("fence.proxy.async; // loaded", "").has(LoadWithoutProxyFence);
 }
 
 #[test]
@@ -234,6 +276,19 @@ fn tensor_loads_of_every_rank_fill_the_outside_with_zeros() {
     }
     // The 32-byte swizzle swaps neighbouring 16 bytes in every second 128.
     load_box(&origin, tensor::<5, 1>).gives(128, |i| element(5, i ^ (i / 32 % 2 * 4)));
+}
+
+#[test]
+fn strides_may_shrink_overlap_or_be_zero() {
+    fn strided<const ROW: u64, const PLANE: u64>(input: u64, output: u64) -> TensorMap {
+        TensorMap { strides: vec![4 * ROW, 4 * PLANE], ..tensor::<3, 0>(input, output) }
+    }
+    let gives = |map, row: u32, plane: u32| {
+        load_box(&[0, 0, 1], map).gives(32, |i| i % 8 + i / 8 % 2 * row + (1 + i / 16) * plane)
+    };
+    gives(strided::<48, 16>, 48, 16);
+    gives(strided::<4, 8>, 4, 8);
+    gives(strided::<16, 0>, 16, 0);
 }
 
 #[test]

@@ -72,7 +72,7 @@ impl Case {
         }
         let [grid, block] = ["grid", "block"].map(|key| numbers(&spec[key]).try_into().unwrap());
         let mut launch = Launch::new(grid, block);
-        launch.dynamic_shared_bytes = spec["dynamic_shared_bytes"].as_u64().unwrap() as u32;
+        launch.dynamic_shared_bytes = spec["dynamic_shared_bytes"].as_u64().unwrap_or(0) as u32;
         adjust(&mut launch);
         let report = machine.launch(&entry, &launch, &params)?;
         let mismatch = spec["checks"].as_array().unwrap().iter().find_map(|check| {

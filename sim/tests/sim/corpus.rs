@@ -7,7 +7,7 @@ use crate::case::Case;
 #[test]
 fn every_case_matches_under_several_schedules() {
     let mut problems = Vec::new();
-    for case in Case::all() {
+    for case in Case::all().into_iter().chain([Case::bundled("sm80_lock_reset")]) {
         if case.name.contains("tcgen05") {
             let error = case.run(&case.ptx, |_| {}).err().unwrap().to_string();
             assert!(error.contains("`tcgen05.") && error.contains("unknown or not simulated"), "{error}");
@@ -22,7 +22,7 @@ fn every_case_matches_under_several_schedules() {
                 }
             };
             let found: BTreeSet<_> = outcome.report.hazards.iter().map(|hazard| hazard.kind.name()).collect();
-            let listed = case.spec["deviations"].as_array().unwrap().iter().filter(|_| hazards);
+            let listed = case.spec["deviations"].as_array().into_iter().flatten().filter(|_| hazards);
             if found != listed.map(|name| name.as_str().unwrap()).collect() || outcome.mismatch.is_some() {
                 let hazards: String = outcome.report.hazards.iter().take(5).map(|h| format!("\n  {h}")).collect();
                 problems.push(format!("{}, seed {seed}: {:?}{hazards}", case.name, outcome.mismatch));

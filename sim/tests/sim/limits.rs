@@ -108,7 +108,7 @@ fn tensor_maps_keep_the_rules_of_the_driver() {
     assert!(refusal(|map| map.strides.clear()).contains("1 strides"));
     assert!(refusal(|map| map.dims[1] = 0).contains("dimension 1"));
     assert!(refusal(|map| map.strides[0] = 200).contains("multiple of 16"));
-    assert!(refusal(|map| map.strides[0] = 192).contains("spans"));
+    assert!(refusal(|map| map.strides[0] = 1 << 40).contains("below 2^40"));
     assert!(refusal(|map| map.box_dims[1] = 257).contains("box dimension 1"));
     assert!(refusal(|map| map.box_dims[0] = 4).contains("8 bytes"));
     assert!(refusal(|map| map.swizzle = 2).contains("swizzle"));

@@ -124,6 +124,34 @@ fn a_flag_orders_a_block_that_spins_on_it() {
 }
 
 #[test]
+fn a_thread_that_saw_a_signal_may_reset_it() {
+    let signals = ["red.relaxed.SCOPE.add.u32 [%out], 1;", "st.relaxed.SCOPE.u32 [%out], 1;"];
+    let polls =
+        ["ld.acquire.SCOPE.u32 %r1, [%out];", "ld.volatile.u32 %r1, [%out];", "atom.SCOPE.or.b32 %r1, [%out], 0;"];
+    let lock = "setp.eq.u32 %p2, WAITER; @%p2 bra WAIT; fence.acq_rel.SCOPE; SIGNAL ret;
+        WAIT: POLL setp.ne.u32 %p1, %r1, 1; @%p1 bra WAIT; st.global.u32 [%out], 7;";
+    for (signal, poll) in signals.into_iter().flat_map(|signal| polls.map(|poll| (signal, poll))) {
+        let between = |role: &str, scope| {
+            lock.replace("SIGNAL", signal).replace("POLL", poll).replace("WAITER", role).replace("SCOPE", scope)
+        };
+        for waiter in 0..2 {
+            let blocks = kernel(1, &between(&format!("%b, {waiter}"), "gpu")).blocks(2);
+            blocks.gives(1, |_| 7);
+            // Nothing has seen a second signal.
+            blocks
+                .replace(" ret;", " red.relaxed.gpu.or.b32 [%out+4], 0; ret;")
+                .replace("[%out], 7", "[%out+4], 7")
+                .has(GlobalRace);
+            for scope in ["gpu", "cta"] {
+                kernel(2, &between(&format!("%t, {waiter}"), scope)).gives(1, |_| 7);
+                kernel(64, &format!("@!%first_lane ret; {}", between(&format!("%warp, {waiter}"), scope)))
+                    .gives(1, |_| 7);
+            }
+        }
+    }
+}
+
+#[test]
 fn blocks_race_on_plain_accesses_but_not_on_atomics() {
     kernel(32, "st.global.u32 [%slot], 1;").blocks(2).has(GlobalRace);
     kernel(32, "ld.global.u32 %r0, [%in+64]; and.pred %p1, %leader, %first_block; @%p1 st.global.u8 [%in+67], 1;")

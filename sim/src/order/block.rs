@@ -3,9 +3,9 @@
 use rustc_hash::FxHashMap;
 
 use super::clock::{Blocks, Clock, Fence, Phases};
-use crate::exec::At;
-use crate::lanes::{ALL, Lanes, each};
-use crate::program::{Ordering, Scope};
+use super::loads::{Loads, may_load_shared};
+use crate::lanes::{ALL, At, Lanes, each};
+use crate::program::{Instr, Ordering, Scope};
 
 /// Who performs an access. All but the last belong to the thread that ran the instruction.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,13 +41,15 @@ pub struct Order {
     pub views: Vec<Vec<View>>,
     /// For each agent of a thread, the time up to which that thread has waited for it.
     pub own: Vec<Lanes>,
+    /// By warp.
+    pub loads: Vec<Loads>,
 }
 
 impl Order {
     pub fn new(block: u32, warps: usize) -> Order {
         let views = (0..warps).map(|_| vec![View { lanes: ALL, clock: Clock::default() }]).collect();
         let own = (0..OWNED_AGENTS * warps).map(|group| [if group < warps { u32::MAX } else { 0 }; 32]).collect();
-        Order { block, now: 1, views, own }
+        Order { block, now: 1, views, own, loads: vec![Loads::default(); warps] }
     }
 
     pub fn group(&self, agent: Agent, warp: usize) -> usize {
@@ -66,6 +68,14 @@ impl Order {
     pub fn tick(&mut self) -> u32 {
         self.now += 1;
         self.now - 1
+    }
+
+    /// Notes what an instruction that is about to run means for its warp's loads from shared memory.
+    pub fn follow_loads(&mut self, warp: usize, instr: &Instr) {
+        if may_load_shared(&instr.op) {
+            self.tick();
+        }
+        self.loads[warp].follow(instr, self.now);
     }
 
     pub fn clocks(&self, at: At) -> impl Iterator<Item = &Clock> {

@@ -1,8 +1,8 @@
 //! The accesses that each 16 bytes of memory have had, and the test of a new access against them.
 
 use super::clock::{Clock, Fence};
+use super::loads::Loads;
 use crate::lanes::{Lanes, first, select};
-use crate::memory::PAGE;
 use crate::program::Scope;
 
 pub const LINE: usize = 16;
@@ -86,6 +86,8 @@ pub enum Cause {
     Unordered,
     /// Ordered, but across proxies with no fence.
     Unfenced,
+    /// Ordered, but a bulk copy can overtake the load.
+    LoadRunning,
     /// Ordered, but read through the non-coherent cache.
     NonCoherent,
 }
@@ -96,6 +98,8 @@ pub struct Probe<'a> {
     pub clock: &'a Clock,
     /// For each agent that belongs to a thread, the time up to which that thread knows its accesses are over.
     pub own: &'a [Lanes],
+    /// By warp.
+    pub loads: &'a [Loads],
     /// Warps in the block. The first so many groups are threads, and the next are their `cp.async`.
     pub warps: u16,
     /// The fence needed after generic accesses, if this one goes through the async proxy.
@@ -129,6 +133,18 @@ impl Probe<'_> {
         if over { late & !this.lanes } else { late }
     }
 
+    /// Whether this is a bulk copy into shared memory, and `earlier`, of this block, a load that may not have finished.
+    fn overtakes(&self, earlier: &Record) -> bool {
+        let is_bulk_load = self.record.write && matches!(self.proxy, Some(Fence::SharedProxy));
+        if !is_bulk_load || earlier.write || earlier.group >= self.warps {
+            return false;
+        }
+        let warp = usize::from(earlier.warp);
+        let latest = self.clock.local.seen.group(warp).iter().fold(0, |latest, &time| time.max(latest));
+        let known = if earlier.warp == self.record.warp { self.record.time } else { latest };
+        self.loads[warp].may_be_running(earlier.time, known)
+    }
+
     /// Tests against an access that overlaps this one, where one of the two writes. Returns whether the pair is let
     /// pass although it is unordered.
     #[inline(always)]
@@ -144,6 +160,8 @@ impl Probe<'_> {
             found(Record { lanes: late, ..*earlier }, Cause::Unordered);
         } else if self.non_coherent {
             found(*earlier, Cause::NonCoherent);
+        } else if self.overtakes(earlier) {
+            found(*earlier, Cause::LoadRunning);
         } else if let Some(fence) = self.proxy.filter(|_| same_block && earlier.group < 2 * self.warps) {
             let lanes = later_than(earlier, self.clock.local.fenced[fence as usize].group(earlier.group.into()));
             if lanes != 0 {
@@ -163,6 +181,8 @@ pub struct Line {
     reads_end: u32,
     /// The bytes that belong to a live mbarrier.
     pub mbarrier: u16,
+    /// Whether an access was strong for its block alone.
+    has_block_scope: bool,
 }
 
 /// How far back to look for a record that a new one replaces. This covers the warps of a block.
@@ -178,6 +198,15 @@ impl Line {
     #[inline]
     pub fn access(&mut self, probe: &Probe, mut found: impl FnMut(Record, Cause)) {
         let this = &probe.record;
+        self.has_block_scope |= this.scope == Scope::Block;
+        let last_seen = if self.has_block_scope { self.last_strong_read(probe) } else { 0 };
+        let mut found = |earlier: Record, cause| {
+            let is_strong_write = earlier.scope != Scope::Weak && (earlier.write || earlier.atomic);
+            let observed = is_strong_write && earlier.block == this.block && earlier.time < last_seen;
+            if !observed || cause != Cause::Unordered {
+                found(earlier, cause);
+            }
+        };
         let (weak, strong) = self.records.split_at_mut(self.reads_end as usize);
         let overwrites = this.write && this.scope == Scope::Weak;
         let mut emptied = false;
@@ -211,6 +240,16 @@ impl Line {
         self.remember(*this);
     }
 
+    /// The time of the last strong read of these bytes, by this block, that the new access is ordered after. That read
+    /// saw the block's earlier strong writes.
+    #[cold]
+    fn last_strong_read(&self, probe: &Probe) -> u32 {
+        let this = &probe.record;
+        let reads = self.records.iter().filter(|read| !read.write && read.scope != Scope::Weak);
+        let covering = reads.filter(|read| read.block == this.block && this.bytes & !read.bytes == 0);
+        covering.filter(|read| probe.unordered(read) != read.lanes).map(|read| read.time).max().unwrap_or(0)
+    }
+
     fn sweep(&mut self) {
         self.records.retain(|record| record.bytes != 0 && record.lanes != 0);
         self.reads_end = self.records.partition_point(|record| record.scope != Scope::Gpu) as u32;
@@ -225,11 +264,20 @@ impl Line {
             (_, true) => (0, writes_end),
             (_, false) => (writes_end, reads_end),
         };
+        let recent = &mut self.records[start.max(end.saturating_sub(RECENT))..end];
+        // The order of strong accesses tells which writes a read saw, so none joins a record from before a conflict.
+        let conflicts = |other: &Record| {
+            let same_instruction = (other.block, other.group, other.pc) == (this.block, this.group, this.pc);
+            !same_instruction && other.bytes & this.bytes != 0 && (other.write || this.write)
+        };
+        let last_conflict = if this.scope == Scope::Gpu { recent.iter().rposition(conflicts) } else { None };
         let (mut merged, mut emptied) = (false, false);
-        for earlier in &mut self.records[start.max(end.saturating_sub(RECENT))..end] {
+        for (index, earlier) in recent.iter_mut().enumerate() {
+            let joins = (earlier.time, earlier.pc, earlier.bytes) == (this.time, this.pc, this.bytes)
+                && last_conflict.is_none_or(|conflict| conflict < index);
             if (earlier.group, earlier.block, earlier.write) != (this.group, this.block, this.write) {
                 continue;
-            } else if !merged && (earlier.time, earlier.pc, earlier.bytes) == (this.time, this.pc, this.bytes) {
+            } else if !merged && joins {
                 earlier.lanes |= this.lanes;
                 merged = true;
             } else if earlier.bytes & !this.bytes == 0 && earlier.scope == this.scope {
@@ -255,6 +303,9 @@ impl Line {
     }
 }
 
+/// How many reads a page lists before it looks for repeated ones.
+const MANY_READS: usize = 16 << 10;
+
 /// The accesses to a page of global memory. Until something writes it, reads cannot race and are only listed.
 #[derive(Default)]
 pub struct PageShadow {
@@ -268,7 +319,7 @@ impl PageShadow {
     }
 
     pub fn list_read(&mut self, record: Record, offset: usize, span: Span) {
-        if self.reads.len() == self.reads.capacity() && self.reads.len() >= PAGE {
+        if self.reads.len() == self.reads.capacity() && self.reads.len() >= MANY_READS {
             // A loop may read the same bytes without end, and only the last time counts.
             let key = |(record, offset, span): &(Record, usize, Span)| {
                 (record.block, record.group, record.pc, *offset, span.len, span.lanes)
