@@ -1,4 +1,4 @@
-//! What a layer costs on the host: `cargo bench -p bittile --bench startup`. It needs `ptxas` on the path, and no GPU.
+//! What a layer costs on the host: `cargo bench -p bittile --bench startup`. It needs `make tools`, and no GPU.
 //!
 //! Times are CPU time. The driver is the test driver with launches that do nothing, so a launch and a warm start leave
 //! out what the real driver adds. A cold start has `ptxas` do the driver's assembling.
@@ -6,13 +6,14 @@
 use std::collections::HashSet;
 use std::hint::black_box;
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use bittile::kernels::LinearTuning;
 use bittile::prelude::*;
 use bittile::tune::Search;
 use bittile::{Buffer, Cache, LinearOptions, RowRange, Variant};
 use bittile_test_driver::{TestDriver, cu};
+use bittile_test_ptxas::Cubin;
 use cpu_time::ProcessTime;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -33,7 +34,7 @@ fn cpu_seconds() -> Result<f64> {
 }
 
 /// The number of default variants, and the seconds that it takes to make PTX of them, and cubins of that.
-fn cold_start(device: &Device, layer: &Layer, folder: &Path) -> Result<(usize, [f64; 2])> {
+fn cold_start(device: &Device, layer: &Layer) -> Result<(usize, [f64; 2])> {
     let (before, mut modules) = (cpu_seconds()?, HashSet::new());
     for job in LinearTuning::new(device.info(), layer, LinearOptions::default(), RowRange::all())? {
         let build =
@@ -43,10 +44,7 @@ fn cold_start(device: &Device, layer: &Layer, folder: &Path) -> Result<(usize, [
     }
     let compiled = cpu_seconds()?;
     for ptx in &modules {
-        std::fs::write(folder.join("kernel.ptx"), ptx)?;
-        if !Command::new("ptxas").args(["-arch=sm_90a", "kernel.ptx"]).current_dir(folder).status()?.success() {
-            return Err("ptxas refused a kernel".into());
-        }
+        Cubin::assemble(ptx)?;
     }
     Ok((modules.len(), [compiled - before, cpu_seconds()? - compiled]))
 }
@@ -94,7 +92,7 @@ fn measure() -> Result<bool> {
     println!("one {SIDE} x {SIDE} W4A16 layer on {}", device.info().name);
 
     device.set_cache(Cache::in_directory(folder.path()));
-    let (count, [ours, assembler]) = cold_start(&device, &layer, folder.path())?;
+    let (count, [ours, assembler]) = cold_start(&device, &layer)?;
     let mut met = report(&format!("its {count} default variants, to cubins"), ours + assembler, 8.0, "s of CPU");
     met &= report("from their trace to PTX", ours / assembler, 1.5, "of the time that ptxas takes");
 

@@ -1,6 +1,6 @@
 //! Assembles PTX, and counts the machine instructions of its main loop.
 
-use std::process::Command;
+use bittile_test_ptxas::Cubin;
 
 use crate::Result;
 
@@ -43,22 +43,9 @@ impl<'a> Instruction<'a> {
     }
 }
 
-/// Both output streams.
-fn run(command: &mut Command) -> Result<String> {
-    let name = command.get_program().display().to_string();
-    let output =
-        command.output().map_err(|error| format!("cannot run {name}, which `make tools` installs: {error}"))?;
-    let text = String::from_utf8([output.stdout, output.stderr].concat())?;
-    if output.status.success() { Ok(text) } else { Err(text.into()) }
-}
-
 pub fn assemble(ptx: &str) -> Result<Assembled> {
-    let folder = tempfile::tempdir()?;
-    std::fs::write(folder.path().join("kernel.ptx"), ptx)?;
-    let target = ptx.lines().find_map(|line| line.strip_prefix(".target ")).ok_or("the PTX names no target")?;
-    let report =
-        run(Command::new("ptxas").args(["-v", "-arch", target, "kernel.ptx", "-o", "cubin"]).current_dir(&folder))?;
-    let listing = run(Command::new("cuobjdump").args(["-sass", "cubin"]).current_dir(&folder))?;
+    let cubin = Cubin::assemble(ptx)?;
+    let listing = cubin.sass()?;
     let code: Vec<Instruction> = listing.lines().filter_map(Instruction::parse).collect();
 
     let loops = code.iter().filter_map(|branch| Some(branch.target?..=branch.address));
@@ -71,11 +58,9 @@ pub fn assemble(ptx: &str) -> Result<Assembled> {
     };
     let products: Vec<u64> = within(main.clone()).filter_map(Instruction::multiply_adds).collect();
 
-    let registers = report.split("Used ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
-    let faults = [("spills", !report.contains(" 0 bytes spill stores")), ("serialised", report.contains("serialized"))];
     Ok(Assembled {
-        registers: registers.ok_or("ptxas reported no registers")?,
-        faults: faults.into_iter().filter_map(|(fault, found)| found.then_some(fault)).collect(),
+        registers: cubin.registers().ok_or("ptxas reported no registers")?,
+        faults: cubin.faults(),
         instructions: within(main.clone()).count() + code.iter().filter(comes_back).count(),
         products: products.len(),
         multiply_adds: products.iter().sum(),

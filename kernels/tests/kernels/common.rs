@@ -1,7 +1,6 @@
 //! Devices, layers and reference cases for the tests.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::LazyLock;
 
 use bittile_formats::{
@@ -10,6 +9,7 @@ use bittile_formats::{
 use bittile_kernels::verify::{self, Accuracy};
 use bittile_kernels::{Linear, LinearOptions};
 use bittile_runtime::{Buffer, Cache, Device, Result, Stream, Tensor};
+use bittile_test_ptxas::Cubin;
 
 pub const GPUS: [&str; 6] = ["t4", "a100", "rtx4090", "h100", "b200", "rtx5090"];
 
@@ -142,14 +142,8 @@ impl Case {
 
 /// Assembles `ptx` for its own target, and says what is wrong: an error, a spill or serialised `wgmma`.
 pub fn assembly_fault(ptx: &str) -> Option<String> {
-    let target = ptx.lines().find_map(|line| line.strip_prefix(".target ")).unwrap().trim();
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("kernel.ptx"), ptx).unwrap();
-    let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/bin/ptxas");
-    let mut ptxas = Command::new(if own.exists() { own } else { "ptxas".into() });
-    let output = ptxas.current_dir(&folder).args(["-v", "-arch", target, "kernel.ptx", "-o", "kernel.cubin"]).output();
-    let output = output.expect("ptxas is missing; `make tools` installs it");
-    let report = String::from_utf8_lossy(&output.stderr).into_owned();
-    let clean = report.contains(" 0 bytes spill stores, 0 bytes spill loads") && !report.contains("serialized");
-    (!output.status.success() || !clean).then_some(report)
+    match Cubin::assemble(ptx) {
+        Ok(cubin) => (!cubin.faults().is_empty()).then_some(cubin.report),
+        Err(complaint) => Some(complaint),
+    }
 }
