@@ -4,18 +4,22 @@ use std::collections::BTreeMap;
 
 use bittile_formats::DType;
 use serde::Deserialize;
-use serde_json::Number;
+use serde::de::IgnoredAny;
+use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::scalar::Float;
 use crate::{Result, TensorMapSpec};
 
 #[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct LaunchFile {
     pub case: String,
     pub entry: String,
     pub target: String,
     pub grid: [u32; 3],
     pub block: [u32; 3],
+    cluster: Option<[u32; 3]>,
     #[serde(default)]
     pub dynamic_shared_bytes: u32,
     pub params: Vec<Param>,
@@ -25,19 +29,56 @@ pub(super) struct LaunchFile {
     pub deviations: Vec<String>,
     #[serde(skip)]
     pub lines: Lines,
+    #[serde(default, rename = "computes")]
+    _computes: IgnoredAny,
+    #[serde(default, rename = "producer")]
+    _producer: IgnoredAny,
+    #[serde(default, rename = "ptx_version")]
+    _ptx_version: IgnoredAny,
+    #[serde(default, rename = "instructions")]
+    _instructions: IgnoredAny,
+    #[serde(default, rename = "note")]
+    _note: IgnoredAny,
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub(super) enum Param {
-    Buffer { buffer: String },
-    Scalar { size: usize, value: Number },
-    Null { size: usize },
-    TensorMap { buffer: String, encode_tiled: EncodeTiled },
+#[serde(deny_unknown_fields)]
+pub(super) struct Param {
+    pub kind: Kind,
+    pub size: Option<usize>,
+    pub buffer: Option<String>,
+    pub value: Option<Value>,
+    pub element: Option<Float>,
+    pub encode_tiled: Option<EncodeTiled>,
+    #[serde(default, rename = "name")]
+    _name: IgnoredAny,
+    #[serde(default, rename = "note")]
+    _note: IgnoredAny,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Kind {
+    Buffer,
+    Scalar,
+    Null,
+    TensorMap,
+}
+
+impl Kind {
+    /// Which keys go with it.
+    pub fn rule(self) -> &'static str {
+        match self {
+            Self::Buffer => "a buffer takes `buffer` alone",
+            Self::Scalar => "a scalar takes `value`, and may have `element`",
+            Self::Null => "a null takes no value",
+            Self::TensorMap => "a tensor map takes `buffer` and `encode_tiled`",
+        }
+    }
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct EncodeTiled {
     tensor_data_type: u32,
     tensor_rank: usize,
@@ -66,6 +107,7 @@ impl EncodeTiled {
 }
 
 #[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct BufferSpec {
     pub element: DType,
     pub shape: Vec<usize>,
@@ -73,6 +115,7 @@ pub(super) struct BufferSpec {
 }
 
 #[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct CheckSpec {
     pub buffer: String,
     pub expected: String,
@@ -86,6 +129,8 @@ pub(super) struct Lines {
     pub entry: usize,
     pub target: usize,
     pub grid: usize,
+    block: usize,
+    cluster: usize,
     pub param_list: usize,
     pub params: Vec<usize>,
     pub buffers: Vec<usize>,
@@ -99,6 +144,8 @@ impl Lines {
             entry: &'a RawValue,
             target: &'a RawValue,
             grid: &'a RawValue,
+            block: &'a RawValue,
+            cluster: Option<&'a RawValue>,
             params: &'a RawValue,
             #[serde(borrow)]
             buffers: BTreeMap<String, &'a RawValue>,
@@ -111,6 +158,8 @@ impl Lines {
             entry: line(parts.entry),
             target: line(parts.target),
             grid: line(parts.grid),
+            block: line(parts.block),
+            cluster: parts.cluster.map_or(0, line),
             param_list: line(parts.params),
             params: serde_json::from_str::<Vec<_>>(parts.params.get())?.into_iter().map(line).collect(),
             buffers: parts.buffers.into_values().map(line).collect(),
@@ -123,16 +172,15 @@ impl LaunchFile {
     pub fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim_start_matches('\u{feff}');
         let parse = || Ok(Self { lines: Lines::of(text)?, ..serde_json::from_str(text)? });
-        parse().map_err(|error: serde_json::Error| error.to_string())
+        let file = parse().map_err(|error: serde_json::Error| error.to_string())?;
+        for (key, sizes, line) in [("grid", file.grid, file.lines.grid), ("block", file.block, file.lines.block)] {
+            if sizes.contains(&0) {
+                return Err(format!("the {key} {sizes:?} is empty, and needs at least 1 on each axis at line {line}"));
+            }
+        }
+        if let Some(cluster) = file.cluster.filter(|&cluster| cluster != [1; 3]) {
+            return Err(format!("a cluster of {cluster:?} blocks cannot be launched at line {}", file.lines.cluster));
+        }
+        Ok(file)
     }
-}
-
-/// An integer of `size` bytes, which may be written as signed or as unsigned.
-pub(super) fn scalar_bytes(value: &Number, size: usize) -> Result<Vec<u8>, String> {
-    if !(1..=8).contains(&size) {
-        return Err(format!("a scalar has 1 to 8 bytes, not {size}"));
-    }
-    let range = -(1i128 << (8 * size - 1))..1 << (8 * size);
-    let integer = value.as_i128().filter(|integer| range.contains(integer));
-    Ok(integer.ok_or_else(|| format!("{value} is not an integer of {size} bytes"))?.to_le_bytes()[..size].to_vec())
 }

@@ -13,6 +13,7 @@
 
 mod launch_file;
 mod outcome;
+mod scalar;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -21,9 +22,10 @@ use std::path::{Path, PathBuf};
 use bittile_formats::HostTensor;
 use safetensors::SafeTensors;
 
-use self::launch_file::{BufferSpec, LaunchFile, Param, scalar_bytes};
+use self::launch_file::{BufferSpec, Kind, LaunchFile};
 use self::outcome::Stored;
 pub use self::outcome::{Check, Mismatch, Outcome, Report};
+use crate::device::ptx_header;
 use crate::{Buffer, Device, DeviceSpec, Error, Function, Launch, Module, Params, Result, Stream, TensorMap};
 
 const PTX: &str = "kernel.ptx";
@@ -135,18 +137,27 @@ impl Case {
             );
         }
         let mut params = function.params();
-        for (param, &line) in listed.iter().zip(&lines.params) {
+        let types = ptx_header::param_types(&self.ptx, &self.launch.entry);
+        for (index, (param, &line)) in listed.iter().zip(&lines.params).enumerate() {
+            let size = function.param_slots()[index].len();
+            let scalar = |value, element| {
+                let declared = types.get(index).copied().unwrap_or_default();
+                scalar::bytes(value, param.size.unwrap_or(size), element, declared).map_err(|why| self.at(line, why))
+            };
             let address = |name| self.named(buffers, name, line).map(Buffer::address);
-            let scalar = |value, size| scalar_bytes(value, size).map_err(|message| self.at(line, message));
-            let pushed = match param {
-                Param::Buffer { buffer } => params.push(address(buffer)?),
-                Param::Scalar { size, value } => params.push(&scalar(value, *size)?[..]),
-                Param::Null { size } => params.push(&scalar(&0.into(), *size)?[..]),
-                Param::TensorMap { buffer, encode_tiled } => encode_tiled
+            let pushed = match (param.kind, &param.buffer, &param.value, param.element, &param.encode_tiled) {
+                (Kind::Buffer, Some(buffer), None, None, None) => params.push(address(buffer)?),
+                (Kind::Scalar, None, Some(value), element, None) => params.push(&scalar(value, element)?[..]),
+                (Kind::Null, None, None, None, None) => params.push(&vec![0; size][..]),
+                (Kind::TensorMap, Some(buffer), None, None, Some(encode_tiled)) => encode_tiled
                     .at(address(buffer)?)
                     .and_then(|spec| params.push(&TensorMap::encode(function.device(), &spec)?)),
+                (kind, ..) => return Err(self.at(line, kind.rule())),
             };
             pushed.map_err(|error| self.at(line, error))?;
+            if let Some(stated) = param.size.filter(|&stated| stated != size) {
+                return Err(self.at(line, format!("parameter {index} has {size} bytes, not {stated}")));
+            }
         }
         Ok(params)
     }

@@ -35,7 +35,7 @@ pub fn convert(d: &mut Decoder) -> Result<Op, Refusal> {
             let rounding = to_integer.ok_or("expected an integer rounding such as .rni")?;
             (Spread::Whole, float_to_integer(to, from, style, rounding))
         }
-        (false, from_integer) if !rounds && (from_integer || to.element_bits() < from.element_bits()) => {
+        (false, from_integer) if !rounds && (from_integer || names_rounding(to, from)) => {
             return Err("expected a rounding such as .rn".into());
         }
         (false, true) => (Spread::Whole, integer_to_float(to, from, style)),
@@ -51,6 +51,11 @@ pub fn convert(d: &mut Decoder) -> Result<Op, Refusal> {
         sources.insert(0, d.source(from)?);
     }
     Ok(Op::Alu(alu(result, &sources, spread, compute)))
+}
+
+/// Whether a conversion between floats must name a rounding. Those from 8 bits or fewer do, although they are exact.
+fn names_rounding(to: Type, from: Type) -> bool {
+    to.element_bits() < from.element_bits() || to.name == "tf32" || from.element_bits() <= 8
 }
 
 fn float_spread(to: Type, from: Type) -> Spread {

@@ -51,6 +51,12 @@ pub fn rounding(name: &str) -> Option<Rounding> {
     }
 }
 
+/// Refuses an instruction that names no rounding, where PTX gives it no default.
+fn need_rounding(d: &Decoder, alternatives: &str) -> Result<(), Refusal> {
+    let named = d.modifiers.iter().any(|word| rounding(word).is_some());
+    if named { Ok(()) } else { Err(format!("expected a rounding such as .rn{alternatives}")) }
+}
+
 /// Reads the type and the style, and refuses the directed roundings that cannot be had.
 fn typed(d: &mut Decoder, choices: &str) -> Result<(Type, Format, Style), Refusal> {
     let (style, ty) = (Style::read(d), d.ty(choices)?);
@@ -104,7 +110,13 @@ fn single_arithmetic(opcode: &str) -> Compute {
 
 pub fn arithmetic(d: &mut Decoder) -> Result<Op, Refusal> {
     let opcode = d.opcode;
-    let approximate = opcode == "div" && d.any("approx full") == Some("approx");
+    let inexact = if opcode == "div" && d.modifiers.contains(&"f32") { d.any("approx full") } else { None };
+    let approximate = inexact == Some("approx");
+    match opcode {
+        "div" if inexact.is_none() => need_rounding(d, ", or for .f32 .approx or .full")?,
+        "fma" | "mad" => need_rounding(d, "")?,
+        _ => {}
+    }
     let (ty, format, style) =
         typed(d, if opcode == "div" { "f32 f64" } else { "f16 f16x2 bf16 bf16x2 f32 f32x2 f64" })?;
     let arity = if matches!(opcode, "fma" | "mad") { 3 } else { 2 };
@@ -167,6 +179,9 @@ pub fn min_max(d: &mut Decoder) -> Result<Op, Refusal> {
     let (larger, keep_nan, xor_sign, abs) = (d.opcode == "max", d.has("NaN"), d.has("xorsign"), d.has("abs"));
     let (ty, format, style) = typed(d, FLOATS)?;
     let arity = if ty.name == "f32" && d.operands.len() == 4 { 3 } else { 2 };
+    if arity == 2 && xor_sign != abs {
+        return Err(".xorsign and .abs come together".into());
+    }
     let compute = elementwise(ty, format, style, move |x| {
         let candidates = x[..arity].iter().map(|&x| if abs { x.abs() } else { x });
         let best = candidates.reduce(|a, b| extreme(a, b, larger, keep_nan)).unwrap_or_default();
@@ -189,12 +204,15 @@ pub fn sign(d: &mut Decoder) -> Result<Op, Refusal> {
 
 /// The functions of one operand.
 pub fn function(d: &mut Decoder) -> Result<Op, Refusal> {
-    if !d.has("approx") && !matches!(d.opcode, "rcp" | "sqrt") {
-        return Err("expected .approx".into());
+    let approximate = d.has("approx");
+    match d.opcode {
+        _ if approximate => {}
+        "rcp" | "sqrt" => need_rounding(d, ", or .approx")?,
+        _ => return Err("expected .approx".into()),
     }
     let (types, function): (_, fn(f64) -> f64) = match d.opcode {
         "rcp" => ("f32 f64", f64::recip),
-        "sqrt" => ("f32 f64", f64::sqrt),
+        "sqrt" => (if approximate { "f32" } else { "f32 f64" }, f64::sqrt),
         "rsqrt" => ("f32 f64", |x| x.sqrt().recip()),
         "sin" => ("f32", f64::sin),
         "cos" => ("f32", f64::cos),
@@ -203,5 +221,8 @@ pub fn function(d: &mut Decoder) -> Result<Op, Refusal> {
         _ => ("f16 f16x2 bf16 bf16x2 f32", f64::tanh),
     };
     let (ty, format, style) = typed(d, types)?;
+    if approximate && !style.flush && matches!((d.opcode, ty.name), ("rcp", "f64") | ("ex2", "bf16" | "bf16x2")) {
+        return Err("expected .ftz".into());
+    }
     d.alu(ty, &[ty], spread(ty), elementwise(ty, format, style, move |[x, ..]| function(x)))
 }

@@ -93,14 +93,17 @@ pub fn combine(operation: &str, ty: Type, flush: bool) -> Option<Combine> {
 pub const REDUCTIONS: &str = "and or xor add inc dec min max";
 
 pub fn reduction_type(d: &mut Decoder, operation: &str) -> Result<Type, Refusal> {
-    d.has("noftz");
-    d.ty(match operation {
+    let ty = d.ty(match operation {
         "and" | "or" | "xor" | "exch" => "b32 b64",
         "cas" => "b16 b32 b64",
         "inc" | "dec" => "u32",
         "add" => "u32 s32 u64 f16 f16x2 bf16 bf16x2 f32 f64",
         _ => "u32 s32 u64 s64 f16 f16x2 bf16 bf16x2",
-    })
+    })?;
+    if ty.format().is_some() && ty.element_bits() == 16 {
+        d.need("noftz")?;
+    }
+    Ok(ty)
 }
 
 pub fn atomic(d: &mut Decoder) -> Result<Op, Refusal> {
@@ -158,7 +161,9 @@ pub fn matrices(d: &mut Decoder) -> Result<Op, Refusal> {
 /// `cvta`, `isspacep`, `mapa` and `getctarank`.
 pub fn address(d: &mut Decoder) -> Result<Op, Refusal> {
     let (to_space, space) = (d.opcode == "cvta" && d.has("to"), d.space());
-    if d.opcode == "isspacep" {
+    if space == Space::Generic && matches!(d.opcode, "cvta" | "isspacep") {
+        return Err("expected a state space".into());
+    } else if d.opcode == "isspacep" {
         return d.alu(PRED, &[B64], Spread::Whole, values(move |[a]| truth(space_of(a) == space).into()));
     }
     let (ty, start) = (d.ty(if d.opcode == "cvta" { "u64" } else { "u32 u64" })?, window(space));
@@ -168,7 +173,6 @@ pub fn address(d: &mut Decoder) -> Result<Op, Refusal> {
             let (result, source, rank) = (d.result(ty)?, d.source(ty)?, d.word()?);
             Ok(Op::MapAddress(alu(result, &[source], Spread::Bits(1), values(|[a]| a)), rank))
         }
-        _ if space == Space::Generic => Err("expected a state space".into()),
         _ if to_space => d.alu(ty, &[ty], Spread::Upwards, values(move |[a]| a.wrapping_sub(start))),
         _ => d.alu(ty, &[ty], Spread::Upwards, values(move |[a]| a.wrapping_add(start))),
     }
@@ -177,7 +181,20 @@ pub fn address(d: &mut Decoder) -> Result<Op, Refusal> {
 /// Instructions that only advise the caches.
 pub fn hint(d: &mut Decoder) -> Result<Op, Refusal> {
     let space = d.space();
-    while d.has("L1 L2 tensormap fractional range cvt b64 L2::evict_unchanged") || d.has(CACHE_HINTS) {}
+    let priorities = "L2::evict_last L2::evict_normal L2::evict_first L2::evict_unchanged";
+    let converts = d.opcode == "createpolicy" && d.has("cvt");
+    let required: &[&str] = match d.opcode {
+        "createpolicy" if converts => &["L2", "b64"],
+        "createpolicy" => &["fractional range", priorities, "b64"],
+        "prefetch" => &["L1 L2 L2::evict_last L2::evict_normal tensormap"],
+        "prefetchu" => &["L1"],
+        "applypriority" => &["L2::evict_normal"],
+        _ => &["L2"],
+    };
+    for choices in required {
+        d.need(choices)?;
+    }
+    d.has(priorities);
     let op = match d.opcode {
         "createpolicy" => d.alu(B64, &[], Spread::Whole, values(|[]| 0))?,
         _ => d.address(space).map(|_| Op::Nothing)?,

@@ -244,7 +244,7 @@ impl<'a> Decoder<'a, '_> {
                     let offset = address.wrapping_add(offset);
                     return Ok((Address { space: Space::Local, base: [ZERO; 2], offset }, Vec::new()));
                 }
-                Some((home, address)) if space == Space::Generic => {
+                Some((home, address)) if space == Space::Generic && home != Space::Param => {
                     ([ZERO; 2], (window(home) + address).wrapping_add(offset))
                 }
                 Some(_) => return Err(format!("`{name}` is in another state space")),

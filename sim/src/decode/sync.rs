@@ -8,7 +8,7 @@ use super::operands::Decoder;
 use super::types::*;
 use crate::number::{F32, Rounding};
 use crate::program::*;
-use crate::ptx::Space;
+use crate::ptx::{Operand, Space};
 
 pub fn barrier(d: &mut Decoder) -> Result<Op, Refusal> {
     if d.opcode == "bar" && d.has("warp") {
@@ -35,6 +35,9 @@ pub fn barrier(d: &mut Decoder) -> Result<Op, Refusal> {
         };
         reduction = Some((vote, d.result(ty)?[0]));
     }
+    if let Some(Operand::Integer(id @ 16..)) = d.operands.first() {
+        return Err(format!("there is no barrier {id}; a block has 0 to 15"));
+    }
     let id = d.word()?;
     let counted = form == "arrive" || d.operands.len() > usize::from(form == "red");
     let threads = if counted { Some(d.word()?) } else { None };
@@ -49,8 +52,12 @@ pub fn fence(d: &mut Decoder) -> Result<Op, Refusal> {
         let scope = if d.need("cta gl sys")? == "cta" { Scope::Block } else { Scope::Gpu };
         return Ok(Op::Fence(ordering("sc", scope)));
     }
-    d.has("sync_restrict::shared::cta sync_restrict::shared::cluster");
-    let (only_inits, semantics) = (d.has("mbarrier_init"), d.any("sc acq_rel acquire release").unwrap_or("acq_rel"));
+    let only_inits = d.has("mbarrier_init");
+    let semantics = match d.any("sync_restrict::shared::cta sync_restrict::shared::cluster") {
+        Some(_) => d.need("acquire release")?,
+        None if only_inits => d.need("release")?,
+        None => d.any("sc acq_rel acquire release").unwrap_or("acq_rel"),
+    };
     let scope = d.scope().ok_or("expected a scope such as .gpu")?;
     Ok(if only_inits { Op::MbarrierInitFence } else { Op::Fence(ordering(semantics, scope)) })
 }
@@ -81,8 +88,11 @@ fn proxy_fence(d: &mut Decoder) -> Result<Op, Refusal> {
 
 pub fn mbarrier(d: &mut Decoder) -> Result<Op, Refusal> {
     let action = d.need("init inval arrive arrive_drop expect_tx complete_tx test_wait try_wait pending_count")?;
-    let ordered = d.any("release acquire relaxed") != Some("relaxed");
-    d.scope();
+    let semantics = d.any("release acquire relaxed");
+    if semantics.is_some() != d.scope().is_some() {
+        return Err("an ordering such as .release and a scope such as .cta come together".into());
+    }
+    let ordered = semantics != Some("relaxed");
     d.need("b64")?;
     let space = if d.has("shared shared::cta shared::cluster") { Space::Shared } else { Space::Generic };
     Ok(match action {

@@ -9,6 +9,7 @@ mod corpus;
 mod kernel;
 mod limits;
 mod malformed;
+mod modifiers;
 mod ordering;
 mod products;
 mod profile;

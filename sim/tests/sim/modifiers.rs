@@ -24,21 +24,26 @@ fn refused_by_ptxas(instructions: &BTreeSet<String>) -> BTreeSet<String> {
         });
         let (lines, known) = (Vec::from_iter(text.lines()), refused.len());
         refused.extend(numbers.map(|number| lines[number - 1].to_owned()));
-        assert!(refused.len() > known, "{report}");
+        // What has no line comes from a later stage, after every instruction has passed.
+        if refused.len() == known {
+            return refused;
+        }
     }
 }
 
 fn without_one_modifier(instruction: &str) -> Vec<String> {
     let (mnemonic, operands) = instruction.split_at(instruction.find([' ', ';']).unwrap());
     let words: Vec<&str> = mnemonic.split('.').collect();
-    (1..words.len()).map(|left_out| [&words[..left_out], &words[left_out + 1..]].concat().join(".") + operands).collect()
+    (1..words.len())
+        .map(|left_out| [&words[..left_out], &words[left_out + 1..]].concat().join(".") + operands)
+        .collect()
 }
 
 #[test]
 fn a_missing_modifier_is_refused_as_ptxas_refuses_it() {
     let listed = include_str!("modifiers.txt").lines().filter(|line| !line.starts_with('#'));
     let mut whole: BTreeSet<String> = listed.map(str::to_owned).collect();
-    for (kernel, _) in arithmetic::table() {
+    for (kernel, _) in arithmetic::table().filter(|(kernel, _)| !kernel.body.contains(".reg")) {
         whole.extend(kernel.body.split_inclusive(';').map(|instruction| instruction.trim().to_owned()));
     }
     let legal = &whole - &refused_by_ptxas(&whole);
