@@ -1,6 +1,8 @@
 //! The hazard checks bite, and the compiler emits no needless synchronisation: the GEMM fails without any one of its
 //! barriers, waits and fences.
 
+use std::cell::Cell;
+
 use bittile_formats::{DType, Layer, reference};
 use bittile_kernels::gemm::Schedule;
 use bittile_kernels::{Linear, LinearOptions, verify};
@@ -47,14 +49,28 @@ fn mutated(line: &str) -> Option<String> {
     Some(if mnemonic.contains("_wait.") { format!("setp.eq.u32 {} 0, 0;", words.next()?) } else { String::new() })
 }
 
-/// The ISA leaves open whether TMA needs a proxy fence after an `mbarrier.init`, or before it overwrites what plain
-/// loads have read. The compiler emits both, and the simulator demands neither.
-fn is_precaution(lines: &[&str], at: usize) -> bool {
-    let ordering = |line: &&&str| line.contains("mbarrier") || mutated(line).is_some();
-    let (before, after) = (lines[..at].iter().rev().find(ordering), lines[at + 1..].iter().find(ordering));
-    let is = |line: Option<&&str>, text| line.is_some_and(|line| line.contains(text));
-    lines[at].contains("fence.proxy.async")
-        && (is(before, "mbarrier.init") || is(before, "try_wait") && is(after, "expect_tx"))
+thread_local! {
+    static ADVISED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Hears the simulator's warnings of a fence that the ISA may ask for. Our kernels are held to those too.
+struct Listener;
+
+impl log::Log for Listener {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        ADVISED.set(ADVISED.get() || record.args().to_string().contains("proxy_fence_advised"));
+    }
+
+    fn flush(&self) {}
+}
+
+/// The fence after the `mbarrier.init`s, which a producer's own fence makes redundant in some kernels.
+fn follows_init(lines: &[&str], at: usize) -> bool {
+    lines[at].contains("fence.proxy.async") && lines[at - 1].contains("mbarrier.init")
 }
 
 /// Waits that leave an MMA in flight, and the commits that they count, let ptxas reuse the registers of the weights.
@@ -82,13 +98,15 @@ struct Subject {
 
 impl Subject {
     fn new(gpu: &str, tiling: Tiling, [m, n, k]: [usize; 3]) -> Self {
+        log::set_logger(&Listener).ok();
+        log::set_max_level(log::LevelFilter::Info);
         let (device, layer) = (device(gpu), random_layer(scheme("W4A16"), [n, k], 1));
         let linear = Linear::with_options(&device, &layer, LinearOptions::default().tiling(tiling)).unwrap();
         let variant = linear.plan().gemm(tiling).build(&device, tiling).unwrap();
         Self { layer, linear, variant, rows: m }
     }
 
-    /// Whether `ptx` gives the right answer, straight after a kernel that writes its input.
+    /// Whether `ptx` gives the right answer with no warning, straight after a kernel that writes its input.
     fn is_right(&self, ptx: &str) -> Result<bool> {
         let (device, [n, k], m) = (self.linear.device(), self.linear.plan().shape(), self.rows);
         let (stream, values) = (Stream::new(device)?, verify::random_input(&self.layer, m, 1));
@@ -105,9 +123,10 @@ impl Subject {
         words.extend([stream.counters()?.address(), Stream::COUNTERS as u64]);
 
         copy::prepare(device, &source, &x)?.launch(&stream, &source, &mut x)?;
+        ADVISED.set(false);
         self.launch(&stream, ptx, &words)?;
         let error = reference::relative_l2(&out.to_f32(&stream)?, &reference::linear(&self.layer, &values)?);
-        Ok(error < 1e-3)
+        Ok(!ADVISED.get() && error < 1e-3)
     }
 
     fn launch(&self, stream: &Stream, ptx: &str, words: &[u64]) -> Result<()> {
@@ -140,7 +159,7 @@ impl Subject {
     fn survivors(&self) -> Vec<String> {
         assert!(self.is_right(self.variant.ptx()).unwrap());
         let lines: Vec<&str> = self.variant.ptx().lines().collect();
-        let required = (0..lines.len()).filter(|&at| !is_precaution(&lines, at) && !frees_registers(&lines, at));
+        let required = (0..lines.len()).filter(|&at| !follows_init(&lines, at) && !frees_registers(&lines, at));
         let mutants: Vec<_> = required.filter_map(|at| Some((at, mutated(lines[at])?))).collect();
         assert!(mutants.len() >= 6, "only {} mutants", mutants.len());
         // Each role of a block waits for the kernel before, and one's wait often orders the others. They go together.
@@ -185,4 +204,20 @@ fn a100() {
 #[test]
 fn h100() {
     no_mutant_survives("h100", 3);
+}
+
+/// With few rows the scales go on the sums, so no `wgmma` waits for their loads, and the consumers must.
+#[test]
+fn h100_without_the_consumers_fence() {
+    let subject = Subject::new("h100", Tiling::new(32, 64, 128).stages(3).split(2), [32, 64, 2304]);
+    assert!(subject.is_right(subject.variant.ptx()).unwrap());
+    let mut lines: Vec<&str> = subject.variant.ptx().lines().collect();
+    let release = lines.iter().position(|line| line.contains("mbarrier.arrive.shared")).unwrap();
+    let fence = lines.remove(lines[..release].iter().rposition(|line| line.contains("fence.proxy.async")).unwrap());
+    let unfenced = lines.join("\n");
+    let refill = "mbarrier.arrive.expect_tx";
+    for ptx in [unfenced.replace(refill, &format!("{fence} {refill}")), unfenced] {
+        let error = subject.is_right(&ptx).unwrap_err().to_string();
+        assert!(error.contains("load_without_proxy_fence"), "{error}");
+    }
 }
