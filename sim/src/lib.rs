@@ -49,6 +49,7 @@ pub use error::{Error, FaultKind, Result};
 pub use gpu::Gpu;
 pub use launch::Launch;
 pub use machine::{Machine, MemoryUsage};
-pub use module::{Entry, Module, Param};
+pub use module::{Entry, Module};
+pub use program::Param;
 pub use report::{AllocationTraffic, Hazard, HazardKind, LineProfile, Profile, Report, Site, Thread};
 pub use tensor_map::TensorMap;

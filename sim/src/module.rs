@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::decode::decode;
-use crate::program::Program;
+use crate::program::{Param, Program};
 use crate::ptx::{self, Target};
 use crate::{Error, Gpu, Result};
 
@@ -24,18 +24,6 @@ struct Kernel {
     target: Target,
     params: Vec<Param>,
     program: Program,
-}
-
-/// A kernel parameter's place among the parameter bytes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Param {
-    /// Its name in the PTX.
-    pub name: String,
-    /// Its first byte.
-    pub offset: usize,
-    /// Its size in bytes.
-    pub size: usize,
 }
 
 impl Module {

@@ -31,6 +31,18 @@ pub fn space_of(address: u64) -> Space {
     WINDOWS.iter().find(|window| window.1 == address >> 32).map_or(Space::Global, |window| window.0)
 }
 
+/// A kernel parameter's place among the parameter bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Param {
+    /// Its name in the PTX.
+    pub name: String,
+    /// Its first byte.
+    pub offset: usize,
+    /// Its size in bytes.
+    pub size: usize,
+}
+
 #[derive(Default)]
 pub struct Program {
     pub code: Vec<Instr>,

@@ -1,6 +1,5 @@
 //! Moves, logic, shifts and bit fields.
 
-use super::Refusal;
 use super::compute::{values, words};
 use super::operands::{Decoder, Fit, alu};
 use super::types::*;

@@ -2,7 +2,6 @@
 
 use std::cmp::Ordering;
 
-use super::Refusal;
 use super::bits::choose;
 use super::compute::{values, words};
 use super::operands::{Decoder, alu};

@@ -1,6 +1,5 @@
 //! `cvt` in all its forms.
 
-use super::Refusal;
 use super::compute::{values, words};
 use super::float::{Style, rounding};
 use super::operands::{Decoder, Fit, alu};

@@ -1,6 +1,5 @@
 //! Asynchronous copies, and the instructions that edit a tensor map.
 
-use super::Refusal;
 use super::memory::{REDUCTIONS, cache_policy, combine, reduction_type};
 use super::operands::Decoder;
 use super::types::*;

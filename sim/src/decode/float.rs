@@ -1,6 +1,5 @@
 //! Floating-point arithmetic. Every result is correctly rounded, those of `.approx` instructions too.
 
-use super::Refusal;
 use super::compute::{values, words};
 use super::operands::Decoder;
 use super::types::*;

@@ -2,9 +2,8 @@
 
 use rustc_hash::FxHashSet;
 
-use super::Refusal;
 use super::operands::Decoder;
-use super::types::B32;
+use super::types::{B32, Refusal};
 use crate::program::{Instr, Op};
 
 pub fn control(d: &mut Decoder) -> Result<Op, Refusal> {

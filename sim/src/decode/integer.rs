@@ -1,6 +1,5 @@
 //! Integer arithmetic.
 
-use super::Refusal;
 use super::compute::{values, words};
 use super::operands::{Decoder, alu};
 use super::types::*;

@@ -1,6 +1,5 @@
 //! Loads, stores, atomics and address conversions.
 
-use super::Refusal;
 use super::compute::values;
 use super::float::{Style, extreme};
 use super::operands::{Decoder, Fit, alu};

@@ -21,14 +21,12 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::program::{Instr, Meeting, Op, Program, SHARED_START};
+use crate::program::{Instr, Meeting, Op, Param, Program, SHARED_START};
 use crate::ptx::{Instruction, Kernel, Operand, Source, Space, Statement, Variable, check_available};
-use crate::{Error, Param, Result};
+use crate::{Error, Result};
 use operands::Decoder;
 use symbols::{Labels, Symbols, element_type};
-
-/// Why a statement is refused. The caller adds the line.
-type Refusal = String;
+use types::Refusal;
 
 fn at<T>(line: u32, result: Result<T, Refusal>) -> Result<T> {
     result.map_err(|message| Error::Parse { line, message })

@@ -1,7 +1,6 @@
 //! Reads one instruction's modifiers, in any order, and its operands, in order. Whatever is left unread is an error,
 //! so that no modifier is ignored in silence.
 
-use super::Refusal;
 use super::symbols::Symbols;
 use super::types::*;
 use crate::program::*;
@@ -21,20 +20,6 @@ pub struct Decoder<'a, 's> {
 pub enum Fit {
     Exact,
     OrWider,
-}
-
-/// The bits of a number as a value of `ty`.
-pub fn literal(operand: &Operand, ty: Type) -> Option<u64> {
-    let integer = matches!(ty.kind, Kind::Signed | Kind::Unsigned);
-    match (operand, ty.bits) {
-        (&Operand::Integer(value), 1) => Some(if value == 0 { 0 } else { u32::MAX.into() }),
-        (&Operand::Integer(value), _) if value == 0 || ty.format().is_none() => Some(value & low_bits(ty.bits)),
-        (&Operand::Single(bits), 32) if !integer => Some(bits.into()),
-        (&Operand::Single(bits), 64) if !integer => Some(f64::from(f32::from_bits(bits)).to_bits()),
-        (&Operand::Double(value), 32) if !integer => Some((value as f32).to_bits().into()),
-        (&Operand::Double(value), 64) if !integer => Some(value.to_bits()),
-        _ => None,
-    }
 }
 
 fn check_fit(name: &str, declared: Type, wanted: Type, fit: Fit) -> Result<(), Refusal> {

@@ -2,8 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::types::{Kind, Type};
-use super::{Refusal, operands};
+use super::types::{Kind, Refusal, Type, literal};
 use crate::program::{Preset, Program, Reg, SHARED_START, SINK, Slot, ZERO, window};
 use crate::ptx::{Space, Variable};
 
@@ -205,7 +204,7 @@ impl<'a> Symbols<'a> {
         }
         let width = ty.bits as usize / 8;
         for (i, value) in variable.initializer.iter().enumerate() {
-            let bits = operands::literal(value, ty).ok_or("only numbers are simulated as initializers")?;
+            let bits = literal(value, ty).ok_or("only numbers are simulated as initializers")?;
             program.constants[start as usize + i * width..][..width].copy_from_slice(&bits.to_le_bytes()[..width]);
         }
         Ok((base + start, size))

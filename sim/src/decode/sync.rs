@@ -1,6 +1,5 @@
 //! Barriers, fences, mbarriers and the instructions that pass values between lanes.
 
-use super::Refusal;
 use super::compute::values;
 use super::float::extreme;
 use super::memory::{combine, ordering};

@@ -1,6 +1,5 @@
 //! `mma.sync` and `wgmma`.
 
-use super::Refusal;
 use super::copy::group_count;
 use super::operands::{Decoder, Fit};
 use super::types::*;

@@ -1,6 +1,10 @@
-//! PTX's type names.
+//! PTX's type names, and its literals.
 
 use crate::number::*;
+use crate::ptx::Operand;
+
+/// Why a statement is refused. The caller adds the line.
+pub type Refusal = String;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -122,5 +126,19 @@ impl Type {
     pub fn map<const N: usize>(self, operands: [u64; N], element: impl Fn([u64; N]) -> u64) -> u64 {
         let (bits, mask) = (self.element_bits(), low_bits(self.element_bits()));
         (0..self.count).map(|i| (element(operands.map(|x| x >> (i * bits) & mask)) & mask) << (i * bits)).sum()
+    }
+}
+
+/// The bits of a number as a value of `ty`.
+pub fn literal(operand: &Operand, ty: Type) -> Option<u64> {
+    let integer = matches!(ty.kind, Kind::Signed | Kind::Unsigned);
+    match (operand, ty.bits) {
+        (&Operand::Integer(value), 1) => Some(if value == 0 { 0 } else { u32::MAX.into() }),
+        (&Operand::Integer(value), _) if value == 0 || ty.format().is_none() => Some(value & low_bits(ty.bits)),
+        (&Operand::Single(bits), 32) if !integer => Some(bits.into()),
+        (&Operand::Single(bits), 64) if !integer => Some(f64::from(f32::from_bits(bits)).to_bits()),
+        (&Operand::Double(value), 32) if !integer => Some((value as f32).to_bits().into()),
+        (&Operand::Double(value), 64) if !integer => Some(value.to_bits()),
+        _ => None,
     }
 }

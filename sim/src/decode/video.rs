@@ -1,6 +1,5 @@
 //! The SIMD video instructions, which work on two halves or four bytes at once.
 
-use super::Refusal;
 use super::compare::outcomes;
 use super::compute::values;
 use super::operands::{Decoder, Fit, alu};

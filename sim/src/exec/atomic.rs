@@ -6,10 +6,10 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 
 use super::Step;
-use super::access::{Addresses, Staging};
 use super::block::Block;
+use super::staging::{Addresses, Staging};
+use super::state::warp::Flow;
 use super::transfer::{pack, unpack};
-use super::warp::Flow;
 use crate::bytes::{any_set, from_le};
 use crate::check::Access;
 use crate::lanes::{At, each};

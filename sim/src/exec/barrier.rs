@@ -3,42 +3,12 @@
 use super::Step;
 use super::block::Block;
 use super::collective::tally;
-use super::warp::Flow;
+use super::state::barriers::Round;
+use super::state::warp::Flow;
 use crate::HazardKind::{BarrierMisuse, DivergentBarrier};
 use crate::lanes::{ALL, At, first, select};
-use crate::order::{Clock, Fence};
+use crate::order::Fence;
 use crate::program::{Barrier, Op};
-
-/// The arrivals since a barrier last completed.
-#[derive(Default)]
-struct Round {
-    arrivals: Vec<At>,
-    /// `None` for all threads that have not exited.
-    threads: Option<u32>,
-    clock: Clock,
-    ayes: u32,
-    voters: u32,
-    undefined: bool,
-}
-
-#[derive(Default)]
-pub struct Barriers {
-    named: [Round; 16],
-    cluster: Round,
-    /// The warps that have yet to wait for the cluster's last round, and what it released.
-    cluster_passes: (u32, Clock),
-}
-
-impl Round {
-    fn warps(&self) -> u32 {
-        self.arrivals.iter().fold(0, |all, at| all | 1 << at.warp)
-    }
-
-    fn is_complete(&self, live_warps: u32) -> bool {
-        let counted = self.threads.map(|threads| 32 * self.arrivals.len() as u32 >= threads);
-        !self.arrivals.is_empty() && counted.unwrap_or_else(|| live_warps & !self.warps() == 0)
-    }
-}
 
 impl<'a> Block<'a> {
     fn barrier_at(&self, at: At) -> &'a Barrier {

@@ -2,13 +2,12 @@
 
 use rustc_hash::FxHashMap;
 
-use super::barrier::Barriers;
 use super::counters::Counters;
-use super::mbarrier::MbarrierState;
-use super::mma::Operands;
+use super::operands::Operands;
 use super::registers::Registers;
-use super::warp::{Flow, Warp};
-use super::warpgroup::Warpgroups;
+use super::state::barriers::{Barriers, MbarrierState};
+use super::state::warp::{Flow, Warp};
+use super::state::warpgroups::Warpgroups;
 use super::{Step, shuffled};
 use crate::bytes::Bytes;
 use crate::check::{Checker, SharedShadow};

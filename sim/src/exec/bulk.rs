@@ -1,9 +1,10 @@
 //! Bulk copies, plain and through a tensor map. Each reads its source when issued, and lands as late as it may.
 
 use super::Step;
-use super::access::{Io, Staging};
 use super::block::Block;
-use crate::bytes::{Bytes, from_le};
+use super::staging::{Io, Staging};
+use super::state::copies::{BulkLoad, BulkStore, Tile};
+use crate::bytes::from_le;
 use crate::check::Access;
 use crate::lanes::{ALL, At, Lanes, each, first};
 use crate::memory::lock;
@@ -16,38 +17,6 @@ use crate::{FaultKind, HazardKind, TensorMap};
 #[inline]
 pub fn swizzle(address: u32, width: u32) -> u32 {
     address ^ (address >> 7 & (width / 16 - 1)) << 4
-}
-
-/// The bytes of one copy in dense order, and where they lie on either side.
-struct Tile {
-    data: Vec<u8>,
-    undefined: Vec<u8>,
-    /// The shared address of each 16 bytes.
-    lines: Vec<u32>,
-    /// The parts inside the tensor: a global address, and a range of the data.
-    rows: Vec<(u64, std::ops::Range<usize>)>,
-    /// The tensor map's data type, or 0.
-    data_type: usize,
-}
-
-pub struct BulkLoad(Tile);
-
-pub struct BulkStore {
-    at: At,
-    time: u32,
-    tile: Tile,
-}
-
-impl BulkLoad {
-    /// Writes the tile, and returns its size.
-    pub fn land(self, shared: &mut Bytes) -> usize {
-        let Tile { data, undefined, lines, .. } = self.0;
-        for ((address, data), undefined) in lines.iter().zip(data.chunks_exact(LINE)).zip(undefined.chunks_exact(LINE))
-        {
-            shared.write((address - SHARED_START) as usize, data, Some(undefined));
-        }
-        data.len()
-    }
 }
 
 /// The rows of the box at `origin` that lie inside the tensor, given how many elements it has in each dimension.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::access::Addresses;
+use super::staging::Addresses;
 use crate::lanes::{ALL, At, each};
 use crate::order::Span;
 use crate::program::Program;

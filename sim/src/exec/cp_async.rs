@@ -2,43 +2,14 @@
 //! only when a wait forces it to.
 
 use super::Step;
-use super::access::{Addresses, Io, Staging, spans};
 use super::block::Block;
+use super::staging::{Io, Staging, spans};
+use super::state::copies::PendingCopy;
 use crate::check::Access;
 use crate::lanes::{At, Lanes, each, select};
 use crate::order::{Agent, Span};
 use crate::program::{CpAsync, Queue, SHARED_START};
 use crate::ptx::Space;
-
-/// A warp's unfinished commit groups, oldest first, each with the lanes that committed it and its time.
-#[derive(Default)]
-pub struct Groups(Vec<(u32, u32)>);
-
-impl Groups {
-    /// Finishes all but the newest `pending` groups of each lane. Returns the time of the last it finished, or 0.
-    fn finish(&mut self, lanes: u32, pending: u32) -> Lanes {
-        let (mut newer, mut times) = ([0; 32], [0; 32]);
-        for (members, time) in self.0.iter_mut().rev() {
-            for lane in each(*members & lanes) {
-                newer[lane] += 1;
-                if newer[lane] > pending {
-                    times[lane] = times[lane].max(*time);
-                    *members &= !(1 << lane);
-                }
-            }
-        }
-        self.0.retain(|group| group.0 != 0);
-        times
-    }
-}
-
-pub struct PendingCopy {
-    time: u32,
-    lanes: u32,
-    size: usize,
-    to: Addresses,
-    staging: Staging<512>,
-}
 
 impl Block<'_> {
     pub fn cp_async(&mut self, at: At, copy: &CpAsync) -> Step {

@@ -1,46 +1,19 @@
 //! mbarriers. Work that completes through one stays in flight until a wait cannot succeed without it.
 
-use std::collections::VecDeque;
-
 use super::Step;
 use super::block::Block;
-use super::bulk::BulkLoad;
-use super::warp::Flow;
+use super::state::barriers::{InFlight, MbarrierState};
+use super::state::copies::BulkLoad;
+use super::state::warp::Flow;
 use crate::HazardKind::{MbarrierMisuse, MbarrierPhase};
 use crate::check::Access;
 use crate::lanes::{ALL, At, each, first, groups, truth};
-use crate::order::{Agent, Blocks, Clock, Fence, Phases, Span};
+use crate::order::{Agent, Blocks, Fence, Phases, Span};
 use crate::program::{Address, Mbarrier, Op, Scope, Slot};
 use crate::ptx::Space;
 
 /// Every count of an mbarrier stays below this.
 const COUNT_LIMIT: i64 = 1 << 20;
-
-pub struct InFlight {
-    pub at: At,
-    pub time: u32,
-    pub phases: Phases,
-    /// `None` for the arrival that follows the lanes' `cp.async`.
-    pub load: Option<BulkLoad>,
-}
-
-#[derive(Default)]
-pub struct MbarrierState {
-    address: u32,
-    live: bool,
-    /// Completed phases. The count runs on over a new `init`, at which it was `first_phase`.
-    phase: u32,
-    first_phase: u32,
-    expected: i64,
-    pending: i64,
-    bytes: i64,
-    /// What all arrivals so far have released, and what those of completed phases have.
-    arrived: Clock,
-    completed: Clock,
-    /// Each warp's last successful wait in this phase, with its time.
-    waiters: Vec<(At, u32)>,
-    pub in_flight: VecDeque<InFlight>,
-}
 
 impl Block<'_> {
     pub fn mbarrier(&mut self, at: At, address: &Address, action: &Mbarrier) -> Step<Flow> {

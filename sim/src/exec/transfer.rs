@@ -1,10 +1,10 @@
 //! `ld`, `st`, `ldmatrix` and `stmatrix`: between registers and staged bytes.
 
 use super::Step;
-use super::access::Staging;
 use super::block::Block;
 use super::registers::Registers;
-use super::warp::Flow;
+use super::staging::{Staging, spans};
+use super::state::warp::Flow;
 use crate::bytes::any_set;
 use crate::check::Access;
 use crate::lanes::{ALL, At, Lanes, tabulate};
@@ -145,7 +145,7 @@ impl Block<'_> {
         // On sm_75 the lanes whose address is unused must hold a valid one too.
         let checked = if self.cx.gpu.sm() == 75 { at } else { rows };
         let addresses = self.shared_addresses(checked, &matrices.address)?;
-        for span in super::access::spans(checked.lanes & !rows.lanes, &addresses, 16) {
+        for span in spans(checked.lanes & !rows.lanes, &addresses, 16) {
             self.shared_offset(at, span)?;
         }
         self.access_lanes(

@@ -1,111 +1,12 @@
 //! The control flow of one warp. Lanes at the same instruction form a path and run together; a path waits at a
 //! collective instruction until the lanes that it needs have come.
 
-use rustc_hash::FxHashMap;
-
 use super::Step;
 use super::block::Block;
-use super::bulk::BulkStore;
-use super::cp_async::{Groups, PendingCopy};
-use super::registers::Registers;
-use super::warpgroup::RegisterWatch;
+use super::state::warp::{Flow, State};
 use crate::lanes::{ALL, At, each, first, select};
 use crate::program::{Instr, Meeting, Op};
 use crate::{FaultKind, HazardKind};
-
-/// Where the lanes that ran an instruction go.
-pub enum Flow {
-    Next,
-    Jump(u32),
-    /// They have been sent on their ways.
-    Scattered,
-    Exit,
-    /// To the next instruction, once others have had a turn.
-    Yield,
-    /// These lanes try again next turn, and the rest go on.
-    Retry(u32),
-    /// They wait here for more lanes.
-    Gather,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum State {
-    Ready,
-    /// Ready in the warp's next turn.
-    Polling,
-    Gathering,
-}
-
-#[derive(Clone, Copy)]
-struct Path {
-    pc: u32,
-    lanes: u32,
-    state: State,
-}
-
-#[derive(Default)]
-pub struct Warp {
-    pub registers: Registers,
-    /// The lanes that exist and have not exited.
-    pub live: u32,
-    paths: Vec<Path>,
-    /// The barrier instruction at which the whole warp waits.
-    pub barrier: Option<u32>,
-    /// The lanes that have written memory since the warp was last at a barrier.
-    pub wrote: u32,
-    /// Whether its next failing wait on an mbarrier returns false instead of blocking.
-    pub times_out: bool,
-    /// For each strong read and set of lanes, a hash of what it read last.
-    pub polls: FxHashMap<(u32, u32), u64>,
-    /// Indexed by [`Queue`](crate::program::Queue).
-    pub groups: [Groups; 4],
-    pub copies: Vec<PendingCopy>,
-    pub bulk_stores: Vec<BulkStore>,
-    pub watch: RegisterWatch,
-}
-
-impl Warp {
-    pub fn new(registers: Registers, live: u32) -> Warp {
-        Warp { registers, live, paths: vec![Path { pc: 0, lanes: live, state: State::Ready }], ..Warp::default() }
-    }
-
-    pub fn resume(&mut self, pc: u32, lanes: u32) {
-        self.park(pc, lanes, State::Ready);
-    }
-
-    fn park(&mut self, pc: u32, lanes: u32, state: State) {
-        match self.paths.iter_mut().find(|path| path.pc == pc) {
-            _ if lanes == 0 => {}
-            Some(path) => *path = Path { pc, lanes: path.lanes | lanes, state: path.state.min(state) },
-            None => self.paths.push(Path { pc, lanes, state }),
-        }
-    }
-
-    fn wake(&mut self, state: State) {
-        self.paths.iter_mut().filter(|path| path.state == state).for_each(|path| path.state = State::Ready);
-    }
-
-    fn take(&mut self, state: State, code: &[Instr]) -> Option<Path> {
-        let candidates = (0..self.paths.len()).filter(|&index| self.paths[index].state == state);
-        let index = candidates.min_by_key(|&index| code[self.paths[index].pc as usize].rank)?;
-        Some(self.paths.swap_remove(index))
-    }
-
-    /// Moves the gathering paths among `lanes` past their instructions.
-    fn step_over(&mut self, lanes: u32) {
-        for path in std::mem::take(&mut self.paths) {
-            match path.lanes & lanes {
-                0 => self.park(path.pc, path.lanes, path.state),
-                _ => self.resume(path.pc + 1, path.lanes),
-            }
-        }
-    }
-
-    /// Where its lanes are.
-    pub fn places(&self, warp: usize) -> impl Iterator<Item = At> {
-        self.paths.iter().map(move |path| At { warp, pc: self.barrier.unwrap_or(path.pc), lanes: path.lanes })
-    }
-}
 
 fn is_aligned(instr: &Instr) -> bool {
     instr.meeting == Meeting::Whole || matches!(&instr.op, Op::Barrier(barrier) if barrier.aligned)

@@ -1,86 +1,13 @@
 //! The rules for four warps that act as one: running `wgmma` and `setmaxnreg` alike, keeping off the registers of a
 //! running `wgmma`, and sharing the block's pool of registers.
 
-use std::collections::VecDeque;
-
-use rustc_hash::FxHashMap;
-
 use super::block::Block;
-use super::warp::Flow;
+use super::state::warp::Flow;
+use super::state::warpgroups::{Role, Use};
 use crate::HazardKind::{self, SetmaxnregMisuse, WgmmaMismatch, WgmmaNotAwaited, WgmmaWithoutFence};
 use crate::lanes::{At, first};
 use crate::order::Agent;
-use crate::program::{Instr, Slot, Wgmma};
-
-/// The steps that some warps of a warpgroup have taken and others have yet to.
-#[derive(Clone, Default)]
-struct Lockstep {
-    steps: VecDeque<(At, [u64; 3])>,
-    /// How many of them each warp has taken.
-    taken: [usize; 4],
-}
-
-impl Lockstep {
-    /// Returns the other warp's instruction if that one's step was different.
-    fn step(&mut self, at: At, operands: [u64; 3]) -> Option<At> {
-        let position = self.taken[at.warp % 4];
-        if position == self.steps.len() {
-            self.steps.push_back((at, operands));
-        }
-        let (leader, expected) = self.steps[position];
-        self.taken[at.warp % 4] += 1;
-        if !self.taken.contains(&0) {
-            self.steps.pop_front();
-            self.taken = self.taken.map(|taken| taken - 1);
-        }
-        (expected != operands).then_some(leader)
-    }
-}
-
-pub struct Warpgroups {
-    products: Vec<Lockstep>,
-    register_changes: Vec<Lockstep>,
-    /// Each warp's registers per thread. Empty if the kernel does not fix the count at launch.
-    registers: Vec<u32>,
-    /// In the same unit.
-    pool: u32,
-}
-
-impl Warpgroups {
-    pub fn new(warps: usize, registers: Option<u32>) -> Warpgroups {
-        let steps = vec![Lockstep::default(); warps.div_ceil(4)];
-        let registers = registers.map_or(Vec::new(), |count| vec![count; warps]);
-        Warpgroups { products: steps.clone(), register_changes: steps, registers, pool: 0 }
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Role {
-    Input,
-    Accumulator { columns: usize },
-}
-
-/// The last use of a register that some `wgmma` uses.
-#[derive(Clone, Copy)]
-struct Use {
-    pc: u32,
-    /// How many fences came before it.
-    fences: u32,
-    /// For a `wgmma`, the register's role and the time.
-    product: Option<(Role, u32)>,
-}
-
-#[derive(Default)]
-pub struct RegisterWatch {
-    fences: u32,
-    uses: FxHashMap<Slot, Use>,
-}
-
-impl RegisterWatch {
-    pub fn fence(&mut self) {
-        self.fences += 1;
-    }
-}
+use crate::program::{Instr, Wgmma};
 
 impl Block<'_> {
     /// Checks that the four warps run the same `wgmma` with the same operands.

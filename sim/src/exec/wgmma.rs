@@ -4,7 +4,8 @@
 use super::Step;
 use super::block::Block;
 use super::bulk::swizzle;
-use super::mma::{ColumnWords, RowWords, Spoiled, accumulate, row_words};
+use super::mma::{Spoiled, accumulate, row_words};
+use super::operands::{ColumnWords, RowWords};
 use crate::HazardKind;
 use crate::check::Access;
 use crate::lanes::{At, each, first, tabulate};

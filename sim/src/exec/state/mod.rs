@@ -1,0 +1,6 @@
+//! What a block keeps between instructions.
+
+pub mod barriers;
+pub mod copies;
+pub mod warp;
+pub mod warpgroups;
