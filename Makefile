@@ -6,7 +6,7 @@ DEMO := tests/data/checkpoints/ct-w4-sym-g128 --dtype f16
 CARGO := scripts/with-llvm.sh cargo
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist check-dist tools
+.PHONY: check-release test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist check-dist tools
 
 # Leaves the command at target/release/bittile.
 build:
@@ -30,6 +30,14 @@ test: tools
 test-python:
 	$(CARGO) build --workspace --lib --example nf4
 	scripts/test-python.sh
+
+# Only the tests of what programs written for the release rely on. `test` and `test-python` include them.
+check-release:
+	$(CARGO) test --workspace --test release
+	$(CARGO) test --workspace --test cli release::
+	$(CARGO) test --workspace --doc ReleasedPrograms
+	$(CARGO) build --workspace --lib --example nf4
+	scripts/test-python.sh python/tests/test_release.py
 
 # Lints and tests candle/ and examples/generate, which are a workspace of their own.
 test-candle:

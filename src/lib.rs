@@ -53,6 +53,10 @@ struct TuningPage;
 #[doc = include_str!("../docs/reload-and-sharding.md")]
 struct ReloadPage;
 
+#[cfg(doctest)]
+#[doc = include_str!("../tests/release/programs.md")]
+struct ReleasedPrograms;
+
 /// The language, the attributes, and the host types that most programs use.
 pub mod prelude {
     pub use bittile_formats::{Checkpoint, DType, Layer, QuantizedMatrix, Scheme};

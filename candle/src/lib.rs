@@ -24,3 +24,7 @@ pub use moe::Moe;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/candle.md")]
 struct CandlePage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../tests/release.md")]
+struct ReleasedProgram;

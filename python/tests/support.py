@@ -1,3 +1,7 @@
+import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -28,3 +32,15 @@ def random_expert(hidden=128, inner=128):
 
 def tokens(*shape):
     return torch.randn(shape).half()
+
+
+def run_on_two_ranks(example):
+    """Gives the two errors that the example prints."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    ran = subprocess.run([*torchrun, *loopback, example], env=environment, capture_output=True, text=True, timeout=300)
+    assert ran.returncode == 0, ran.stderr
+    errors = re.findall(r"(?:MLP|MoE) on 2 ranks .* relative error (\S+)", ran.stdout)
+    assert len(errors) == 2
+    return [float(text) for text in errors]

@@ -1,7 +1,6 @@
 """The weight checker, the tuner, the command, and the promises of the stubs and the manual."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ import types
 
 import pytest
 import torch
-from support import CHECKPOINTS, ROOT, random_expert, random_layer
+from support import CHECKPOINTS, ROOT, random_expert, random_layer, run_on_two_ranks
 
 import bittile
 from bittile import Checkpoint, Linear, Moe, MoeBlock, check
@@ -136,12 +135,4 @@ def test_the_manuals_code_runs(monkeypatch):
 
 
 def test_two_ranks_match_one():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    example = ROOT / "python/examples/parallel.py"
-    ran = subprocess.run([*torchrun, *loopback, example], env=environment, capture_output=True, text=True, timeout=300)
-    assert ran.returncode == 0, ran.stderr
-    errors = re.findall(r"(?:MLP|MoE) on 2 ranks .* relative error (\S+)", ran.stdout)
-    assert len(errors) == 2
-    assert max(map(float, errors)) < 1e-3
+    assert max(run_on_two_ranks(ROOT / "python/examples/parallel.py")) < 1e-3

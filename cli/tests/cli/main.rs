@@ -12,6 +12,7 @@ mod hardware;
 mod layers;
 mod moe;
 mod outputs;
+mod release;
 mod replay;
 mod timings;
 mod tune;
