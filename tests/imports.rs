@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 /// A crate's source folder, and the module within it whose files are checked.
-const CHECKED: [(&str, &str); 1] = [("formats/src", "crate::checkpoint")];
+const CHECKED: [(&str, &str); 2] = [("formats/src", "crate::checkpoint"), ("sim/src", "crate")];
 
 /// The paths that one file names, made absolute.
 #[derive(Default)]
