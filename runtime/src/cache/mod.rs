@@ -303,7 +303,8 @@ impl Cache {
     /// Loads the driver's cubin where there is one, since assembling takes longer than all that comes before.
     fn module(&self, device: &Device, ptx: &str) -> Result<Module> {
         let info = device.info();
-        let (Some(store), Some(driver)) = (&self.0.store, info.driver_version) else {
+        let store = self.0.store.as_ref().filter(|_| !crate::device::ptx_header::must_not_be_linked(ptx));
+        let (Some(store), Some(driver)) = (store, info.driver_version) else {
             return Module::load(device, ptx);
         };
         let key = key(&[&driver.to_string(), &info.compute_capability.to_string(), ptx]);

@@ -27,7 +27,7 @@ impl Module {
     }
 
     /// Has the driver assemble PTX to a cubin for this GPU. Gives `None` where the PTX itself has to be loaded: on the
-    /// simulator, and for code that uses `setmaxnreg`, whose cubin only the driver's own cache can keep.
+    /// simulator, and for code that uses `wgmma` or `setmaxnreg`, whose cubin only the driver's own cache can keep.
     pub fn assemble(device: &Device, ptx: &str) -> Result<Option<Vec<u8>>> {
         expect_supported_version(device, ptx)?;
         device.backend().assemble(ptx)

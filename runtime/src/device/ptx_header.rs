@@ -28,6 +28,12 @@ pub(crate) fn target(ptx: &str) -> Option<&str> {
     Tokens(ptx).skip_while(|&token| token != ".target").nth(1)
 }
 
+/// Whether the code suffers from being assembled for linking. ptxas then drops `setmaxnreg` (C7504), and serialises
+/// `wgmma` in a kernel that divides, since the division becomes a call (C7509). tests/ptxas follows the same rule.
+pub(crate) fn must_not_be_linked(ptx: &str) -> bool {
+    ptx.contains("setmaxnreg") || ptx.contains("wgmma")
+}
+
 pub(super) fn entries(ptx: &str) -> Result<Vec<Entry>> {
     let mut entries: Vec<Entry> = Vec::new();
     let mut in_entry = false;

@@ -205,12 +205,14 @@ fn a_cubin_loads_without_assembling_again() {
 }
 
 #[test]
-fn hopper_code_goes_through_the_linker_unless_it_moves_registers() {
+fn hopper_code_goes_through_the_linker_unless_that_would_slow_it() {
     TestDriver::new().gpu("h100").run(|| {
         let ptx = KERNELS.replace("7.0", "8.0").replace("sm_80", "sm_90a");
         assert!(Module::assemble(&open().0, &ptx).unwrap().is_some());
-        let ptx = ptx.replace("    ld.global", "    setmaxnreg.dec.sync.aligned.u32 40;\n    ld.global");
-        assert_eq!(Module::assemble(&open().0, &ptx).unwrap(), None);
+        for instruction in ["setmaxnreg.dec.sync.aligned.u32 40;", "wgmma.fence.sync.aligned;"] {
+            let ptx = ptx.replace("    ld.global", &format!("    {instruction}\n    ld.global"));
+            assert_eq!(Module::assemble(&open().0, &ptx).unwrap(), None);
+        }
     });
 }
 

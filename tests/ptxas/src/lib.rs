@@ -1,5 +1,5 @@
-//! Assembles PTX as the driver does for bittile. The runtime hands each kernel to the driver's linker, so that it can
-//! keep the cubin, and the linker assembles relocatable code. That can differ from what plain `ptxas` gives.
+//! Assembles PTX as the driver does for bittile. The runtime hands a kernel to the driver's linker, so that it can keep
+//! the cubin, unless it uses `wgmma` or `setmaxnreg`. The linker assembles relocatable code, which can be longer.
 
 use std::path::Path;
 use std::process::Command;
@@ -19,7 +19,11 @@ impl Cubin {
         let target = ptx.lines().find_map(|line| line.strip_prefix(".target ")).ok_or("the PTX names no target")?;
         let folder = tempfile::tempdir().map_err(|error| error.to_string())?;
         std::fs::write(folder.path().join("kernel.ptx"), ptx).map_err(|error| error.to_string())?;
-        let report = run("ptxas", &["-c", "-v", "-arch", target.trim(), "kernel.ptx", "-o", "cubin"], folder.path())?;
+        let mut arguments = vec!["-v", "-arch", target.trim(), "kernel.ptx", "-o", "cubin"];
+        if !ptx.contains("wgmma") && !ptx.contains("setmaxnreg") {
+            arguments.push("-c");
+        }
+        let report = run("ptxas", &arguments, folder.path())?;
         Ok(Self { folder, report })
     }
 

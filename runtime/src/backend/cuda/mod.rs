@@ -209,8 +209,8 @@ impl Backend for Cuda {
     }
 
     fn assemble(&self, ptx: &str) -> Result<Option<Vec<u8>>> {
-        // Only the linker hands out cubins, and code assembled for linking has its `setmaxnreg` dropped (ptxas C7504).
-        if ptx.contains("setmaxnreg") {
+        // Only the linker hands out cubins.
+        if crate::device::ptx_header::must_not_be_linked(ptx) {
             return Ok(None);
         }
         self.context.enter(|| code::assemble(ptx)).map(Some)
