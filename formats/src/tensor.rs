@@ -118,6 +118,9 @@ impl HostTensor {
     /// The values of an integer tensor.
     pub fn to_i32(&self) -> Result<Vec<i32>> {
         ensure!(!self.dtype.is_float(), "expected integers, but the tensor is {}", self.dtype);
+        if self.dtype == DType::I32 {
+            return Ok(self.data.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes)).collect());
+        }
         Ok(self.to_f64().into_iter().map(|value| value as i32).collect())
     }
 

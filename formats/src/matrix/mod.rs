@@ -166,11 +166,13 @@ impl QuantizedMatrix {
         };
         if let Some(g_idx) = g_idx {
             ensure!(g_idx.len() == cols, "g_idx has {} entries for {cols} columns", g_idx.len());
-            for (col, &group) in g_idx.iter().enumerate() {
-                let in_range = usize::try_from(group).is_ok_and(|group| group < group_count);
-                ensure!(in_range, "g_idx[{col}] = {group} is out of range: there are {group_count} groups");
-            }
-            if g_idx.iter().enumerate().any(|(col, &group)| groups.of(col) != group as usize) {
+            let size = scheme.granularity.cols().map_or(cols, |size| size as usize);
+            let is_in_order = (0..).zip(g_idx.chunks(size)).all(|(own, run)| run.iter().all(|&group| group == own));
+            if !is_in_order {
+                for (col, &group) in g_idx.iter().enumerate() {
+                    let in_range = usize::try_from(group).is_ok_and(|group| group < group_count);
+                    ensure!(in_range, "g_idx[{col}] = {group} is out of range: there are {group_count} groups");
+                }
                 groups = ColumnGroups::Listed(g_idx.iter().map(|&group| group as u32).collect());
             }
         }

@@ -65,6 +65,7 @@ fn a_renaming_that_is_not_known_is_refused_or_warned_of() {
     let checkpoint = with("core.text.blocks.0.mlp.down_proj").open().unwrap();
     assert_refused(checkpoint.layer(LLAVA[0]), &["group_0 or to group_1"]);
     assert!(checkpoint.layer(LLAVA[1]).is_ok());
+    assert!(with("core.text.blocks.0.mlp.fc2").open().unwrap().warnings()[0].contains("mlp.fc2"));
     for target in [r"re:core\.text", "FeedForwardLinear"] {
         assert!(with(target).open().unwrap().warnings()[0].contains("group_1"));
     }

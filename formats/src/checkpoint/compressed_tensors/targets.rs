@@ -10,6 +10,8 @@ use crate::checkpoint::reader::Context;
 use crate::checkpoint::renames::NAMINGS;
 use crate::{Error, Result};
 
+const IF_RENAMED: &str = "a layer that is meant by another name or by its class is read with the wrong group";
+
 /// Entries of `targets` or `ignore`, each with the group that it selects.
 #[derive(Debug, Default)]
 struct Selectors {
@@ -137,19 +139,22 @@ impl Targets {
         });
         self.namings.retain(|&naming| Some(&scores[naming]) == scores.iter().max());
 
-        for (name, &group) in &self.targets.names {
-            if name.contains('.') && !matched.contains(&(name.as_str(), group)) && !context.store.has_module(name) {
-                self.unmatched.entry(skeleton(name)).or_default().insert(group);
-            }
+        let is_unmatched = |&(name, group): &Entry| {
+            name.contains('.') && !matched.contains(&(name, group)) && !context.store.has_module(name)
+        };
+        let names = self.targets.names.iter().map(|(name, &group)| (name.as_str(), group));
+        let unmatched: BTreeSet<Entry> = names.filter(is_unmatched).collect();
+        for &(name, group) in &unmatched {
+            self.unmatched.entry(skeleton(name)).or_default().insert(group);
+        }
+        if let Some((name, _)) = unmatched.iter().find(|(_, group)| quantizing[*group].is_some()) {
+            context.warnings.add(format!("the target {name:?} names no quantized layer; {IF_RENAMED}"));
         }
         let used: HashSet<usize> = self.namings.iter().flat_map(|&at| &selecting[at]).map(|entry| entry.1).collect();
         // A class that other targets have left nothing of was still understood.
         let is_idle = |group: &usize| !used.contains(group) && self.targets.names.get("Linear") != Some(group);
         for name in (0..quantizing.len()).filter(is_idle).filter_map(|group| quantizing[group]) {
-            context.warnings.add(format!(
-                "the targets of {name:?} select no quantized layer; if they mean some by another name or by a class, \
-                 those are read with the wrong group"
-            ));
+            context.warnings.add(format!("the targets of {name:?} select no quantized layer; {IF_RENAMED}"));
         }
         Ok(())
     }
