@@ -91,7 +91,7 @@ pub fn activate(activation: Activation, gate: f64, up: f64) -> f64 {
 /// hold add nothing.
 ///
 /// Where the down projection quantizes its input, that input is first rounded to the model's type, as it is when it
-/// passes between two layers. A dynamic scale per tensor covers the rows that one expert gets.
+/// passes between two layers, unless it would overflow. A dynamic scale per tensor covers the rows that one expert gets.
 pub fn moe(block: &MoeBlock, x: &[f32], routing: &Routing) -> Result<Vec<f64>> {
     block.validate()?;
     let (hidden, slots) = (block.hidden(), routing.ids.len());
@@ -138,7 +138,8 @@ fn plain_mlp(expert: &PlainExpert, block: &MoeBlock, x: &[f64]) -> Vec<f64> {
 
 fn mlp(expert: &Expert, activation: Activation, x: &[f64]) -> Result<Vec<f64>> {
     let (gate, up, scheme) = (linear_f64(&expert.gate, x)?, linear_f64(&expert.up, x)?, expert.down.scheme);
-    let pass = |h: f64| if scheme.input.is_some() { scheme.dtype.round(h as f32).into() } else { h };
+    let rounded = |h: f64| Some(f64::from(scheme.dtype.round(h as f32))).filter(|rounded| rounded.is_finite());
+    let pass = |h: f64| if scheme.input.is_some() { rounded(h).unwrap_or(h) } else { h };
     let inner: Vec<f64> = gate.into_iter().zip(up).map(|(gate, up)| pass(activate(activation, gate, up))).collect();
     linear_f64(&expert.down, &inner)
 }

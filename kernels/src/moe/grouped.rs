@@ -285,7 +285,7 @@ impl GroupedLinear {
         let (&Call { x, quantized, out, tokens, .. }, range) = (call, RowRange::of(call.tokens * top_k));
         let stack = self.stack.plan;
         Ok(ProductSearch {
-            product: Product { stack, gated: None, x, quantized, range, rows, factors, out, total: None },
+            product: Product { stack, gated: None, x, quantized, range, rows, factors, out, total: None, gains: None },
             model: CostModel::new(gpu, gpu.target()?),
             batch_invariant: self.dense.options().batch_invariant,
             context: grouped_context(kind, top_k, x.values, quantized),
@@ -356,7 +356,8 @@ impl GroupedLinear {
             }
         }
         let stacks = std::slice::from_ref(&self.stack);
-        let operands = Operands { stacks, x, tiles: &tiles, order: order.as_ref(), factors, out, total: [None; 3] };
+        let operands =
+            Operands { stacks, x, tiles: &tiles, order: order.as_ref(), factors, out, total: [None; 3], gains: None };
         prepared.product.launch(stream, &operands, workspace, scratch)
     }
 }

@@ -3,6 +3,8 @@
 use bittile::tune::Helpers;
 use bittile::{Argument, Buffer, Result, Stream, Tensor, Tiling, Variant};
 
+use bittile::lang::MatrixSpec;
+
 use super::arena::{Arena, Region, aligned};
 use super::plan::Call;
 use super::product::{BuiltProduct, Extent, Operands, routing_specs};
@@ -30,7 +32,7 @@ pub(super) struct Layout {
     sorted: Sorted,
     outputs: Region,
     logits: Option<Region>,
-    /// Where the banks' inner activations start, one over the other, and after them each product's scratch.
+    /// Where the banks' inner activations and their gains start, one over the other, and after them each product's scratch.
     inner: Arena,
     scratch: Arena,
     pub bytes: usize,
@@ -97,10 +99,11 @@ impl Prepared {
             .map(|(split, router)| routing_end.matrix(router.logits(), tokens * (split * router.rule.terms) as usize));
         let outputs = arena.matrix(plan.outputs(&self.call), slots);
         let inner = arena;
-        let of_banks = self.products.iter().step_by(2).map(|built| (built.product.out, slots));
-        for (spec, rows) in of_banks.chain(plan.plain.map(|plain| (aligned(plan.dtype(), plain.inner), tokens))) {
+        let of_banks = self.products.iter().step_by(2).map(|built| (built.product.out, built.product.gains, slots));
+        let of_plain = plan.plain.map(|plain| (aligned(plan.dtype(), plain.inner), plain.gains, tokens));
+        for (spec, gains, rows) in of_banks.chain(of_plain) {
             let mut own = inner;
-            own.matrix(spec, rows);
+            reserve_inner(&mut own, spec, gains, rows);
             arena.cover(own);
         }
         let scratch = arena;
@@ -114,7 +117,23 @@ impl Prepared {
     }
 }
 
+fn reserve_inner(
+    arena: &mut Arena,
+    spec: MatrixSpec,
+    gains: Option<MatrixSpec>,
+    rows: usize,
+) -> (Region, Option<Region>) {
+    (arena.matrix(spec, rows), gains.map(|gains| arena.matrix(gains, rows)))
+}
+
 impl Run<'_> {
+    /// The workspace's room for inner activations and their gains.
+    fn inner(&self, spec: MatrixSpec, gains: Option<MatrixSpec>, rows: usize) -> Result<(Tensor, Option<Tensor>)> {
+        let mut arena = self.layout.inner;
+        let (values, gains) = reserve_inner(&mut arena, spec, gains, rows);
+        Ok((values.view(self.workspace)?, gains.map(|gains| gains.view(self.workspace)).transpose()?))
+    }
+
     /// The workspace's own room for a routing.
     pub fn own_routing(&self) -> Result<DeviceRouting> {
         let [ids, weights] = self.layout.routing.map(|region| region.view(self.workspace));
@@ -154,18 +173,26 @@ impl Run<'_> {
     fn plain_expert(&self) -> Result<()> {
         let &Self { moe, prepared, stream, x, workspace, ref layout } = self;
         let ([first, second], [gate, up, down]) = (&prepared.plain[..], &moe.plain[..]) else { return Ok(()) };
-        let inner = { layout.inner }.matrix(aligned(x.dtype(), gate.weight.rows()), x.rows()).view(workspace)?;
+        let gains = moe.plan.plain.and_then(|plain| plain.gains);
+        let (inner, gains) = self.inner(aligned(x.dtype(), gate.weight.rows()), gains, x.rows())?;
         let (all, top_k) = (layout.outputs.view(workspace)?, prepared.call.top_k);
         let (offset, stride) = (all.byte_offset() + top_k * all.row_stride_bytes(), (top_k + 1) * all.row_stride());
         let last_slots = Tensor::from_buffer(workspace.clone(), offset, all.dtype(), x.shape(), stride)?;
-        first.launch(stream, &[x, &gate.weight, &up.weight, &inner].map(Argument::from))?;
-        second.launch(stream, &[Some(&inner), Some(&down.weight), None, Some(&last_slots)].map(Argument::from))
+        first.launch(
+            stream,
+            &[Some(x), Some(&gate.weight), Some(&up.weight), Some(&inner), gains.as_ref()].map(Argument::from),
+        )?;
+        second.launch(
+            stream,
+            &[Some(&inner), Some(&down.weight), None, Some(&last_slots), gains.as_ref()].map(Argument::from),
+        )
     }
 
     pub fn product(&self, index: usize, routing: &DeviceRouting, out: &Tensor) -> Result<()> {
         let Self { moe, prepared, workspace, layout, .. } = self;
         let (outputs, order) = (layout.outputs.view(workspace)?, layout.sorted.order.view(workspace)?);
-        let inner = { layout.inner }.matrix(prepared.products[index & !1].product.out, order.rows()).view(workspace)?;
+        let gate_up = &prepared.products[index - index % 2].product;
+        let (inner, gains) = self.inner(gate_up.out, gate_up.gains, order.rows())?;
         let (table, most) = prepared.table_of(moe, index, self.x.rows());
         let (x, to) = if index.is_multiple_of(2) { (self.x, &inner) } else { (&inner, &outputs) };
         let operands = Operands {
@@ -176,6 +203,7 @@ impl Run<'_> {
             factors: Some(&routing.weights),
             out: to,
             total: [Some(&routing.ids), moe.map.as_ref(), Some(out)],
+            gains: gains.as_ref(),
         };
         prepared.products[index].launch(self.stream, &operands, workspace, layout.scratch)
     }

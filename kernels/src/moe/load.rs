@@ -148,7 +148,7 @@ impl Search for ProductSearch {
         let label = format!("{scheme} {role} {}x{}x{}{exact}{order}", w.experts, w.n, product.stack.inputs);
         let up = product.gated.map(|gated| gated.up.plan.scheme);
         let mode = keys::experts_mode(scheme, (w, product.stack.inputs), up, self.batch_invariant, &self.context);
-        let problem = Problem::new(&product.gemm(Tiling::default()), &mode, RowRange::of(tokens), label)?;
+        let problem = Problem::new(&product.as_tuned().gemm(Tiling::default()), &mode, RowRange::of(tokens), label)?;
         Ok(problem.serving(self.rules.served(tokens)).planned(self.plans.clone()))
     }
 

@@ -15,6 +15,8 @@ pub(super) struct PlainPlan {
     pub inner: usize,
     pub activation: Activation,
     pub target: Target,
+    /// Of the inner activations, if they have any.
+    pub gains: Option<MatrixSpec>,
 }
 
 impl PlainPlan {
@@ -30,8 +32,11 @@ impl PlainPlan {
         let stages = if self.target.multiplies(DType::Bf16) { 3 } else { 2 };
         let tiling = tiling.stages(stages).batch_invariant(batch_invariant);
         [
-            (plain_layer::family(x, wide, Some(wide), inner, self.activation), tiling),
-            (plain_layer::family(inner, narrow, None, out, self.activation), tiling),
+            (
+                plain_layer::family(x, wide, Some(wide), inner, self.activation, self.gains, self.gains.is_some()),
+                tiling,
+            ),
+            (plain_layer::family(inner, narrow, None, out, self.activation, self.gains, false), tiling),
         ]
     }
 }

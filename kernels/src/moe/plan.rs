@@ -12,7 +12,7 @@ use super::arena::{aligned, contiguous};
 use super::kernels::{Rows, Slots, sum_slots};
 use super::load::{ProductSearch, realistic_routing};
 use super::plain::PlainPlan;
-use super::product::{Gated, Product, Total, routing_specs};
+use super::product::{Gated, Product, Total, gains_spec, routing_specs};
 use super::router::RouterPlan;
 use super::rules::TokenRules;
 use super::sorter::Sort;
@@ -153,15 +153,21 @@ impl MoePlan {
         let position = |index: usize| members.iter().position(|&own| own == index).map(|position| position as i32);
         let map = block.expert_map.iter().map(|&held| usize::try_from(held).ok().and_then(position).unwrap_or(-1));
         let (arithmetic, activation) = (banks[0].gate.plan, block.activation);
+        let rules = TokenRules::new(gpu, &banks[0].gate)?;
         let plain = block.plain_shared.as_ref();
-        let plain = plain.map(|expert| PlainPlan { inner: expert.inner(), activation, target: arithmetic.target });
+        let plain = plain.map(|expert| PlainPlan {
+            inner: expert.inner(),
+            activation,
+            target: arithmetic.target,
+            gains: rules.wide_inner.then(|| gains_spec(expert.inner())),
+        });
         let shared = position(block.experts.len()).or(plain.map(|_| members.len() as i32));
         let held = (members.len() + usize::from(plain.is_some())) as i32;
         let plan = Self {
             model: CostModel::new(gpu, arithmetic.target),
             options,
             top_k: block.router.top_k,
-            rules: TokenRules::new(gpu, &banks[0].gate)?,
+            rules,
             router: RouterPlan::new(&block.router, arithmetic.scheme.dtype),
             slots: Slots { experts: block.router.experts() as i32, held, shared },
             plain,
@@ -287,7 +293,11 @@ impl MoePlan {
         let plans = self.records(call);
         let mut searches = Vec::new();
         for bank in &self.banks {
-            let inner = aligned(self.dtype(), bank.down.inputs);
+            // A quantizer reads any type. Only the tensor cores need f16, and so gains.
+            let is_quantized = bank.down.plan.input.is_some();
+            let inner_type = if self.rules.wide_inner && is_quantized { DType::F32 } else { self.dtype() };
+            let inner = aligned(inner_type, bank.down.inputs);
+            let gains = (self.rules.wide_inner && !is_quantized).then(|| gains_spec(bank.down.inputs));
             let gate_up = Product {
                 stack: bank.gate,
                 gated: Some(bank.gated),
@@ -298,6 +308,7 @@ impl MoePlan {
                 factors: None,
                 out: inner,
                 total: None,
+                gains,
             };
             let is_last = bank.positions.end == self.members.len();
             let down = Product {
@@ -315,6 +326,7 @@ impl MoePlan {
                     out: call.out,
                     slots: self.slots,
                 }),
+                gains,
             };
             searches.extend([gate_up, down].map(|product| ProductSearch {
                 product,

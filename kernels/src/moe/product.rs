@@ -6,7 +6,7 @@ use bittile::{Argument, Buffer, Family, QuantizedTensor, Result, Stream, Tensor,
 use bittile_formats::{Activation, DType};
 
 use super::arena::{Arena, Region, aligned, loose};
-use super::kernels::{Rows, Slots, extremes_of_experts, gate_up, grouped_gemm, stage_rows};
+use super::kernels::{Rows, Slots, extremes_of_experts, gain_columns, gate_up, grouped_gemm, stage_rows};
 use super::sorter::{ORDER, TILES};
 use super::stack::{Stack, StackPlan};
 use crate::gemm::Schedule;
@@ -48,6 +48,8 @@ pub(super) struct Product {
     pub factors: Option<MatrixSpec>,
     pub out: MatrixSpec,
     pub total: Option<Total>,
+    /// The gains of the inner activations, which gate and up write and down reads.
+    pub gains: Option<MatrixSpec>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -128,16 +130,28 @@ impl Product {
     pub fn gemm(&self, t: Tiling) -> Family {
         let (x, rows, partials, total) = (self.operand(), self.gemm_rows(), self.partials(t), self.total);
         let (w, bias, out) = (self.stack.weights, self.stack.bias(), self.out);
+        let gains = self.gains;
         let (order, counters) = ((rows != Rows::default()).then(|| *ORDER), partials.is_some() || total.is_some());
         if let Some(Gated { up, apart, activation }) = self.gated {
             let (x_up, up_bias, up) = (apart.then(|| staged_spec(&up)), up.bias(), up.weights);
+            let counters = counters || gains.is_some();
             return gate_up::family(
-                x, x_up, w, up, bias, up_bias, *TILES, order, out, partials, counters, rows, activation,
+                x, x_up, w, up, bias, up_bias, *TILES, order, out, partials, counters, rows, activation, gains,
             );
         }
         let (ids, map, slots) = (total.map(|t| t.ids), total.and_then(|t| t.map), total.map(|t| t.slots));
         let (factors, total) = (self.factors, total.map(|total| total.out));
-        grouped_gemm::family(x, w, bias, *TILES, order, factors, out, partials, ids, map, total, counters, rows, slots)
+        grouped_gemm::family(
+            x, w, bias, *TILES, order, factors, out, partials, ids, map, total, counters, rows, slots, gains,
+        )
+    }
+
+    /// The product that names this one's tuning results: the same with inner activations plainly in the model's type.
+    /// Their range changes no main loop, so results from release 0.1 still hold.
+    pub fn as_tuned(&self) -> Self {
+        let out =
+            if self.gated.is_some() { aligned(self.stack.plan.scheme.dtype, self.out.cols as usize) } else { self.out };
+        Self { out, gains: None, ..*self }
     }
 
     /// The kernel that finds extremes, if one is needed, and the one that copies `stack`'s input by slot.
@@ -188,6 +202,11 @@ fn staged_spec(stack: &StackPlan) -> ActivationsSpec {
     stack.plan.input.map_or_else(plain, |input| input.spec(k))
 }
 
+/// The gains of rows of `inner` activations.
+pub(super) fn gains_spec(inner: usize) -> MatrixSpec {
+    loose(DType::F32, gain_columns(inner))
+}
+
 /// The specs of a routing's ids and weights.
 pub(super) fn routing_specs(top_k: usize) -> [MatrixSpec; 2] {
     [DType::I32, DType::F32].map(|dtype| loose(dtype, top_k))
@@ -212,6 +231,7 @@ pub(super) struct Operands<'a> {
     pub out: &'a Tensor,
     /// The ids, the map and the output of a [`Total`].
     pub total: [Option<&'a Tensor>; 3],
+    pub gains: Option<&'a Tensor>,
 }
 
 impl BuiltProduct {
@@ -250,9 +270,12 @@ impl BuiltProduct {
         let extent = Extent { inputs: x.values().rows(), slots: out.rows(), tiles: tiles.rows() - 1 };
         let scratch = self.scratch(&mut arena, extent);
         let totals = product.total.map_or(0, |_| out.cols().div_ceil(self.tiling().n as usize));
-        if scratch.counters + totals > Stream::COUNTERS {
-            let (tiles, most) = (scratch.counters, Stream::COUNTERS);
-            return Err(invalid(format!("{tiles} tiles are too many to split K; a stream counts at most {most}")));
+        let ranged = product.gated.and(product.gains).map_or(0, |_| extent.tiles);
+        let (needed, most) = (scratch.counters + totals + ranged, Stream::COUNTERS);
+        if needed > most {
+            return Err(invalid(format!(
+                "the call's tiles need {needed} counters, and a stream has {most}; pass fewer rows"
+            )));
         }
         let view = |region: Option<Region>| region.map(|region| region.view(workspace)).transpose();
         let (extremes, partials) = (view(scratch.extremes)?, view(scratch.partials)?);
@@ -280,12 +303,13 @@ impl BuiltProduct {
         let [bias, tiles, order, out, partials] =
             [stacks[0].bias.as_ref(), Some(tiles), order, Some(out), partials.as_ref()].map(Argument::from);
         let (x, w) = (staged[0].as_ref().unwrap_or(x).into(), (&stacks[0].weights).into());
+        let gains = given.gains.into();
         if let [_, up] = stacks {
             let (x_up, up_bias, up) = (staged[1].as_ref().into(), up.bias.as_ref().into(), (&up.weights).into());
-            return self.gemm.launch(stream, &[x, x_up, w, up, bias, up_bias, tiles, order, out, partials]);
+            return self.gemm.launch(stream, &[x, x_up, w, up, bias, up_bias, tiles, order, out, partials, gains]);
         }
         let [ids, map, total] = given.total.map(|tensor| product.total.and(tensor).into());
         let factors = product.factors.and(given.factors).into();
-        self.gemm.launch(stream, &[x, w, bias, tiles, order, factors, out, partials, ids, map, total])
+        self.gemm.launch(stream, &[x, w, bias, tiles, order, factors, out, partials, ids, map, total, gains])
     }
 }

@@ -26,24 +26,31 @@ pub(super) struct TokenRules {
     /// calls depend on this, so it has a record of its own, which only those write.
     #[serde(skip)]
     wide_for_f16: bool,
+    /// Whether inner activations may exceed the range of an f16 model.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub wide_inner: bool,
 }
 
 impl TokenRules {
-    fn today() -> Self {
-        Self { steps: (0..=12).map(|power| 1 << power).collect(), few: 16, wide: 256, wide_for_f16: true }
+    fn today(dtype: DType) -> Self {
+        let steps = (0..=12).map(|power| 1 << power).collect();
+        Self { steps, few: 16, wide: 256, wide_for_f16: true, wide_inner: dtype == DType::F16 }
     }
 
     /// Frozen: the bundles of release 0.1 do not record theirs.
     fn of_first_release() -> Self {
         let steps = vec![1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096];
-        Self { steps, few: 16, wide: 256, wide_for_f16: false }
+        Self { steps, few: 16, wide: 256, wide_for_f16: false, wide_inner: false }
     }
 
     /// The rules of experts whose first projection is `stack`: a loaded bundle's if there are any, and else today's.
     pub fn new(gpu: &DeviceInfo, stack: &StackPlan) -> Result<Self> {
         let (scheme, shape) = (stack.plan.scheme, stack.shape());
-        let unrecorded =
-            if stack.plan.is_from_first_release(gpu, shape) { Self::of_first_release() } else { Self::today() };
+        let unrecorded = if stack.plan.is_from_first_release(gpu, shape) {
+            Self::of_first_release()
+        } else {
+            Self::today(scheme.dtype)
+        };
         let wide_for_f16 = gpu.recorded_plan(&keys::f16_rule(scheme, shape))?.unwrap_or(unrecorded.wide_for_f16);
         let name = keys::token_rules(scheme, shape);
         let rules = gpu.recorded_plan(&name)?.unwrap_or(unrecorded);

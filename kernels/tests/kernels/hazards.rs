@@ -104,6 +104,7 @@ fn launches_start_early_until_the_buffers_are_handed_out() {
 
 #[test]
 fn a_callers_graph_needs_neither_the_streams_counters_nor_the_layer() {
+    // SAFETY: the calls have the signatures of cuda.h, and the stream is never destroyed.
     TestDriver::new().gpu("h100").run(|| unsafe {
         let device = cuda();
         let [mut context, mut handle, mut graph, mut executable] = [0usize; 4];

@@ -5,8 +5,9 @@
 
 use bittile::lang::*;
 use bittile::{Stream, Tiling, device_fn, quant_kernel};
-use bittile_formats::Activation;
+use bittile_formats::{Activation, DType};
 
+use super::range::{Ranged, of_rows, rounded_like_f16, store_in_range};
 use super::slots::{RowTile, Slots, slots_at};
 use crate::gemm::{Schedule, Work, multiply};
 use crate::input::is_finite;
@@ -23,7 +24,7 @@ pub(crate) struct Rows {
 /// `out = activation(x · gateᵀ + gate_bias, x · upᵀ + up_bias)` for each tile, with `t.n` columns of both.
 ///
 /// `x_up` takes the place of `x` for `up`, where the two are quantized or ordered differently. A bias has a row for
-/// each expert.
+/// each expert. An f16 `out` has [`gains`](super::range); an f32 one stands in for f16 before a quantizer.
 #[quant_kernel(
     id = "bittile_kernels::moe::kernels::gemm::gate_up",
     grid = [most_work(tiles, deeper(gate, up), t).blocks(), t.split],
@@ -43,6 +44,7 @@ pub(crate) fn gate_up(
     counters: Option<Counters>,
     rows: Rows,
     activation: Activation,
+    gains: Option<MatrixMut<f32>>,
     t: Tiling,
 ) {
     for_each_tile(tiles, deeper(gate, up), t, &|_| {}, &|schedule, work, tile| {
@@ -54,8 +56,13 @@ pub(crate) fn gate_up(
         });
         schedule.when_complete(&work, sums, partials.zip(counters), |[gate, up]| {
             let [gate, up] = [(gate, gate_bias), (up, up_bias)].map(|(sum, bias)| biased(sum, bias, tile, work));
-            let inner = activate(activation, gate, up).cast_to(out.dtype());
-            out.narrow(tile.first, tile.rows).store((0, work.col), inner);
+            let (inner, out) = (activate(activation, gate, up), out.narrow(tile.first, tile.rows));
+            if let Some((gains, counters)) = gains.zip(counters) {
+                let gains = gains.narrow(tile.first, tile.rows);
+                return store_in_range(inner, work.col, Ranged { out, gains, counters, tile: work.row / t.m });
+            }
+            let inner = if out.dtype() == DType::F32 { rounded_like_f16(inner) } else { inner };
+            out.store((0, work.col), inner.cast_to(out.dtype()));
         });
     });
 }
@@ -63,6 +70,7 @@ pub(crate) fn gate_up(
 /// `out = (x · wᵀ + bias) × factor` for each tile. `factors` has a row for each token; slots past its width get 1.
 ///
 /// With a `total`, the last block of each column of tiles goes on as [`sum_slots`], which pays for few tokens.
+/// `gains` are those that [`gate_up`] gave the rows of `x`.
 #[quant_kernel(
     id = "bittile_kernels::moe::kernels::gemm::grouped_gemm",
     grid = [most_work(tiles, w, t).blocks(), t.split],
@@ -83,6 +91,7 @@ pub(crate) fn grouped_gemm(
     counters: Option<Counters>,
     rows: Rows,
     slots: Option<Slots>,
+    gains: Option<Matrix<f32>>,
     t: Tiling,
 ) {
     let finish = |work: Work| {
@@ -101,6 +110,7 @@ pub(crate) fn grouped_gemm(
         let (sources, w) = (sources(tile, order, rows, t), w.expert(tile.expert));
         let sums = schedule.sum_over_k(&work, |columns| multiply(x, sources, [(w, work.col)], columns, t));
         schedule.when_complete(&work, sums, partials.zip(counters), |[sum]| {
+            let sum = gains.map_or(sum, |gains| sum * of_rows(gains.narrow(tile.first, tile.rows), t.m));
             let sum = biased(sum, bias, tile, work);
             let Some((order, per_token)) = order.zip(rows.scatter) else {
                 return out.narrow(tile.first, tile.rows).store((0, work.col), sum.cast_to(out.dtype()));
@@ -116,16 +126,21 @@ pub(crate) fn grouped_gemm(
 }
 
 /// `out = x · wᵀ` for weights that are not quantized, or with `up`, `activation(x · wᵀ, x · upᵀ)`.
+///
+/// With `counters`, it writes the [`gains`](super::range) of `out`. Without, they are those of `x`.
 #[quant_kernel(
     id = "bittile_kernels::moe::kernels::gemm::plain_layer",
     grid = [x.rows().div_ceil(t.m), out.cols().div_ceil(t.n)],
 )]
+#[allow(clippy::too_many_arguments)]
 pub(crate) fn plain_layer<T: Float>(
     x: Matrix<T>,
     w: Matrix<T>,
     up: Option<Matrix<T>>,
     out: MatrixMut<Any>,
     activation: Activation,
+    gains: Option<MatrixMut<f32>>,
+    counters: Option<Counters>,
     t: Tiling,
 ) {
     let (row, col) = (block_id(0) * t.m, block_id(1) * t.n);
@@ -135,7 +150,14 @@ pub(crate) fn plain_layer<T: Float>(
         let add = |w: Matrix<T>, sum| dot(x.load([row, k], [t.m, t.k]), w.load([col, k], [t.n, t.k]).t(), sum);
         (sum, up_sum) = (add(w, sum), up.zip(up_sum).map(|(up, sum)| add(up, sum)));
     }
-    out.store([row, col], up_sum.map_or(sum, |up| activate(activation, sum, up)).cast_to(out.dtype()));
+    let result = up_sum.map_or(sum, |up| activate(activation, sum, up));
+    let gains = gains.map(|gains| gains.narrow(row, t.m));
+    if let Some((gains, counters)) = gains.zip(counters) {
+        store_in_range(result, col, Ranged { out: out.narrow(row, t.m), gains, counters, tile: block_id(0) });
+    } else {
+        let result = gains.map_or(result, |gains| result * of_rows(*gains, t.m));
+        out.store([row, col], result.cast_to(out.dtype()));
+    }
 }
 
 /// Adds the rows of each token's live slots in f32, in the order of the slots. A token with none gets zeros.

@@ -5,12 +5,14 @@
 //! each expert's rows into pieces that one block multiplies.
 
 mod gemm;
+mod range;
 mod router;
 mod slots;
 mod sort;
 mod stage;
 
 pub(crate) use gemm::{Rows, gate_up, grouped_gemm, plain_layer, sum_slots};
+pub(super) use range::gain_columns;
 pub(crate) use router::{Rule, SLICE_UNIT, route};
 pub(crate) use slots::{Slots, TILE_FIELDS};
 pub(crate) use sort::{FEW_SLOTS, Few, cut_into_tiles, sort_few, sort_many};

@@ -1,6 +1,8 @@
 //! Values that are not finite, and values past the range of f16.
 
 use bittile_formats::{Activation, RouterKind};
+use bittile_kernels::MoeOptions;
+use bittile_runtime::Tiling;
 
 use super::*;
 use crate::not_finite::{ROWS, leak, spoiled_and_blanked};
@@ -68,5 +70,86 @@ fn every_router_gives_such_a_token_weights_that_are_not_finite() {
         };
         assert_eq!(leak(inputs.each_ref().map(weights)), None, "{kind:?}");
         assert_eq!(leak(inputs.map(|x| reference::route(&block.router, &x).unwrap().weights)), None, "{kind:?}");
+    }
+}
+
+#[test]
+fn slots_beyond_f16_cancel_at_any_number_of_tokens() {
+    let mut block = with_layers(block("W4A16", [2, 128, 128], 2, 1), |layer, _, _| uniform(&layer, 0.125));
+    block.experts[1] = block.experts[0].clone();
+    let moe = Moe::new(&device("a100"), &block).unwrap();
+    for count in [1, 256, 257] {
+        let routing = |weights: [f32; 2]| Routing { weights: weights.repeat(count), ..to_both(count) };
+        let x = vec![1.0; count * 128];
+        assert!(reference::moe(&block, &x, &routing([40.0, 0.0])).unwrap()[0] > 1e5);
+        assert_eq!(run(&moe, &x, Some(&routing([40.0, -40.0]))).unwrap(), vec![0.0; count * 128], "{count} tokens");
+    }
+}
+
+/// Tokens of which every third is so large that some inner activations pass f16, and weights that undo that.
+fn overflowing(block: &MoeBlock, count: usize) -> (Vec<f32>, Routing) {
+    let (mut x, mut routing) = (tokens(block, count, 3), to_both(count));
+    let (hidden, expert) = (block.hidden(), &block.experts[0]);
+    let largest_inner = |x: &[f32]| {
+        let [gate, up] = [&expert.gate, &expert.up].map(|layer| reference::linear(layer, x).unwrap());
+        gate.iter().zip(up).map(|(&gate, up)| reference::activate(block.activation, gate, up).abs()).fold(0.0, f64::max)
+    };
+    for token in (0..count).step_by(3) {
+        let row = &mut x[token * hidden..][..hidden];
+        while largest_inner(row) < 3e5 {
+            row.iter_mut().for_each(|value| *value *= 2.0);
+        }
+        routing.weights[2 * token..][..2].fill(1e-5);
+    }
+    (x, routing)
+}
+
+#[test]
+fn inner_activations_may_exceed_f16() {
+    let plain = |text| block(text, [2, 128, 328], 2, 4);
+    let reordered =
+        with_layers(block("w=int4:g32,a=f16", [2, 128, 192], 2, 4), |layer, seed, _| act_order(layer, seed));
+    let cases = [
+        ("t4", plain("W4A16"), 4),
+        ("a100", plain("W4A16"), 1),
+        ("h100", plain("W4A16"), 16),
+        ("h100", plain("W4A16"), 150),
+        ("a100", reordered, 20),
+        ("a100", plain("w=int8:channel,a=int8:token,dtype=f16"), 4),
+        ("h100", plain("w=e4m3:channel,a=e4m3:token,dtype=f16"), 40),
+    ];
+    assert_no_faults(cases.into_iter().filter_map(|(gpu, block, count)| {
+        let (x, routing) = overflowing(&block, count);
+        fault(&Moe::new(&device(gpu), &block).unwrap(), &block, &x, &routing)
+    }));
+}
+
+#[test]
+fn those_of_a_shared_expert_that_is_not_quantized_may_too() {
+    let mut block = with_plain_shared(block("W4A16", [2, 128, 128], 2, 5), 72, 5);
+    let down = &mut block.plain_shared.as_mut().unwrap().weights[2];
+    let small: Vec<f32> = down.to_f32().iter().map(|weight| weight / 1024.0).collect();
+    *down = HostTensor::from_f32(down.dtype(), &[128, 72], &small).unwrap();
+    let moe = Moe::new(&device("a100"), &block).unwrap();
+    for count in [2, 40] {
+        let x: Vec<f32> = tokens(&block, count, 5).iter().map(|value| value * 512.0).collect();
+        assert_computes(&moe, &block, &x, &Routing { ids: vec![-1; 2 * count], ..to_both(count) });
+    }
+}
+
+#[test]
+fn a_row_beyond_f16_has_the_same_bits_in_any_batch_and_tiling() {
+    let block = block("W4A16", [2, 128, 256], 2, 6);
+    let (x, routing) = overflowing(&block, 40);
+    let first = |count: usize, options: MoeOptions| {
+        let moe = Moe::with_options(&device("a100"), &block, options.batch_invariant(true)).unwrap();
+        let routing = Routing { weights: routing.weights[..2 * count].to_vec(), ..to_both(count) };
+        run(&moe, &x[..count * 128], Some(&routing)).unwrap()[..2 * 128].to_vec()
+    };
+    let tiling = |n| Tiling::new(16, n, 64).warps(2).stages(2);
+    let alone = first(2, MoeOptions::default());
+    assert!(alone.iter().all(|value| value.is_finite()));
+    for n in [32, 128] {
+        assert_eq!(bits(&first(40, MoeOptions::default().tilings(tiling(n), tiling(64)))), bits(&alone), "{n}");
     }
 }

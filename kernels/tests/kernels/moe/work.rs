@@ -57,9 +57,10 @@ fn outline(text: &str, [experts, hidden, inner]: [usize; 3], top_k: usize, share
         .unwrap()
 }
 
-fn real_models() -> [(&'static str, MoeBlock); 5] {
+fn real_models() -> [(&'static str, MoeBlock); 6] {
     [
         ("qwen3", outline("w=int4:g128,a=bf16", [128, 2048, 768], 8, false)),
+        ("qwen3f16", outline("W4A16", [128, 2048, 768], 8, false)),
         ("gptoss", outline("MXFP4A16", [32, 2880, 2880], 4, false)),
         ("deepseek", outline("w=int4:g128,a=bf16", [256, 7168, 2048], 8, true)),
         ("mixtral", outline("w=int3:g128,a=bf16", [8, 4096, 14336], 2, false)),
@@ -70,7 +71,7 @@ fn real_models() -> [(&'static str, MoeBlock); 5] {
 #[test]
 fn real_models_decode_in_at_most_five_launches_and_prefill_on_warpgroups() {
     let gpu = device("h100");
-    for (name, block) in &real_models()[..4] {
+    for (name, block) in &real_models()[..5] {
         let plan = MoePlan::new(gpu.info(), block, MoeOptions::default()).unwrap();
         assert_eq!([1, 8, 64].map(|count| plan.steps(count).unwrap().len()), [3, 3, 5], "{name}");
         let products = plan.steps(4096).unwrap().into_iter().filter(|step| step.kernel.starts_with('g'));
@@ -88,7 +89,7 @@ fn real_models_decode_in_at_most_five_launches_and_prefill_on_warpgroups() {
 fn the_defaults_of_real_models_assemble_without_spills() {
     let gpu = device("h100");
     let mut faults = Vec::new();
-    for (name, block) in real_models().into_iter().take(effort(1, 5)) {
+    for (name, block) in real_models().into_iter().take(effort(2, 6)) {
         let ranges = [16, 4096, 8, 64, 256, 1024].into_iter().take(effort(2, 6)).map(RowRange::of);
         for job in MoeTuning::new(gpu.info(), &block, MoeOptions::default(), ranges).unwrap().iter() {
             let build = |tiling| {
@@ -155,7 +156,8 @@ fn the_workspace_grows_with_the_slots_and_not_with_the_experts() {
         moe.workspace_bytes(200_000) - moe.workspace_bytes(100_000)
     };
     // A slot has an output, an inner activation, an id, a weight, a place and a share of a tile.
-    let (bf16, f16) = (("w=int4:g128,a=bf16", 2 * 512 + 2 * 128), ("W4A16", 4 * 512 + 2 * 128));
+    let f16_gains = 4 * (128 / 16 + 1);
+    let (bf16, f16) = (("w=int4:g128,a=bf16", 2 * 512 + 2 * 128), ("W4A16", 4 * 512 + 2 * 128 + f16_gains));
     for ((scheme, values), experts, top_k) in [(bf16, 4, 2), (bf16, 256, 2), (bf16, 256, 4), (f16, 4, 2)] {
         let per_slot = bytes(scheme, experts, top_k) / (100_000 * top_k);
         assert!((values..=values + 16).contains(&per_slot), "{scheme}, {experts} experts, top-{top_k}: {per_slot}");
