@@ -1,4 +1,4 @@
-//! The length of the untuned GEMM's main loop, against its limits: `make instructions`. It needs no GPU.
+//! The length of the GEMM's main loop, against its limits: `make instructions`. It needs no GPU.
 //!
 //! docs/performance.md explains the columns. The run fails if a limit is missed.
 
@@ -14,19 +14,43 @@ use bittile::{LinearOptions, RowRange};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const SIDE: usize = 8192;
-const COLUMNS: [(&str, usize); 3] = [("a100", 16), ("h100", 16), ("h100", 4096)];
 
-/// The most instructions per 1024 weights, for each of [`COLUMNS`].
-const LIMITS: [(&str, [Option<u32>; 3]); 8] = [
-    ("w=int4:g128,a=f16", [Some(70), Some(70), Some(78)]),
-    ("w=int4:g128,a=bf16", [Some(78), Some(78), Some(86)]),
-    ("w=int3:g128,a=f16", [Some(82), Some(82), Some(95)]),
-    ("w=int8:g128,a=f16", [Some(75), Some(75), Some(78)]),
-    ("w=int8:g128,a=bf16", [Some(115), Some(115), None]),
-    ("w=e2m1:g32:e8m0,a=bf16", [Some(110), Some(110), None]),
-    ("w=int4:g128,a=int8:token,out=bf16", [Some(60), Some(50), None]),
-    ("FP8_BLOCK", [None, Some(27), None]),
-];
+/// Scheme, GPU, M, tiling and limit. The tilings are pinned, so that a change to the cost model moves no count.
+fn rows() -> Vec<(&'static str, (&'static str, usize), Tiling, Limit)> {
+    let tile = |m, n, k, warps| Tiling::new(m, n, k).warps(warps).stages(4);
+    let narrow = tile(16, 128, 128, 4).blocks(3).split(5);
+    let wide = tile(16, 256, 128, 8).split(3);
+    let deep = tile(16, 64, 512, 8);
+    let tall = tile(176, 256, 64, 8).persistent(132);
+    let [int4_f16, int4_bf16, int3_f16] = ["w=int4:g128,a=f16", "w=int4:g128,a=bf16", "w=int3:g128,a=f16"];
+    let [int8_f16, int8_bf16] = ["w=int8:g128,a=f16", "w=int8:g128,a=bf16"];
+    let [mxfp4, int4_int8] = ["w=e2m1:g32:e8m0,a=bf16", "w=int4:g128,a=int8:token,out=bf16"];
+    let (a100, h100, h100_large) = (("a100", 16), ("h100", 16), ("h100", 4096));
+    let per_1024 = [
+        (int4_f16, a100, narrow, 70),
+        (int4_bf16, a100, narrow, 78),
+        (int3_f16, a100, narrow, 82),
+        (int8_f16, a100, wide, 75),
+        (int8_bf16, a100, wide, 115),
+        (mxfp4, a100, narrow, 110),
+        (int4_int8, a100, narrow.blocks(2).split(3), 60),
+        (int4_f16, h100, deep, 70),
+        (int4_bf16, h100, deep, 78),
+        (int3_f16, h100, deep, 82),
+        (int8_f16, h100, deep, 75),
+        (int8_bf16, h100, deep, 115),
+        (mxfp4, h100, deep, 110),
+        (int4_int8, h100, deep.warps(4), 50),
+        ("FP8_BLOCK", h100, tile(16, 64, 256, 4), 27),
+        (int4_f16, h100_large, tall, 78),
+        (int4_bf16, h100_large, tall, 86),
+        (int3_f16, h100_large, tall, 95),
+        (int8_f16, h100_large, tall, 78),
+    ];
+    let rows = per_1024.map(|(name, column, tiling, most)| (name, column, tiling, Limit::Per1024Weights(most)));
+    let large = (int4_f16, ("a100", 4096), tile(128, 256, 64, 8).persistent(108), Limit::OthersPerProduct(2));
+    rows.into_iter().chain([large]).collect()
+}
 
 #[derive(Clone, Copy)]
 enum Limit {
@@ -58,10 +82,10 @@ fn simulate(device: &Device, scheme: Scheme, tiling: Tiling) -> Result<(f64, Vec
 }
 
 /// Prints one row, and says whether it is within its limits.
-fn row(name: &str, (gpu, m): (&str, usize), limit: Limit) -> Result<bool> {
+fn row(name: &str, (gpu, m): (&str, usize), tiling: Tiling, limit: Limit) -> Result<bool> {
     let (device, scheme) = (Device::open(&format!("sim:{gpu}"))?, name.parse()?);
     let plan = LinearPlan::for_shape(device.info(), scheme, [SIDE; 2], LinearOptions::default())?;
-    let (tiling, traced) = plan.untuned(RowRange::of(m))?;
+    let traced = plan.gemm(tiling).trace(plan.arithmetic().target, tiling)?;
     let code = sass::assemble(&traced.schedule()?.ptx()?.text)?;
     let per_1024 = (1024 * code.instructions) as f64 * f64::from(tiling.m) / code.multiply_adds as f64;
     let others = (code.instructions - code.products) as f64 / code.products as f64;
@@ -73,7 +97,11 @@ fn row(name: &str, (gpu, m): (&str, usize), limit: Limit) -> Result<bool> {
     };
     let (executed, mut faults) = simulate(&device, scheme, tiling)?;
     faults.extend(code.faults.into_iter().chain((figure > most.into()).then_some("too long")));
-    let verdict = if faults.is_empty() { "ok".into() } else { faults.join(", ") };
+    let mut verdict = if faults.is_empty() { "ok".into() } else { faults.join(", ") };
+    let default = plan.untuned(RowRange::of(m))?.0;
+    if default != tiling {
+        verdict += &format!("; the untuned default is {default}");
+    }
     println!("| `{name}` | {gpu} | {m} | {tiling} | {} | {text} | {executed:.1} | {verdict} |", code.registers);
     Ok(faults.is_empty())
 }
@@ -81,12 +109,9 @@ fn row(name: &str, (gpu, m): (&str, usize), limit: Limit) -> Result<bool> {
 fn main() -> Result<ExitCode> {
     println!("| Scheme | GPU | M | Tiling | Registers | Loop | Limit | Executed | Checks |\n{}|", "|---".repeat(9));
     let mut met = true;
-    for (index, column) in COLUMNS.into_iter().enumerate() {
-        for (name, most) in LIMITS.into_iter().filter_map(|(name, limits)| Some((name, limits[index]?))) {
-            met &= row(name, column, Limit::Per1024Weights(most))?;
-        }
+    for (name, column, tiling, limit) in rows() {
+        met &= row(name, column, tiling, limit)?;
     }
-    met &= row(LIMITS[0].0, ("a100", 4096), Limit::OthersPerProduct(2))?;
     met &= moe::table()?;
     Ok(if met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

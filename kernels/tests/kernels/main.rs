@@ -14,6 +14,7 @@ mod mutants;
 mod not_finite;
 mod numerics;
 mod planner;
+mod production;
 mod quantizer;
 mod reload;
 mod shapes;
