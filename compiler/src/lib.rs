@@ -1,12 +1,14 @@
 //! The tile language of bittile, and its compiler to PTX.
 //!
 //! [`trace`] runs a kernel's body once, for one target and tiling, and gives tile IR. [`Traced::schedule`] runs the
-//! passes and lowers the result to per-thread code, which needs no LLVM. `Scheduled::ptx` takes that through LLVM.
+//! passes, plans the variant, orders its work in the schedule IR, and lowers that to per-thread code, all without LLVM.
+//! `Scheduled::ptx` takes that through LLVM.
 
 // Without LLVM, per-thread code is built only to learn whether a variant fits.
 #![cfg_attr(not(feature = "jit"), allow(dead_code))]
 
 mod error;
+mod gpus;
 mod ir;
 pub mod lang;
 pub mod launch;
@@ -15,7 +17,10 @@ mod layout;
 mod llvm;
 mod lower;
 mod passes;
+mod pins;
 mod pipeline;
+mod plan;
+mod schedule;
 mod summary;
 mod target;
 mod thread;
@@ -40,6 +45,14 @@ pub fn llvm_version() -> Option<String> {
         }
         _ => None,
     }
+}
+
+/// What the compiler knows of GPUs and of its own choices, for the cost model and the tools.
+#[doc(hidden)]
+pub mod planning {
+    pub use crate::gpus::{Gpu, Rates};
+    pub use crate::pins::{Engine, MmaKind, Pins};
+    pub use crate::plan::{Gemm, Outline, WeightsForm};
 }
 
 /// What the attributes expand to. Not for use by hand.

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Diagnostic, Result, Site};
 use crate::ir::Kernel;
 use crate::launch::Launch;
+use crate::plan::Plan;
+use crate::schedule::Schedule;
 use crate::thread::Program;
 use crate::{Summary, Target, Tiling, lower, passes};
 
@@ -36,10 +38,12 @@ impl Traced {
     /// Runs the passes and lowers to per-thread code. Fails if the GPU cannot hold the variant.
     pub fn schedule(&self) -> Result<Scheduled> {
         let mut kernel = self.0.clone();
-        let schedule = passes::run(&mut kernel)?;
-        let (program, launch) = lower::lower(&kernel, &schedule)?;
-        let summary = Summary::of(&program, &schedule);
-        Ok(Scheduled { kernel, program, launch, summary, registers: schedule.registers.at_launch })
+        passes::run(&mut kernel)?;
+        let plan = Plan::of(&kernel)?;
+        let schedule = Schedule::of(&kernel, &plan)?;
+        let (program, launch) = lower::lower(&kernel, &plan, &schedule)?;
+        let summary = Summary::of(&program, &plan);
+        Ok(Scheduled { kernel, schedule, program, launch, summary, registers: plan.registers.at_launch })
     }
 
     /// The source line of an operation that [`Ptx::operations`] names.
@@ -50,9 +54,9 @@ impl Traced {
 
 /// A variant that fits its GPU, as per-thread code. Its text is the tile IR after all passes.
 #[derive(Debug)]
-
 pub struct Scheduled {
     kernel: Kernel,
+    schedule: Schedule,
     program: Program,
     registers: u32,
     launch: Launch,
@@ -74,6 +78,16 @@ impl Scheduled {
     /// What it does.
     pub fn summary(&self) -> &Summary {
         &self.summary
+    }
+
+    /// The schedule IR after all passes. Its text is for reading, and may change in any release.
+    pub fn schedule_ir(&self) -> String {
+        self.schedule.to_string()
+    }
+
+    /// The per-thread code. Its text is for reading too.
+    pub fn thread_code(&self) -> String {
+        self.program.to_string()
     }
 
     /// The optimised LLVM IR.

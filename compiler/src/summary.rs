@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::passes::{Engine, Schedule};
+use crate::plan::Plan;
 use crate::thread::{Mma, Op, Program, Statement};
 
 /// What a variant does, for reports and cost models.
@@ -21,7 +21,7 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub(crate) fn of(program: &Program, schedule: &Schedule) -> Self {
+    pub(crate) fn of(program: &Program, plan: &Plan) -> Self {
         let mut products = BTreeSet::new();
         for statement in &program.body {
             statement.walk(&mut |instruction| match instruction.op {
@@ -30,15 +30,10 @@ impl Summary {
                 _ => {}
             });
         }
-        let engines = schedule.rings.iter().flat_map(|ring| &ring.tiles).map(|tile| match tile.engine {
-            Engine::Plain => "ld.global",
-            Engine::Async => "cp.async",
-            Engine::Tma(_) => "tma",
-        });
-        let engines: BTreeSet<String> = engines.map(String::from).collect();
+        let engines: BTreeSet<String> = plan.staged_tiles().map(|tile| tile.engine.to_string()).collect();
         Self {
             instructions: products.into_iter().chain(engines).collect(),
-            registers: schedule.registers.estimate,
+            registers: plan.registers.estimate,
             loop_instructions: program.body.iter().map(main_loop_length).max().unwrap_or(0),
         }
     }

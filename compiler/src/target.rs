@@ -1,61 +1,15 @@
-//! What each GPU architecture can do. Passes and planners ask here; nothing else compares compute capabilities.
+//! The architecture that a kernel is compiled for, and what its tensor cores take.
 
 use std::fmt;
 
 use bittile_formats::{Code, DType};
 use serde::{Deserialize, Serialize};
 
-use crate::Tiling;
 use crate::error::{Diagnostic, Result};
+use crate::gpus::{self, Gpu};
 
-/// One row of the table of architectures.
-#[derive(Debug)]
-pub(crate) struct Architecture {
-    pub capability: u32,
-    /// The lowest PTX version, times ten, that has the instructions every kernel may use.
-    pub ptx: u32,
-    pub shared_kib_per_block: u32,
-    /// bf16, `cp.async`, `redux`, and MMAs of 16 rows by 32 bytes.
-    pub ampere: bool,
-    pub int4_mma: bool,
-    pub fp8_mma: bool,
-    /// Whether its fastest fp8 products add up with about 14 bits instead of 24.
-    pub short_fp8_sums: bool,
-    pub fp8_convert: bool,
-    /// `stmatrix` and programmatic dependent launch.
-    pub hopper: bool,
-    /// `wgmma` with TMA and `setmaxnreg`. Like block scales, it exists at this very capability alone.
-    pub warpgroups: bool,
-    pub block_scales: bool,
-}
-
-const TURING: Architecture = Architecture {
-    capability: 75,
-    ptx: 65,
-    shared_kib_per_block: 64,
-    ampere: false,
-    int4_mma: true,
-    fp8_mma: false,
-    short_fp8_sums: false,
-    fp8_convert: false,
-    hopper: false,
-    warpgroups: false,
-    block_scales: false,
-};
-const AMPERE: Architecture =
-    Architecture { capability: 80, ptx: 70, shared_kib_per_block: 163, ampere: true, ..TURING };
-const AMPERE_SMALL: Architecture = Architecture { capability: 86, ptx: 71, shared_kib_per_block: 99, ..AMPERE };
-const ADA: Architecture =
-    Architecture { capability: 89, ptx: 78, fp8_mma: true, short_fp8_sums: true, fp8_convert: true, ..AMPERE_SMALL };
-const HOPPER: Architecture =
-    Architecture { capability: 90, shared_kib_per_block: 227, int4_mma: false, hopper: true, warpgroups: true, ..ADA };
-// Here `mma.sync` on fp8 is f16 instructions in disguise, so widening once beforehand is never slower.
-const BLACKWELL: Architecture =
-    Architecture { capability: 100, ptx: 86, fp8_mma: false, short_fp8_sums: false, warpgroups: false, ..HOPPER };
-const BLACKWELL_SMALL: Architecture =
-    Architecture { capability: 120, ptx: 87, shared_kib_per_block: 99, fp8_mma: true, block_scales: true, ..BLACKWELL };
-/// Later members of a family run its plain code, without the instructions that are tied to one capability.
-const LATER: Architecture = Architecture { block_scales: false, ..BLACKWELL_SMALL };
+/// Every how many columns of K short fp8 sums move to true f32.
+const FP8_PROMOTION_INTERVAL: u32 = 128;
 
 /// The GPU architecture that a kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -66,9 +20,10 @@ pub struct Target {
 impl Target {
     /// The target for compute capability `major.minor`, which is at least 7.5.
     pub fn new(major: u32, minor: u32) -> Result<Self> {
-        match major.saturating_mul(10).saturating_add(minor) {
-            capability @ 75.. => Ok(Self { capability }),
-            _ => Err(Diagnostic::new(format!("compute capability {major}.{minor} is too old: bittile needs 7.5"))),
+        let capability = major.saturating_mul(10).saturating_add(minor);
+        match gpus::find(capability, "") {
+            Some(_) => Ok(Self { capability }),
+            None => Err(Diagnostic::new(format!("compute capability {major}.{minor} is too old: bittile needs 7.5"))),
         }
     }
 
@@ -78,17 +33,17 @@ impl Target {
         self.capability
     }
 
-    pub(crate) fn architecture(&self) -> &'static Architecture {
-        match self.capability {
-            ..80 => &TURING,
-            80..86 => &AMPERE,
-            86..89 => &AMPERE_SMALL,
-            89 => &ADA,
-            90..100 => &HOPPER,
-            100..120 => &BLACKWELL,
-            120 => &BLACKWELL_SMALL,
-            121.. => &LATER,
-        }
+    /// Its row in the table of GPUs.
+    #[doc(hidden)]
+    pub fn architecture(&self) -> &'static Gpu {
+        self.gpu_named("")
+    }
+
+    /// The row of the product with this name, which differs from its architecture's in the rates alone.
+    #[doc(hidden)]
+    pub fn gpu_named(&self, name: &str) -> &'static Gpu {
+        // One that was read from a file may be older than any row.
+        gpus::find(self.capability.max(gpus::OLDEST), name).expect("the oldest architecture has a row")
     }
 
     /// The most shared memory that one block can have, in bytes.
@@ -96,23 +51,15 @@ impl Target {
         self.architecture().shared_kib_per_block * 1024
     }
 
-    /// Whether loops can run on `wgmma`, fed by a producer warpgroup.
+    /// Whether loops can run on `wgmma`, fed by a loader warpgroup.
     pub fn has_warpgroup_mma(&self) -> bool {
-        self.architecture().warpgroups
-    }
-
-    /// Whether a loop's product of `tiling.m` x `tiling.n` is one for `wgmma`, as far as the tiling decides that.
-    #[doc(hidden)]
-    pub fn suits_warpgroups(&self, tiling: Tiling, operand_bits: u32) -> bool {
-        let fits = (4..=16).contains(&tiling.warps) && tiling.n % (16 * tiling.warps) == 0;
-        // With few tokens `mma.sync` keeps up with memory and starts sooner, but it has no native fp8 here.
-        let pays = tiling.m >= 32 || operand_bits == 8;
-        self.has_warpgroup_mma() && !tiling.batch_invariant && fits && pays
+        self.architecture().wgmma
     }
 
     /// Every how many columns of K the tensor cores' sums of this type move to true f32, where they have fewer bits.
     pub fn promotion_interval(&self, operand: DType) -> Option<u32> {
-        (self.architecture().short_fp8_sums && matches!(operand, DType::E4m3 | DType::E5m2)).then_some(128)
+        (self.architecture().short_fp8_sums && matches!(operand, DType::E4m3 | DType::E5m2))
+            .then_some(FP8_PROMOTION_INTERVAL)
     }
 
     /// Whether tensor cores multiply operands of this type natively. `E2m1` also needs block scales.
@@ -120,7 +67,7 @@ impl Target {
         let architecture = self.architecture();
         match operand {
             DType::F16 | DType::I8 => true,
-            DType::Bf16 => architecture.ampere,
+            DType::Bf16 => architecture.bf16_mma,
             DType::I4 => architecture.int4_mma,
             DType::E4m3 | DType::E5m2 => architecture.fp8_mma,
             DType::E2m1 => architecture.block_scales,

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Diagnostic, Result};
+use crate::pins::Pins;
 
 /// How a kernel cuts up its work. The body reads the sizes; the compiler reads the rest.
 ///
@@ -19,7 +20,7 @@ pub struct Tiling {
     pub n: i32,
     /// Columns of K per loop iteration.
     pub k: i32,
-    /// Warps that compute: a power of two up to 32. A producer warpgroup comes on top.
+    /// Warps that compute: a power of two up to 32. A loader warpgroup comes on top.
     pub warps: i32,
     /// Slots of the ring in shared memory through which a `dot` loop's loads pass: 2 to 16.
     pub stages: i32,
@@ -32,11 +33,26 @@ pub struct Tiling {
     /// Pins the instruction family, the place of scales and the order of sums inside a block, so that an output's
     /// bits depend on none of `m`, `n`, `k`, `warps`, `stages` and `blocks`.
     pub batch_invariant: bool,
+    /// Choices that the compiler would otherwise make.
+    #[doc(hidden)]
+    #[serde(skip_serializing_if = "Pins::is_empty")]
+    pub pins: Pins,
 }
 
 impl Default for Tiling {
     fn default() -> Self {
-        Self { m: 16, n: 128, k: 128, warps: 4, stages: 3, blocks: 1, split: 1, persistent: 0, batch_invariant: false }
+        Self {
+            m: 16,
+            n: 128,
+            k: 128,
+            warps: 4,
+            stages: 3,
+            blocks: 1,
+            split: 1,
+            persistent: 0,
+            batch_invariant: false,
+            pins: Pins::default(),
+        }
     }
 }
 
@@ -92,6 +108,7 @@ impl Tiling {
             ("blocks", self.blocks, 1..=16),
             ("split", self.split, 1..=1024),
             ("persistent", self.persistent, 0..=65536),
+            ("loaders", self.pins.loaders.map_or(0, i32::from), 0..=2),
         ];
         if let Some((name, value, range)) = limits.into_iter().find(|(_, value, range)| !range.contains(value)) {
             let (low, high) = range.into_inner();
@@ -111,6 +128,7 @@ impl fmt::Display for Tiling {
         for (name, value, _) in optional.into_iter().filter(|(_, value, default)| value != default) {
             write!(f, " {name}={value}")?;
         }
+        self.pins.fmt(f)?;
         if self.batch_invariant { f.write_str(" batch-invariant") } else { Ok(()) }
     }
 }

@@ -24,9 +24,9 @@ mod refusal;
 pub mod replay;
 pub mod tune;
 
-#[doc(hidden)]
-pub use bittile_compiler::launch;
 pub use bittile_compiler::{Diagnostic, Ptx, Scheduled, Summary, Target, Tiling, Traced, lang};
+#[doc(hidden)]
+pub use bittile_compiler::{launch, planning};
 pub use bittile_formats::DType;
 pub use bittile_macros::{device_fn, quant_kernel};
 #[cfg(feature = "sim")]

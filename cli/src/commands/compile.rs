@@ -49,6 +49,10 @@ enum Emit {
     Llvm,
     /// Tile IR after all passes
     Ir,
+    /// Schedule IR after all passes: roles, rings, copies, MMAs and their order
+    Schedule,
+    /// Per-thread code, before LLVM
+    Thread,
 }
 
 #[derive(Serialize)]
@@ -67,17 +71,29 @@ struct Report<'a> {
 fn tiling(text: &str) -> Result<Tiling, String> {
     let mut words = text.split([' ', ',']).filter(|word| !word.is_empty());
     let [m, n, k] = parse::shape(words.next().unwrap_or_default())?.map(|side| side as i32);
-    words.try_fold(Tiling::new(m, n, k), |t, word| {
-        match word.split_once('=').and_then(|(name, value)| Some((name, value.parse().ok()?))) {
-            Some(("warps", value)) => Ok(t.warps(value)),
-            Some(("stages", value)) => Ok(t.stages(value)),
-            Some(("blocks", value)) => Ok(t.blocks(value)),
-            Some(("split", value)) => Ok(t.split(value)),
-            Some(("persistent", value)) => Ok(t.persistent(value)),
-            None if word == "batch-invariant" => Ok(t.batch_invariant(true)),
-            _ => Err(format!("`{word}` is none of warps=N, stages=N, blocks=N, split=N and persistent=N")),
+    words.try_fold(Tiling::new(m, n, k), |mut t, word| {
+        match word.split_once('=') {
+            Some(("mma", kind)) => t.pins.mma = Some(kind.parse()?),
+            Some(("copy", engine)) => t.pins.copy = Some(engine.parse()?),
+            Some(("loaders", count)) => t.pins.loaders = Some(count.parse().map_err(|_| "loaders is 0, 1 or 2")?),
+            _ => return sized(t, word),
         }
+        Ok(t)
     })
+}
+
+fn sized(t: Tiling, word: &str) -> Result<Tiling, String> {
+    match word.split_once('=').and_then(|(name, value)| Some((name, value.parse().ok()?))) {
+        Some(("warps", value)) => Ok(t.warps(value)),
+        Some(("stages", value)) => Ok(t.stages(value)),
+        Some(("blocks", value)) => Ok(t.blocks(value)),
+        Some(("split", value)) => Ok(t.split(value)),
+        Some(("persistent", value)) => Ok(t.persistent(value)),
+        None if word == "batch-invariant" => Ok(t.batch_invariant(true)),
+        _ => Err(format!(
+            "`{word}` is none of warps=N, stages=N, blocks=N, split=N, persistent=N, mma=, copy= and loaders="
+        )),
+    }
 }
 
 pub fn run(args: Args, context: &Context) -> Result<()> {
@@ -95,6 +111,8 @@ pub fn run(args: Args, context: &Context) -> Result<()> {
         Emit::Ptx => scheduled.ptx()?.text,
         Emit::Llvm => scheduled.llvm_ir()?,
         Emit::Ir => scheduled.to_string(),
+        Emit::Schedule => scheduled.schedule_ir(),
+        Emit::Thread => scheduled.thread_code(),
     };
     let output = args.output.display().to_string();
     replace_file(&args.output, |mut file| file.write_all(code.as_bytes()))

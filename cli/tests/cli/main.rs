@@ -17,3 +17,4 @@ mod replay;
 mod timings;
 mod tune;
 mod usage;
+mod walkthrough;

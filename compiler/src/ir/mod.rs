@@ -24,6 +24,8 @@ use crate::{Target, Tiling};
 pub(crate) type Shape = [u32; 2];
 
 pub(crate) const SCALAR: Shape = [1, 1];
+/// The most elements that one tile may have.
+pub(crate) const LARGEST_TILE: u32 = 1 << 18;
 
 /// The result of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -87,6 +89,29 @@ pub(crate) struct View {
     pub stride_bytes: Value,
     /// A power of two up to 16 that divides the address and the stride.
     pub align: u32,
+}
+
+/// Only packed weights have these properties so far, but each is relied on by itself.
+impl View {
+    /// Whether the previous kernel in the stream may still write it.
+    pub fn depends_on_previous_kernel(&self) -> bool {
+        self.mutability != Mutability::Constant
+    }
+
+    /// Whether its elements lie in the order in which lanes read them, and so need no swizzle.
+    pub fn is_packed(&self) -> bool {
+        self.mutability == Mutability::Constant
+    }
+
+    /// Whether a copy may read past a window into the rest of the view, since the language masks what lies there.
+    pub fn masks_itself(&self) -> bool {
+        self.mutability == Mutability::Constant
+    }
+
+    /// Whether it is known to hold no NaN.
+    pub fn is_finite(&self) -> bool {
+        self.mutability == Mutability::Constant
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -189,6 +214,17 @@ impl Kernel {
             counts[used.0 as usize] += 1;
         }
         counts
+    }
+
+    /// The loop that `dot` accumulates over and its place among the carried values, if nothing else sees the running sum.
+    pub fn running_sum(&self, uses: &[u32], dot: Value) -> Option<(Value, usize)> {
+        let Op::Dot(operands) = self[dot].op else { return None };
+        let region = self[dot].region;
+        let index = self[region].yields.iter().position(|&yielded| yielded == dot)?;
+        let private = [dot, operands.acc].iter().all(|&value| uses[usize::from(value)] == 1);
+        let is_owner = |&value: &Value| matches!(self[value].op, Op::For { body, .. } if body == region);
+        let owner = self[self[region].parent?].body.iter().copied().find(is_owner)?;
+        (private && self[region].parameters[index + 1] == operands.acc).then_some((owner, index))
     }
 }
 

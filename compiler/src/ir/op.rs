@@ -155,25 +155,14 @@ pub(crate) enum Op {
         body: RegionId,
     },
     If(Value, [RegionId; 2]),
-
-    /// Acquires a free slot of a ring, starts the given loads of one iteration into it, and commits them.
-    RingFill(usize, Vec<Value>),
-    /// Waits until this iteration's slot is full.
-    RingWait(usize),
-    /// One of the tiles in the slot that a `RingWait` gave.
-    Staged(Value, usize),
-    /// Hands back the slot that a `RingWait` gave.
-    RingRelease(Value),
 }
 
 impl Op {
     pub fn operands(&self) -> Vec<Value> {
         match self {
             Self::Constant(_) | Self::Word(_) | Self::BlockId(_) | Self::Iota(_) | Self::Parameter => vec![],
-            Self::RingWait(_) => vec![],
             Self::Unary(_, x) | Self::Cast(x) | Self::Bitcast(x) | Self::Reindex(_, x) | Self::Lookup(_, x) => vec![*x],
             Self::Codes(_, x) | Self::Result(x, _) | Self::Reduce(_, x) | Self::Scan(_, x) | Self::If(x, _) => vec![*x],
-            Self::Staged(x, _) | Self::RingRelease(x) => vec![*x],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => vec![*a, *b],
             Self::Select(condition, a, b) => vec![*condition, *a, *b],
             Self::Decode(_, words, zeros) => std::iter::once(*words).chain(*zeros).collect(),
@@ -183,7 +172,6 @@ impl Op {
             }
             Self::Dot(dot) => dot.factors().into_iter().chain([dot.acc]).chain(dot.outer).collect(),
             Self::For { bounds, initial, .. } => bounds.iter().chain(initial).copied().collect(),
-            Self::RingFill(_, loads) => loads.clone(),
         }
     }
 

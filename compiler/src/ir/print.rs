@@ -88,8 +88,8 @@ impl Printer<'_, '_> {
         let node = &self.kernel[value];
         let text = describe(&node.op, node.ty);
         match node.op {
-            Op::Store(..) | Op::AtomicAdd(..) | Op::RingFill(..) | Op::RingRelease(_) => self.line(node.region, text),
-            Op::For { .. } | Op::If(..) | Op::RingWait(_) => self.line(node.region, format_args!("{value} = {text}")),
+            Op::Store(..) | Op::AtomicAdd(..) => self.line(node.region, text),
+            Op::For { .. } | Op::If(..) => self.line(node.region, format_args!("{value} = {text}")),
             _ => self.line(node.region, format_args!("{value}: {} = {text}", node.ty)),
         }
     }
@@ -109,6 +109,13 @@ fn place(access: &Access) -> String {
 
 fn packing(layout: &PackedLayout) -> String {
     format!("{} for {}{}", layout.code, layout.operand, if layout.zero_points { " with zeros" } else { "" })
+}
+
+impl Op {
+    /// The first word of its text.
+    pub fn name(&self) -> String {
+        describe(self, Type::INDEX).split(' ').take(1).collect()
+    }
 }
 
 fn describe(op: &Op, ty: Type) -> String {
@@ -151,9 +158,5 @@ fn describe(op: &Op, ty: Type) -> String {
         }
         Op::For { bounds, initial, .. } => format!("for range({}) carrying ({})", list(bounds), list(initial)),
         Op::If(..) => format!("if {operands}"),
-        Op::RingFill(ring, _) => format!("ring_fill {ring} with {operands}"),
-        Op::RingWait(ring) => format!("ring_wait {ring}"),
-        Op::Staged(_, tile) => format!("staged {tile} of {operands}"),
-        Op::RingRelease(_) => format!("ring_release {operands}"),
     }
 }

@@ -22,11 +22,10 @@ impl Kernel {
     }
 
     fn verify_uses(&self, uses: Vec<Value>, region: RegionId, defined: &[bool]) -> Result<()> {
-        let floats = |op: &Op| op.is_pure() || matches!(op, Op::Staged(..));
-        self.reach(uses, floats).into_iter().try_for_each(|value| {
+        self.reach(uses, Op::is_pure).into_iter().try_for_each(|value| {
             self.require(value, self.encloses(self[value].region, region), "is used outside its region")?;
             match self[value].op {
-                ref op if floats(op) => self.require(value, self.well_typed(value), "is ill-typed"),
+                ref op if op.is_pure() => self.require(value, self.well_typed(value), "is ill-typed"),
                 Op::Result(of, _) => self.require(value, defined[usize::from(of)], "is used too early"),
                 _ => self.require(value, defined[usize::from(value)], "is used too early"),
             }

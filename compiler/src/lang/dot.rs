@@ -1,16 +1,11 @@
-//! Matrix products, and the choice of where their scales go.
-//!
-//! A scale can multiply the decoded weights, the sum of its group, an operand inside a block-scaled MMA, or the
-//! finished sum. The first is chosen here; what is left in the `Dot` goes to `sink_scales` and to the lowering.
+//! Matrix products. Scales that `plan::scales` puts on the weights are applied here; the others stay in the `Dot`.
 
 use bittile_formats::{Code, DType};
 
 use super::tracer::{Tracer, is_run, size, with};
 use super::{Element, Number, Tile};
 use crate::ir::{Binary, Dot, Op, Position, Value};
-
-/// The longest sum of 8-bit products that cannot overflow 32 bits.
-const LONGEST_INTEGER_SUM: u32 = 65536;
+use crate::plan::scales::{Group, LONGEST_INTEGER_SUM, Scales};
 
 /// Where a tile of weights lies along K. Past `k` its decoded values are finite, but need not be zero.
 #[derive(Clone, Copy, Debug)]
@@ -183,19 +178,11 @@ fn is_fp8(dtype: DType) -> bool {
 }
 
 fn scales_go_on_weights(t: &Tracer, a: &Scaled, b: &Scaled) -> bool {
-    let (Some(scales), None) = (b.scales, a.scales) else { return false };
-    let (kernel, operand) = (&t.kernel, t.kernel.dtype(b.values));
-    let in_range = match (kernel.dtype(scales), operand) {
-        (DType::E4m3 | DType::E8m0, DType::Bf16) => true,
-        (DType::E4m3, DType::F16) => {
-            matches!(b.code, Some(Code::Int { bits: ..=4 } | Code::Float { exponent: ..=2, .. }))
-        }
-        (scale, operand) => scale == operand,
-    };
-    // Per panel and group, a thread spends one multiply per 4 columns of K on the weights. On the sums it spends one
-    // per 2 rows of M and two conversions, and needs a second set of accumulators.
-    let (m, group) = (kernel.shape(a.values)[0], kernel.shape(b.values)[0] / kernel.shape(scales)[0]);
-    in_range && (kernel.tiling.batch_invariant || m > 32 || group / 4 <= m / 2 + 2)
+    let [rows, k] = t.kernel.shape(a.values);
+    let group = |scales: Option<Value>, axis| Some(Group::of(&t.kernel, scales?, axis, k));
+    let operand = t.kernel.dtype(b.values);
+    let scales = Scales { operand, tokens: group(a.scales, 1), token_zeros: None, weights: group(b.scales, 0) };
+    scales.go_on_weights(b.code, rows, t.kernel.tiling.batch_invariant)
 }
 
 fn check(t: &Tracer, a: &Scaled, b: &Scaled, acc: Value) -> Result<(), (String, &'static str)> {

@@ -8,10 +8,7 @@ use std::panic::Location;
 use bittile_formats::DType;
 
 use crate::error::{Diagnostic, Result, Site};
-use crate::ir::{Binary, Compare, Facts, Kernel, Op, RegionId, Reindex, SCALAR, Shape, Type, Value};
-
-/// The most elements that one tile may have.
-const LARGEST_TILE: i64 = 1 << 18;
+use crate::ir::{Binary, Compare, Facts, Kernel, LARGEST_TILE, Op, RegionId, Reindex, SCALAR, Shape, Type, Value};
 
 thread_local! {
     static TRACER: RefCell<Option<Tracer>> = const { RefCell::new(None) };
@@ -93,7 +90,7 @@ impl Tracer {
     }
 
     pub fn shape(&mut self, [rows, cols]: [i32; 2]) -> Shape {
-        if rows < 1 || cols < 1 || i64::from(rows) * i64::from(cols) > LARGEST_TILE {
+        if rows < 1 || cols < 1 || i64::from(rows) * i64::from(cols) > LARGEST_TILE.into() {
             self.fail(format!("a tile cannot be {rows}x{cols}: it has from 1 to {LARGEST_TILE} elements"), "");
             return SCALAR;
         }

@@ -4,7 +4,12 @@
 //! warp and instruction, and the left side (tokens) its B operand, 8 rows of M at a time. `mma.sync` and `wgmma`
 //! then share every register layout.
 
-use super::{Coord, Layout};
+use super::{Coord, LANE_BITS, Layout};
+use crate::pins::MmaKind;
+
+/// What one warp's instruction covers of the product: a *block* of rows of M, and a *panel* of columns of N.
+pub(crate) const MMA_ROWS: u32 = 8;
+pub(crate) const MMA_COLUMNS: u32 = 16;
 
 const M: usize = 0;
 const N: usize = 1;
@@ -27,14 +32,6 @@ pub(crate) fn fragment_lanes(per_word: u32) -> [Coord; 5] {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Family {
-    /// `mma.sync`, with both operands in registers.
-    Warp,
-    /// `wgmma`, with the tokens in shared memory.
-    Warpgroup,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scaling {
     /// Instructions add straight to the accumulator.
     None,
@@ -46,7 +43,7 @@ pub(crate) enum Scaling {
 
 #[derive(Clone, Debug)]
 pub(crate) struct MmaPlan {
-    pub family: Family,
+    pub kind: MmaKind,
     pub scaling: Scaling,
     /// The product's M, N and K.
     pub size: [u32; 3],
@@ -70,12 +67,27 @@ impl MmaPlan {
 
     /// The first row of each block of 8 tokens of warp 0.
     pub fn token_blocks(&self) -> Vec<u32> {
-        (0..self.size[M]).step_by(8 * self.warps[M] as usize).collect()
+        (0..self.size[M]).step_by((MMA_ROWS * self.warps[M]) as usize).collect()
     }
 
     /// The first column of each panel of 16 outputs of warp 0.
     pub fn panels(&self) -> Vec<u32> {
-        (0..self.size[N]).step_by(16 * self.warps[N] as usize).collect()
+        (0..self.size[N]).step_by((MMA_COLUMNS * self.warps[N]) as usize).collect()
+    }
+
+    /// A thread's registers for the tokens of one step.
+    pub fn token_words(&self) -> u32 {
+        2 * self.size[M] / (MMA_ROWS * self.warps[M])
+    }
+
+    /// A thread's registers for the weights of one step.
+    pub fn weight_words(&self) -> u32 {
+        4 * self.size[N] / (MMA_COLUMNS * self.warps[N])
+    }
+
+    /// A thread's registers for the accumulator.
+    pub fn sum_words(&self) -> u32 {
+        self.weight_words() * self.token_words() / 2
     }
 
     /// The accumulator, M x N: by panel, then by block of tokens, four registers each.
@@ -83,7 +95,7 @@ impl MmaPlan {
         let blocks = self.token_blocks();
         let corners = self.panels().into_iter().flat_map(|n| blocks.iter().map(move |&m| [m, n]));
         let registers = corners.flat_map(|[m, n]| [[m, n], [m + 1, n], [m, n + 8], [m + 1, n + 8]]).collect();
-        let first_k_bit = 5 + (self.warps[M] * self.warps[N]).ilog2();
+        let first_k_bit = LANE_BITS as u32 + (self.warps[M] * self.warps[N]).ilog2();
         Layout { partial: (self.warps[K] - 1) << first_k_bit, ..self.layout(Self::sum_lanes(), [M, N], registers) }
     }
 
@@ -138,7 +150,7 @@ impl MmaPlan {
     fn layout(&self, lanes: [Step; 5], axes: [usize; 2], registers: Vec<Coord>) -> Layout {
         let spread =
             |(axis, first): (usize, u32)| (0..self.warps[axis].ilog2()).map(move |bit| along(axis, first << bit));
-        let warps = [(N, 16), (M, 8), (K, self.depth())].into_iter().flat_map(spread);
+        let warps = [(N, MMA_COLUMNS), (M, MMA_ROWS), (K, self.depth())].into_iter().flat_map(spread);
         let steps = lanes.into_iter().chain(warps.chain(std::iter::repeat(NOWHERE)).take(self.warp_bits as usize));
         Layout { registers, threads: steps.map(|step| axes.map(|axis| step[axis])).collect(), partial: 0 }
     }

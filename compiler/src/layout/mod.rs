@@ -7,8 +7,8 @@
 mod mma;
 mod shared;
 
-pub(crate) use mma::{Family, MmaPlan, Scaling, fragment_lanes};
-pub(crate) use shared::SharedLayout;
+pub(crate) use mma::{MMA_COLUMNS, MMA_ROWS, MmaPlan, Scaling, fragment_lanes};
+pub(crate) use shared::{Extent, SharedLayout};
 
 use crate::ir::{Reindex, Shape};
 
@@ -17,6 +17,8 @@ pub(crate) type Coord = [u32; 2];
 
 /// Bits of a thread's number that choose the lane.
 pub(crate) const LANE_BITS: usize = 5;
+pub(crate) const LANES: u32 = 1 << LANE_BITS;
+pub(crate) const WARPGROUP_WARPS: u32 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {

@@ -3,6 +3,13 @@
 use super::{Coord, power_of_two_in};
 use crate::ir::Shape;
 
+/// The size of something in memory, and what its start is a multiple of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub size: u32,
+    pub align: u32,
+}
+
 /// Row-major, or cut into blocks of columns `swizzle` bytes wide whose 16-byte chunks are permuted by row.
 /// The second form is the one that TMA writes and `wgmma` reads, and `ldmatrix` meets no bank conflict in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,8 +24,9 @@ impl SharedLayout {
     /// Every swizzle pattern repeats within this many bytes, and starts on a multiple of it.
     pub const ALIGN: u32 = 1024;
 
-    pub fn dense(shape: Shape, bits: u32) -> Self {
-        Self { shape, bits, swizzle: 0 }
+    /// Of a tile in a ring. Packed weights lie in the order in which lanes read them already.
+    pub fn in_ring(shape: Shape, bits: u32, is_packed: bool) -> Self {
+        if is_packed { Self { shape, bits, swizzle: 0 } } else { Self::swizzled(shape, bits) }
     }
 
     /// With the widest swizzle that the shape allows.
@@ -33,6 +41,11 @@ impl SharedLayout {
 
     pub fn bytes(&self) -> u32 {
         self.shape[0] * self.row_bytes()
+    }
+
+    /// A swizzle repeats every 8 rows, and TMA writes to multiples of 128 bytes.
+    pub fn extent(&self) -> Extent {
+        Extent { size: self.bytes(), align: (8 * self.swizzle).max(128) }
     }
 
     /// The byte offset before swizzling. It is additive over coordinates that share no bit.

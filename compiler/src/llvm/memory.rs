@@ -7,9 +7,6 @@ use inkwell::values::{BasicValue, BasicValueEnum, IntValue, PointerValue};
 use super::emit::{Built, Emitter, GLOBAL, SHARED, Words, operand_list};
 use crate::thread::{Global, Op, Shared, Width};
 
-/// The barrier of the computing warps, when a producer is not among them.
-const CONSUMER_BARRIER: u32 = 1;
-
 impl<'c> Emitter<'c, '_> {
     pub(super) fn memory(&self, op: Op, args: &[IntValue<'c>]) -> Built<Words<'c>> {
         let call = |name: &str, args: &[IntValue<'c>]| self.intrinsic(&format!("nvvm.{name}"), &[], args);
@@ -33,14 +30,17 @@ impl<'c> Emitter<'c, '_> {
             Op::LoadShared(shared) => self.shared("ldmatrix", shared, args),
             Op::StoreShared(shared) => self.shared("stmatrix", shared, args),
             Op::Barrier(None) => call("barrier.cta.sync.aligned.all", &[self.word(0)]),
-            Op::Barrier(Some(threads)) => {
-                call("barrier.cta.sync.aligned.count", &[self.word(CONSUMER_BARRIER), self.word(threads)])
+            Op::Barrier(Some((number, threads))) => {
+                call("barrier.cta.sync.aligned.count", &[self.word(number), self.word(threads)])
             }
             Op::SyncWarp => call("bar.warp.sync", &[self.word(u32::MAX)]),
             Op::Elect => Ok(call("elect.sync", &[self.word(u32::MAX)])?.split_off(1)),
-            Op::PrefetchMap(index) => {
-                let map = self.parameter(index);
-                self.call("nvvm.prefetch.tensormap", &[map.get_type()], &[map])
+            Op::PrefetchMaps => {
+                // Only tensor maps are passed as pointers.
+                for map in self.function.get_param_iter().filter(|parameter| parameter.is_pointer_value()) {
+                    self.call("nvvm.prefetch.tensormap", &[map.get_type()], &[map])?;
+                }
+                Ok(vec![])
             }
             Op::CopyAsync(global, offset) => self.copy_async(global, offset, args),
             Op::CommitCopies => call("cp.async.commit.group", &[]),

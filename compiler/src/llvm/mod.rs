@@ -65,7 +65,8 @@ impl Unit<'_> {
     fn machine(&self) -> Result<TargetMachine> {
         initialise();
         let is_fp8 = |dtype: bittile_formats::DType| dtype.is_float() && dtype.bits() == 8;
-        let warpgroups = self.uses(|op| matches!(op, Op::Wgmma { .. }));
+        let warpgroups = self.uses(|op| matches!(op, Op::Wgmma { .. } | Op::SetRegisters { .. }));
+        let mbarriers = self.uses(|op| *op == Op::WaitBarrier);
         let block_scales = self.uses(|op| matches!(op, Op::Mma(mma) if mma.scales.is_some()));
         let fp8_mma = self.uses(|op| matches!(op, Op::Mma(mma) if is_fp8(mma.operands[0])));
         let fp8_convert = self.uses(|op| match op {
@@ -73,7 +74,7 @@ impl Unit<'_> {
             op => *op == Op::Convert(Conversion::E4m3ToF16),
         });
         let architecture = self.target.architecture();
-        let needs = [(warpgroups, 80), (fp8_convert, 81), (fp8_mma, 84)];
+        let needs = [(warpgroups || mbarriers, 80), (fp8_convert, 81), (fp8_mma, 84)];
         let version =
             needs.into_iter().filter(|(used, _)| *used).map(|(_, version)| version).fold(architecture.ptx, u32::max);
         let cpu = format!("sm_{}{}", architecture.capability, if warpgroups || block_scales { "a" } else { "" });

@@ -1,14 +1,17 @@
 //! Loops and branches. What they carry lives in variables, packed as tightly as its type allows.
 
+use std::rc::Rc;
+
 use super::fields::{whole, words};
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{Binary, Op, RegionId, Value};
+use crate::ir::{Op, Value};
 use crate::layout::Layout;
+use crate::schedule::{Body, RoleId};
 use crate::thread::{Reg, Statement, Variable};
 
 /// A tile in variables.
-struct Carried<'k> {
+pub(super) struct Carried<'k> {
     layout: &'k Layout,
     bits: u32,
     variables: Vec<Variable>,
@@ -28,14 +31,16 @@ impl<'k> Lowerer<'k> {
         results.into_iter().map(|(_, value)| value).collect()
     }
 
-    fn carriers(&mut self, results: &[Value]) -> Vec<Carried<'k>> {
+    fn declare_carriers(&mut self, construct: Value) -> Rc<[Carried<'k>]> {
+        let results = self.results_of(construct);
         let carrier = |result: &Value| {
-            let (layout, bits) = (&self.schedule.homes[result], self.kernel.dtype(*result).bits());
-            let variables =
-                (0..(layout.registers.len() as u32 * bits).div_ceil(32)).map(|_| self.b.variable()).collect();
-            Carried { layout, bits, variables }
+            let (layout, bits) = (&self.plan.homes[result], self.kernel.dtype(*result).bits());
+            let words = (layout.registers.len() as u32 * bits).div_ceil(32);
+            Carried { layout, bits, variables: (0..words).map(|_| self.b.variable()).collect() }
         };
-        results.iter().map(carrier).collect()
+        let carriers: Rc<[Carried]> = results.iter().map(carrier).collect();
+        self.carried.insert(construct, carriers.clone());
+        carriers
     }
 
     fn put(&mut self, carried: &Carried, fields: &[Field]) {
@@ -44,128 +49,71 @@ impl<'k> Lowerer<'k> {
         }
     }
 
-    fn put_all(&mut self, carriers: &[Carried], values: &[Value]) -> Result<()> {
-        for (carried, &value) in carriers.iter().zip(values) {
+    /// Gives `values` what the variables of `construct` hold. A loader only follows it, and has none.
+    fn take_all(&mut self, construct: Value, values: &[Value]) {
+        if self.own_role() != RoleId::COMPUTE {
+            return;
+        }
+        for (carried, &value) in self.carried[&construct].clone().iter().zip(values) {
+            let words: Vec<Reg> = carried.variables.iter().map(|&variable| self.b.get(variable)).collect();
+            self.bind(value, carried.layout, &Field::all(&words, carried.bits, carried.layout.registers.len()));
+        }
+    }
+
+    pub(super) fn start_carrying(&mut self, of: Value) -> Result<()> {
+        let Op::For { ref initial, .. } = self.kernel[of].op else { unreachable!("only loops start to carry") };
+        for (carried, &start) in self.declare_carriers(of).iter().zip(initial) {
+            // Of partial sums, only the first starts from the initial value.
+            let mut fields = self.pull(start, &Layout { partial: 0, ..carried.layout.clone() })?;
+            if carried.layout.partial != 0 {
+                let is_first = self.is_first_along(carried.layout.partial);
+                let zero = self.b.constant(0);
+                fields = whole(words(&fields).into_iter().map(|word| self.b.select(is_first, word, zero)));
+            }
+            self.put(carried, &fields);
+        }
+        // They may come from a slot that is released before the loop.
+        self.bounds(of).map(drop)
+    }
+
+    pub(super) fn carry_on(&mut self, of: Value, side: usize) -> Result<()> {
+        let region = &self.kernel[self.kernel[of].op.regions()[side]];
+        for (carried, &value) in self.carried[&of].clone().iter().zip(&region.yields) {
             let fields = self.pull(value, carried.layout)?;
             self.put(carried, &fields);
         }
         Ok(())
     }
 
-    fn take_all(&mut self, carriers: &[Carried], values: &[Value]) {
-        for (carried, &value) in carriers.iter().zip(values) {
-            let words: Vec<Reg> = carried.variables.iter().map(|&variable| self.b.get(variable)).collect();
-            self.bind(value, carried.layout, &Field::all(&words, carried.bits, carried.layout.registers.len()));
-        }
-    }
-
-    pub(super) fn for_loop(&mut self, value: Value) -> Result<()> {
-        let Op::For { ref initial, body, .. } = self.kernel[value].op else { unreachable!("only loops come here") };
-        let (results, region) = (self.results_of(value), &self.kernel[body]);
-        let carriers = self.carriers(&results);
-        for (carried, &start) in carriers.iter().zip(initial) {
-            // Of partial sums, only the first starts from the initial value.
-            let fields = self.pull(start, &Layout { partial: 0, ..carried.layout.clone() })?;
-            let fields = match carried.layout.partial {
-                0 => fields,
-                partial => {
-                    let (first, zero) = (self.is_first_along(partial), self.b.constant(0));
-                    whole(words(&fields).into_iter().map(|word| self.b.select(first, word, zero)))
-                }
-            };
-            self.put(carried, &fields);
-        }
-        self.with_ring_of(value, |this| {
-            this.repeat(value, |this| {
-                this.take_all(&carriers, &region.parameters[1..]);
-                this.region(body)?;
-                this.put_all(&carriers, &region.yields)
-            })
-        })?;
-        self.take_all(&carriers, &results);
-        Ok(())
-    }
-
-    /// The start, end and step of a loop.
-    pub(super) fn bounds(&mut self, of: Value) -> Result<[Reg; 3]> {
-        let Op::For { bounds, .. } = self.kernel[of].op else { unreachable!("only loops have bounds") };
-        Ok([self.scalar(bounds[0])?, self.scalar(bounds[1])?, self.scalar(bounds[2])?])
-    }
-
-    /// Whether the index of the loop `of` could wrap if it ran `trips` steps further than the loop does.
-    fn may_wrap(&self, of: Value, trips: u32) -> bool {
-        let Op::For { bounds, .. } = self.kernel[of].op else { unreachable!("only loops have bounds") };
-        let [start, end, step] = bounds.map(|bound| self.kernel[bound].facts.high);
-        start.max(end - 1) + step * i64::from(trips) > i32::MAX.into()
-    }
-
-    /// What an index must be below for the loop `of` to go on for `trips` more, where adding them could wrap.
-    pub(super) fn limit_before(&mut self, of: Value, trips: u32) -> Result<Option<Reg>> {
-        if !self.may_wrap(of, trips) {
-            return Ok(None);
-        }
-        let [_, end, step] = self.bounds(of)?;
-        let lowest = self.b.with(Binary::Add, step, i32::MIN as u32);
-        Ok(Some((0..trips).fold(end, |limit, _| {
-            let raised = self.b.integer(Binary::Max, limit, lowest);
-            self.b.integer(Binary::Sub, raised, step)
-        })))
-    }
-
-    /// The index of the loop `of` after its first `trips`, or `i32::MAX` if that is less.
-    pub(super) fn index_after(&mut self, of: Value, trips: u32) -> Result<Reg> {
-        let [start, _, step] = self.bounds(of)?;
-        if !self.may_wrap(of, trips) {
-            let distance = self.b.with(Binary::Mul, step, trips);
-            return Ok(self.b.integer(Binary::Add, start, distance));
-        }
-        let most = self.b.constant(i32::MAX as u32);
-        let highest = self.b.integer(Binary::Sub, most, step);
-        Ok((0..trips).fold(start, |index, _| {
-            let lowered = self.b.integer(Binary::Min, index, highest);
-            self.b.integer(Binary::Add, lowered, step)
-        }))
-    }
-
-    pub(super) fn index_of(&self, owner: Value) -> Value {
-        self.kernel[self.kernel[owner].op.regions()[0]].parameters[0]
-    }
-
-    /// Runs `body` for each index of the loop `owner`.
-    pub(super) fn repeat(&mut self, owner: Value, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let (bounds, mut index) = (self.bounds(owner)?, Reg(0));
+    /// The entry is lowered last, since only the body can tell what it wants preloaded.
+    pub(super) fn for_loop(&mut self, of: Value, entry: &Body, body: &Body) -> Result<()> {
+        let parameters = &self.kernel[self.kernel[of].op.regions()[0]].parameters;
+        let bounds = self.bounds(of)?;
         // A step of 1 ends at the bound itself.
         let steps_by_one = self.b.value_of(bounds[2]) == Some(1);
-        let limit = if steps_by_one { None } else { self.limit_before(owner, 1)? };
+        let limit = if steps_by_one { None } else { self.limit_before(of, 1)? };
+        let mut index = Reg(0);
         let body = self.scope(|this| {
             index = this.b.register();
-            this.bind(this.index_of(owner), &this.scalar_layout(), &whole([index]));
-            body(this)
+            this.bind(parameters[0], &this.scalar_layout(), &whole([index]));
+            this.take_all(of, &parameters[1..]);
+            this.body(body)
         })?;
+        self.body(entry)?;
         self.b.push(Statement::For { index, bounds, limit, body });
+        self.take_all(of, &self.results_of(of));
         Ok(())
     }
 
-    pub(super) fn branch(&mut self, value: Value, condition: Value, branches: [RegionId; 2]) -> Result<()> {
-        let results = self.results_of(value);
-        let carriers = self.carriers(&results);
-        self.either(condition, branches, |this, region| {
-            this.region(region)?;
-            this.put_all(&carriers, &this.kernel[region].yields)
-        })?;
-        self.take_all(&carriers, &results);
-        Ok(())
-    }
-
-    pub(super) fn either(
-        &mut self,
-        condition: Value,
-        [yes, no]: [RegionId; 2],
-        lower: impl Fn(&mut Self, RegionId) -> Result<()>,
-    ) -> Result<()> {
+    pub(super) fn branch(&mut self, of: Value, [yes, no]: &[Body; 2]) -> Result<()> {
+        let Op::If(condition, _) = self.kernel[of].op else { unreachable!("only branches have two sides") };
+        if self.own_role() == RoleId::COMPUTE {
+            self.declare_carriers(of);
+        }
         let condition = self.scalar(condition)?;
-        let blocks = [self.scope(|this| lower(this, yes))?, self.scope(|this| lower(this, no))?];
+        let blocks = [self.scope(|this| this.body(yes))?, self.scope(|this| this.body(no))?];
         self.b.push(Statement::If(condition, blocks));
+        self.take_all(of, &self.results_of(of));
         Ok(())
     }
 }

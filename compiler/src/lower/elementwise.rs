@@ -5,7 +5,7 @@ use bittile_formats::DType;
 use super::fields::{whole, words};
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{self, Binary, Compare, Mutability, Value};
+use crate::ir::{self, Binary, Compare, Value};
 use crate::layout::Layout;
 use crate::thread::{Builder, Op, Reg};
 
@@ -38,7 +38,7 @@ impl Lowerer<'_> {
                 let [yes, no] = [1, 2].map(|side| self.b.pack(&[inputs[side][index]], dtype.bits())[0]);
                 self.b.select(inputs[0][index].word, yes, no)
             })),
-            ir::Op::Cast(x) if (from, dtype) == (DType::E8m0, DType::Bf16) && self.is_of_weights(x) => {
+            ir::Op::Cast(x) if (from, dtype) == (DType::E8m0, DType::Bf16) && self.is_finite(x) => {
                 self.finite_e8m0_to_bf16(&inputs[0])
             }
             ir::Op::Cast(_) => self.cast(&inputs[0], from, dtype),
@@ -51,14 +51,12 @@ impl Lowerer<'_> {
         })
     }
 
-    fn is_of_weights(&self, value: Value) -> bool {
-        let access = match self.kernel[value].op {
-            ir::Op::Reindex(_, source) => return self.is_of_weights(source),
-            ir::Op::Staged(wait, tile) => self.schedule.rings[self.ring_of(wait)].tiles[tile].access,
-            ir::Op::Load(access) => access,
-            _ => return false,
-        };
-        self.kernel[access.view].mutability == Mutability::Constant
+    fn is_finite(&self, value: Value) -> bool {
+        match self.kernel[value].op {
+            ir::Op::Reindex(_, source) => self.is_finite(source),
+            ir::Op::Load(access) => self.kernel[access.view].is_finite(),
+            _ => false,
+        }
     }
 
     /// A table lives in one register, an entry per lane, and a shuffle looks it up.

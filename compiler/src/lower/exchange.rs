@@ -32,8 +32,8 @@ impl Lowerer<'_> {
         let parts = 1 << from.layout.partial.count_ones();
         let rows = self.rows_per_round([&from.layout, to], parts * width * bits / 8).min(height);
         let tile = SharedLayout::swizzled([parts * rows, width], bits);
-        let (base, start) = (self.b.pure(Op::SharedBase, &[]), self.shared_in_use);
-        self.reserve_shared(tile.bytes(), "moving this tile between threads", "use a smaller tile or fewer stages")?;
+        let (base, start) = (self.b.pure(Op::SharedBase, &[]), self.scratch_start);
+        self.reserve_scratch(tile.bytes())?;
         let touch = |writes| Touch { memory: Memory::Shared(start..start + tile.bytes()), writes };
 
         let mut writers = Layout { partial: 0, ..Layout::clone(&from.layout) };
@@ -79,18 +79,17 @@ impl Lowerer<'_> {
         let span = |layout: &Layout| (layout.threads.iter().map(|basis| basis[0]).sum::<u32>() + 1).next_power_of_two();
         let least = layouts.map(span).into_iter().fold(8, u32::max);
         let share = self.kernel.target.shared_bytes_per_block() / self.kernel.tiling.blocks as u32;
-        let spare = share.saturating_sub(self.shared_in_use + SharedLayout::ALIGN).min(SCRATCH_BYTES);
-        (spare.max(self.shared_peak - self.shared_in_use) / bytes_per_row / least).max(1) * least
+        let spare = share.saturating_sub(self.scratch_start + SharedLayout::ALIGN).min(SCRATCH_BYTES);
+        (spare.max(self.shared_peak - self.scratch_start) / bytes_per_row / least).max(1) * least
     }
 
-    /// Makes sure that there are `bytes` above what is in use.
-    pub(super) fn reserve_shared(&mut self, bytes: u32, what: &str, help: &str) -> Result<()> {
-        let (need, target) = (self.shared_in_use.saturating_add(bytes), self.kernel.target);
-        if need > target.shared_bytes_per_block() {
-            let have = target.shared_bytes_per_block();
-            return Err(self
-                .error(format!("{what} needs {need} bytes of shared memory, and {target} has {have}"))
-                .help(help));
+    /// Makes sure that there are `bytes` above the rings that are in use.
+    fn reserve_scratch(&mut self, bytes: u32) -> Result<()> {
+        let (need, have) = (self.scratch_start.saturating_add(bytes), self.schedule.shared_limit);
+        if need > have {
+            let message =
+                format!("moving this tile between threads needs {need} bytes of shared memory, and a block has {have}");
+            return Err(self.error(message).help("use a smaller tile or fewer stages"));
         }
         self.shared_peak = self.shared_peak.max(need);
         Ok(())

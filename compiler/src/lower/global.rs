@@ -6,7 +6,7 @@ use super::fields::{whole, words};
 use super::pull::Held;
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{Access, Binary, Compare, Mutability, Position, SCALAR, Shape, Type, Value};
+use crate::ir::{Access, Binary, Compare, Position, SCALAR, Shape, Type, Value};
 use crate::launch::Parameter;
 use crate::layout::Layout;
 use crate::thread::{Global, Memory, Op, Reg, Touch};
@@ -67,7 +67,7 @@ impl Lowerer<'_> {
             let inside = axes.iter().filter_map(|axis| self.is_inside(axis, index)).collect::<Vec<_>>();
             let guard = inside.into_iter().chain(first).reduce(|a, b| self.b.integer(Binary::And, a, b));
             let (bytes, offset) = (length * bits / 8, row_bytes.unwrap_or(0) + col * bits / 8);
-            let dependent = view.mutability != Mutability::Constant;
+            let dependent = view.depends_on_previous_kernel();
             Run { global: Global { bytes, offset, guarded: guard.is_some(), dependent }, address, guard }
         };
         Ok((0..starts.registers.len()).map(run).collect())
@@ -125,7 +125,7 @@ impl Lowerer<'_> {
     }
 
     pub(super) fn load_pinned(&mut self, value: Value, access: &Access) -> Result<()> {
-        let layout = &self.schedule.homes[&value];
+        let layout = &self.plan.homes[&value];
         self.b.touch(Touch { memory: Memory::Global(access.view), writes: false });
         let fields = self.load(access, self.kernel[value].ty, layout, true)?;
         self.bind(value, layout, &fields);
@@ -150,7 +150,7 @@ impl Lowerer<'_> {
         longest: u32,
         op: impl Fn(Global) -> Op,
     ) -> Result<()> {
-        let (Type { dtype, shape }, layout) = (self.kernel[tile].ty, self.schedule.operands[&value].sorted());
+        let (Type { dtype, shape }, layout) = (self.kernel[tile].ty, self.plan.operands[&value].sorted());
         // Pairs of 16-bit elements form in the order asked for, so ask in the order of memory.
         let (fields, length) = (self.pull(tile, &layout)?, layout.run(longest));
         let runs = self.runs(access, shape, &layout, length, true)?;

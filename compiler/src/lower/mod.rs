@@ -1,143 +1,112 @@
-//! Turns scheduled tile IR into per-thread code.
+//! Turns a schedule into per-thread code, one operation after the other. It decides no order.
 //!
-//! Pinned nodes are lowered in order. Each *pulls* its operands in the layout that it wants, which may cover only a
-//! part of the tile; that is how K is sliced into instruction steps. Pulling a floating node makes just the elements
-//! asked for. Pulling a value out of its home layout sends it through shared memory.
+//! Each operation *pulls* its operands in the layout that it wants, which may cover only a part of the tile; that is how
+//! an instruction step gets its slice of K. Pulling a floating node makes just the elements asked for. Pulling a value
+//! out of its home layout sends it through shared memory.
 
 mod cast;
 mod control;
+mod copy;
 mod decode;
-mod dot;
 mod elementwise;
 mod exchange;
 mod fields;
 mod global;
 mod launch;
+mod mbarriers;
+mod mma;
 mod pull;
 mod reduce;
 mod ring;
-mod ring_async;
-mod ring_barriers;
-mod ring_producer;
+mod roles;
 mod shared;
+mod trips;
+mod walk;
+
+use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
+use self::control::Carried;
+use self::copy::InRegisters;
 use self::fields::Field;
+use self::mma::Multiplying;
 use self::pull::Held;
 use self::ring::RingState;
 use crate::error::{Diagnostic, Result};
-use crate::ir::{self, Binary, Compare, Kernel, RegionId, Value};
+use crate::ir::{Binary, Compare, Kernel, Value};
 use crate::launch::{Launch, Parameter};
-use crate::layout::{LANE_BITS, Layout};
-use crate::passes::{PRODUCERS, Schedule};
-use crate::thread::{Block, Builder, Op, Program, Reg, Statement, load_before_loop, sync};
-
-/// The most registers that hold the epilogue's loads during the main loop.
-const EARLY_LOAD_REGISTERS: u32 = 24;
+use crate::layout::{LANES, Layout};
+use crate::plan::Plan;
+use crate::schedule::{BufferId, ProductId, RoleId, Schedule};
+use crate::thread::{Block, Builder, Op, Program, Reg, Statement, sync};
 
 struct Lowerer<'k> {
     kernel: &'k Kernel,
+    plan: &'k Plan,
     schedule: &'k Schedule,
     b: Builder,
-    /// The thread's number among those that run this code, and how many bits it has.
+    /// The role whose code this is; none before the roles part, or if there is only one.
+    role: Option<RoleId>,
+    /// The thread's number. Roles start on a multiple of their size, so its low bits count within the role.
     thread: Reg,
-    thread_bits: usize,
     /// What pinned nodes and loop parameters hold.
     bound: FxHashMap<Value, Held>,
     /// What has been pulled, per open scope.
     pulled: Vec<FxHashMap<Value, Vec<Held>>>,
+    /// The variables of each loop and branch.
+    carried: FxHashMap<Value, Rc<[Carried<'k>]>>,
     rings: Vec<RingState>,
+    in_registers: FxHashMap<BufferId, InRegisters>,
+    products: FxHashMap<ProductId, Multiplying>,
     parameters: Vec<Parameter>,
-    /// Shared memory is a stack: rings while their loops run, and scratch space on top.
-    shared_in_use: u32,
+    /// Where scratch space starts, above the rings that are in use, and the most that anything has reached.
+    scratch_start: u32,
     shared_peak: u32,
-    /// Whether loads from a ring now belong to the first instruction step of an iteration.
-    in_first_step: bool,
 }
 
-pub(crate) fn lower(kernel: &Kernel, schedule: &Schedule) -> Result<(Program, Launch)> {
+pub(crate) fn lower(kernel: &Kernel, plan: &Plan, schedule: &Schedule) -> Result<(Program, Launch)> {
     let mut b = Builder::new();
-    let thread = b.pure(Op::ThreadId, &[]);
-    let consumers = 32 * kernel.tiling.warps as u32;
     let mut lowerer = Lowerer {
         kernel,
+        plan,
         schedule,
-        b,
-        thread,
-        thread_bits: consumers.ilog2() as usize,
+        role: None,
+        thread: b.pure(Op::ThreadId, &[]),
         bound: FxHashMap::default(),
         pulled: vec![FxHashMap::default()],
-        rings: Vec::new(),
+        carried: FxHashMap::default(),
+        rings: schedule.ring_ids().map(|ring| RingState::new(&mut b, schedule.signal(ring))).collect(),
+        in_registers: FxHashMap::default(),
+        products: FxHashMap::default(),
         parameters: Vec::new(),
-        shared_in_use: 0,
+        scratch_start: 0,
         shared_peak: 0,
-        in_first_step: false,
+        b,
     };
-    lowerer.rings = schedule.rings.iter().map(|_| RingState::new(&mut lowerer.b)).collect();
-    if schedule.is_specialised() {
-        lowerer.specialised_kernel()?;
-    } else {
-        lowerer.region(Kernel::ROOT)?;
-    }
+    lowerer.body(&schedule.body)?;
 
-    let dependent_launch = kernel.target.architecture().hopper;
-    let barrier = lowerer.barrier();
+    let barrier = lowerer.barrier_of(RoleId::COMPUTE);
     let Lowerer { b, parameters, shared_peak, .. } = lowerer;
     let mut program = b.finish();
     sync::place_barriers(&mut program.body, barrier);
-    if dependent_launch && !schedule.is_specialised() {
+    if schedule.starts_early && schedule.roles.len() == 1 {
         sync::place_dependency_wait(&mut program.body, true);
     }
     let [x, y, z] = [0, 1, 2].map(|axis| launch::formula(kernel, kernel.grid[axis]));
     let launch = Launch {
         entry: kernel.name.clone(),
         grid: [x?, y?, z?],
-        threads: consumers + if schedule.is_specialised() { PRODUCERS } else { 0 },
+        threads: schedule.roles.iter().map(|role| role.threads()).sum(),
         shared_bytes: shared_peak,
         words: kernel.words,
         parameters,
-        dependent_launch,
+        dependent_launch: schedule.starts_early,
     };
     Ok((program, launch))
 }
 
 impl Lowerer<'_> {
-    fn region(&mut self, region: RegionId) -> Result<()> {
-        let kernel = self.kernel;
-        for &value in &kernel[region].body {
-            self.b.origin = value.0;
-            match kernel[value].op {
-                ir::Op::LoadPinned(access) => self.load_pinned(value, &access)?,
-                ir::Op::Store(access, tile) => self.store(value, &access, tile)?,
-                ir::Op::AtomicAdd(access, tile) => self.atomic_add(value, &access, tile)?,
-                ir::Op::Arrive(access, blocks) => self.arrive(value, &access, blocks)?,
-                ir::Op::Reduce(op, tile) => self.reduce(value, op, tile)?,
-                ir::Op::Scan(axis, tile) => self.scan(value, axis, tile)?,
-                ir::Op::Dot(dot) => self.dot(value, &dot)?,
-                ir::Op::For { .. } => self.for_loop(value)?,
-                ir::Op::If(condition, branches) => self.branch(value, condition, branches)?,
-                ir::Op::RingFill(ring, _) => self.ring_fill(ring)?,
-                ir::Op::RingWait(ring) => self.ring_wait(ring),
-                ir::Op::RingRelease(wait) => self.ring_release(wait)?,
-                _ => return Err(kernel.error(value, format!("internal compiler error: {value} is pinned"))),
-            }
-        }
-        // Inside another ring's loop, statements keep their places, by which its slot is released.
-        let has_ring = self.schedule.rings.iter().any(|ring| kernel[ring.owner].region == region);
-        if has_ring && self.b.hoist_to.is_none() {
-            let registers = self.schedule.registers;
-            let spare = registers.consumer.saturating_sub(registers.with_margin()).min(EARLY_LOAD_REGISTERS);
-            load_before_loop(self.b.block(self.b.depth()), spare);
-        }
-        Ok(())
-    }
-
-    /// The barrier for all threads that compute.
-    fn barrier(&self) -> Op {
-        Op::Barrier(self.schedule.is_specialised().then_some(32 * self.kernel.tiling.warps as u32))
-    }
-
     fn scope(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<Block> {
         self.b.open();
         self.pulled.push(FxHashMap::default());
@@ -159,7 +128,7 @@ impl Lowerer<'_> {
     }
 
     fn lane(&mut self) -> Reg {
-        self.b.with(Binary::And, self.thread, (1 << LANE_BITS) - 1)
+        self.b.with(Binary::And, self.thread, LANES - 1)
     }
 
     /// The sum of the `bases` whose bit is set in the thread's number.

@@ -43,7 +43,7 @@ impl Lowerer<'_> {
     }
 
     pub(super) fn scalar_layout(&self) -> Layout {
-        Layout::blocked(SCALAR, 1, self.thread_bits)
+        Layout::blocked(SCALAR, 1, self.thread_bits())
     }
 
     pub(super) fn scalar(&mut self, value: Value) -> Result<Reg> {
@@ -80,7 +80,7 @@ impl Lowerer<'_> {
             // The operand is no larger, so it is the cheaper one to move.
             Op::Reindex(..) => None,
             _ => self
-                .schedule
+                .plan
                 .homes
                 .get(&value)
                 .filter(|home| home.threads != wanted.threads || home.partial != wanted.partial)
@@ -105,8 +105,10 @@ impl Lowerer<'_> {
             Op::Reindex(how @ (Reindex::Transpose | Reindex::Repeat | Reindex::Unpair), source) => {
                 self.pull(source, &layout.before(how, ty.shape, kernel.shape(source)))?
             }
-            Op::Load(access) => self.load(&access, ty, layout, false)?,
-            Op::Staged(wait, tile) => self.staged(wait, tile, layout)?,
+            Op::Load(access) => match self.plan.staged(value) {
+                Some(tile) => self.staged(value, &tile.layout, layout)?,
+                None => self.load(&access, ty, layout, false)?,
+            },
             Op::Codes(packing, words) => self.codes(&packing, words, layout)?,
             Op::Decode(packing, words, zeros) => self.decode(&packing, words, zeros, layout)?,
             ref op if op.is_elementwise() => self.elementwise(op, ty.dtype, layout)?,

@@ -13,7 +13,7 @@ use crate::thread::{Op, Reg};
 
 impl Lowerer<'_> {
     pub(super) fn reduce(&mut self, value: Value, op: Binary, tile: Value) -> Result<()> {
-        let (ty, source, home) = (self.kernel[value].ty, &self.schedule.operands[&value], &self.schedule.homes[&value]);
+        let (ty, source, home) = (self.kernel[value].ty, &self.plan.operands[&value], &self.plan.homes[&value]);
         let coarse = source.coarsened(self.kernel.shape(tile), ty.shape);
         let mut own: FxHashMap<Coord, Reg> = FxHashMap::default();
         for (&coord, word) in coarse.registers.iter().zip(words(&self.pull(tile, source)?)) {
@@ -23,7 +23,7 @@ impl Lowerer<'_> {
 
         let across = coarse.copies() & !source.copies();
         let whole_warp = across.trailing_ones() >= LANE_BITS as u32;
-        let at_once = whole_warp && ty.dtype == DType::I32 && self.kernel.target.architecture().ampere;
+        let at_once = whole_warp && ty.dtype == DType::I32 && self.kernel.target.architecture().redux;
         if at_once {
             results.iter_mut().for_each(|result| *result = self.b.pure(Op::ReduceWarp(op), &[*result]));
         }
@@ -45,7 +45,7 @@ impl Lowerer<'_> {
     /// Doubles the length of finished runs, one bit of the coordinate at a time: the upper half of each new run adds
     /// the total of its lower half.
     pub(super) fn scan(&mut self, value: Value, axis: usize, tile: Value) -> Result<()> {
-        let (ty, layout) = (self.kernel[value].ty, &self.schedule.operands[&value]);
+        let (ty, layout) = (self.kernel[value].ty, &self.plan.operands[&value]);
         let mut sums = words(&self.pull(tile, layout)?);
         let mut totals = sums.clone();
         for half in (0..ty.shape[axis].ilog2()).map(|bit| 1 << bit) {

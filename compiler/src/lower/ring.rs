@@ -1,213 +1,268 @@
-//! What both kinds of ring share: reading a slot, and copying a tile into one.
-//!
-//! `ring_async` fills rings from all threads; `ring_producer` from a warpgroup of its own.
+//! Keeps each thread's place in a ring, and reads its slots.
 
-use super::fields::whole;
-use super::pull::Held;
-use super::shared::Transfer;
+use super::mbarriers::Cursor;
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{self, Binary, Compare, Type, Value};
+use crate::ir::{Binary, Compare, Value};
 use crate::layout::{Layout, SharedLayout};
-use crate::passes::StagedTile;
-use crate::thread::{Block, Builder, Op, Reg, Shared, Variable};
+use crate::pins::Engine;
+use crate::schedule::{Body, BufferId, RingId, RingMemory, Signal};
+use crate::thread::{Builder, Memory, Op, Reg, Shared, Touch, Variable};
 
-/// A load that the previous iteration has made already.
-pub(super) struct Prefetch {
-    pub shared: Shared,
+/// Which slots a thread reads and fills next.
+#[derive(Clone, Copy)]
+enum Position {
+    /// As offsets from the ring's start.
+    Offsets {
+        reads: Variable,
+        fills: Variable,
+    },
+    Cursors {
+        reads: Cursor,
+        fills: Cursor,
+    },
+}
+
+/// The slot that copies go to.
+#[derive(Clone, Copy)]
+pub(super) struct Acquired {
     pub address: Reg,
-    pub variables: Vec<Variable>,
-    pub words: Vec<Reg>,
+    /// The mbarrier that says when it is full, if it has one.
+    pub full: Option<Reg>,
 }
 
 pub(super) struct RingState {
-    /// Where the ring starts in shared memory.
-    pub start: u32,
-    /// Where this thread is. With a producer: the addresses of the slot and of its mbarrier, and the parity of the
-    /// round. Else the first two are the offsets of the slot in use and of the free one.
-    pub cursor: [Variable; 3],
-    /// The address of this iteration's slot, while the loop's body is lowered.
-    pub slot: Option<Reg>,
-    /// The scope of the loop's body, and how many of its statements there are up to the last that needs the slot.
-    pub depth: usize,
-    pub used_until: usize,
-    pub prefetches: Vec<Prefetch>,
-    /// Stores to the ring that wait for their loads, and so come as late as they can.
-    pub late_stores: Block,
+    position: Position,
+    acquired: Option<Acquired>,
+    /// The address of the slot that is read.
+    open: Option<Reg>,
+    /// The loads that the trip before has made.
+    preloads: Vec<Preload>,
+    /// Where further loads are added to those, while a fetch asks for it.
+    preloads_into: Option<BufferId>,
+}
+
+struct Preload {
+    into: BufferId,
+    shared: Shared,
+    address: Reg,
+    variables: Vec<Variable>,
+    words: Vec<Reg>,
 }
 
 impl RingState {
-    pub fn new(b: &mut Builder) -> Self {
-        Self {
-            start: 0,
-            cursor: [(); 3].map(|()| b.variable()),
-            slot: None,
-            depth: 0,
-            used_until: 0,
-            prefetches: Vec::new(),
-            late_stores: Vec::new(),
-        }
+    pub fn new(b: &mut Builder, signal: Signal) -> Self {
+        let position = match signal {
+            Signal::Barrier => Position::Offsets { reads: b.variable(), fills: b.variable() },
+            Signal::Mbarriers => Position::Cursors { reads: Cursor::new(b), fills: Cursor::new(b) },
+        };
+        Self { position, acquired: None, open: None, preloads: Vec::new(), preloads_into: None }
     }
 }
 
 impl Lowerer<'_> {
-    /// Lowers the loop `owner`, with what its ring needs before and after if it has one.
-    pub(super) fn with_ring_of(&mut self, owner: Value, lower: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let Some(ring) = self.schedule.rings.iter().position(|ring| ring.owner == owner) else { return lower(self) };
-        self.bounds(owner)?;
+    fn ring(&mut self, ring: RingId) -> &mut RingState {
+        &mut self.rings[ring.0 as usize]
+    }
+
+    fn position(&self, ring: RingId) -> Position {
+        self.rings[ring.0 as usize].position
+    }
+
+    pub(super) fn ring_memory(&self, ring: RingId) -> RingMemory {
+        self.schedule[ring].memory.expect("every ring has been allocated")
+    }
+
+    /// Moves scratch space above `ring`.
+    pub(super) fn occupy(&mut self, ring: RingId) {
+        let RingMemory { start, stride, .. } = self.ring_memory(ring);
+        let end = (start + self.schedule[ring].slots * stride).next_multiple_of(SharedLayout::ALIGN);
+        self.scratch_start = self.scratch_start.max(end);
+        self.shared_peak = self.shared_peak.max(end);
+    }
+
+    pub(super) fn using(&mut self, ring: RingId, body: &Body) -> Result<()> {
+        self.bounds(self.schedule[ring].owner)?;
+        let below = self.scratch_start;
+        self.occupy(ring);
+        // Unless the ring lives as long as the kernel, scratch space had this memory before, and has it afterwards.
+        let shares_memory = self.schedule.signal(ring) == Signal::Barrier;
+        let memory = Memory::Shared(below..self.scratch_start);
+        let touch = |writes| shares_memory.then(|| Touch { memory: memory.clone(), writes });
+
         // A ring around this one counts on finding what depends on the thread alone outside its own loop.
         let outer = self.b.hoist_to;
         self.b.hoist_to = outer.or(Some(self.b.depth()));
-        if self.schedule.is_specialised() { lower(self) } else { self.with_async_ring(ring, lower) }?;
+        touch(true).into_iter().for_each(|touch| self.b.touch(touch));
+        self.body(body)?;
+        // The last trip preloads too, from a slot that holds nothing new.
+        touch(false).into_iter().for_each(|touch| self.b.touch(touch));
         self.b.hoist_to = outer;
+        self.scratch_start = below;
+        self.ring(ring).preloads.clear();
         Ok(())
     }
 
-    /// Takes the ring's slots from the stack of shared memory.
-    pub(super) fn allocate_ring(&mut self, ring: usize) -> Result<()> {
-        let (stages, slot_bytes) = (self.stages(), self.schedule.rings[ring].slot_bytes);
-        self.b.origin = self.schedule.rings[ring].owner.0;
-        let help = match self.kernel.target.shared_bytes_per_block().saturating_sub(self.shared_in_use) / slot_bytes {
-            ..2 => "use a smaller tile".into(),
-            fit => format!("use at most {fit} stages, or a smaller tile"),
-        };
-        self.reserve_shared(stages * slot_bytes, &format!("this loop, with {stages} stages,"), &help)?;
-        self.rings[ring].start = self.shared_in_use;
-        self.shared_in_use = (self.shared_in_use + stages * slot_bytes).next_multiple_of(SharedLayout::ALIGN);
-        self.shared_peak = self.shared_peak.max(self.shared_in_use);
-        Ok(())
-    }
-
-    pub(super) fn stages(&self) -> u32 {
-        self.kernel.tiling.stages as u32
-    }
-
-    /// The address of the slot that starts `bytes` into the ring.
-    pub(super) fn slot_address(&mut self, ring: usize, bytes: Reg) -> Reg {
+    /// The address of the slot that starts `offset` bytes into the ring.
+    fn slot_at(&mut self, ring: RingId, offset: Reg) -> Reg {
         let base = self.b.pure(Op::SharedBase, &[]);
-        let start = self.b.with(Binary::Add, base, self.rings[ring].start);
-        self.b.integer(Binary::Add, start, bytes)
+        let start = self.b.with(Binary::Add, base, self.ring_memory(ring).start);
+        self.b.integer(Binary::Add, start, offset)
     }
 
-    pub(super) fn ring_fill(&mut self, ring: usize) -> Result<()> {
-        if self.schedule.is_specialised() { Ok(()) } else { self.fill_ahead(ring) }
+    pub(super) fn numbered_slot(&mut self, ring: RingId, slot: u32) -> Reg {
+        let offset = self.b.constant(slot * self.ring_memory(ring).stride);
+        self.slot_at(ring, offset)
     }
 
-    pub(super) fn ring_wait(&mut self, ring: usize) {
-        let slot = if self.schedule.is_specialised() {
-            self.wait_until_full(ring)
-        } else {
-            let offset = self.b.get(self.rings[ring].cursor[0]);
-            self.slot_address(ring, offset)
+    fn slot_in(&mut self, ring: RingId, offset: Variable) -> Reg {
+        let offset = self.b.get(offset);
+        self.slot_at(ring, offset)
+    }
+
+    pub(super) fn rewind(&mut self, ring: RingId) {
+        match self.position(ring) {
+            Position::Offsets { reads, fills } => {
+                for (variable, slot) in [(reads, 0), (fills, self.schedule[ring].slots - 1)] {
+                    let offset = self.b.constant(slot * self.ring_memory(ring).stride);
+                    self.b.set(variable, offset);
+                }
+            }
+            Position::Cursors { reads, fills } => {
+                self.occupy(ring);
+                [reads, fills].into_iter().for_each(|cursor| self.rewind_cursor(ring, cursor));
+            }
+        }
+    }
+
+    pub(super) fn acquire(&mut self, ring: RingId, slot: Option<u32>) {
+        let acquired = match (self.position(ring), slot) {
+            (Position::Offsets { .. }, Some(slot)) => Acquired { address: self.numbered_slot(ring, slot), full: None },
+            (Position::Offsets { fills, .. }, None) => Acquired { address: self.slot_in(ring, fills), full: None },
+            (Position::Cursors { .. }, Some(slot)) => self.numbered_place(ring, slot).into(),
+            (Position::Cursors { fills, .. }, None) => self.wait_until_empty(ring, fills).into(),
         };
-        (self.rings[ring].slot, self.rings[ring].depth) = (Some(slot), self.b.depth());
-        self.mark_ring_use();
+        self.ring(ring).acquired = Some(acquired);
     }
 
-    /// The slot is given up right after its last use, not at the end of the body.
-    pub(super) fn ring_release(&mut self, wait: Value) -> Result<()> {
-        let ring = self.ring_of(wait);
-        // What the loop carries on may read the slot too.
-        let body = &self.kernel[self.kernel[wait].region];
-        for (&yielded, parameter) in body.yields.iter().zip(&body.parameters[1..]) {
-            self.pull(yielded, &self.schedule.homes[parameter])?;
+    pub(super) fn acquired(&mut self, ring: RingId) -> Acquired {
+        self.ring(ring).acquired.expect("a verified schedule acquires a slot before it fills it")
+    }
+
+    fn copies_with(&self, ring: RingId, engine: Engine) -> bool {
+        self.schedule.copies_with(self.own_role(), ring, engine)
+    }
+
+    pub(super) fn commit(&mut self, ring: RingId) {
+        let Position::Cursors { fills, .. } = self.position(ring) else {
+            if self.copies_with(ring, Engine::CpAsync) {
+                self.emit(Op::CommitCopies);
+            }
+            return;
+        };
+        let full = self.acquired(ring).full;
+        for (engine, arrival) in [(Engine::CpAsync, Op::ArriveAfterCopies), (Engine::Plain, Op::Arrive { bytes: 0 })] {
+            if self.copies_with(ring, engine) {
+                self.b.effect(arrival, full.as_slice());
+            }
         }
-        let (depth, until) = (self.rings[ring].depth, self.rings[ring].used_until);
-        self.b.open();
-        // Nothing may move to the end of the body, which comes after the place where this goes.
-        let outer = self.b.hoist_to.replace(self.b.depth());
-        if self.schedule.is_specialised() { self.mark_empty(ring) } else { self.advance(ring) }?;
-        self.b.hoist_to = outer;
-        let release = self.b.close();
-        let block = self.b.block(depth);
-        let at = until.min(block.len());
-        block.splice(at..at, release);
-        self.rings[ring].slot = None;
-        Ok(())
+        self.step_cursor(ring, fills);
     }
 
-    /// Says that everything so far must come before the release of the open slots.
-    pub(super) fn mark_ring_use(&mut self) {
-        for state in self.rings.iter_mut().filter(|state| state.slot.is_some()) {
-            // A loop or branch that is still open will be the next statement.
-            state.used_until = self.b.block(state.depth).len() + usize::from(self.b.depth() > state.depth);
+    pub(super) fn wait(&mut self, ring: RingId) {
+        match self.position(ring) {
+            // Each trip commits one group, and all slots but the one just released have been started.
+            Position::Offsets { .. } if self.copies_with(ring, Engine::CpAsync) => {
+                self.emit(Op::WaitCopies(self.schedule[ring].slots - 2));
+            }
+            Position::Offsets { .. } => {}
+            Position::Cursors { reads, .. } => self.wait_until_full(reads),
         }
     }
 
-    pub(super) fn ring_of(&self, wait: Value) -> usize {
-        let ir::Op::RingWait(ring) = self.kernel[wait].op else { unreachable!("a slot comes from a wait") };
-        ring
+    fn slot_to_read(&mut self, ring: RingId) -> Reg {
+        match self.position(ring) {
+            Position::Offsets { reads, .. } => self.slot_in(ring, reads),
+            Position::Cursors { reads, .. } => self.b.get(reads.slot),
+        }
     }
 
-    pub(super) fn staged(&mut self, wait: Value, tile: usize, layout: &Layout) -> Result<Vec<Field>> {
-        let ring = self.ring_of(wait);
-        let StagedTile { layout: ref shared_layout, offset, .. } = self.schedule.rings[ring].tiles[tile];
-        let slot = self.rings[ring].slot.ok_or_else(|| self.error("internal compiler error: no slot is open"))?;
-        let fields = self.read_shared(shared_layout, layout, |this, shared, address| {
+    pub(super) fn open(&mut self, ring: RingId) {
+        self.ring(ring).open = Some(self.slot_to_read(ring));
+    }
+
+    /// The address of the open slot that holds `buffer`, and the buffer's offset in it.
+    pub(super) fn open_buffer(&mut self, buffer: BufferId) -> (Reg, u32) {
+        let (ring, offset) = self.place_in_ring(buffer);
+        (self.ring(ring).open.expect("a verified schedule reads only open slots"), offset)
+    }
+
+    pub(super) fn place_in_ring(&self, buffer: BufferId) -> (RingId, u32) {
+        self.schedule[buffer].ring.zip(self.schedule[buffer].offset).expect("the buffer has been allocated in a ring")
+    }
+
+    pub(super) fn release(&mut self, ring: RingId) -> Result<()> {
+        self.ring(ring).open = None;
+        match self.position(ring) {
+            Position::Offsets { reads, fills } => {
+                let stride = self.ring_memory(ring).stride;
+                let now = self.b.get(reads);
+                let after = self.b.with(Binary::Add, now, stride);
+                let wraps = self.b.compare_with(Compare::Eq, after, self.schedule[ring].slots * stride);
+                let first = self.b.constant(0);
+                let next = self.b.select(wraps, first, after);
+                self.b.set(fills, now);
+                self.b.set(reads, next);
+                Ok(())
+            }
+            Position::Cursors { reads, .. } => self.mark_empty(ring, reads),
+        }
+    }
+
+    /// The elements of a staged load, from the open slot.
+    pub(super) fn staged(&mut self, load: Value, tile: &SharedLayout, layout: &Layout) -> Result<Vec<Field>> {
+        let buffer = self.schedule.buffer_of(load).expect("each staged load has a buffer");
+        let ring = self.place_in_ring(buffer).0;
+        let (slot, offset) = self.open_buffer(buffer);
+        self.read_shared(tile, layout, |this, shared, address| {
             let shared = Shared { offset: shared.offset + offset, ..shared };
-            this.prefetched(ring, shared, address).unwrap_or_else(|| {
+            this.preloaded(ring, shared, address).unwrap_or_else(|| {
                 let address = this.b.integer(Binary::Add, slot, address);
                 this.b.pure_many(Op::LoadShared(shared), &[address])
             })
-        })?;
-        self.mark_ring_use();
-        Ok(fields)
-    }
-
-    /// Runs `body` as if the ring's loop were `ahead` iterations after index `from`, if it gets that far.
-    pub(super) fn in_iteration(
-        &mut self,
-        ring: usize,
-        from: Reg,
-        ahead: u32,
-        body: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<()> {
-        let owner = self.schedule.rings[ring].owner;
-        let ([_, end, step], index) = (self.bounds(owner)?, self.index_of(owner));
-        let distance = self.b.with(Binary::Mul, step, ahead);
-        let later = self.b.integer(Binary::Add, from, distance);
-        let exists = match self.limit_before(owner, ahead)? {
-            Some(limit) => self.b.compare(Compare::Lt, from, limit),
-            None => self.b.compare(Compare::Lt, later, end),
-        };
-        let (pulled, bound) = (std::mem::take(&mut self.pulled), self.bound.remove(&index));
-        self.only_if(exists, |this| {
-            // Masks were dropped on the strength of the index being in range, so no load may leave this branch.
-            let later = this.b.effect(Op::Pin, &[later]);
-            this.bind(index, &this.scalar_layout(), &whole(later));
-            body(this)
-        })?;
-        self.pulled = pulled;
-        self.bound.extend(bound.map(|held| (index, held)));
-        Ok(())
-    }
-
-    fn copy_layout(&self, tile: &StagedTile, run: u32) -> Layout {
-        Layout::blocked(tile.layout.shape, run, self.thread_bits)
-    }
-
-    /// Loads a tile that no engine can copy. Each thread gathers 16 bytes, in however many pieces.
-    pub(super) fn load_for_ring(&mut self, tile: &StagedTile) -> Result<Held> {
-        let layout = self.copy_layout(tile, 128 / tile.layout.bits);
-        let ty = Type { dtype: self.kernel[tile.access.view].dtype, shape: tile.layout.shape };
-        Ok(Held::new(&layout, &self.load(&tile.access, ty, &layout, false)?))
-    }
-
-    pub(super) fn copy_async(&mut self, tile: &StagedTile, slot: Reg) -> Result<()> {
-        let length = self.kernel.run(&tile.access, tile.layout.shape);
-        let layout = match tile.layout.swizzle {
-            0 => Layout::by_warps(tile.layout.shape, length, self.thread_bits),
-            _ => self.copy_layout(tile, length),
-        };
-        let sources = self.runs(&tile.access, tile.layout.shape, &layout, length, false)?;
-        let targets = self.vector_transfers(&tile.layout, &layout, length)?;
-        self.once(&layout, |this| {
-            for (source, Transfer { shared, address, .. }) in sources.iter().zip(targets) {
-                let target = this.b.integer(Binary::Add, slot, address);
-                let arguments = [&[target], &source.arguments(&[])[..]].concat();
-                this.b.effect(Op::CopyAsync(source.global, shared.offset + tile.offset), &arguments);
-            }
-            Ok(())
         })
+    }
+
+    /// Runs `fetch` with its loads taken from `buffer`, which `preload` fills a trip earlier.
+    pub(super) fn fetch_from<T>(&mut self, buffer: BufferId, fetch: impl FnOnce(&mut Self) -> T) -> T {
+        let ring = self.schedule.preloaded_from(buffer);
+        self.ring(ring).preloads_into = Some(buffer);
+        let fetched = fetch(self);
+        self.ring(ring).preloads_into = None;
+        fetched
+    }
+
+    fn preloaded(&mut self, ring: RingId, shared: Shared, address: Reg) -> Option<Vec<Reg>> {
+        let state = self.ring(ring);
+        if let Some(known) = state.preloads.iter().find(|known| (known.shared, known.address) == (shared, address)) {
+            return Some(known.words.clone());
+        }
+        let into = state.preloads_into?;
+        let variables: Vec<Variable> = (0..shared.width.words()).map(|_| self.b.variable()).collect();
+        let words: Vec<Reg> = variables.iter().map(|&variable| self.b.get(variable)).collect();
+        self.ring(ring).preloads.push(Preload { into, shared, address, variables, words: words.clone() });
+        Some(words)
+    }
+
+    pub(super) fn preload(&mut self, ring: RingId, buffer: BufferId) {
+        let slot = self.slot_to_read(ring);
+        for preload in self.rings[ring.0 as usize].preloads.iter().filter(|preload| preload.into == buffer) {
+            let address = self.b.integer(Binary::Add, slot, preload.address);
+            for (&variable, word) in
+                preload.variables.iter().zip(self.b.effect(Op::LoadShared(preload.shared), &[address]))
+            {
+                self.b.set(variable, word);
+            }
+        }
     }
 }

@@ -130,7 +130,7 @@ impl Lowerer<'_> {
 
     /// Writes `held` to the tile that starts `offset` bytes after `base`. Of threads that hold copies, one writes.
     pub(super) fn write_shared(&mut self, tile: &SharedLayout, held: &Held, base: Reg, offset: u32) -> Result<()> {
-        let transfers = self.transfers(tile, &held.layout, self.kernel.target.architecture().hopper)?;
+        let transfers = self.transfers(tile, &held.layout, self.kernel.target.architecture().stmatrix)?;
         self.once(&held.layout, |this| {
             for Transfer { shared, address, elements } in transfers {
                 let mut arguments = vec![this.b.integer(Binary::Add, base, address)];

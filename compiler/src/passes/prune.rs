@@ -1,10 +1,8 @@
 //! Drops pinned nodes whose results nobody uses. Unused floating nodes are never reached in the first place.
 
-use super::Schedule;
-use crate::error::Result;
 use crate::ir::{Kernel, Value};
 
-pub(super) fn run(kernel: &mut Kernel, _: &mut Schedule) -> Result<()> {
+pub(super) fn run(kernel: &mut Kernel) {
     loop {
         let uses = kernel.use_counts();
         let has_effect = |value: Value| {
@@ -14,7 +12,7 @@ pub(super) fn run(kernel: &mut Kernel, _: &mut Schedule) -> Result<()> {
         let is_dead = |&value: &Value| uses[usize::from(value)] == 0 && !has_effect(value);
         let dead: Vec<Value> = kernel.pinned(Kernel::ROOT).into_iter().filter(is_dead).collect();
         if dead.is_empty() {
-            return Ok(());
+            return;
         }
         for value in dead {
             let region = kernel[value].region;

@@ -4,21 +4,18 @@
 
 use bittile_formats::DType;
 
-use super::{Schedule, running_sum};
-use crate::error::Result;
 use crate::ir::{Binary, Dot, Kernel, Op, Type, Value};
 
-pub(super) fn run(kernel: &mut Kernel, _: &mut Schedule) -> Result<()> {
+pub(super) fn run(kernel: &mut Kernel) {
     for value in kernel.pinned(Kernel::ROOT) {
         let Op::Dot(dot) = kernel[value].op else { continue };
         let Some(outer) = dot.outer else { continue };
         let invariant = kernel[outer].region != kernel[value].region;
-        match running_sum(kernel, &kernel.use_counts(), value).filter(|_| invariant) {
+        match kernel.running_sum(&kernel.use_counts(), value).filter(|_| invariant) {
             Some((owner, index)) => scale_after_loop(kernel, value, dot, owner, index),
             None => scale_at_once(kernel, value, dot),
         }
     }
-    Ok(())
 }
 
 fn scale_after_loop(kernel: &mut Kernel, value: Value, dot: Dot, owner: Value, index: usize) {

@@ -51,13 +51,13 @@ impl Builder {
         self.scopes.pop().expect("a scope is closed only after it was opened").block
     }
 
-    /// The statements so far of the open scope at `depth`.
-    pub fn block(&mut self, depth: usize) -> &mut Block {
-        &mut self.scopes[depth].block
+    /// The statements so far of the innermost scope.
+    pub fn current_block(&mut self) -> &mut Block {
+        &mut self.scopes.last_mut().expect("the outermost scope is open until the end").block
     }
 
     pub fn push(&mut self, statement: Statement) {
-        self.block(self.depth()).push(statement);
+        self.current_block().push(statement);
     }
 
     pub fn touch(&mut self, touch: Touch) {

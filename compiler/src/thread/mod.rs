@@ -6,6 +6,7 @@
 mod build;
 mod hoist;
 mod op;
+mod print;
 pub(crate) mod sync;
 
 use std::ops::Range;
@@ -105,7 +106,6 @@ impl Statement {
 }
 
 #[derive(Debug)]
-
 pub(crate) struct Program {
     pub body: Block,
     pub registers: u32,

@@ -112,8 +112,8 @@ pub(crate) enum Op {
     LoadShared(Shared),
     /// Address, words.
     StoreShared(Shared),
-    /// For all threads, or for that many from thread 0 on.
-    Barrier(Option<u32>),
+    /// For all threads, or the barrier of that number for that many.
+    Barrier(Option<(u32, u32)>),
     SyncWarp,
     /// True in one lane of the warp.
     Elect,
@@ -128,8 +128,8 @@ pub(crate) enum Op {
         parameter: u32,
         dependent: bool,
     },
-    /// Starts fetching the tensor map in this parameter.
-    PrefetchMap(u32),
+    /// Starts fetching every tensor map among the parameters.
+    PrefetchMaps,
     /// mbarrier.
     InitBarrier {
         arrivals: u32,
@@ -181,7 +181,7 @@ impl Op {
             Constant(_) | ThreadId | BlockId(_) | Parameter(_) | SharedBase | Integer(_) | Float(..) | Unary(_) => 1,
             Fma | Compare(..) | Select | Logic(_) | Permute(_) | Halves(_) | Convert(_) | Advance | ShuffleXor(_) => 1,
             Shuffle | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
-            PrefetchMap(_) => 0,
+            PrefetchMaps => 0,
             Set(_) | StoreGlobal(_) | AtomicAdd(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
             CommitCopies | WaitCopies(_) | CopyTensor { .. } | InitBarrier { .. } | Arrive { .. } | ProxyFence => 0,
             ArriveAfterCopies | WaitBarrier | SetRegisters { .. } | WgmmaCommit | WaitForPrevious | ReleaseNext => 0,

@@ -73,6 +73,7 @@ impl ProductSearch {
     fn workload(&self, height: u32) -> Workload {
         let product = &self.product;
         let mut work = Workload::of(product.stack.plan.target, height, product.operand(), product.deepest());
+        work.gathers = product.gemm_rows().gather.is_some();
         work.n *= product.matrices() as u32;
         work.matrices = self.counts.iter().map(|count| count.div_ceil(height)).sum::<u32>().max(1);
         work

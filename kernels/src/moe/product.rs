@@ -119,7 +119,7 @@ impl Product {
         stack.plan.input.map(|plan| Recipe { plan, x: self.x.values, gathered, rows: self.range })
     }
 
-    fn gemm_rows(&self) -> Rows {
+    pub fn gemm_rows(&self) -> Rows {
         Rows { gather: self.rows.gather.filter(|_| !matches!(self.staging(), Staging::BySlot)), ..self.rows }
     }
 

@@ -54,7 +54,7 @@ impl InputPlan {
         // bits, though in f16 it could round up to infinity. Either saves the GEMM a second set of accumulators.
         let folds =
             matches!((scale_type, values), (DType::E4m3, DType::F16 | DType::Bf16) | (DType::E8m0, DType::Bf16));
-        let packed = scale_type == DType::E8m0 && gpu.compute_capability.major >= 10;
+        let packed = scale_type == DType::E8m0 && gpu.target()?.architecture().packs_e8m0;
         let layout = if packed { ScaleLayout::PackedUe8m0 } else { ScaleLayout::ColumnMajor };
         Ok(Self { scheme, values, group, layout: group.filter(|_| !folds).map(|_| layout) })
     }

@@ -33,15 +33,28 @@ impl Cuts {
     }
 }
 
-/// The tilings that are expected to fit, the fastest first.
+/// The tilings that are expected to fit, the fastest first; if none is, all of them, the smallest first.
 pub(crate) fn ranked(model: &CostModel, work: Workload, cuts: Cuts) -> Vec<Tiling> {
+    let mut blocks: Vec<Tiling> = blocks(model, work, matches!(cuts, Cuts::Invariant { .. })).collect();
     let mut rated = Vec::new();
-    for block in blocks(model, work, matches!(cuts, Cuts::Invariant { .. })) {
-        for tiling in schedules(model, work, block, cuts) {
-            let work = cuts.applied(work, tiling);
-            let tiling = if tiling.persistent > 0 { tiling } else { tiling.blocks(blocks_needed(model, work, tiling)) };
-            rated.extend(model.cycles(&work, tiling).map(|cycles| (cycles * doubt(&work, tiling), tiling)));
+    for &block in &blocks {
+        // Keeping a total is all that a schedule changes in the outline.
+        let outline_of = |tiling| model.outline(&cuts.applied(work, tiling), tiling);
+        let Some(whole) = outline_of(block) else { continue };
+        for tiling in schedules(model, work, block, whole.resident_blocks, cuts) {
+            let is_apart = matches!(cuts, Cuts::Invariant { .. }) && tiling.split > 1;
+            let Some(outline) = (if is_apart { outline_of(tiling) } else { Some(whole) }) else { continue };
+            let needed = blocks_needed(model, work, tiling).min(outline.resident_blocks).max(1);
+            let tiling = if tiling.persistent > 0 { tiling } else { tiling.blocks(needed as i32) };
+            let cycles = model.cycles_with(&work, tiling, &outline);
+            rated.extend(cycles.map(|cycles| (cycles * doubt(&work, tiling), tiling)));
         }
+    }
+    // A spill is better than a refusal. The compiler says which of them it can hold.
+    if rated.is_empty() {
+        blocks
+            .sort_by_cached_key(|&t| model.outline(&work, t).map(|outline| (outline.registers, outline.shared_bytes)));
+        return blocks;
     }
     rated.sort_by(|a, b| a.0.total_cmp(&b.0));
     rated.into_iter().map(|(_, tiling)| tiling).collect()
@@ -74,14 +87,15 @@ fn blocks(model: &CostModel, work: Workload, batch_invariant: bool) -> impl Iter
     tiles.flat_map(|t| [4, 3, 2, 6].map(|stages| t.stages(stages)))
 }
 
-fn schedules(model: &CostModel, work: Workload, t: Tiling, cuts: Cuts) -> Vec<Tiling> {
-    let (sms, resident) = (model.multiprocessors() as i32, model.resident_blocks(&work, t) as i32);
+fn schedules(model: &CostModel, work: Workload, t: Tiling, resident: u32, cuts: Cuts) -> Vec<Tiling> {
+    let sms = model.multiprocessors() as i32;
     let steps = work.k.div_ceil(t.k as u32) as i32;
     // Splitting pays only while it fills multiprocessors that would be idle.
     let useful = |&split: &i32| split == 1 || split * 2 <= steps && work.tiles(t) * split as u64 <= 4 * sms as u64;
     let splits = SPLITS.into_iter().filter(useful).map(|split| t.split(split));
     // Stream-K's prologue divides at run time, which few rows cannot pay for.
-    let streams = (1..=resident.min(2)).filter(|_| work.m > 32).map(|blocks| t.blocks(blocks).persistent(blocks * sms));
+    let streams =
+        (1..=resident.min(2) as i32).filter(|_| work.m > 32).map(|blocks| t.blocks(blocks).persistent(blocks * sms));
     match cuts {
         Cuts::Any => splits.chain(streams).collect(),
         Cuts::Bounded => [t].into_iter().chain(streams).collect(),
@@ -91,7 +105,7 @@ fn schedules(model: &CostModel, work: Workload, t: Tiling, cuts: Cuts) -> Vec<Ti
 }
 
 /// Asking for more resident blocks than the grid has would only take registers away.
-fn blocks_needed(model: &CostModel, work: Workload, t: Tiling) -> i32 {
+fn blocks_needed(model: &CostModel, work: Workload, t: Tiling) -> u32 {
     let on_busiest = (work.tiles(t) * t.split as u64).div_ceil(model.multiprocessors().into());
-    on_busiest.min(model.resident_blocks(&work, t).into()).max(1) as i32
+    on_busiest.try_into().unwrap_or(u32::MAX)
 }

@@ -5,6 +5,7 @@ extern crate bittile_runtime as bittile;
 
 mod checker;
 mod checkpoints;
+mod choices;
 mod common;
 mod determinism;
 mod hazards;

@@ -1,6 +1,6 @@
 //! Every number in the cost model: first those that `bittile fit` fits to timings, then those of the code's shape.
 
-use crate::DeviceInfo;
+use bittile_compiler::planning::Rates;
 
 /// What depends on the GPU. Rates are for one multiprocessor and one cycle.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,24 +27,13 @@ pub struct CostConstants {
 }
 
 impl CostConstants {
-    /// From data sheets: of the model where it stands out, and else of its architecture's best-known GPU.
-    pub(super) fn of(gpu: &DeviceInfo) -> Self {
-        // Whole words, because an H200 is no H20.
-        let is = |model: &str| gpu.name.split([' ', '-']).any(|word| word == model);
-        let (mma_rate, warpgroup_rate, memory_rate) = match gpu.sm() {
-            ..80 => (512.0, 512.0, 5.0),
-            80..86 => (1024.0, 1024.0, 13.0),
-            90..100 if is("H20") => (512.0, 512.0, 28.0),
-            90..100 if is("H200") || is("GH200") => (1280.0, 2048.0, 20.0),
-            90..100 => (1280.0, 2048.0, 14.0),
-            100..120 => (1280.0, 1280.0, 27.0),
-            _ => (512.0, 512.0, 4.0),
-        };
+    /// With the `rates` of the GPU's row in the compiler's table.
+    pub(super) fn of(rates: Rates) -> Self {
         Self {
-            float_mma_rate: if is("GeForce") { mma_rate / 2.0 } else { mma_rate },
-            other_mma_rate: mma_rate,
-            warpgroup_rate,
-            memory_rate,
+            float_mma_rate: rates.float_mma,
+            other_mma_rate: rates.other_mma,
+            warpgroup_rate: rates.best_mma,
+            memory_rate: rates.memory,
             l2_rate: 40.0,
             latency: 900.0,
             stall_cycles: 1.5,
@@ -56,37 +45,24 @@ impl CostConstants {
 
 /// Warp schedulers of a multiprocessor. Each issues one instruction in a cycle.
 pub(super) const SCHEDULERS: f64 = 4.0;
-pub(super) const REGISTERS_PER_SM: u32 = 65536;
-/// Shared memory that the driver keeps for each block.
-pub(super) const RESERVED_SHARED: u32 = 1024;
+pub(super) const LANES: f64 = 32.0;
+/// Of an element of the result, and of a partial sum.
+pub(super) const OUTPUT_BYTES: f64 = 2.0;
+pub(super) const PARTIAL_SUM_BYTES: f64 = 4.0;
 /// About how many instructions the nearest caches hold.
 pub(super) const CACHED_INSTRUCTIONS: f64 = 1024.0;
 /// What a loop loses for each further cacheful of instructions.
 pub(super) const CACHE_MISS_SLOWDOWN: f64 = 0.05;
 
-/// Registers of a computing thread besides its accumulators: addresses, and two steps of operands.
-pub(super) const WORKING_REGISTERS: u32 = 64;
-/// What the assembler takes beyond the estimate, and the fewest that it takes for any GEMM.
-pub(super) const SPARE_REGISTERS: u32 = 16;
-pub(super) const FEWEST_REGISTERS: u32 = 112;
-/// An estimate above this is expected to spill.
-pub(super) const MOST_REGISTERS: u32 = 240;
-/// Those of all threads of a producer warpgroup.
-pub(super) const PRODUCER_REGISTERS: u32 = 128 * 40;
-/// Bytes of a stage that cost a warp one register, where stages pass through registers.
-pub(super) const STAGED_BYTES_PER_REGISTER: u32 = 48;
-pub(super) const MOST_RESIDENT_BLOCKS: u32 = 4;
 /// A kernel with more warps on a multiprocessor leaves no registers for the next one to start early.
 pub(super) const MOST_WARPS_BESIDE_ANOTHER: f64 = 8.0;
 
-/// Up to this height, the warps of a tile share K and decode each weight once.
+/// Up to this height a kernel is short enough to gain from starting early.
 pub(super) const FEW_ROWS: i32 = 32;
 /// Stream-K gives no block less than this part of a tile.
 pub(super) const MOST_STREAM_K_PARTS: f64 = 8.0;
 /// The stage that is being read, and the part of a step for which the one before it is not yet free.
 pub(super) const STAGES_NOT_IN_FLIGHT: f64 = 1.6;
-/// The columns that share a scale in the MX formats.
-pub(super) const MX_GROUP: u32 = 32;
 
 /// Instructions for 1024 weights: for each bit of the operand if they are decoded, and in all if they are not.
 pub(super) const DECODING_PER_OPERAND_BIT: f64 = 3.0;
@@ -111,11 +87,12 @@ pub(super) const EMULATION_SLOWDOWN: f64 = 2.0;
 #[cfg(all(test, feature = "sim"))]
 mod tests {
     use super::*;
-    use crate::Device;
+    use crate::{CostModel, Device, DeviceInfo};
 
     fn constants(architecture: &str, name: &str) -> CostConstants {
         let info = Device::open(&format!("sim:{architecture}")).unwrap().info().clone();
-        CostConstants::of(&DeviceInfo { name: name.into(), ..info })
+        let target = info.target().unwrap();
+        CostModel::new(&DeviceInfo { name: name.into(), ..info }, target).constants()
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::Schedule;
+use super::Plan;
 use crate::error::Result;
 use crate::ir::{Access, Kernel, Op, RegionId, Reindex, SCALAR, Shape, Value};
 use crate::layout::{LANE_BITS, Layout};
@@ -32,18 +32,17 @@ impl Home {
 
 struct Assigner<'a> {
     kernel: &'a Kernel,
-    schedule: &'a mut Schedule,
+    plan: &'a mut Plan,
     anchors: FxHashMap<Value, Home>,
     derived: FxHashMap<Value, Option<Home>>,
     /// What each loop or branch ends with.
     results: FxHashMap<(Value, usize), Home>,
 }
 
-pub(super) fn run(kernel: &mut Kernel, schedule: &mut Schedule) -> Result<()> {
-    let kernel = &*kernel;
+pub(super) fn assign(kernel: &Kernel, plan: &mut Plan) -> Result<()> {
     let mut assigner = Assigner {
         kernel,
-        schedule,
+        plan,
         anchors: FxHashMap::default(),
         derived: FxHashMap::default(),
         results: FxHashMap::default(),
@@ -51,10 +50,10 @@ pub(super) fn run(kernel: &mut Kernel, schedule: &mut Schedule) -> Result<()> {
     assigner.region(Kernel::ROOT);
     for value in (0..kernel.nodes.len() as u32).map(Value) {
         if let Some(home) = assigner.anchor(value).or_else(|| assigner.home(value)) {
-            assigner.schedule.homes.insert(value, Layout::clone(&home.layout));
+            assigner.plan.homes.insert(value, Layout::clone(&home.layout));
         }
     }
-    let layouts = schedule.homes.iter().chain(&schedule.operands);
+    let layouts = plan.homes.iter().chain(&plan.operands);
     match layouts.filter(|(_, layout)| layout.registers.len() > MOST_WORDS).min_by_key(|(value, _)| **value) {
         Some((&value, layout)) => {
             let message = format!("each thread would hold {} elements of this tile", layout.registers.len());
@@ -69,7 +68,7 @@ impl Assigner<'_> {
         let kernel = self.kernel;
         for &value in &kernel[region].body {
             let home = match kernel[value].op {
-                Op::Dot(_) => Home { of_sums: true, ..Home::new(self.schedule.dots[&value].sums()) },
+                Op::Dot(_) => Home { of_sums: true, ..Home::new(self.plan.dots[&value].sums()) },
                 Op::LoadPinned(access) => Home::new(self.for_memory(&access, value)),
                 Op::Arrive(..) => self.fallback(value),
                 Op::Scan(_, x) => self.take_operand(value, x),
@@ -80,7 +79,7 @@ impl Assigner<'_> {
                 }
                 Op::Store(access, x) | Op::AtomicAdd(access, x) => {
                     let layout = self.for_store(&access, x);
-                    self.schedule.operands.insert(value, layout);
+                    self.plan.operands.insert(value, layout);
                     continue;
                 }
                 Op::For { ref initial, body, .. } => {
@@ -110,7 +109,7 @@ impl Assigner<'_> {
         for (index, ((&parameter, &yielded), &start)) in
             region.parameters[1..].iter().zip(&region.yields).zip(initial).enumerate()
         {
-            let sums = self.schedule.dots.contains_key(&yielded).then(|| self.anchors[&yielded].clone());
+            let sums = self.plan.dots.contains_key(&yielded).then(|| self.anchors[&yielded].clone());
             let home = sums.or_else(|| self.best_of(&[yielded, start])).unwrap_or_else(|| self.fallback(yielded));
             self.anchors.insert(parameter, home.clone());
             self.results.insert((value, index), home);
@@ -121,7 +120,7 @@ impl Assigner<'_> {
 
     fn take_operand(&mut self, user: Value, operand: Value) -> Home {
         let home = self.home(operand).unwrap_or_else(|| self.fallback(operand));
-        self.schedule.operands.insert(user, Layout::clone(&home.layout));
+        self.plan.operands.insert(user, Layout::clone(&home.layout));
         home
     }
 
@@ -168,7 +167,8 @@ impl Assigner<'_> {
     fn fallback(&self, value: Value) -> Home {
         let (kernel, shape) = (self.kernel, self.kernel.shape(value));
         let sources = kernel.reach([value], Op::is_elementwise).into_iter();
-        let bits = sources.filter(|&x| matches!(kernel[x].op, Op::Load(_))).map(|x| kernel.dtype(x).bits()).min();
+        let is_global_load = |&x: &Value| matches!(kernel[x].op, Op::Load(_)) && self.plan.staged(x).is_none();
+        let bits = sources.filter(is_global_load).map(|x| kernel.dtype(x).bits()).min();
         // A small tile is better spread over all threads than cut into long runs.
         let share = (shape[0] * shape[1] / (32 * kernel.tiling.warps as u32)).max(1);
         Home::new(self.blocked(shape, bits.map_or(share.min(4), |bits| 128 / bits).next_power_of_two()))

@@ -1,0 +1,184 @@
+//! The table of GPUs: what each can do, how much it has, and how fast it is. Nothing else compares compute
+//! capabilities. The simulator keeps a table of its own, and a test holds the two together.
+
+use crate::pins::Engine;
+
+pub(crate) const OLDEST: u32 = TURING.capability;
+/// Of every GPU.
+pub(crate) const REGISTERS_PER_SM: u32 = 65536;
+/// The shared memory that the driver keeps for each block, from sm_80 on.
+pub(crate) const RESERVED_SHARED_BYTES: u32 = 1024;
+
+/// One row of the table: an architecture, or a model whose rates stand out from its architecture's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Gpu {
+    /// The compute capability that code is generated for, times ten. The row also serves those up to the next one's.
+    pub capability: u32,
+    /// A word of the product's name.
+    pub(crate) model: Option<&'static str>,
+    /// The lowest PTX version, times ten, that has the instructions every kernel may use.
+    pub(crate) ptx: u32,
+
+    /// The most shared memory that a block can have, in KiB.
+    pub shared_kib_per_block: u32,
+    /// The shared memory of a multiprocessor, in KiB.
+    pub shared_kib_per_sm: u32,
+
+    /// The best copy engine. TMA comes with the mbarriers that loader roles need.
+    pub best_copy: Engine,
+    /// Whether a kernel can start before the previous one ends.
+    pub dependent_launch: bool,
+    pub(crate) redux: bool,
+    pub(crate) stmatrix: bool,
+    pub(crate) fp8_convert: bool,
+    /// Whether `mma.sync` takes 16 rows by 32 bytes at once.
+    pub(crate) full_mma: bool,
+    pub(crate) bf16_mma: bool,
+    pub(crate) int4_mma: bool,
+    pub(crate) fp8_mma: bool,
+    /// Whether its fastest fp8 products add up with about 14 bits instead of 24.
+    pub(crate) short_fp8_sums: bool,
+    /// Whether activations' e8m0 scales are stored four to a word, as its tensor cores take them.
+    pub packs_e8m0: bool,
+    /// These three exist at this very capability alone, and make code for its `a` target.
+    pub(crate) wgmma: bool,
+    pub(crate) setmaxnreg: bool,
+    pub(crate) block_scales: bool,
+
+    /// How fast it is.
+    pub rates: Rates,
+}
+
+/// From data sheets, for one multiprocessor and one cycle. Two 8-bit products count as one of 16 bits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Rates {
+    /// Multiply-adds by the plain `mma.sync` with f32 sums.
+    pub float_mma: f64,
+    /// By the integer and the block-scaled `mma.sync`.
+    pub other_mma: f64,
+    /// By the fastest instruction.
+    pub best_mma: f64,
+    /// Bytes from device memory.
+    pub memory: f64,
+}
+
+const fn rates(mma: f64, memory: f64) -> Rates {
+    Rates { float_mma: mma, other_mma: mma, best_mma: mma, memory }
+}
+
+const TURING: Gpu = Gpu {
+    capability: 75,
+    model: None,
+    ptx: 65,
+    shared_kib_per_block: 64,
+    shared_kib_per_sm: 64,
+    best_copy: Engine::Plain,
+    dependent_launch: false,
+    redux: false,
+    stmatrix: false,
+    fp8_convert: false,
+    full_mma: false,
+    bf16_mma: false,
+    int4_mma: true,
+    fp8_mma: false,
+    short_fp8_sums: false,
+    packs_e8m0: false,
+    wgmma: false,
+    setmaxnreg: false,
+    block_scales: false,
+    rates: rates(512.0, 5.0),
+};
+const AMPERE: Gpu = Gpu {
+    capability: 80,
+    ptx: 70,
+    shared_kib_per_block: 163,
+    shared_kib_per_sm: 164,
+    best_copy: Engine::CpAsync,
+    redux: true,
+    full_mma: true,
+    bf16_mma: true,
+    rates: rates(1024.0, 13.0),
+    ..TURING
+};
+const AMPERE_SMALL: Gpu = Gpu {
+    capability: 86,
+    ptx: 71,
+    shared_kib_per_block: 99,
+    shared_kib_per_sm: 100,
+    rates: rates(512.0, 4.0),
+    ..AMPERE
+};
+const ADA: Gpu =
+    Gpu { capability: 89, ptx: 78, fp8_mma: true, short_fp8_sums: true, fp8_convert: true, ..AMPERE_SMALL };
+const HOPPER: Gpu = Gpu {
+    capability: 90,
+    shared_kib_per_block: 227,
+    shared_kib_per_sm: 228,
+    best_copy: Engine::Tma,
+    dependent_launch: true,
+    stmatrix: true,
+    int4_mma: false,
+    wgmma: true,
+    setmaxnreg: true,
+    rates: Rates { best_mma: 2048.0, ..rates(1280.0, 14.0) },
+    ..ADA
+};
+const H200: Gpu = Gpu { model: Some("H200"), rates: Rates { memory: 20.0, ..HOPPER.rates }, ..HOPPER };
+const BLACKWELL: Gpu = Gpu {
+    capability: 100,
+    ptx: 86,
+    // Here `mma.sync` on fp8 is f16 instructions in disguise, so widening once beforehand is never slower.
+    fp8_mma: false,
+    short_fp8_sums: false,
+    packs_e8m0: true,
+    wgmma: false,
+    setmaxnreg: false,
+    rates: rates(1280.0, 27.0),
+    ..HOPPER
+};
+const BLACKWELL_SMALL: Gpu = Gpu {
+    capability: 120,
+    ptx: 87,
+    shared_kib_per_block: 99,
+    shared_kib_per_sm: 100,
+    fp8_mma: true,
+    block_scales: true,
+    rates: AMPERE_SMALL.rates,
+    ..BLACKWELL
+};
+
+/// GeForce cards add up in f32 at half the rate.
+const fn geforce(gpu: Gpu) -> Gpu {
+    Gpu { model: Some("GeForce"), rates: Rates { float_mma: gpu.rates.float_mma / 2.0, ..gpu.rates }, ..gpu }
+}
+
+/// Each row follows the first capability that it serves. Models come after their architecture.
+const GPUS: &[(u32, Gpu)] = &[
+    (75, TURING),
+    (75, geforce(TURING)),
+    (80, AMPERE),
+    (86, AMPERE_SMALL),
+    (86, geforce(AMPERE_SMALL)),
+    (89, ADA),
+    (89, geforce(ADA)),
+    (90, HOPPER),
+    (90, H200),
+    (90, Gpu { model: Some("GH200"), ..H200 }),
+    (90, Gpu { model: Some("H20"), rates: rates(512.0, 28.0), ..HOPPER }),
+    (100, BLACKWELL),
+    (120, BLACKWELL_SMALL),
+    (120, geforce(BLACKWELL_SMALL)),
+    // Later members of a family run its plain code.
+    (121, Gpu { block_scales: false, ..BLACKWELL_SMALL }),
+];
+
+/// The row of the GPU with this capability and product name, unless it is too old.
+pub(crate) fn find(capability: u32, name: &str) -> Option<&'static Gpu> {
+    let architecture = GPUS.iter().map(|(first, _)| *first).rfind(|&first| first <= capability)?;
+    // Whole words, because an H200 is no H20.
+    let is_named = |model: &str| name.split([' ', '-']).any(|word| word == model);
+    let rows = GPUS.iter().filter(|(first, _)| *first == architecture).map(|(_, gpu)| gpu);
+    rows.rev().find(|gpu| gpu.model.is_none_or(is_named))
+}

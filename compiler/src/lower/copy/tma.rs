@@ -1,0 +1,52 @@
+//! Copies by TMA, which one thread starts, and the tensor maps that describe them.
+
+use crate::error::Result;
+use crate::ir::Binary;
+use crate::launch::{Arithmetic, Formula, Parameter, TensorMap};
+use crate::lower::Lowerer;
+use crate::lower::launch::formula;
+use crate::lower::ring::Acquired;
+use crate::plan::StagedTile;
+use crate::thread::{Op, Reg};
+
+impl Lowerer<'_> {
+    /// A swizzled tile takes one copy per block of columns. A wide dense one is seen as rows of several box rows.
+    pub(super) fn copy_tensor(&mut self, tile: &StagedTile, slot: Acquired, offset: u32) -> Result<()> {
+        let (StagedTile { access, layout, box_row: Some(length), .. }, Some(full)) = (tile, slot.full) else {
+            unreachable!("a tile that TMA copies has a box, and its ring has mbarriers")
+        };
+        let kernel = self.kernel;
+        let view = &kernel[access.view];
+        let [rows, cols] = layout.shape;
+        let row = self.scalar(access.at[0].value())?;
+        let col = self.scalar(access.at[1].value())?;
+        let first_row = self.scalar(access.first_row)?;
+        let row = self.b.integer(Binary::Add, first_row, row);
+        let mut map = TensorMap {
+            address: view.address,
+            element_bytes: layout.bits / 8,
+            dims: vec![formula(kernel, view.cols)?, formula(kernel, view.rows)?],
+            strides: vec![formula(kernel, view.stride_bytes)?],
+            tile: vec![*length, rows],
+            swizzle_bytes: layout.swizzle,
+        };
+        let copies: Vec<(u32, Vec<Reg>)> = if layout.swizzle == 0 && *length < cols {
+            let constant = |value: u32| Formula::Constant(value.into());
+            let pieces = Formula::Apply(Arithmetic::Div, Box::new([map.dims[0].clone(), constant(*length)]));
+            map.dims.splice(..1, [constant(*length), pieces]);
+            map.strides.insert(0, constant(length * map.element_bytes));
+            map.tile.insert(1, cols / length);
+            vec![(0, vec![self.b.constant(0), self.b.with(Binary::Shr, col, length.ilog2()), row])]
+        } else {
+            let block = |first| (layout.linear([0, first]), vec![self.b.with(Binary::Add, col, first), row]);
+            (0..cols).step_by(*length as usize).map(block).collect()
+        };
+        let parameter = self.parameter_index(Parameter::TensorMap(map));
+        let dependent = view.depends_on_previous_kernel();
+        for (start, coordinates) in copies {
+            let target = self.b.with(Binary::Add, slot.address, offset + start);
+            self.b.effect(Op::CopyTensor { parameter, dependent }, &[vec![target, full], coordinates].concat());
+        }
+        Ok(())
+    }
+}

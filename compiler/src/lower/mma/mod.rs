@@ -1,0 +1,141 @@
+//! The steps of a dot: what all tensor-core instructions share. Each kind issues its own in a file of its own.
+
+mod promote;
+mod sync;
+mod wgmma;
+
+use bittile_formats::DType;
+use rustc_hash::FxHashMap;
+
+use self::promote::RunScales;
+use super::Lowerer;
+use super::fields::{whole, words};
+use crate::error::Result;
+use crate::ir::{self, Dot};
+use crate::layout::{MmaPlan, Scaling};
+use crate::pins::MmaKind;
+use crate::schedule::{BufferId, ProductId, Token};
+use crate::thread::Reg;
+
+/// The registers of one instruction step.
+#[derive(Clone)]
+struct Operands {
+    /// Four per panel.
+    weights: Vec<Reg>,
+    /// Two per block of tokens; none for `wgmma`.
+    tokens: Vec<Reg>,
+    /// For a block-scaled MMA: one per block, and one per panel.
+    scales: [Vec<Reg>; 2],
+}
+
+/// What is known of a dot before it runs.
+#[derive(Clone, Copy)]
+struct Form<'k> {
+    dot: &'k Dot,
+    plan: &'k MmaPlan,
+    /// The hardware's A and B types.
+    operands: [DType; 2],
+    sum_type: DType,
+}
+
+/// The registers of a dot between its beginning and its end.
+#[derive(Default)]
+pub(super) struct Multiplying {
+    accumulator: Vec<Reg>,
+    /// What the instructions of this run have added up. The first of a run that is promoted starts from nothing.
+    run: Option<Vec<Reg>>,
+    /// By the step's first column.
+    fetched: FxHashMap<u32, Operands>,
+    scales: RunScales,
+    /// Each output's sum of weights over this run, where the tokens have zero points.
+    weight_sums: Option<Vec<Reg>>,
+    /// The latest group of asynchronous MMAs.
+    committed: Option<Token>,
+}
+
+impl<'k> Lowerer<'k> {
+    fn form(&self, product: ProductId) -> Form<'k> {
+        let (kernel, value) = (self.kernel, self.schedule[product].dot);
+        let ir::Op::Dot(dot) = &kernel[value].op else { unreachable!("a product is a dot") };
+        let operands = [dot.b, dot.a].map(|operand| kernel.dtype(operand));
+        Form { dot, plan: &self.plan.dots[&value], operands, sum_type: kernel.dtype(value) }
+    }
+
+    fn multiplying(&mut self, product: ProductId) -> &mut Multiplying {
+        self.products.entry(product).or_default()
+    }
+
+    pub(super) fn begin_product(&mut self, product: ProductId) -> Result<()> {
+        let Form { dot, plan, .. } = self.form(product);
+        let accumulator = words(&self.pull(dot.acc, &plan.sums())?);
+        let run = self.schedule[product].run.is_none().then(|| accumulator.clone());
+        self.products.insert(product, Multiplying { accumulator, run, ..Multiplying::default() });
+
+        // An operand that has a home of its own goes through shared memory once, and not once per step.
+        let steps: Vec<u32> = (0..plan.depth()).step_by(plan.step() as usize).collect();
+        if self.plan.homes.contains_key(&dot.a) {
+            self.pull(dot.a, &plan.tokens(&steps))?;
+        }
+        if self.plan.homes.contains_key(&dot.b) {
+            let registers = steps.iter().flat_map(|&k| plan.weights(k).registers).collect();
+            self.pull(dot.b, &plan.weights(0).with_registers(registers))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn end_product(&mut self, product: ProductId) {
+        let Multiplying { accumulator, run, .. } = std::mem::take(self.multiplying(product));
+        self.bind(self.schedule[product].dot, &self.form(product).plan.sums(), &whole(run.unwrap_or(accumulator)));
+    }
+
+    pub(super) fn fetch(&mut self, product: ProductId, k: u32, preloaded: Option<BufferId>) -> Result<()> {
+        let form = self.form(product);
+        let operands = match preloaded {
+            Some(buffer) => self.fetch_from(buffer, |this| this.operands(form, k)),
+            None => self.operands(form, k),
+        }?;
+        self.multiplying(product).fetched.insert(k, operands);
+        Ok(())
+    }
+
+    pub(super) fn issue(&mut self, product: ProductId, k: u32) {
+        let form = self.form(product);
+        let state = self.multiplying(product);
+        let operands = state.fetched.remove(&k).expect("a verified schedule fetches a step before it issues it");
+        let run = state.run.take();
+        let run = match form.plan.kind {
+            MmaKind::Sync => self.mma_sync_step(form, &operands, run),
+            MmaKind::Wgmma => self.wgmma_step(product, &operands, k, run),
+        };
+        self.multiplying(product).run = Some(run);
+    }
+
+    fn operands(&mut self, form: Form, k: u32) -> Result<Operands> {
+        let Form { dot, plan, operands: [operand, _], .. } = form;
+        let weights = self.pull(dot.b, &plan.weights(k))?;
+        let mut tokens = Vec::new();
+        if plan.kind == MmaKind::Sync {
+            // With a single block of tokens, two steps fill one `ldmatrix`.
+            let pair = k / (2 * plan.step()) * 2 * plan.step();
+            if plan.token_blocks().len() == 1 && pair + plan.step() < plan.depth() {
+                self.pull(dot.a, &plan.tokens(&[pair, pair + plan.step()]))?;
+            }
+            tokens = self.pull(dot.a, &plan.tokens(&[k]))?;
+        }
+        let mut scales = [Vec::new(), Vec::new()];
+        if let (Scaling::InMma(group), Some(a), Some(b)) = (plan.scaling, dot.a_scales, dot.b_scales) {
+            for ((words, layout), (scales, operand)) in
+                scales.iter_mut().zip(plan.block_scales(k, group)).zip([(a, dot.a), (b, dot.b)])
+            {
+                let bytes =
+                    self.pull(scales, &layout.coarsened(self.kernel.shape(operand), self.kernel.shape(scales)))?;
+                *words = bytes.chunks((plan.step() / group) as usize).flat_map(|bytes| self.b.pack(bytes, 8)).collect();
+            }
+        }
+        Ok(Operands {
+            weights: self.b.pack(&weights, operand.bits()),
+            tokens: self.b.pack(&tokens, operand.bits()),
+            scales,
+        })
+    }
+}

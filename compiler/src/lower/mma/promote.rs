@@ -1,0 +1,108 @@
+//! Converts and scales the sums of one run of K, and adds them to the accumulator.
+
+use bittile_formats::DType;
+
+use super::Form;
+use crate::error::Result;
+use crate::ir::{Binary, Value};
+use crate::layout::{Layout, Scaling};
+use crate::lower::Lowerer;
+use crate::lower::fields::words;
+use crate::pins::MmaKind;
+use crate::schedule::ProductId;
+use crate::thread::{Builder, Conversion, Op, Reg};
+
+/// 1.5 * 2^23. An integer sum that starts from these bits is, read as a float, this number plus the sum. Subtracting
+/// it costs a quarter of a conversion on sm_80.
+pub(super) const FLOAT_ORIGIN: u32 = 0x4b40_0000;
+/// The longest sum of 8-bit products that stays within that float's mantissa.
+const FLOAT_ORIGIN_RUN: u32 = 128;
+
+/// What turns the sums of one run into their share of the result. Tokens have two entries per block, outputs two
+/// per panel.
+#[derive(Default)]
+pub(super) struct RunScales {
+    tokens: Option<Vec<Reg>>,
+    outputs: Option<Vec<Reg>>,
+    zeros: Option<Vec<Reg>>,
+}
+
+impl Lowerer<'_> {
+    pub(in crate::lower) fn fetch_scales(&mut self, product: ProductId, k: u32) -> Result<()> {
+        let Form { dot, plan, .. } = self.form(product);
+        let mut fetch = |part: Option<Value>, of: Value, layout: Layout, dtype: DType| -> Result<Option<Vec<Reg>>> {
+            let Some(part) = part else { return Ok(None) };
+            let fields = self.pull(part, &layout.coarsened(self.kernel.shape(of), self.kernel.shape(part)))?;
+            Ok(Some(words(&self.cast(&fields, self.kernel.dtype(part), dtype))))
+        };
+        let scales = RunScales {
+            tokens: fetch(dot.a_scales, dot.a, plan.per_token(k), DType::F32)?,
+            outputs: fetch(dot.b_scales, dot.b, plan.per_output(k), DType::F32)?,
+            zeros: fetch(dot.a_zeros, dot.a, plan.per_token(k), DType::I32)?,
+        };
+        self.multiplying(product).scales = scales;
+        Ok(())
+    }
+
+    /// A product with a column of ones gives each output's sum of weights, which the tokens' zero points multiply.
+    pub(in crate::lower) fn sum_weights(&mut self, product: ProductId, k: u32) {
+        let form = self.form(product);
+        let zero = self.b.constant(0);
+        let ones = self.b.constant(u32::MAX / ((1 << form.operands[1].bits()) - 1));
+        let state = self.multiplying(product);
+        let weights = state.fetched[&k].weights.clone();
+        let mut sums = state.weight_sums.take().unwrap_or_else(|| vec![zero; weights.len()]);
+        for (weights, sums) in weights.chunks(4).zip(sums.chunks_mut(4)) {
+            self.mma(form, weights, &[ones; 2], sums, None);
+        }
+        self.multiplying(product).weight_sums = Some(sums);
+    }
+
+    pub(in crate::lower) fn promote(&mut self, product: ProductId) {
+        let form = self.form(product);
+        let blocks = form.plan.token_blocks().len();
+        let (b, state) = (&mut self.b, self.products.entry(product).or_default());
+        let (scales, weight_sums) = (&state.scales, state.weight_sums.take());
+        let run = state.run.take().expect("a run has at least one step");
+        for (index, (sum, mut part)) in state.accumulator.iter_mut().zip(run).enumerate() {
+            // Each instruction has four sums: two tokens by two outputs.
+            let (panel, block) = (index / 4 / blocks, index / 4 % blocks);
+            let token = 2 * block + index % 2;
+            let output = 2 * panel + index / 2 % 2;
+            if starts_as_float(form) {
+                let origin = b.constant(FLOAT_ORIGIN);
+                part = b.arithmetic(Binary::Sub, DType::F32, part, origin);
+            } else if let (Some(zeros), Some(weight_sums)) = (&scales.zeros, &weight_sums) {
+                part = b.less_zero_point(part, zeros[token], weight_sums[2 * output]);
+            } else if form.sum_type.is_float() && !form.operands[0].is_float() {
+                part = b.pure(Op::Convert(Conversion::IntegerToFloat), &[part]);
+            }
+            let factors = [scales.tokens.as_ref().map(|s| s[token]), scales.outputs.as_ref().map(|s| s[output])];
+            *sum = match factors.into_iter().flatten().reduce(|x, y| b.arithmetic(Binary::Mul, DType::F32, x, y)) {
+                Some(factor) => b.pure(Op::Fma, &[part, factor, *sum]),
+                None => b.arithmetic(Binary::Add, form.sum_type, *sum, part),
+            };
+        }
+    }
+}
+
+impl Builder {
+    /// `sum - zero * weights` in f32, for any `zero`. The part of it within a byte's range, which may cancel the sum,
+    /// is taken off exactly. The rest could overflow an integer.
+    fn less_zero_point(&mut self, sum: Reg, zero: Reg, weights: Reg) -> Reg {
+        let raised = self.with(Binary::Max, zero, -256i32 as u32);
+        let near = self.with(Binary::Min, raised, 256);
+        let (excess, far) = (self.integer(Binary::Mul, near, weights), self.integer(Binary::Sub, near, zero));
+        let exact = self.integer(Binary::Sub, sum, excess);
+        let floats =
+            [far, weights, exact].map(|integer| self.pure(Op::Convert(Conversion::IntegerToFloat), &[integer]));
+        self.pure(Op::Fma, &floats)
+    }
+}
+
+pub(super) fn starts_as_float(form: Form) -> bool {
+    let short = matches!(form.plan.scaling, Scaling::PerRun(run) if run <= FLOAT_ORIGIN_RUN);
+    let converts = form.sum_type.is_float() && !form.operands[0].is_float();
+    // A caller's zero point may be any integer, so nothing bounds such sums.
+    short && converts && form.plan.kind == MmaKind::Sync && form.dot.a_zeros.is_none()
+}

@@ -1,0 +1,86 @@
+//! Parts the threads of a block: into roles, and down to the one thread that does something for all.
+
+use super::Lowerer;
+use crate::error::Result;
+use crate::ir::Compare;
+use crate::layout::LANE_BITS;
+use crate::schedule::{Body, RoleId, Threads};
+use crate::thread::{Op, Reg, Statement, sync};
+
+impl Lowerer<'_> {
+    pub(super) fn own_role(&self) -> RoleId {
+        self.role.unwrap_or(RoleId::COMPUTE)
+    }
+
+    /// How many bits of the thread's number count within its role.
+    pub(super) fn thread_bits(&self) -> usize {
+        self.schedule[self.own_role()].threads().ilog2() as usize
+    }
+
+    /// The barrier for all threads that run this code.
+    pub(super) fn barrier(&self) -> Op {
+        self.role.map_or(Op::Barrier(None), |role| self.barrier_of(role))
+    }
+
+    pub(super) fn barrier_of(&self, role: RoleId) -> Op {
+        // Barrier 0 is the whole block's.
+        Op::Barrier((self.schedule.roles.len() > 1).then(|| (role.0 + 1, self.schedule[role].threads())))
+    }
+
+    pub(super) fn roles(&mut self, bodies: &[Body]) -> Result<()> {
+        self.roles_from(RoleId::COMPUTE, bodies)?;
+        self.role = None;
+        Ok(())
+    }
+
+    fn roles_from(&mut self, first: RoleId, bodies: &[Body]) -> Result<()> {
+        let [own, others @ ..] = bodies else { return Ok(()) };
+        if others.is_empty() {
+            return self.role_body(first, own);
+        }
+        let warp = self.warp();
+        let is_first = self.b.compare_with(Compare::Lt, warp, self.schedule[first].warps.end);
+        let own = self.scope(|this| this.role_body(first, own))?;
+        let others = self.scope(|this| this.roles_from(RoleId(first.0 + 1), others))?;
+        self.b.push(Statement::If(is_first, [own, others]));
+        Ok(())
+    }
+
+    fn role_body(&mut self, role: RoleId, body: &Body) -> Result<()> {
+        self.role = Some(role);
+        let (count, at_launch) = (self.schedule[role].registers, self.plan.registers.at_launch);
+        if count != at_launch {
+            self.emit(Op::SetRegisters { count, grows: count > at_launch });
+        }
+        self.body(body)?;
+        if self.schedule.starts_early {
+            sync::place_dependency_wait(self.b.current_block(), role == RoleId::COMPUTE);
+        }
+        Ok(())
+    }
+
+    /// The shuffle tells the assembler that a warp branches as one, so it can keep addresses in uniform registers.
+    fn warp(&mut self) -> Reg {
+        let warp = self.b.shift(self.thread, -(LANE_BITS as i32));
+        let first_lane = self.b.constant(0);
+        self.b.pure(Op::Shuffle, &[warp, first_lane])
+    }
+
+    pub(super) fn only(&mut self, threads: Threads, body: &Body) -> Result<()> {
+        match threads {
+            Threads::Numbered(number) => {
+                let is_own = self.b.compare_with(Compare::Eq, self.thread, number);
+                self.only_if(is_own, |this| this.body(body))
+            }
+            // Elected, a thread is known to the assembler to be alone.
+            Threads::Elected => {
+                let warp = self.warp();
+                let is_first_warp = self.b.compare_with(Compare::Eq, warp, self.schedule[self.own_role()].warps.start);
+                self.only_if(is_first_warp, |this| {
+                    let elected = this.b.effect(Op::Elect, &[])[0];
+                    this.only_if(elected, |this| this.body(body))
+                })
+            }
+        }
+    }
+}

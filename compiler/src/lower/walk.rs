@@ -1,0 +1,106 @@
+//! Sends each operation of the schedule to the code that lowers it.
+
+use super::Lowerer;
+use crate::error::Result;
+use crate::ir::{self, Value};
+use crate::schedule::{Body, Op};
+use crate::thread::{self, load_before_loop};
+
+impl Lowerer<'_> {
+    pub(super) fn body(&mut self, body: &Body) -> Result<()> {
+        for op in body {
+            if let Some(value) = self.origin(op) {
+                self.b.origin = value.0;
+            }
+            self.op(op)?;
+        }
+        Ok(())
+    }
+
+    /// The tile operation to whose source line the instructions belong, unless it is the same as before.
+    fn origin(&self, op: &Op) -> Option<Value> {
+        let schedule = self.schedule;
+        match *op {
+            Op::Run { value, .. } => Some(value),
+            Op::Carry { of, .. } | Op::For { of, .. } | Op::If { of, .. } | Op::Yield { of, .. } => Some(of),
+            Op::Using(ring, _) | Op::Acquire(ring, _) | Op::Commit(ring) | Op::Wait(ring) | Op::Release(ring) => {
+                Some(schedule[ring].owner)
+            }
+            Op::Ahead { ring, .. } | Op::InitMbarriers { ring, .. } => Some(schedule[ring].owner),
+            Op::Copy(buffer) => schedule[buffer].source.map(|source| source.load),
+            Op::Begin(product) | Op::Fetch { product, .. } | Op::Mma(product, _) | Op::Promote(product) => {
+                Some(schedule[product].dot)
+            }
+            _ => None,
+        }
+    }
+
+    fn op(&mut self, op: &Op) -> Result<()> {
+        match *op {
+            Op::Run { value, .. } => self.run(value)?,
+            Op::Carry { of, .. } => self.start_carrying(of)?,
+            Op::For { of, ref entry, ref body } => self.for_loop(of, entry, body)?,
+            Op::If { of, ref branches, .. } => self.branch(of, branches)?,
+            Op::Yield { of, side, .. } => self.carry_on(of, side)?,
+            Op::HoistLoads => load_before_loop(self.b.current_block(), self.schedule.spare_registers),
+
+            Op::Roles(ref bodies) => self.roles(bodies)?,
+            Op::Only(threads, ref body) => self.only(threads, body)?,
+
+            Op::Using(ring, ref body) => self.using(ring, body)?,
+            Op::Ahead { ring, trips, from, ref body } => self.ahead(self.schedule[ring].owner, from, trips, body)?,
+            Op::AfterFirstRound(ring, ref body) => {
+                self.after_trips(self.schedule[ring].owner, self.schedule[ring].slots, body)?
+            }
+            Op::Rewind(ring) => self.rewind(ring),
+            Op::Acquire(ring, slot) => self.acquire(ring, slot),
+            Op::Copy(buffer) => self.copy(buffer)?,
+            Op::Store { from, to } => self.store_to_ring(from, to)?,
+            Op::Commit(ring) => self.commit(ring),
+            Op::Wait(ring) => self.wait(ring),
+            Op::Preload(ring, buffer) => self.preload(ring, buffer),
+            Op::Open(ring) => self.open(ring),
+            Op::Release(ring) => self.release(ring)?,
+
+            Op::Multiply(product) => return Err(self.error(format!("internal compiler error: {product} is whole"))),
+            Op::Begin(product) => self.begin_product(product)?,
+            Op::Fetch { product, k, preloaded } => self.fetch(product, k, preloaded)?,
+            Op::FetchScales(product, k) => self.fetch_scales(product, k)?,
+            Op::SumWeights(product, k) => self.sum_weights(product, k),
+            Op::Mma(product, k) => self.issue(product, k),
+            Op::CommitMmas(product, token) => self.commit_mmas(product, token),
+            Op::WaitMmas(product, token) => self.wait_mmas(product, token),
+            Op::Promote(product) => self.promote(product),
+            Op::End(product) => self.end_product(product),
+
+            Op::InitMbarriers { ring, full, empty } => self.init_mbarriers(ring, full, empty),
+            Op::Expect(ring, bytes) => self.expect_bytes(ring, bytes),
+            Op::PrefetchTensorMaps => self.emit(thread::Op::PrefetchMaps),
+            Op::Barrier => self.emit(self.barrier()),
+            Op::SyncWarp => self.emit(thread::Op::SyncWarp),
+            Op::ProxyFence => self.emit(thread::Op::ProxyFence),
+            Op::DrainCopies => {
+                [thread::Op::CommitCopies, thread::Op::WaitCopies(0)].into_iter().for_each(|op| self.emit(op))
+            }
+            Op::WaitForPrevious => self.emit(thread::Op::WaitForPrevious),
+        }
+        Ok(())
+    }
+
+    /// An instruction with neither arguments nor results.
+    pub(super) fn emit(&mut self, op: thread::Op) {
+        self.b.effect(op, &[]);
+    }
+
+    fn run(&mut self, value: Value) -> Result<()> {
+        match self.kernel[value].op {
+            ir::Op::LoadPinned(access) => self.load_pinned(value, &access),
+            ir::Op::Store(access, tile) => self.store(value, &access, tile),
+            ir::Op::AtomicAdd(access, tile) => self.atomic_add(value, &access, tile),
+            ir::Op::Arrive(access, blocks) => self.arrive(value, &access, blocks),
+            ir::Op::Reduce(op, tile) => self.reduce(value, op, tile),
+            ir::Op::Scan(axis, tile) => self.scan(value, axis, tile),
+            _ => Err(self.error(format!("internal compiler error: {value} is pinned"))),
+        }
+    }
+}

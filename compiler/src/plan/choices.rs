@@ -1,0 +1,102 @@
+//! Chooses the MMA instruction, the copy engine and the roles. Any of each works with any of the others; the defaults
+//! are the combinations that other libraries have measured to be best.
+
+use bittile_formats::DType;
+use rustc_hash::FxHashSet;
+
+use super::loops::DotLoop;
+use crate::error::{Diagnostic, Result};
+use crate::ir::{Kernel, Op, Value};
+use crate::layout::{MMA_COLUMNS, WARPGROUP_WARPS};
+use crate::pins::{Engine, MmaKind};
+use crate::{Target, Tiling};
+
+/// The most warps that a block can have.
+const BLOCK_WARPS: u32 = 32;
+/// The most warps on `wgmma`, and the most rows of one instruction.
+const WGMMA_WARPS: u32 = 16;
+const WGMMA_ROWS: u32 = 256;
+/// With fewer rows `mma.sync` keeps up with memory, and starts sooner.
+const WGMMA_PAYS_FROM_ROWS: u32 = 32;
+
+pub(super) struct Choices {
+    /// The dots that run on `wgmma`.
+    pub wgmma_dots: FxHashSet<Value>,
+    /// The engine of every tile that it can copy. Others take the next simpler one.
+    pub engine: Engine,
+    /// Roles that do nothing but copy, of a warpgroup each.
+    pub loaders: u32,
+}
+
+/// Whether `wgmma` has a form for `rows` x `cols` sums on the tiling's warps.
+fn wgmma_exists(target: Target, tiling: Tiling, [rows, cols]: [u32; 2], operand: DType) -> bool {
+    let warps = tiling.warps as u32;
+    let fills_warps = (WARPGROUP_WARPS..=WGMMA_WARPS).contains(&warps) && cols.is_multiple_of(MMA_COLUMNS * warps);
+    let has_rows = rows <= WGMMA_ROWS && (operand != DType::I8 || rows <= 32 || rows.is_multiple_of(16));
+    target.architecture().wgmma && !tiling.batch_invariant && fills_warps && has_rows
+}
+
+/// The instruction for `sums` whose left operand comes straight from a ring.
+pub(super) fn mma_kind(target: Target, tiling: Tiling, sums: [u32; 2], operand: DType) -> MmaKind {
+    // `mma.sync` has no native fp8 beside `wgmma`.
+    let pays = sums[0] >= WGMMA_PAYS_FROM_ROWS || operand.bits() == 8;
+    let wanted = tiling.pins.mma.map_or(pays, |kind| kind == MmaKind::Wgmma);
+    if wanted && wgmma_exists(target, tiling, sums, operand) { MmaKind::Wgmma } else { MmaKind::Sync }
+}
+
+/// `wgmma` leaves no issue slots or registers for copying, so by default it gets a loader.
+pub(super) fn loaders(tiling: Tiling, uses_wgmma: bool) -> u32 {
+    tiling.pins.loaders.map_or(u32::from(uses_wgmma), u32::from)
+}
+
+/// By default TMA is driven by a loader alone: among computing warps, its thread would wait for the slowest.
+pub(super) fn engine(target: Target, tiling: Tiling, loaders: u32) -> Engine {
+    let usual = if loaders > 0 { Engine::Tma } else { Engine::CpAsync };
+    tiling.pins.copy.unwrap_or(usual.min(target.architecture().best_copy))
+}
+
+pub(super) fn make(kernel: &Kernel, loops: &[DotLoop]) -> Result<Choices> {
+    let (target, tiling) = (kernel.target, kernel.tiling);
+    let not_followed = loops.iter().find(|one| !one.can_be_followed_alone(kernel, loops));
+
+    let mut wgmma_dots = FxHashSet::default();
+    if not_followed.is_none() || tiling.pins.mma.is_some() {
+        for DotLoop { dots, loads, .. } in loops {
+            wgmma_dots.extend(dots.iter().copied().filter(|&value| match kernel[value].op {
+                Op::Dot(dot) if loads.contains(&dot.a) => {
+                    mma_kind(target, tiling, kernel.shape(value), kernel.dtype(dot.b)) == MmaKind::Wgmma
+                }
+                _ => false,
+            }));
+        }
+    }
+    let loaders = if loops.is_empty() { 0 } else { loaders(tiling, !wgmma_dots.is_empty() && not_followed.is_none()) };
+    let choices = Choices { wgmma_dots, engine: engine(target, tiling, loaders), loaders };
+
+    if let Some(one) = not_followed.filter(|_| choices.loaders > 0 || choices.engine == Engine::Tma) {
+        let message = "what this loop copies depends on tiles, so neither TMA nor a loader can follow it";
+        return Err(kernel.error(one.owner, message).help("use `copy=cp.async loaders=0`"));
+    }
+    choices.check_pins(target, tiling).map_err(|cause| Diagnostic::new(format!("the tiling {tiling} {cause}")))?;
+    Ok(choices)
+}
+
+impl Choices {
+    /// What was pinned is never replaced by something else.
+    fn check_pins(&self, target: Target, tiling: Tiling) -> std::result::Result<(), String> {
+        let (best_copy, warps) = (target.architecture().best_copy, tiling.warps as u32);
+        if tiling.pins.mma == Some(MmaKind::Wgmma) && self.wgmma_dots.is_empty() {
+            return Err(format!("has no product that `wgmma` can take on {target}"));
+        }
+        if self.engine > best_copy {
+            return Err(format!("asks for {}, which {target} lacks", self.engine));
+        }
+        if self.loaders > 0 && best_copy < Engine::Tma {
+            return Err(format!("asks for a loader, whose mbarriers {target} lacks"));
+        }
+        if self.loaders > 0 && (warps < WARPGROUP_WARPS || warps + self.loaders * WARPGROUP_WARPS > BLOCK_WARPS) {
+            return Err(format!("asks for a loader, which needs from {WARPGROUP_WARPS} to {WGMMA_WARPS} other warps"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,67 @@
+//! Every decision about a variant, made before any code is ordered. It needs no LLVM.
+//!
+//! | File | Decides |
+//! |---|---|
+//! | `loops` | Which loads pass through a ring in shared memory |
+//! | `choices` | The MMA instruction, the copy engine and the number of loader roles, each by itself |
+//! | `copies` | Each of those loads' layout, engine and role |
+//! | `dots`, `scales` | How a dot is spread over the warps, and where its scales are applied |
+//! | `registers`, `memory` | What that takes of a multiprocessor |
+//! | `layouts` | Which thread holds which element of each value |
+//!
+//! `outline` puts the same rules to a GEMM that has not been traced, for the cost model.
+
+mod choices;
+mod copies;
+mod dots;
+mod layouts;
+mod loops;
+pub(crate) mod memory;
+mod outline;
+mod registers;
+pub(crate) mod scales;
+
+use rustc_hash::FxHashMap;
+
+pub(crate) use self::copies::{StagedLoop, StagedTile};
+pub use self::outline::{Gemm, Outline, WeightsForm};
+pub(crate) use self::registers::{Registers, Role};
+use crate::error::Result;
+use crate::ir::{Kernel, Value};
+use crate::layout::{Layout, MmaPlan};
+
+/// What has been decided for one variant.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub loops: Vec<StagedLoop>,
+    pub dots: FxHashMap<Value, MmaPlan>,
+    pub registers: Registers,
+    /// The layout in which a value comes to exist. One that has none can be made in whichever is asked for.
+    pub homes: FxHashMap<Value, Layout>,
+    /// The layout in which a store, a reduction or a scan takes its operand.
+    pub operands: FxHashMap<Value, Layout>,
+}
+
+impl Plan {
+    /// Fails if the GPU lacks a pinned instruction, or the registers for the accumulators.
+    pub fn of(kernel: &Kernel) -> Result<Self> {
+        let found = loops::find(kernel)?;
+        let choices = choices::make(kernel, &found)?;
+        let loops = copies::plan(kernel, &found, &choices)?;
+        let dots = dots::plan(kernel, &choices)?;
+        let registers = registers::plan(kernel, &loops, &dots, choices.loaders)?;
+        let mut plan = Self { loops, dots, registers, homes: FxHashMap::default(), operands: FxHashMap::default() };
+        layouts::assign(kernel, &mut plan)?;
+        Ok(plan)
+    }
+
+    /// Every load that passes through a ring.
+    pub fn staged_tiles(&self) -> impl Iterator<Item = &StagedTile> {
+        self.loops.iter().flat_map(|staged| &staged.tiles)
+    }
+
+    /// How `load` passes through a ring, if it does.
+    pub fn staged(&self, load: Value) -> Option<&StagedTile> {
+        self.staged_tiles().find(|tile| tile.load == load)
+    }
+}

@@ -1,0 +1,176 @@
+//! Shares a block's registers among its roles, and checks that the accumulators fit.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::StagedLoop;
+use crate::error::Result;
+use crate::gpus::REGISTERS_PER_SM;
+use crate::ir::{Kernel, Value};
+use crate::layout::{LANES, MmaPlan, Scaling, WARPGROUP_WARPS};
+use crate::pins::{Engine, MmaKind};
+use crate::{Target, Tiling};
+
+/// Registers are given out in multiples of this, up to the two limits: at launch, and by `setmaxnreg`.
+const GRANULE: u32 = 8;
+const MOST_AT_LAUNCH: u32 = 255;
+const MOST_BY_REQUEST: u32 = 248;
+/// Of a loader that only drives TMA, which is also the least that a thread can have, and of one whose threads copy.
+const TMA_LOADER: u32 = 24;
+const COPYING_LOADER: u32 = 72;
+/// Addresses, counters and masks.
+const BOOKKEEPING: u32 = 32;
+/// What a whole GEMM is expected to take besides its sums, and the most that it can then take without a spill.
+const WORKING: u32 = 64;
+const MOST_EXPECTED: u32 = 240;
+/// Where blocks share a multiprocessor: what each is left beyond that, and the fewest that it is left.
+const SPARE_BESIDE_OTHERS: u32 = 16;
+const FEWEST_FOR_A_GEMM: u32 = 112;
+/// Bytes of a stage that cost a warp one register, addresses included, where stages pass through registers.
+const STAGED_BYTES_PER_REGISTER: u32 = 48;
+/// The most that hold the epilogue's loads during the main loop.
+const MOST_FOR_EARLY_LOADS: u32 = 24;
+/// Of `wgmma`. More would only hold registers.
+const MOST_STEPS_IN_FLIGHT: u32 = 5;
+
+/// Warps that run the same code. The first role computes, and the others copy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Role {
+    pub warps: Range<u32>,
+    /// Per thread.
+    pub registers: u32,
+}
+
+impl Role {
+    pub fn threads(&self) -> u32 {
+        LANES * (self.warps.end - self.warps.start)
+    }
+}
+
+/// Registers per thread.
+#[derive(Clone, Debug)]
+pub(crate) struct Registers {
+    /// What every thread starts with.
+    pub at_launch: u32,
+    /// What each has once the loaders have given theirs to the computing warps.
+    pub roles: Vec<Role>,
+    /// What a computing thread is thought to need.
+    pub estimate: u32,
+}
+
+impl Registers {
+    /// For a computing role that needs `estimate`, beside loaders whose simplest engines are given.
+    pub(super) fn share(target: Target, tiling: Tiling, loaders: &[Engine], estimate: u32) -> Self {
+        let warps = tiling.warps as u32;
+        let threads = LANES * (warps + WARPGROUP_WARPS * loaders.len() as u32);
+        let share = REGISTERS_PER_SM / (threads * tiling.blocks as u32);
+        let at_launch = (share / GRANULE * GRANULE).clamp(TMA_LOADER, MOST_AT_LAUNCH);
+        let firsts = (warps..).step_by(WARPGROUP_WARPS as usize).take(loaders.len());
+        let ranges = std::iter::once(0..warps).chain(firsts.map(|first| first..first + WARPGROUP_WARPS));
+        let roles = ranges.map(|warps| Role { warps, registers: at_launch }).collect();
+        let mut registers = Self { at_launch, roles, estimate };
+
+        // Moving registers makes a block hold its full share, which would keep the next kernel from starting early.
+        let is_short = registers.with_margin() > at_launch && at_launch < MOST_AT_LAUNCH;
+        if is_short && target.architecture().setmaxnreg {
+            let mut freed = 0;
+            for (role, &engine) in registers.roles[1..].iter_mut().zip(loaders) {
+                role.registers = at_launch.min(if engine == Engine::Tma { TMA_LOADER } else { COPYING_LOADER });
+                freed += (at_launch - role.registers) * role.threads();
+            }
+            let computing = &mut registers.roles[0];
+            let raised = at_launch + freed / computing.threads() / GRANULE * GRANULE;
+            computing.registers = raised.min(MOST_BY_REQUEST);
+        }
+        registers
+    }
+
+    /// What a computing thread has.
+    pub fn available(&self) -> u32 {
+        self.roles[0].registers
+    }
+
+    /// The estimate, with room for what it does not see.
+    fn with_margin(&self) -> u32 {
+        self.estimate + self.estimate / 2
+    }
+
+    /// How many can hold the epilogue's loads during the main loop.
+    pub fn for_early_loads(&self) -> u32 {
+        self.available().saturating_sub(self.with_margin()).min(MOST_FOR_EARLY_LOADS)
+    }
+
+    /// How many steps of `plan` can have their weights in registers at once. The estimate counts two.
+    pub fn steps_in_flight(&self, plan: &MmaPlan) -> u32 {
+        (2 + (self.available() - self.estimate) / plan.weight_words()).min(MOST_STEPS_IN_FLIGHT)
+    }
+}
+
+/// Dots of one region keep all their accumulators at once, and take turns with operands and the sums of a run.
+pub(super) fn estimate(together: &[&MmaPlan]) -> u32 {
+    let passing = |plan: &&MmaPlan| {
+        let tokens = if plan.kind == MmaKind::Sync { plan.token_words() } else { 0 };
+        let run = if matches!(plan.scaling, Scaling::PerRun(_)) { plan.sum_words() } else { 0 };
+        2 * (tokens + plan.weight_words()) + run
+    };
+    let kept: u32 = together.iter().map(|plan| plan.sum_words()).sum();
+    kept + together.iter().map(passing).max().unwrap_or(0) + BOOKKEEPING
+}
+
+/// What a GEMM keeps in registers besides its dot's own.
+#[derive(Clone, Copy)]
+pub(super) struct Extras {
+    pub keeps_total: bool,
+    pub row_scales: bool,
+    pub zero_points: bool,
+    /// Of a stage that passes through registers.
+    pub staged_bytes: u32,
+}
+
+/// What the assembler is seen to take for a whole GEMM when it has the room. It needs no more than `estimate`, but
+/// between the two it may spill, so defaults stay clear of this.
+pub(super) fn expected(plan: &MmaPlan, extras: Extras) -> u32 {
+    let sets = 1 + u32::from(matches!(plan.scaling, Scaling::PerRun(_))) + u32::from(extras.keeps_total);
+    // A zero point is held in three parts. A thread has sums of a quarter of the rows.
+    let per_row = u32::from(extras.row_scales) + 3 * u32::from(extras.zero_points);
+    let staging = extras.staged_bytes / (STAGED_BYTES_PER_REGISTER << plan.warp_bits);
+    sets * plan.sum_words() + per_row * plan.size[0] / 4 + staging + WORKING
+}
+
+/// Whether each of the tiling's blocks has room for `expected` registers in its computing threads. A loader that
+/// copies by itself may take from that room, down to the `estimate`.
+pub(super) fn fit(target: Target, tiling: Tiling, loaders: &[Engine], estimate: u32, expected: u32) -> bool {
+    let wanted = if tiling.blocks == 1 { expected } else { (expected + SPARE_BESIDE_OTHERS).max(FEWEST_FOR_A_GEMM) };
+    let leaves = |loaders: &[Engine], need| Registers::share(target, tiling, loaders, need).available() >= need;
+    expected <= MOST_EXPECTED && leaves(&[Engine::Tma; 2][..loaders.len()], wanted) && leaves(loaders, estimate)
+}
+
+pub(super) fn plan(
+    kernel: &Kernel,
+    loops: &[StagedLoop],
+    dots: &FxHashMap<Value, MmaPlan>,
+    loaders: u32,
+) -> Result<Registers> {
+    let need = |dot: Value| {
+        let together: Vec<&MmaPlan> = kernel[kernel[dot].region].body.iter().filter_map(|v| dots.get(v)).collect();
+        (dot, estimate(&together))
+    };
+    let needs: Vec<_> = kernel.pinned(Kernel::ROOT).into_iter().filter(|v| dots.contains_key(v)).map(need).collect();
+    let simplest_engine = |role: u32| {
+        let own = loops.iter().flat_map(|staged| &staged.tiles).filter(|tile| tile.role == role);
+        own.map(|tile| tile.engine).min().unwrap_or(Engine::Tma)
+    };
+    let engines: Vec<Engine> = (1..=loaders).map(simplest_engine).collect();
+    let most = needs.iter().map(|&(_, need)| need).fold(BOOKKEEPING, u32::max);
+    let registers = Registers::share(kernel.target, kernel.tiling, &engines, most);
+
+    let have = registers.available();
+    match needs.into_iter().find(|&(_, need)| need > have) {
+        Some((dot, need)) => {
+            let message = format!("this product needs about {need} registers per thread, and there are {have}");
+            Err(kernel.error(dot, message).help("use a smaller tile, more warps or fewer blocks"))
+        }
+        None => Ok(registers),
+    }
+}

@@ -1,0 +1,124 @@
+//! Writes the plainest schedule of a kernel: each trip of a loop fills a slot, waits for it, uses it and releases it.
+
+use super::{Body, Buffer, BufferId, Op, Product, ProductId, Ring, RingId, RoleId, Schedule, Source, Space};
+use crate::ir::{self, Dot, Kernel, RegionId, Value};
+use crate::layout::Scaling;
+use crate::pins::{Engine, MmaKind};
+use crate::plan::{Plan, StagedLoop};
+
+struct Builder<'k> {
+    kernel: &'k Kernel,
+    plan: &'k Plan,
+    schedule: Schedule,
+}
+
+pub(super) fn run(kernel: &Kernel, plan: &Plan) -> Schedule {
+    let schedule = Schedule {
+        starts_early: kernel.target.architecture().dependent_launch,
+        spare_registers: plan.registers.for_early_loads(),
+        shared_limit: kernel.target.shared_bytes_per_block(),
+        roles: plan.registers.roles.clone(),
+        ..Schedule::default()
+    };
+    let mut builder = Builder { kernel, plan, schedule };
+    plan.loops.iter().for_each(|staged| builder.add_ring(staged));
+    builder.schedule.body = builder.region(Kernel::ROOT);
+    builder.schedule
+}
+
+impl Builder<'_> {
+    fn add_ring(&mut self, staged: &StagedLoop) {
+        let ring = RingId(self.schedule.rings.len() as u32);
+        self.schedule.rings.push(Ring { owner: staged.owner, slots: self.kernel.tiling.stages as u32, memory: None });
+        for tile in &staged.tiles {
+            let view = &self.kernel[tile.access.view];
+            let early = self.schedule.starts_early && !view.depends_on_previous_kernel();
+            self.schedule.add_buffer(Buffer {
+                space: Space::Shared,
+                extent: tile.layout.extent(),
+                ring: Some(ring),
+                offset: None,
+                source: Some(Source { load: tile.load, engine: tile.engine, role: RoleId(tile.role), early }),
+                label: format!("{} {}", view.name.escape_debug(), self.kernel[tile.load].ty),
+            });
+        }
+    }
+
+    /// The staged loads that `values` are made from.
+    fn reads(&self, values: impl IntoIterator<Item = Value>) -> Vec<BufferId> {
+        let cone = self.kernel.reach(values, ir::Op::is_pure);
+        let is_read = |buffer: &BufferId| self.schedule[*buffer].source.is_some_and(|from| cone.contains(&from.load));
+        self.schedule.buffer_ids().filter(is_read).collect()
+    }
+
+    fn region(&mut self, region: RegionId) -> Body {
+        let kernel = self.kernel;
+        let mut body = Vec::new();
+        for &value in &kernel[region].body {
+            match kernel[value].op {
+                ir::Op::Dot(dot) => body.push(Op::Multiply(self.product(value, &dot))),
+                ir::Op::For { body: inner, .. } => body.extend(self.for_loop(value, inner)),
+                ir::Op::If(condition, sides) => {
+                    let branches = [0, 1].map(|side| self.yielding(value, side, sides[side]));
+                    body.push(Op::If { of: value, reads: self.reads([condition]), branches });
+                }
+                ref op => body.push(Op::Run { name: op.name(), value, reads: self.reads(op.operands()) }),
+            }
+        }
+        body
+    }
+
+    fn yielding(&mut self, of: Value, side: usize, region: RegionId) -> Body {
+        let yields = &self.kernel[region].yields;
+        let mut body = self.region(region);
+        body.extend((!yields.is_empty()).then(|| Op::Yield { of, side, reads: self.reads(yields.iter().copied()) }));
+        body
+    }
+
+    fn for_loop(&mut self, of: Value, region: RegionId) -> [Op; 2] {
+        let carry = Op::Carry { of, reads: self.reads(self.kernel[of].op.operands()) };
+        let work = self.yielding(of, 0, region);
+        let Some(ring) = self.schedule.ring_ids().find(|&ring| self.schedule[ring].owner == of) else {
+            return [carry, Op::For { of, entry: Vec::new(), body: work }];
+        };
+        // TMA goes first: it takes the longest, and one instruction starts it.
+        let mut buffers: Vec<BufferId> = self.schedule.buffers_of(ring).collect();
+        buffers.sort_by_key(|&buffer| self.schedule[buffer].source.is_none_or(|source| source.engine != Engine::Tma));
+
+        let mut body = vec![Op::Acquire(ring, None)];
+        body.extend(buffers.into_iter().map(Op::Copy));
+        body.extend([Op::Commit(ring), Op::Wait(ring), Op::Open(ring)]);
+        body.extend(work);
+        body.push(Op::Release(ring));
+        [carry, Op::Using(ring, vec![Op::For { of, entry: Vec::new(), body }])]
+    }
+
+    fn product(&mut self, value: Value, dot: &Dot) -> ProductId {
+        let plan = &self.plan.dots[&value];
+        let is_direct = plan.kind == MmaKind::Wgmma;
+        let direct = self.schedule.buffer_of(dot.a).filter(|_| is_direct);
+        let run = if let Scaling::PerRun(run) = plan.scaling { Some(run) } else { None };
+        let scales = [dot.a_scales, dot.a_zeros, dot.b_scales].into_iter().flatten();
+        let (of_runs, of_steps): (Vec<Value>, Vec<Value>) = scales.partition(|_| run.is_some());
+        let computed = [dot.a, dot.b].into_iter().filter(|operand| self.plan.homes.contains_key(operand));
+        let fetched = [dot.b].into_iter().chain((!is_direct).then_some(dot.a)).chain(of_steps);
+
+        let label = format!("accumulator {}", self.kernel[value].ty);
+        let product = Product {
+            dot: value,
+            kind: plan.kind,
+            step: plan.step(),
+            depth: plan.depth(),
+            run,
+            in_flight: self.plan.registers.steps_in_flight(plan),
+            zero_points: dot.a_zeros.is_some(),
+            direct,
+            inputs: self.reads(computed.chain([dot.acc])),
+            operands: self.reads(fetched),
+            scales: self.reads(of_runs),
+            accumulator: self.schedule.add_buffer(Buffer::registers(plan.sum_words(), label)),
+        };
+        self.schedule.products.push(product);
+        ProductId(self.schedule.products.len() as u32 - 1)
+    }
+}

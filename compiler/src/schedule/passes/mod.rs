@@ -1,0 +1,23 @@
+//! The passes that turn the plainest schedule into a fast one. Each keeps the protocols that `verify` checks.
+
+mod allocate;
+mod partition;
+mod pipeline;
+mod slice_k;
+mod synchronise;
+#[cfg(test)]
+mod tests;
+
+use super::{Refusal, Schedule};
+
+type Pass = fn(&mut Schedule) -> Result<(), Refusal>;
+
+const PASSES: [Pass; 5] = [slice_k::run, partition::run, pipeline::run, allocate::run, synchronise::run];
+
+pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
+    schedule.verify()?;
+    PASSES.into_iter().try_for_each(|pass| {
+        pass(schedule)?;
+        schedule.verify()
+    })
+}

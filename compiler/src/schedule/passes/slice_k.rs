@@ -1,0 +1,87 @@
+//! Cuts each dot into instruction steps along K, fetching each step's operands while the one before runs.
+//! Leaves no `Multiply` behind.
+
+use crate::pins::MmaKind;
+use crate::schedule::op::edit_bodies;
+use crate::schedule::{Body, Op, Product, ProductId, Refusal, Schedule, Token};
+
+pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
+    let Schedule { products, body, .. } = schedule;
+    let mut tokens = 0;
+    edit_bodies(body, &mut |body| {
+        for op in std::mem::take(body) {
+            match op {
+                Op::Multiply(id) => Slicer { id, product: &products[id.0 as usize], body, tokens: &mut tokens }.all(),
+                other => body.push(other),
+            }
+        }
+    });
+    Ok(())
+}
+
+struct Slicer<'a> {
+    id: ProductId,
+    product: &'a Product,
+    body: &'a mut Body,
+    /// How many have been given out.
+    tokens: &'a mut u32,
+}
+
+impl Slicer<'_> {
+    fn all(&mut self) {
+        let Product { depth, run, .. } = *self.product;
+        self.body.push(Op::Begin(self.id));
+        self.fetch(0);
+        for start in (0..depth).step_by(run.unwrap_or(depth) as usize) {
+            self.body.extend(run.map(|_| Op::FetchScales(self.id, start)));
+            self.one_run(start, run.unwrap_or(depth));
+            self.body.extend(run.map(|_| Op::Promote(self.id)));
+        }
+        self.body.push(Op::End(self.id));
+    }
+
+    fn fetch(&mut self, k: u32) {
+        self.body.extend((k < self.product.depth).then_some(Op::Fetch { product: self.id, k, preloaded: None }));
+    }
+
+    fn one_run(&mut self, start: u32, length: u32) {
+        let Product { kind, step, zero_points, .. } = *self.product;
+        let steps = length / step;
+        for (index, k) in (0..steps).map(|index| (index, start + index * step)) {
+            self.body.extend(zero_points.then_some(Op::SumWeights(self.id, k)));
+            match kind {
+                MmaKind::Sync => {
+                    self.fetch(k + step);
+                    self.body.push(Op::Mma(self.id, k));
+                }
+                MmaKind::Wgmma => {
+                    self.body.push(Op::Mma(self.id, k));
+                    self.make_room(index + 1, steps, k + step);
+                    self.fetch(k + step);
+                }
+            }
+        }
+        if kind.is_asynchronous() {
+            self.wait(0);
+        }
+    }
+
+    /// A running MMA keeps its operand's registers. Where there is no room for those of a run's `steps` and of the
+    /// step after, each is a group of its own, and the fetch at `next` waits for the oldest of the `started` ones.
+    fn make_room(&mut self, started: u32, steps: u32, next: u32) {
+        let Product { step, depth, in_flight, .. } = *self.product;
+        let has_other_runs = steps * step < depth;
+        if steps + u32::from(has_other_runs) > in_flight || started == steps {
+            self.body.push(Op::CommitMmas(self.id, Token(*self.tokens)));
+            *self.tokens += 1;
+        }
+        if next < depth && started >= in_flight {
+            self.wait(in_flight - 1);
+        }
+    }
+
+    /// Waits for all groups but the latest `pending`.
+    fn wait(&mut self, pending: u32) {
+        self.body.push(Op::WaitMmas(self.id, Token(*self.tokens - 1 - pending)));
+    }
+}

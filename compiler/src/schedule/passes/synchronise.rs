@@ -1,0 +1,184 @@
+//! Adds what the rings' protocols need of the hardware: barriers, proxy fences, the one thread that drives TMA, and
+//! the setting up of mbarriers. Barriers around scratch space are placed later, in per-thread code.
+
+use crate::layout::LANES;
+use crate::pins::Engine;
+use crate::schedule::op::edit_bodies;
+use crate::schedule::{Body, BufferId, Op, Refusal, RingId, RoleId, Schedule, Signal, Threads};
+
+pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
+    let readers_fence: Vec<RingId> = schedule.ring_ids().filter(|&ring| readers_must_fence(schedule, ring)).collect();
+    let set_up = set_up(schedule);
+    schedule.edit_roles(|schedule, role, body| {
+        let role = InRole { schedule, role, readers_fence: &readers_fence };
+        role.elect(body);
+        edit_bodies(body, &mut |body| role.order(body));
+        // A thread's copies must not outlive it. A reader has waited for them.
+        if role.role != RoleId::COMPUTE && schedule.ring_ids().any(|ring| role.copies_with(ring, Engine::CpAsync)) {
+            body.push(Op::DrainCopies);
+        }
+    });
+    schedule.body.splice(..0, set_up);
+    Ok(())
+}
+
+fn has_engine(schedule: &Schedule, ring: RingId, engine: Engine) -> bool {
+    schedule.sources(ring).any(|source| source.engine == engine)
+}
+
+/// Ordinary loads from a slot must not be overtaken by TMA's next writes. An arrival does not wait for such a load, so
+/// the readers fence first. Only if all their loads have ended anyway can the fence be left to the thread that drives
+/// TMA, and not if `cp.async` copies may be in flight there, for which it might wait.
+fn readers_must_fence(schedule: &Schedule, ring: RingId) -> bool {
+    // What an asynchronous MMA of the same trip was made from has been loaded by the time it has been waited for.
+    let has_ended = |op: &Op| match *op {
+        Op::Fetch { product, .. } | Op::Mma(product, _) | Op::WaitMmas(product, _) => {
+            schedule[product].kind.is_asynchronous()
+        }
+        _ => false,
+    };
+    let may_be_pending = |op: &Op| !has_ended(op) && op.any(&|op| schedule.reads_ring(op, ring));
+    let has_pending_loads = |op: &Op| match op {
+        Op::For { of, body, .. } => *of == schedule[ring].owner && body.iter().any(may_be_pending),
+        _ => false,
+    };
+    has_engine(schedule, ring, Engine::Tma)
+        && (has_engine(schedule, ring, Engine::CpAsync) || schedule.body.iter().any(|op| op.any(&has_pending_loads)))
+}
+
+fn set_up(schedule: &Schedule) -> Body {
+    let rings: Vec<RingId> = schedule.ring_ids().filter(|&ring| schedule.signal(ring) == Signal::Mbarriers).collect();
+    if rings.is_empty() {
+        return Vec::new();
+    }
+    let inits = rings.iter().map(|&ring| init_mbarriers(schedule, ring));
+    let mut body = vec![Op::Only(Threads::Numbered(0), inits.chain([Op::ProxyFence]).collect())];
+    if rings.iter().any(|&ring| has_engine(schedule, ring, Engine::Tma)) {
+        // Fetched together, and by another warp if there is one, they cost one trip to memory instead of one each.
+        let is_one_warp = schedule.roles.iter().all(|role| role.warps.end == 1);
+        body.push(Op::Only(Threads::Numbered(if is_one_warp { 0 } else { LANES }), vec![Op::PrefetchTensorMaps]));
+    }
+    body.push(Op::Barrier);
+    body.extend(rings.into_iter().map(Op::Rewind));
+    body
+}
+
+/// A slot is full after one arrival for each role's TMA, and one of each thread for each other engine. It is empty
+/// after one of each warp that reads it.
+fn init_mbarriers(schedule: &Schedule, ring: RingId) -> Op {
+    let bodies = match schedule.body.last() {
+        Some(Op::Roles(bodies)) => bodies.as_slice(),
+        _ => std::slice::from_ref(&schedule.body),
+    };
+    let (mut full, mut empty) = (0, 0);
+    for (role, body) in (0..).map(RoleId).zip(bodies) {
+        let threads = schedule[role].threads();
+        for (engine, arrivals) in [(Engine::Tma, 1), (Engine::CpAsync, threads), (Engine::Plain, threads)] {
+            full += if schedule.copies_with(role, ring, engine) { arrivals } else { 0 };
+        }
+        let reads = body.iter().any(|op| op.any(&|op| *op == Op::Release(ring)));
+        empty += if reads { threads / LANES } else { 0 };
+    }
+    Op::InitMbarriers { ring, full, empty }
+}
+
+struct InRole<'a> {
+    schedule: &'a Schedule,
+    role: RoleId,
+    readers_fence: &'a [RingId],
+}
+
+impl InRole<'_> {
+    fn copies_with(&self, ring: RingId, engine: Engine) -> bool {
+        self.schedule.copies_with(self.role, ring, engine)
+    }
+
+    fn is_by_tma(&self, buffer: BufferId) -> bool {
+        self.schedule[buffer].source.is_some_and(|source| source.engine == Engine::Tma)
+    }
+
+    fn has_tma_copy(&self, op: &Op) -> bool {
+        op.any(&|op| matches!(*op, Op::Copy(buffer) if self.is_by_tma(buffer)))
+    }
+
+    /// Whether one thread can do all of `op` for the role.
+    fn takes_one_thread(&self, op: &Op) -> bool {
+        match *op {
+            Op::Copy(buffer) => self.is_by_tma(buffer),
+            Op::Acquire(ring, Some(_)) => self.copies_with(ring, Engine::Tma),
+            Op::Acquire(ring, None) | Op::Commit(ring) => {
+                !self.copies_with(ring, Engine::CpAsync) && !self.copies_with(ring, Engine::Plain)
+            }
+            Op::For { .. } | Op::If { .. } | Op::Using(..) | Op::Ahead { .. } | Op::AfterFirstRound(..) => {
+                let mut inside = op.bodies().into_iter().flatten();
+                self.has_tma_copy(op) && inside.all(|op| *op == Op::WaitForPrevious || self.takes_one_thread(op))
+            }
+            _ => false,
+        }
+    }
+
+    /// Leaves as much as it can around TMA's copies to one thread. Any other that waited for empty slots, while no
+    /// reader waits for it, could fall two rounds behind, and then wait for ever.
+    fn elect(&self, body: &mut Body) {
+        let ops = std::mem::take(body);
+        for run in ops.chunk_by(|a, b| self.takes_one_thread(a) && self.takes_one_thread(b)) {
+            if self.takes_one_thread(&run[0]) && run.iter().any(|op| self.has_tma_copy(op)) {
+                body.push(Op::Only(Threads::Elected, run.to_vec()));
+                continue;
+            }
+            for mut op in run.iter().cloned() {
+                op.bodies_mut().into_iter().for_each(|inner| self.elect(inner));
+                body.push(op);
+            }
+        }
+    }
+
+    fn order(&self, body: &mut Body) {
+        let mut ops = std::mem::take(body).into_iter().peekable();
+        while let Some(op) = ops.next() {
+            if let Op::Release(ring) = op {
+                body.extend(self.before_release(ring, body.last()));
+            }
+            let after = match (&op, ops.peek_mut()) {
+                (&Op::Acquire(ring, None), Some(Op::Only(Threads::Elected, copies))) => {
+                    copies.splice(..0, self.after_acquire(ring));
+                    Vec::new()
+                }
+                (&Op::Acquire(ring, None), _) => self.after_acquire(ring),
+                (&Op::Wait(ring), _) => self.after_wait(ring),
+                _ => Vec::new(),
+            };
+            body.push(op);
+            body.extend(after);
+        }
+    }
+
+    fn after_acquire(&self, ring: RingId) -> Body {
+        let schedule = self.schedule;
+        let is_own = |&buffer: &BufferId| schedule[buffer].source.is_some_and(|source| source.role == self.role);
+        let by_tma = schedule.buffers_of(ring).filter(is_own).filter(|&buffer| self.is_by_tma(buffer));
+        match by_tma.map(|buffer| schedule[buffer].extent.size).sum() {
+            0 => Vec::new(),
+            bytes if self.readers_fence.contains(&ring) => vec![Op::Expect(ring, bytes)],
+            bytes => vec![Op::ProxyFence, Op::Expect(ring, bytes)],
+        }
+    }
+
+    /// What threads wrote reaches an MMA that reads memory by itself only through a fence.
+    fn after_wait(&self, ring: RingId) -> Body {
+        let mut direct = self.schedule.products.iter().filter_map(|product| product.direct);
+        let fences = direct.any(|buffer| self.schedule[buffer].ring == Some(ring) && !self.is_by_tma(buffer));
+        let meets = self.schedule.signal(ring) == Signal::Barrier;
+        [fences.then_some(Op::ProxyFence), meets.then_some(Op::Barrier)].into_iter().flatten().collect()
+    }
+
+    /// One lane arrives for its warp. Straight after the wait for an MMA, the lanes are together already.
+    fn before_release(&self, ring: RingId, previous: Option<&Op>) -> Body {
+        match previous {
+            _ if self.schedule.signal(ring) == Signal::Barrier => Vec::new(),
+            _ if self.readers_fence.contains(&ring) => vec![Op::ProxyFence, Op::SyncWarp],
+            Some(Op::WaitMmas(..)) => Vec::new(),
+            _ => vec![Op::SyncWarp],
+        }
+    }
+}

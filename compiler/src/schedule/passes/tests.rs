@@ -1,0 +1,360 @@
+//! Each pass alone, from text to text. A schedule's layout on the page does not matter.
+
+use super::*;
+
+/// Runs `pass` on the declarations and the body, and checks the body that it leaves. Gives the whole text.
+#[track_caller]
+fn check(pass: Pass, declarations: &str, before: &str, after: &str) -> String {
+    let mut schedule = Schedule::parse(&format!("{declarations}\n{before}"));
+    schedule.verify().unwrap();
+    pass(&mut schedule).unwrap();
+    schedule.verify().unwrap();
+    let text = schedule.to_string();
+    assert_eq!(Schedule::parse(&text), schedule, "the text does not hold the whole schedule:\n{text}");
+    assert!(schedule.body == Schedule::parse(after).body, "the pass gave:\n{text}");
+    text
+}
+
+const ONE_ROLE: &str = "role0: warps 0..4 registers 128";
+const TWO_ROLES: &str = "role0: warps 0..8 registers 240  role1: warps 8..12 registers 24";
+
+/// A ring of three slots, with tokens in `buf0` and weights in `buf1`, and a dot of two steps on them.
+fn gemm(roles: &str, [tokens, weights]: [&str; 2], dot: &str) -> String {
+    let early = if weights.ends_with("early") { "starts_early" } else { "" };
+    format!(
+        "schedule shared_limit 65536 spare_registers 0 {early}
+         {roles}
+         ring0: for %9 slots 3
+         buf0: shared size 2048 align 1024 in ring0 from %1 by {tokens}
+         buf1: shared size 640 align 128 in ring0 from %2 by {weights}
+         buf2: registers size 16
+         dot0: %3 by {dot}"
+    )
+}
+
+const SYNC: &str = "mma.sync step 16 depth 32 in_flight 2 into buf2 operands buf0,buf1";
+const WGMMA: &str = "wgmma step 16 depth 32 in_flight 2 into buf2 direct buf0 operands buf1";
+const BY_ALL: [&str; 2] = ["cp.async of role0"; 2];
+const BY_LOADER: [&str; 2] = ["tma of role1", "tma of role1 early"];
+const FILL: &str = "acquire ring0  copy buf0  copy buf1  commit ring0";
+const SYNC_STEPS: &str = "begin dot0  fetch dot0 0  fetch dot0 16  mma dot0 0  mma dot0 16  end dot0";
+const WGMMA_STEPS: &str =
+    "begin dot0  fetch dot0 0  mma dot0 0  fetch dot0 16  mma dot0 16  commit_mmas dot0 token0  wait_mmas dot0 token0";
+
+fn in_loop(body: &str) -> String {
+    format!("using ring0 {{ for %9 {{ {body} }} }}")
+}
+
+fn reading(work: &str) -> String {
+    format!("wait ring0  open ring0  {work}  release ring0")
+}
+
+fn plainest(work: &str) -> String {
+    in_loop(&format!("{FILL} {}", reading(work)))
+}
+
+fn two_roles(computing: &str, loading: &str) -> String {
+    format!("roles role0 {{ {computing} }} role1 {{ {loading} }}")
+}
+
+mod slicing {
+    use super::*;
+
+    #[track_caller]
+    fn slices(dot: &str, steps: &str) {
+        check(slice_k::run, &gemm(ONE_ROLE, BY_ALL, dot), &plainest("multiply dot0"), &plainest(steps));
+    }
+
+    #[test]
+    fn a_step_is_fetched_before_the_one_before_it_is_issued() {
+        slices(SYNC, SYNC_STEPS);
+    }
+
+    #[test]
+    fn each_run_is_promoted_with_its_scales_and_sums_of_weights() {
+        slices(
+            "mma.sync step 32 depth 64 run 32 in_flight 2 zero_points into buf2",
+            "begin dot0  fetch dot0 0
+             fetch_scales dot0 0   sum_weights dot0 0   fetch dot0 32  mma dot0 0  promote dot0
+             fetch_scales dot0 32  sum_weights dot0 32  mma dot0 32  promote dot0  end dot0",
+        );
+    }
+
+    #[test]
+    fn asynchronous_steps_that_fit_the_registers_are_one_group() {
+        slices(WGMMA, &format!("{WGMMA_STEPS} end dot0"));
+    }
+
+    #[test]
+    fn a_fetch_waits_for_the_step_whose_registers_it_takes() {
+        slices(
+            "wgmma step 16 depth 48 in_flight 2 into buf2 direct buf0",
+            "begin dot0  fetch dot0 0
+             mma dot0 0   commit_mmas dot0 token0  fetch dot0 16
+             mma dot0 16  commit_mmas dot0 token1  wait_mmas dot0 token0  fetch dot0 32
+             mma dot0 32  commit_mmas dot0 token2  wait_mmas dot0 token2  end dot0",
+        );
+    }
+}
+
+mod partitioning {
+    use super::*;
+
+    #[test]
+    fn a_loader_follows_only_the_control_flow_that_leads_to_its_copies() {
+        let whole = |ring: &str| {
+            format!("carry %5  for %5 {{ if %6 {{ {ring} }} else {{ run store %7 }} }}  for %8 {{ run store %10 }}")
+        };
+        let loading = format!("for %5 {{ if %6 {{ {} }} }}", in_loop(FILL));
+        let after = two_roles(&whole(&in_loop(&reading("multiply dot0"))), &loading);
+        check(partition::run, &gemm(TWO_ROLES, BY_LOADER, WGMMA), &whole(&plainest("multiply dot0")), &after);
+    }
+
+    #[test]
+    fn any_number_of_roles_share_the_filling_of_a_ring() {
+        let roles = format!("{TWO_ROLES}  role2: warps 12..16 registers 72");
+        check(
+            partition::run,
+            &gemm(&roles, ["cp.async of role2", "tma of role1"], SYNC),
+            &plainest("multiply dot0"),
+            "roles role0 { using ring0 { for %9 { wait ring0  open ring0  multiply dot0  release ring0 } } }
+                   role1 { using ring0 { for %9 { acquire ring0  copy buf1  commit ring0 } } }
+                   role2 { using ring0 { for %9 { acquire ring0  copy buf0  commit ring0 } } }",
+        );
+    }
+}
+
+mod pipelining {
+    use super::*;
+
+    #[test]
+    fn readers_copy_ahead_and_turn_to_the_next_slot_before_their_last_mma() {
+        check(
+            pipeline::run,
+            &gemm(ONE_ROLE, ["cp.async of role0", "cp.async of role0 early"], SYNC),
+            &plainest(SYNC_STEPS),
+            "using ring0 {
+               acquire ring0 slot 0  in_trip ring0 0 { copy buf1 }
+               acquire ring0 slot 1  in_trip ring0 1 { copy buf1 }
+               wait_for_previous
+               acquire ring0 slot 0  in_trip ring0 0 { copy buf0 }  commit ring0
+               acquire ring0 slot 1  in_trip ring0 1 { copy buf0 }  commit ring0
+               rewind ring0
+               for %9 entry { wait ring0  preload ring0 to buf3 } each {
+                 acquire ring0  ahead ring0 2 { copy buf0  copy buf1 }  commit ring0
+                 open ring0  begin dot0  fetch dot0 0 from buf3  fetch dot0 16  mma dot0 0
+                 release ring0  wait ring0  preload ring0 to buf3
+                 mma dot0 16  end dot0
+               }
+             }",
+        );
+    }
+
+    #[test]
+    fn a_copy_through_registers_is_stored_last_and_a_slot_is_kept_for_its_last_reader() {
+        check(
+            pipeline::run,
+            &gemm(ONE_ROLE, ["ld.global of role0", "cp.async of role0"], SYNC),
+            &plainest("run reduce %4 reads buf0  run store %5"),
+            "using ring0 {
+               acquire ring0 slot 0  in_trip ring0 0 { copy buf0  copy buf1 }  commit ring0
+               acquire ring0 slot 1  in_trip ring0 1 { copy buf0  copy buf1 }  commit ring0
+               rewind ring0
+               for %9 entry { wait ring0 } each {
+                 acquire ring0  ahead ring0 2 { copy buf3  copy buf1 }  commit ring0
+                 open ring0  run reduce %4 reads buf0
+                 ahead ring0 2 { store buf3 to buf0 }  release ring0  wait ring0
+                 run store %5
+               }
+             }",
+        );
+    }
+
+    #[test]
+    fn a_loader_starts_its_weights_early_only_in_the_first_run_of_a_loop() {
+        let declarations = gemm(TWO_ROLES, BY_LOADER, WGMMA);
+        let computing = in_loop(&reading(&format!("{WGMMA_STEPS} promote dot0  end dot0")));
+        let released = in_loop(&format!("{} promote dot0  end dot0", reading(WGMMA_STEPS)));
+        let early = "using ring0 {
+               acquire ring0 slot 0  in_trip ring0 0 { copy buf1 }
+               acquire ring0 slot 1  in_trip ring0 1 { copy buf1 }
+               acquire ring0 slot 2  in_trip ring0 2 { copy buf1 }
+               wait_for_previous
+               for %9 { acquire ring0  after_first_round ring0 { copy buf1 }  copy buf0  commit ring0 }
+             }";
+        check(pipeline::run, &declarations, &two_roles(&computing, &in_loop(FILL)), &two_roles(&released, early));
+
+        let repeated = format!("for %5 {{ {} }}", in_loop(FILL));
+        let late = format!("for %5 {{ using ring0 {{ wait_for_previous  for %9 {{ {FILL} }} }} }}");
+        check(pipeline::run, &declarations, &two_roles(&computing, &repeated), &two_roles(&released, &late));
+    }
+
+    #[test]
+    fn readers_that_drive_tma_acquire_only_the_slots_that_they_fill() {
+        check(
+            pipeline::run,
+            &gemm(ONE_ROLE, ["tma of role0"; 2], SYNC).replace("spare_registers 0", "spare_registers 8"),
+            &format!("{} run store %5", plainest("multiply dot0")),
+            &format!(
+                "using ring0 {{
+                   in_trip ring0 0 {{ {FILL} }}  in_trip ring0 1 {{ {FILL} }}
+                   for %9 {{ ahead ring0 2 {{ {FILL} }}  wait ring0  open ring0  multiply dot0  release ring0 }}
+                 }}
+                 run store %5  hoist_loads"
+            ),
+        );
+    }
+}
+
+mod allocation {
+    use super::*;
+
+    const RINGS: &str = "schedule shared_limit 16384 spare_registers 0
+        role0: warps 0..4 registers 128
+        ring0: for %1 slots 2  ring1: for %2 slots 2  ring2: for %3 slots 3
+        buf0: shared size 640 align 128 in ring0
+        buf1: shared size 1024 align 1024 in ring0
+        buf2: shared size 512 align 128 in ring1
+        buf3: shared size 1024 align 128 in ring2";
+
+    #[track_caller]
+    fn places(declarations: &str, body: &str, lines: &[&str]) {
+        let text = check(allocate::run, declarations, body, body);
+        lines.iter().for_each(|line| assert!(text.lines().any(|own| own == *line), "no `{line}` in:\n{text}"));
+    }
+
+    #[test]
+    fn rings_share_memory_unless_one_runs_inside_the_other() {
+        places(
+            RINGS,
+            "using ring0 { for %1 { using ring1 { } } }  using ring2 { }",
+            &[
+                "ring0: for %1 slots 2 at 0 stride 2048",
+                "ring1: for %2 slots 2 at 4096 stride 512",
+                "ring2: for %3 slots 3 at 0 stride 1024",
+                "buf0: shared size 640 align 128 in ring0 at 1024",
+                "buf1: shared size 1024 align 1024 in ring0 at 0",
+            ],
+        );
+    }
+
+    #[test]
+    fn what_other_blocks_or_engines_reach_lives_as_long_as_the_kernel() {
+        places(
+            &format!("{} buf4: cluster size 256", RINGS.replace("buf3: shared", "buf3: cluster")),
+            "using ring1 { }  using ring2 { }",
+            &[
+                "ring2: for %3 slots 3 at 1024 stride 1024 mbarriers 0",
+                "buf4: cluster size 256 at 4096",
+                "ring1: for %2 slots 2 at 5120 stride 512",
+            ],
+        );
+    }
+
+    #[test]
+    fn tensor_memory_is_counted_apart_in_columns() {
+        let two_accumulators = "schedule shared_limit 0 spare_registers 0
+            ring0: for %1 slots 2  buf0: tensor size 176 align 16 in ring0  buf1: tensor size 16";
+        let lines = ["ring0: for %1 slots 2 at 0 stride 176 mbarriers 0", "buf1: tensor size 16 at 352"];
+        places(two_accumulators, "", &lines);
+
+        let error = allocate::run(&mut Schedule::parse(&two_accumulators.replace("176", "256"))).unwrap_err();
+        assert_eq!(error.diagnostic.message, "this kernel needs 528 columns of tensor memory, and a block has 512");
+    }
+
+    #[test]
+    fn a_ring_that_does_not_fit_is_told_how_many_stages_would() {
+        let mut schedule = Schedule::parse(&format!("{} using ring2 {{ }}", RINGS.replace("slots 3", "slots 17")));
+        assert_eq!(
+            allocate::run(&mut schedule).unwrap_err().diagnostic.to_string(),
+            "this loop, with 17 stages, needs 17408 bytes of shared memory, and a block has 16384; \
+             use at most 16 stages, or a smaller tile"
+        );
+    }
+}
+
+mod synchronisation {
+    use super::*;
+
+    fn set_up(full: u32) -> String {
+        format!(
+            "only thread 0 {{ init_mbarriers ring0 full {full} empty 8  proxy_fence }}
+             only thread 32 {{ prefetch_tensor_maps }}  barrier  rewind ring0"
+        )
+    }
+
+    #[test]
+    fn readers_that_fill_a_ring_meet_after_each_wait_and_fence_for_wgmma() {
+        for (dot, after_wait) in [(SYNC, "barrier"), (WGMMA, "proxy_fence  barrier")] {
+            let after = in_loop(&format!("{FILL} wait ring0 {after_wait} open ring0  multiply dot0  release ring0"));
+            check(synchronise::run, &gemm(ONE_ROLE, BY_ALL, dot), &plainest("multiply dot0"), &after);
+        }
+    }
+
+    #[test]
+    fn the_loader_fences_where_a_finished_mma_has_consumed_every_load() {
+        let computing = in_loop(&format!("{} end dot0", reading(WGMMA_STEPS)));
+        let loading = in_loop("acquire ring0  proxy_fence  expect ring0 2688  copy buf0  copy buf1  commit ring0");
+        let after = format!("{} {}", set_up(1), two_roles(&computing, &format!("only elected {{ {loading} }}")));
+        check(synchronise::run, &gemm(TWO_ROLES, BY_LOADER, WGMMA), &two_roles(&computing, &in_loop(FILL)), &after);
+    }
+
+    #[test]
+    fn readers_fence_before_the_release_where_a_load_may_be_pending() {
+        let computing = |before_release| {
+            in_loop(&format!("{} end dot0", reading(&format!("{WGMMA_STEPS} fetch_scales dot0 0 {before_release}"))))
+        };
+        let loading = in_loop("acquire ring0  expect ring0 2688  copy buf0  copy buf1  commit ring0");
+        let after = two_roles(&computing("proxy_fence  sync_warp"), &format!("only elected {{ {loading} }}"));
+        check(
+            synchronise::run,
+            &gemm(TWO_ROLES, BY_LOADER, &format!("{WGMMA} scales buf1")),
+            &two_roles(&computing(""), &in_loop(FILL)),
+            &format!("{} {after}", set_up(1)),
+        );
+    }
+
+    #[test]
+    fn one_thread_drives_tma_while_all_gather() {
+        let before = two_roles(
+            &in_loop(&reading("multiply dot0")),
+            &in_loop("acquire ring0  copy buf1  copy buf0  commit ring0"),
+        );
+        let after = two_roles(
+            &in_loop("wait ring0  proxy_fence  open ring0  multiply dot0  proxy_fence  sync_warp  release ring0"),
+            "using ring0 { for %9 {
+               acquire ring0  only elected { expect ring0 640  copy buf1 }  copy buf0  commit ring0
+             } }
+             drain_copies",
+        );
+        let declarations = gemm(TWO_ROLES, ["cp.async of role1", "tma of role1"], WGMMA);
+        check(synchronise::run, &declarations, &before, &format!("{} {after}", set_up(129)));
+    }
+}
+
+#[test]
+fn the_verifier_names_each_broken_protocol() {
+    let sound = format!("{}\n{}", gemm(ONE_ROLE, BY_ALL, WGMMA), plainest(&format!("{WGMMA_STEPS} end dot0")));
+    Schedule::parse(&sound).verify().unwrap();
+    for (right, wrong, cause) in [
+        ("acquire ring0", "", "buf0 is copied to with no slot acquired"),
+        ("commit ring0", "", "in another state than it found"),
+        ("wait ring0", "", "ring0 is Idle, not Full"),
+        ("open ring0", "", "ring0 is Full, not Open"),
+        ("release ring0", "", "in another state than it found"),
+        ("fetch dot0 16", "", "dot0 has no operands for column 16"),
+        ("commit_mmas dot0 token0", "", "token0 is not pending"),
+        ("wait_mmas dot0 token0", "", "the sums of dot0 are used before their wait"),
+        ("wait_mmas", "release ring0 wait_mmas", "ring0 is released while dot0 still reads it"),
+        ("buf2: registers", "buf2: shared", "the accumulator of dot0 is in shared memory"),
+        ("buf1: shared", "buf1: tensor", "ring0 does not lie in one memory"),
+        ("direct buf0", "", "dot0 has operands that its MMA cannot read"),
+        ("in ring0 from", "in ring0 at 0 from", "buf1 overlaps buf0"),
+        ("in ring0 from %2", "in ring0 at 64 from %2", "buf1 is not aligned"),
+        ("warps 0..4", "warps 1..4", "the roles' warps leave a gap"),
+    ] {
+        assert!(sound.contains(right), "{right}");
+        let error = Schedule::parse(&sound.replace(right, wrong)).verify().expect_err(right).diagnostic.message;
+        assert!(error.contains(cause), "without `{right}`: {error}");
+    }
+}

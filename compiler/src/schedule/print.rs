@@ -1,0 +1,156 @@
+//! The schedule as text: its declarations, then its body. `%n` names a value of the tile IR, and `#` starts a label.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{Body, Buffer, BufferId, Op, Origin, Product, ProductId, Ring, RoleId, Schedule, Space, Threads};
+
+impl Space {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Registers => "registers",
+            Self::Shared => "shared",
+            Self::Cluster => "cluster",
+            Self::Tensor => "tensor",
+        }
+    }
+}
+
+/// ` key value`, if there is a value.
+fn optional(key: &str, value: Option<impl Display>) -> String {
+    value.map(|value| format!(" {key} {value}")).unwrap_or_default()
+}
+
+fn flag(name: &str, is_set: bool) -> String {
+    if is_set { format!(" {name}") } else { String::new() }
+}
+
+fn list(key: &str, buffers: &[BufferId]) -> String {
+    let names: Vec<String> = buffers.iter().map(BufferId::to_string).collect();
+    optional(key, (!names.is_empty()).then(|| names.join(",")))
+}
+
+impl Display for Schedule {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let early = flag("starts_early", self.starts_early);
+        writeln!(f, "schedule shared_limit {} spare_registers {}{early}", self.shared_limit, self.spare_registers)?;
+        for (id, role) in (0..).map(RoleId).zip(&self.roles) {
+            writeln!(f, "{id}: warps {:?} registers {}", role.warps, role.registers)?;
+        }
+        self.ring_ids().try_for_each(|id| writeln!(f, "{id}: {}", self[id]))?;
+        self.buffer_ids().try_for_each(|id| writeln!(f, "{id}: {}", self[id]))?;
+        (0..).map(ProductId).zip(&self.products).try_for_each(|(id, product)| writeln!(f, "{id}: {product}"))?;
+        write_body(f, &self.body, 0)
+    }
+}
+
+impl Display for Ring {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "for {} slots {}", self.owner, self.slots)?;
+        let Some(memory) = self.memory else { return Ok(()) };
+        write!(f, " at {} stride {}{}", memory.start, memory.stride, optional("mbarriers", memory.mbarriers))
+    }
+}
+
+impl Display for Buffer {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self { space, extent, ring, offset, source, label } = self;
+        write!(f, "{}{}", space.name(), optional("size", Some(extent.size).filter(|&size| size > 0)))?;
+        write!(f, "{}", optional("align", Some(extent.align).filter(|&align| align > 1)))?;
+        write!(f, "{}{}", optional("in", *ring), optional("at", *offset))?;
+        if let Some(source) = source {
+            write!(f, " from {} by {} of {}{}", source.load, source.engine, source.role, flag("early", source.early))?;
+        }
+        f.write_str(&optional("#", Some(label).filter(|label| !label.is_empty())))
+    }
+}
+
+impl Display for Product {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} by {} step {} depth {}{}",
+            self.dot,
+            self.kind,
+            self.step,
+            self.depth,
+            optional("run", self.run)
+        )?;
+        write!(f, " in_flight {}{}", self.in_flight, flag("zero_points", self.zero_points))?;
+        write!(f, " into {}{}", self.accumulator, optional("direct", self.direct))?;
+        write!(
+            f,
+            "{}{}{}",
+            list("inputs", &self.inputs),
+            list("operands", &self.operands),
+            list("scales", &self.scales)
+        )
+    }
+}
+
+pub(super) fn write_body(f: &mut impl fmt::Write, body: &Body, depth: usize) -> fmt::Result {
+    let indent = "  ".repeat(depth);
+    for op in body {
+        write!(f, "{indent}{}", head(op))?;
+        // A loop's entry and a branch's second side are left out where they are empty.
+        let bodies = match op {
+            Op::For { entry, body, .. } if entry.is_empty() => vec![(String::new(), body)],
+            Op::For { entry, body, .. } => vec![(" entry".into(), entry), (" each".into(), body)],
+            Op::If { branches: [yes, no], .. } if !no.is_empty() => vec![(String::new(), yes), (" else".into(), no)],
+            Op::Roles(bodies) => (0..).map(|role| format!(" {}", RoleId(role))).zip(bodies).collect(),
+            _ => op.bodies().into_iter().take(1).map(|body| (String::new(), body)).collect(),
+        };
+        for (title, body) in bodies {
+            writeln!(f, "{title} {{")?;
+            write_body(f, body, depth + 1)?;
+            write!(f, "{indent}}}")?;
+        }
+        writeln!(f)?;
+    }
+    Ok(())
+}
+
+/// An operation without its bodies.
+fn head(op: &Op) -> String {
+    match op {
+        Op::Run { name, value, reads } => format!("run {name} {value}{}", list("reads", reads)),
+        Op::Carry { of, reads } => format!("carry {of}{}", list("reads", reads)),
+        Op::For { of, .. } => format!("for {of}"),
+        Op::If { of, reads, .. } => format!("if {of}{}", list("reads", reads)),
+        Op::Yield { of, side, reads } => format!("yield {of}{}{}", flag("else", *side == 1), list("reads", reads)),
+        Op::HoistLoads => "hoist_loads".into(),
+        Op::Roles(_) => "roles".into(),
+        Op::Only(Threads::Numbered(thread), _) => format!("only thread {thread}"),
+        Op::Only(Threads::Elected, _) => "only elected".into(),
+        Op::Using(ring, _) => format!("using {ring}"),
+        Op::Ahead { ring, trips, from: Origin::First, .. } => format!("in_trip {ring} {trips}"),
+        Op::Ahead { ring, trips, from: Origin::Current, .. } => format!("ahead {ring} {trips}"),
+        Op::AfterFirstRound(ring, _) => format!("after_first_round {ring}"),
+        Op::Rewind(ring) => format!("rewind {ring}"),
+        Op::Acquire(ring, slot) => format!("acquire {ring}{}", optional("slot", *slot)),
+        Op::Copy(buffer) => format!("copy {buffer}"),
+        Op::Store { from, to } => format!("store {from} to {to}"),
+        Op::Commit(ring) => format!("commit {ring}"),
+        Op::Wait(ring) => format!("wait {ring}"),
+        Op::Preload(ring, buffer) => format!("preload {ring} to {buffer}"),
+        Op::Open(ring) => format!("open {ring}"),
+        Op::Release(ring) => format!("release {ring}"),
+        Op::Multiply(product) => format!("multiply {product}"),
+        Op::Begin(product) => format!("begin {product}"),
+        Op::Fetch { product, k, preloaded } => format!("fetch {product} {k}{}", optional("from", *preloaded)),
+        Op::FetchScales(product, k) => format!("fetch_scales {product} {k}"),
+        Op::SumWeights(product, k) => format!("sum_weights {product} {k}"),
+        Op::Mma(product, k) => format!("mma {product} {k}"),
+        Op::CommitMmas(product, token) => format!("commit_mmas {product} {token}"),
+        Op::WaitMmas(product, token) => format!("wait_mmas {product} {token}"),
+        Op::Promote(product) => format!("promote {product}"),
+        Op::End(product) => format!("end {product}"),
+        Op::InitMbarriers { ring, full, empty } => format!("init_mbarriers {ring} full {full} empty {empty}"),
+        Op::PrefetchTensorMaps => "prefetch_tensor_maps".into(),
+        Op::Expect(ring, bytes) => format!("expect {ring} {bytes}"),
+        Op::Barrier => "barrier".into(),
+        Op::SyncWarp => "sync_warp".into(),
+        Op::ProxyFence => "proxy_fence".into(),
+        Op::DrainCopies => "drain_copies".into(),
+        Op::WaitForPrevious => "wait_for_previous".into(),
+    }
+}

@@ -1,0 +1,129 @@
+//! The compiler's plan: that its three choices are independent, and that the cost model is told what is then built.
+
+use bittile::planning::{Engine, MmaKind};
+use bittile::{CostModel, Tiling};
+use bittile_kernels::{LinearOptions, LinearPlan};
+
+use crate::common::*;
+
+fn pinned(mut tiling: Tiling, mma: MmaKind, copy: Engine, loaders: u8) -> Tiling {
+    (tiling.pins.mma, tiling.pins.copy, tiling.pins.loaders) = (Some(mma), Some(copy), Some(loaders));
+    tiling
+}
+
+/// Each combination on a layer with more trips than stages, and with blocks that run its loop several times.
+fn every_combination(gpu: &str, text: &str, kinds: &[MmaKind], persistent: i32) {
+    let layer = random_layer(scheme(text), [144, 640], 3);
+    let mut faults = Vec::new();
+    for (&mma, copy) in kinds.iter().flat_map(|mma| [Engine::Plain, Engine::CpAsync, Engine::Tma].map(|e| (mma, e))) {
+        for loaders in 0..=2 {
+            let tiling = pinned(Tiling::new(32, 64, 128).persistent(persistent), mma, copy, loaders);
+            let options = LinearOptions::default().tiling(tiling);
+            faults.extend(fault(gpu, &layer, options, 37));
+
+            let plan = LinearPlan::new(device(gpu).info(), &layer, options).unwrap();
+            let variant = plan.gemm(tiling).build(&device(gpu), tiling).unwrap();
+            let ptx = variant.ptx();
+            assert_eq!(ptx.contains("wgmma.mma_async"), mma == MmaKind::Wgmma, "{tiling}");
+            assert_eq!(ptx.contains("cp.async.bulk.tensor"), copy == Engine::Tma, "{tiling}");
+            assert!(copy == Engine::Tma || ptx.contains("cp.async.c") == (copy == Engine::CpAsync), "{tiling}");
+            assert_eq!(variant.description().threads, 128 + 128 * u32::from(loaders), "{tiling}");
+            if loaders == 0 || persistent == 0 && copy == Engine::Tma {
+                faults.extend(assembly_fault(ptx).map(|fault| format!("{tiling}: {fault}")));
+            }
+        }
+    }
+    assert_no_faults(faults);
+}
+
+#[test]
+fn on_hopper_any_mma_runs_with_any_engine_and_any_roles() {
+    every_combination("h100", "W4A16", &[MmaKind::Sync, MmaKind::Wgmma], 0);
+}
+
+#[test]
+fn they_do_so_with_scales_on_the_sums_and_a_persistent_grid() {
+    every_combination("h100", "FP8_BLOCK", &[MmaKind::Wgmma], 2);
+}
+
+#[test]
+fn tma_and_loaders_need_no_wgmma() {
+    every_combination("rtx5090", "MXFP8", &[MmaKind::Sync], 0);
+}
+
+#[test]
+fn a_pin_that_cannot_be_honoured_is_refused() {
+    let (sync, tile) = (MmaKind::Sync, Tiling::new(32, 64, 128));
+    for (gpu, tiling, cause) in [
+        ("a100", pinned(tile, MmaKind::Wgmma, Engine::CpAsync, 0), "no product that `wgmma` can take on sm_80"),
+        ("h100", pinned(tile.warps(8), MmaKind::Wgmma, Engine::Tma, 1), "no product that `wgmma` can take on sm_90"),
+        ("a100", pinned(tile, sync, Engine::Tma, 0), "asks for tma, which sm_80 lacks"),
+        ("t4", pinned(tile, sync, Engine::CpAsync, 0), "asks for cp.async, which sm_75 lacks"),
+        ("a100", pinned(tile, sync, Engine::CpAsync, 1), "whose mbarriers sm_80 lacks"),
+        ("h100", pinned(tile.warps(2), sync, Engine::Tma, 1), "needs from 4 to 16 other warps"),
+        ("h100", pinned(tile, sync, Engine::Tma, 3), "loaders = 3, outside 0 to 2"),
+    ] {
+        let plan = LinearPlan::for_shape(device(gpu).info(), scheme("W4A16"), [256, 1024], Default::default()).unwrap();
+        assert_refused(plan.gemm(tiling).build(&device(gpu), tiling), cause);
+    }
+}
+
+#[test]
+fn the_outline_of_a_gemm_is_what_the_compiler_builds() {
+    let schemes = ["W4A16", "w=int3:g32:zp,a=f16", "W8A8", "W4A8", "FP8_BLOCK", "MXFP4A16", "MXFP8", "NVFP4"];
+    let tiles = [(8, 64, 512, 8), (16, 128, 128, 4), (32, 64, 256, 4), (72, 64, 128, 4), (128, 128, 128, 8)];
+    let mut compared = 0;
+    for (gpu, text) in GPUS.into_iter().flat_map(|gpu| schemes.map(|text| (gpu, text))) {
+        let device = device(gpu);
+        let Ok(plan) = LinearPlan::for_shape(device.info(), scheme(text), [1024; 2], Default::default()) else {
+            continue;
+        };
+        let target = plan.arithmetic().target;
+        for (m, n, k, warps) in tiles {
+            let tiling = Tiling::new(m, n, k).warps(warps).stages(2);
+            let Ok(built) = plan.gemm(tiling).trace(target, tiling).unwrap().schedule() else { continue };
+            let outline = CostModel::new(device.info(), target).outline(&plan.workload_at(256), tiling).unwrap();
+            let (text, case) = (built.schedule_ir(), format!("{text} on {gpu}, {tiling}"));
+            let after = |key: &str, line: &str| -> Option<u32> {
+                let mut words = text.lines().find(|own| own.starts_with(line))?.split(' ');
+                words.find(|word| *word == key).and(words.next()?.parse().ok())
+            };
+            let ring_end = after("at", "ring0:").unwrap() + 2 * after("stride", "ring0:").unwrap();
+
+            assert!(text.contains(&format!(" by {} step", outline.mma)), "{case}");
+            assert!(built.summary().instructions.contains(&outline.engine.to_string()), "{case}");
+            assert_eq!(outline.promotes_every, after("run", "dot0:"), "{case}");
+            assert_eq!(outline.registers, built.summary().registers, "{case}");
+            assert_eq!(outline.shared_bytes, ring_end.next_multiple_of(1024), "{case}");
+            assert_eq!(32 * warps as u32 + 128 * outline.loaders, built.launch().threads, "{case}");
+            compared += 1;
+        }
+    }
+    assert!(compared > 150, "only {compared} tilings fit");
+}
+
+#[test]
+fn the_compilers_table_of_gpus_agrees_with_the_simulators() {
+    for gpu in GPUS.into_iter().chain(["h200"]) {
+        let device = device(gpu);
+        let (info, target) = (device.info(), device.info().target().unwrap());
+        let row = target.gpu_named(&info.name);
+        assert_eq!(row.capability, info.sm(), "{gpu}");
+        assert_eq!(row.shared_kib_per_block * 1024, info.shared_bytes_per_block, "{gpu}");
+        assert_eq!(row.shared_kib_per_sm * 1024, info.shared_bytes_per_sm, "{gpu}");
+
+        // The simulator knows by itself which architecture has which instruction.
+        let has = |instruction: &str, suffix: &str| {
+            let ptx = format!(
+                ".version 8.7\n.target {target}{suffix}\n.address_size 64\n\
+                 .visible .entry k() {{ .reg .b32 %r; .reg .b64 %d; {instruction}; ret; }}"
+            );
+            bittile::Module::load(&device, &ptx).and_then(|module| module.function("k")).is_ok()
+        };
+        assert!(has("mov.b32 %r, 0", ""), "{gpu}");
+        assert_eq!(has("cp.async.commit_group", ""), row.best_copy >= Engine::CpAsync, "{gpu}");
+        assert_eq!(has("cp.async.bulk.commit_group", ""), row.best_copy >= Engine::Tma, "{gpu}");
+        assert_eq!(has("griddepcontrol.wait", ""), row.dependent_launch, "{gpu}");
+        assert_eq!(has("wgmma.fence.sync.aligned", "a"), target.has_warpgroup_mma(), "{gpu}");
+    }
+}
