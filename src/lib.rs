@@ -13,9 +13,33 @@
 //! Items that are hidden from this documentation serve bittile's own crates, and may change in any release.
 
 pub use bittile_formats as formats;
-pub use bittile_kernels as kernels;
 pub use bittile_kernels::{Linear, LinearOptions, Moe, MoeOptions};
 pub use bittile_runtime::*;
+#[doc(hidden)]
+pub use bittile_tools::replay;
+
+/// The kernels and layers that ship with bittile.
+pub mod kernels {
+    pub use bittile_kernels::*;
+    #[doc(hidden)]
+    pub use bittile_tools::{bench, ranks::TensorParallel, selftest, verify};
+
+    /// Mixtures of experts: the whole block as [`Moe`], and its grouped GEMMs alone as [`GroupedLinear`].
+    pub mod moe {
+        pub use bittile_kernels::moe::*;
+        #[doc(hidden)]
+        pub use bittile_tools::ranks::{MoeParallel, MoeSplit};
+        #[doc(hidden)]
+        pub use bittile_tools::verify::moe::{random_block, tolerance, verify};
+    }
+}
+
+/// Choosing tilings: by the cost model until a problem has been tuned, and by measurement after.
+pub mod tune {
+    pub use bittile_runtime::tune::*;
+    #[cfg(feature = "terminal")]
+    pub use bittile_tools::tune::Command;
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

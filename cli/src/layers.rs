@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use bittile_formats::{Checkpoint, DType, Layer, Split};
-use bittile_kernels::{LinearOptions, TensorParallel};
+use bittile_kernels::LinearOptions;
+use bittile_tools::ranks::TensorParallel;
 use indicatif::{ProgressBar, ProgressStyle};
 
 #[derive(clap::Args, Clone, Copy)]

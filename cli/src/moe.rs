@@ -4,9 +4,11 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
 use bittile_formats::{Checkpoint, DType, Error, Expert, HostTensor, MoeBlock, PlainExpert, Routing, TensorFile};
-use bittile_kernels::moe::{MoeParallel, MoeSplit, MoeTuning, Step};
+use bittile_kernels::moe::{MoeTuning, Step};
 use bittile_kernels::{MoeOptions, MoePlan};
 use bittile_runtime::{Device, DeviceInfo, RowRange};
+use bittile_tools::ranks::MoeParallel;
+use bittile_tools::ranks::MoeSplit;
 use serde::Serialize;
 
 use crate::layers::{Arithmetic, Axis};

@@ -42,7 +42,7 @@ pub struct Gpu {
     /// Whether activations' e8m0 scales are stored four to a word, as its tensor cores take them.
     pub packs_e8m0: bool,
     /// These three exist at this very capability alone, and make code for its `a` target.
-    pub(crate) wgmma: bool,
+    pub wgmma: bool,
     pub(crate) setmaxnreg: bool,
     pub(crate) block_scales: bool,
 

@@ -52,6 +52,7 @@ impl Target {
     }
 
     /// Whether loops can run on `wgmma`, fed by a loader warpgroup.
+    #[deprecated = "the compiler chooses the instruction; a variant's `summary` names it"]
     pub fn has_warpgroup_mma(&self) -> bool {
         self.architecture().wgmma
     }

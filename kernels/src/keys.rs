@@ -8,7 +8,7 @@ use bittile::lang::{MatrixSpec, WeightsSpec};
 use bittile_formats::{DType, RouterKind, Scheme};
 
 use crate::InputPlan;
-use crate::moe::kernels::{Few, Rows, Rule, Slots};
+use crate::device::experts::{Few, Rows, Rule, Slots};
 
 impl Spelled for InputPlan {
     fn spelled(&self) -> String {

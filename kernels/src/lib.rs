@@ -2,28 +2,33 @@
 //!
 //! A [`Plan`] says how a scheme runs on a GPU. A [`Linear`] holds one layer's packed weights, and launches the
 //! [`gemm`] and whatever its input needs first. A [`Moe`] does the same for a whole block of experts.
+//!
+//! The layers are thin. Each holds `weights` in stacks, and runs `product`s, which are GEMMs with their `input` stage.
+//! They share how a `call` is checked, prepared and given its workspace, and how they are `tuning`'s subjects.
 
 extern crate bittile_runtime as bittile;
 
+mod call;
+mod device;
 pub mod gemm;
 mod input;
 mod keys;
 mod linear;
-mod live;
 pub mod moe;
 mod plan;
-mod repack;
+mod product;
 #[doc(hidden)]
-pub mod verify;
+pub mod tuning;
+mod weights;
 
 pub use input::Quantizer;
-#[doc(hidden)]
-pub use linear::TensorParallel;
 pub use linear::{Linear, LinearOptions, LinearPlan, LinearTuning};
-pub use live::LiveLayers;
 pub use moe::{DeviceRouting, GroupedLinear, Grouping, Moe, MoeOptions, MoePlan};
 pub use plan::{InputPlan, Plan, RowRange};
-pub use repack::{CheckpointLayout, CheckpointTensors};
+pub use weights::live::LiveLayers;
+pub use weights::{CheckpointLayout, CheckpointTensors};
+#[doc(hidden)]
+pub use weights::{Part, Storage};
 
 /// An argument that breaks the rule which `message` states.
 fn invalid(message: impl Into<String>) -> bittile::Error {

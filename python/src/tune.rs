@@ -7,7 +7,8 @@ use std::time::Duration;
 use bittile_formats::Error;
 use bittile_kernels::moe::MoeTuning;
 use bittile_kernels::{LinearOptions, LinearTuning, MoeOptions, RowRange};
-use bittile_runtime::tune::{Command, Tunable};
+use bittile_runtime::tune::Tunable;
+use bittile_tools::tune::Command;
 use pyo3::prelude::*;
 
 use crate::blocks::MoeBlock;

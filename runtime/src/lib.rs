@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `sim` (default) | The `sim:G` devices |
 //! | `jit` (default) | Compiling kernels at run time, through LLVM |
-//! | `terminal` (default) | The tuner's options, progress bar, table and plot |
+//! | `terminal` (default) | A tuning report as a table and as a plot |
 
 // The attribute's expansion names this crate `bittile`.
 extern crate self as bittile;
@@ -20,8 +20,6 @@ mod device;
 mod error;
 mod kernel;
 mod refusal;
-#[doc(hidden)]
-pub mod replay;
 pub mod tune;
 
 pub use bittile_compiler::{Diagnostic, Ptx, Scheduled, Summary, Target, Tiling, Traced, lang};
@@ -35,6 +33,8 @@ pub use cache::{Bundle, Cache, CacheCounts, CacheEntry, EntryKind};
 #[doc(hidden)]
 pub use cost::CostConstants;
 pub use cost::{CostModel, Workload};
+#[doc(hidden)]
+pub use device::ptx_header::param_types;
 pub use device::{
     Buffer, Device, DeviceInfo, DeviceSpec, Event, Function, Graph, Hazard, Launch, LaunchProfile, Module, Param,
     Params, SourceMap, Stream, Swizzle, Tensor, TensorMap, TensorMapSpec, Version,

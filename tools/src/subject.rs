@@ -4,11 +4,13 @@ use std::fmt;
 
 use bittile::tune::Expected;
 use bittile::{Buffer, Device, DeviceInfo, Result, Stream, Tensor, Tiling};
-use bittile_formats::{HostTensor, Layer, MoeBlock, QuantizedMatrix, Scheme, reference};
-use bittile_kernels::moe::{self, random_block};
-use bittile_kernels::verify::{Accuracy, random_input};
+use bittile_formats::{Layer, MoeBlock, QuantizedMatrix, Scheme, reference};
+use bittile_kernels::tuning::repeated_rows;
 use bittile_kernels::{Linear, LinearOptions, LinearPlan, Moe};
 use serde::{Deserialize, Serialize};
+
+use crate::verify::moe::{random_block, tolerance};
+use crate::verify::{Accuracy, random_input};
 
 /// The rows whose answer the f64 reference gives. A layer's input repeats them, so that every output is checked.
 const REFERENCE_ROWS: usize = 7;
@@ -109,9 +111,8 @@ impl Weights {
             Self::Layer(layer) => (reference::linear(layer, known)?, layer.weights.rows()),
             Self::Block(block) => (reference::moe(block, known, &reference::route(&block.router, known)?)?, k),
         };
-        let block_tolerance = if let Self::Block(block) = self { Some(moe::tolerance(block)) } else { None };
-        let bytes = HostTensor::from_f32(dtype, &[values.len()], &values)?.bytes().repeat(rows.div_ceil(distinct_rows));
-        let x = Tensor::from_bytes(device, dtype, [rows, k], &bytes[..dtype.bytes_for(rows * k)])?;
+        let block_tolerance = if let Self::Block(block) = self { Some(tolerance(block)) } else { None };
+        let x = repeated_rows(device, dtype, [rows, k], &values)?;
         Ok(Input {
             x,
             out: Tensor::new(device, out, [rows, out_cols])?,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use bittile_runtime::Device;
-use bittile_runtime::replay::{Case, Check, Report};
+use bittile_tools::replay::{Case, Check, Report};
 
 use crate::context::{Context, is_among};
 use crate::output::table;

@@ -1,7 +1,7 @@
 //! `bittile tune`.
 
 use anyhow::{Result, ensure};
-use bittile_runtime::tune::Command;
+use bittile_tools::tune::Command;
 
 use crate::context::Context;
 use crate::workload::Workload;

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use bittile_formats::{Checkpoint, MoeBlock};
-use bittile_kernels::moe::{self as blocks, MoeParallel, MoeSplit};
-use bittile_kernels::verify::{self, Accuracy};
 use bittile_runtime::{Device, DeviceSpec};
+use bittile_tools::ranks::MoeParallel;
+use bittile_tools::ranks::MoeSplit;
+use bittile_tools::verify::{self, Accuracy};
 use serde::Serialize;
 
 use crate::context::Context;
@@ -113,7 +114,7 @@ fn block_rows(args: &Args, device: &Device, name: &str, block: Result<MoeBlock, 
         cuts.truncate(1);
     }
     let row = |(cut, m): (MoeParallel, usize)| {
-        let measure = |block| blocks::verify(device, block, args.arithmetic.moe_options(), cut, m, args.seed);
+        let measure = |block| verify::moe::verify(device, block, args.arithmetic.moe_options(), cut, m, args.seed);
         let result = block.as_ref().map_err(String::clone).and_then(|block| measure(block).map_err(|e| e.to_string()));
         Row {
             name: name.to_owned(),

@@ -84,11 +84,16 @@ impl Outline {
 const MOST_RESIDENT_BLOCKS: u32 = 4;
 
 impl Gemm {
+    /// The tensor-core instruction.
+    pub fn mma(&self, target: Target, tiling: Tiling) -> MmaKind {
+        choices::mma_kind(target, tiling, [tiling.m as u32, tiling.n as u32], self.operand)
+    }
+
     /// `None` if the tiling is out of range, or the scales have no place in it.
     pub fn outline(&self, target: Target, tiling: Tiling) -> Option<Outline> {
         tiling.check().ok()?;
-        let size @ [m, n, _] = [tiling.m, tiling.n, tiling.k].map(|side| side as u32);
-        let mma = choices::mma_kind(target, tiling, [m, n], self.operand);
+        let size = [tiling.m, tiling.n, tiling.k].map(|side| side as u32);
+        let mma = self.mma(target, tiling);
         let loaders = choices::loaders(tiling, mma == MmaKind::Wgmma);
         let engine = choices::engine(target, tiling, loaders);
         let mut plan = dots::spread(mma, tiling, size, self.operand, true);

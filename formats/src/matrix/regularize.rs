@@ -79,7 +79,10 @@ impl QuantizedMatrix {
         let size = size as usize;
         if !sorted {
             let fits = cols == self.cols && self.boundaries().is_multiple_of(size);
-            ensure!(fits, "the new weights need their columns reordered (act-order), and the old ones did not");
+            ensure!(
+                fits,
+                "the new weights need their columns reordered (act-order, or groups cut differently), and the old ones did not"
+            );
             return Ok(self.with_repeated_scales(size));
         }
         Self::check_shape(self.rows(), cols)?;

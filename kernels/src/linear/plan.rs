@@ -1,15 +1,16 @@
 //! Everything about a linear layer that can be decided without a device: its packing, its kernels and their tilings.
 
-use bittile::lang::{ActivationsSpec, MatrixSpec, WeightsSpec};
-use bittile::tune::first_that_fits;
-use bittile::{CostModel, Device, DeviceInfo, DeviceWeights, Family, Refusal, Result, Tiling, Traced, Workload};
-use bittile_formats::{DType, InputGranularity, Layer, QuantizedMatrix, Regularized, Scheme};
+use std::fmt;
 
-use super::Call;
-use super::tuning::CallSearch;
-use crate::gemm::{Schedule, gemm};
-use crate::input::{Recipe, gather_columns, gather_tiling};
-use crate::plan::tilings::{self, Cuts};
+use bittile::lang::{ActivationsSpec, MatrixSpec, WeightsSpec};
+use bittile::tune::{Search, Size, first_that_fits};
+use bittile::{CostModel, DeviceInfo, Family, QuantizedTensor, Result, Tensor, Tiling, Traced, Workload};
+use bittile_formats::{Layer, QuantizedMatrix, Regularized, Scheme};
+
+use crate::call::arena::{contiguous, unscaled};
+use crate::call::{Call, check_output, describe_ends};
+use crate::product::{Load, Product, ProductSearch};
+use crate::weights::StackPlan;
 use crate::{Plan, RowRange};
 
 /// Choices that a layer is loaded with.
@@ -39,19 +40,36 @@ impl LinearOptions {
 /// How one linear layer runs on one GPU.
 #[derive(Clone, Copy, Debug)]
 pub struct LinearPlan {
-    plan: Plan,
+    pub(crate) stack: StackPlan,
     model: CostModel,
     options: LinearOptions,
-    weights: WeightsSpec,
-    inputs: u32,
-    gathers: bool,
-    bias: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct DenseCall {
+    pub rows: RowRange,
+    /// The input as the caller passes it, and whether the caller has quantized it.
+    x: ActivationsSpec,
+    quantized: bool,
+    out: MatrixSpec,
+}
+
+impl Call for DenseCall {
+    fn ends(&mut self) -> [&mut MatrixSpec; 2] {
+        [&mut self.x.values, &mut self.out]
+    }
+}
+
+impl fmt::Display for DenseCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "M of {}, {}", self.rows, describe_ends(self.x, self.out))
+    }
 }
 
 impl LinearPlan {
     /// Plans `layer` for `gpu`. It reads no code of the weights.
     pub fn new(gpu: &DeviceInfo, layer: &Layer, options: LinearOptions) -> Result<Self> {
-        Ok(Self::with_weights(gpu, layer, options)?.0)
+        Ok(Self::with_weights(gpu, &[layer], options)?.0)
     }
 
     /// Plans a layer of `n` outputs and `k` inputs that has no bias.
@@ -59,33 +77,23 @@ impl LinearPlan {
         Self::new(gpu, &Layer::new(scheme, QuantizedMatrix::placeholder(scheme.weights, n, k)?)?, options)
     }
 
-    pub(super) fn with_weights(gpu: &DeviceInfo, layer: &Layer, options: LinearOptions) -> Result<(Self, Regularized)> {
-        layer.validate()?;
-        let plan = Plan::for_layer(layer.scheme, gpu, [layer.weights.rows(), layer.weights.cols()])?;
+    /// The plan of a stack of `layers`, and each as it will be packed.
+    pub(crate) fn with_weights(
+        gpu: &DeviceInfo,
+        layers: &[&Layer],
+        options: LinearOptions,
+    ) -> Result<(Self, Vec<Regularized>)> {
+        layers.iter().try_for_each(|layer| layer.validate())?;
         let batch_invariant = options.batch_invariant || options.tiling.is_some_and(|t| t.batch_invariant);
-        let options =
-            LinearOptions { batch_invariant, tiling: options.tiling.map(|t| t.batch_invariant(batch_invariant)) };
-        let whole_input =
-            |input: bittile_formats::InputScheme| input.dynamic && input.granularity == InputGranularity::Tensor;
-        if batch_invariant && layer.scheme.input.is_some_and(whole_input) {
-            return Err(Refusal::BatchDependentScale.into());
-        }
-        let arranged = plan.arrange(std::slice::from_ref(&layer.weights))?.remove(0);
-        let this = Self {
-            plan,
-            model: CostModel::new(gpu, plan.target),
-            options,
-            weights: DeviceWeights::spec_of(std::slice::from_ref(&arranged.matrix), plan.operand)?,
-            inputs: layer.weights.cols() as u32,
-            gathers: arranged.columns.is_some(),
-            bias: layer.bias.is_some(),
-        };
-        Ok((this, arranged))
+        let tiling = options.tiling.map(|t| t.batch_invariant(batch_invariant));
+        let (stack, arranged) = StackPlan::new(gpu, layers, batch_invariant)?;
+        let model = CostModel::new(gpu, stack.plan.target);
+        Ok((Self { stack, model, options: LinearOptions { batch_invariant, tiling } }, arranged))
     }
 
     /// The choice of operand types.
     pub fn arithmetic(&self) -> &Plan {
-        &self.plan
+        &self.stack.plan
     }
 
     /// The options in force.
@@ -95,33 +103,33 @@ impl LinearPlan {
 
     /// N and K, as the caller sees them.
     pub fn shape(&self) -> [usize; 2] {
-        [self.weights.n as usize, self.inputs as usize]
+        self.stack.shape()
     }
 
     /// The packed weights. Their K includes any padding between reordered groups.
     pub fn weights(&self) -> WeightsSpec {
-        self.weights
+        self.stack.weights
     }
 
     /// Whether the weights' columns are reordered, so that the input has to be gathered.
     pub fn gathers_columns(&self) -> bool {
-        self.gathers
+        self.stack.reorders
     }
 
     /// The tilings worth trying for `rows`, from the fastest by the cost model. Some may not fit the GPU.
     pub fn candidates(&self, rows: RowRange) -> Vec<Tiling> {
-        self.ranked(&self.dense_call(rows))
+        self.dense_search(rows).candidates()
     }
 
     /// The GEMM for dense tensors, with the parameters that `tiling` needs.
     pub fn gemm(&self, tiling: Tiling) -> Family {
-        self.gemm_family(&self.dense_call(RowRange::of(1)), tiling)
+        self.product(self.dense_call(RowRange::of(1))).gemm(tiling)
     }
 
     /// The tiling that runs `rows` rows of dense tensors untuned, and its GEMM in tile IR. It needs no LLVM.
     pub fn untuned(&self, rows: RowRange) -> Result<(Tiling, Traced)> {
-        first_that_fits(self.ranked(&self.dense_call(rows)), |tiling| {
-            let traced = self.gemm(tiling).trace(self.plan.target, tiling)?;
+        first_that_fits(self.candidates(rows), |tiling| {
+            let traced = self.gemm(tiling).trace(self.stack.plan.target, tiling)?;
             traced.schedule()?;
             Ok((tiling, traced))
         })
@@ -129,103 +137,54 @@ impl LinearPlan {
 
     /// The kernels that run before the GEMM, for `rows` rows of dense tensors.
     pub fn input_kernels(&self, rows: RowRange) -> Vec<(Family, Tiling)> {
-        let call = self.dense_call(rows);
-        let gather = self.gather_specs(&call).map(|(x, columns, out)| gather_columns::family(x, columns, out));
-        let quantize = self.recipe(&call).map(|recipe| recipe.variants());
-        gather.map(|family| (family, gather_tiling())).into_iter().chain(quantize.into_iter().flatten()).collect()
+        self.product(self.dense_call(rows)).input_kernels()
+    }
+
+    /// What the cost model is told of exactly `rows` rows.
+    #[doc(hidden)]
+    pub fn workload_at(&self, rows: usize) -> Workload {
+        self.dense_search(RowRange::of(rows)).workload(rows as u32)
+    }
+
+    /// How much a call of `rows` rows does.
+    #[doc(hidden)]
+    pub fn size(&self, rows: usize) -> Size {
+        self.dense_search(RowRange::of(rows)).size(rows)
+    }
+
+    /// The call that these arguments make, or `None` if they have no rows.
+    pub(super) fn call(&self, x: &QuantizedTensor, quantized: bool, out: &Tensor) -> Result<Option<DenseCall>> {
+        let rows = x.values().rows();
+        self.stack.check_input("the layer takes", x, quantized)?;
+        check_output(out, [rows, self.stack.outputs()])?;
+        if rows == 0 {
+            return Ok(None);
+        }
+        Ok(Some(DenseCall { rows: RowRange::of(rows), x: x.spec()?, quantized, out: out.spec()? }))
     }
 
     /// The call with contiguous tensors that start on 16 bytes.
-    pub(super) fn dense_call(&self, rows: RowRange) -> Call {
-        let dense = |dtype: DType, cols: u32| MatrixSpec::new(dtype, cols, cols * dtype.bits() / 8);
-        let x = ActivationsSpec::new(dense(self.plan.scheme.dtype, self.inputs), None, false, false);
-        Call { rows, x, quantized: false, out: dense(self.plan.scheme.out, self.weights.n) }
+    pub(super) fn dense_call(&self, rows: RowRange) -> DenseCall {
+        let (scheme, [n, k]) = (self.stack.plan.scheme, self.shape());
+        DenseCall { rows, x: unscaled(contiguous(scheme.dtype, k)), quantized: false, out: contiguous(scheme.out, n) }
     }
 
-    /// What the kernels before the GEMM leave in the workspace, if there are any.
-    pub(super) fn staged_input(&self) -> Option<ActivationsSpec> {
-        let gathered = MatrixSpec::new(self.plan.scheme.dtype, self.weights.k, 16);
-        let gathered = self.gathers.then(|| ActivationsSpec::new(gathered, None, false, false));
-        self.plan.input.map(|input| input.spec(self.weights.k)).or(gathered)
+    fn product(&self, DenseCall { rows, x, quantized, out }: DenseCall) -> Product {
+        Product { stack: self.stack, x, quantized, range: rows, out, grouped: None }
     }
 
-    pub(super) fn recipe(&self, call: &Call) -> Option<Recipe> {
-        let plan = self.plan.input.filter(|_| !call.quantized)?;
-        Some(Recipe { plan, x: call.x.values, gathered: self.gathers.then_some(self.weights.k), rows: call.rows })
+    pub(super) fn search(&self, call: DenseCall) -> ProductSearch {
+        self.search_for(self.product(call), Load::Dense)
     }
 
-    /// The parameters of `gather_columns`, if it runs. The quantizer gathers by itself.
-    pub(super) fn gather_specs(&self, call: &Call) -> Option<(MatrixSpec, MatrixSpec, MatrixSpec)> {
-        let out = self.staged_input().filter(|_| self.plan.input.is_none())?;
-        Some((call.x.values, MatrixSpec::new(DType::I32, self.weights.k, 4), out.values))
+    pub(super) fn dense_search(&self, rows: RowRange) -> ProductSearch {
+        self.search(self.dense_call(rows))
     }
 
-    /// The GEMM's `x`, `bias` and `partials`.
-    pub(super) fn gemm_specs(
-        &self,
-        call: &Call,
-        t: Tiling,
-    ) -> (ActivationsSpec, Option<MatrixSpec>, Option<MatrixSpec>) {
-        let x = self.staged_input().filter(|_| !call.quantized).unwrap_or(call.x);
-        let bias = self.bias.then(|| MatrixSpec::new(DType::F32, self.weights.n, 16));
-        let partials = (t.split > 1 || t.persistent > 0).then(|| MatrixSpec::new(DType::F32, t.n as u32, 16));
-        (x, bias, partials)
-    }
-
-    pub(super) fn gemm_family(&self, call: &Call, tiling: Tiling) -> Family {
-        let (x, bias, partials) = self.gemm_specs(call, tiling);
-        gemm::family(x, self.weights, bias, call.out, partials, partials.is_some())
-    }
-
-    /// What the cost model is told of `rows`.
-    pub(super) fn workload(&self, rows: RowRange) -> Workload {
-        self.workload_of(&self.dense_call(rows))
-    }
-
-    fn workload_of(&self, call: &Call) -> Workload {
-        let (x, ..) = self.gemm_specs(call, Tiling::default());
-        Workload::of(self.plan.target, call.rows.typical() as u32, x, self.weights)
-    }
-
-    /// The cost model's figure for `rows` rows of dense tensors, or `None` if `tiling` is not expected to fit.
-    pub(super) fn modelled_cycles(&self, rows: RowRange, tiling: Tiling) -> Option<f64> {
-        let call = self.dense_call(rows);
-        self.model.cycles(&self.cuts(&call).applied(self.workload_of(&call), tiling), tiling)
-    }
-
-    pub(super) fn with_tiling(self, tiling: Tiling) -> Self {
-        Self { options: self.options.tiling(tiling), ..self }
-    }
-
-    pub(super) fn ranked(&self, call: &Call) -> Vec<Tiling> {
-        match self.options.tiling {
-            Some(tiling) => vec![tiling],
-            None => tilings::ranked(&self.model, self.workload_of(call), self.cuts(call)),
-        }
-    }
-
-    fn cuts(&self, call: &Call) -> Cuts {
-        match self.options.batch_invariant {
-            true => {
-                let slices = Schedule::invariant_split(self.weights.n, self.weights.k);
-                Cuts::Invariant { slices, apart: call.rows.typical() <= 256 }
-            }
-            false if call.rows.is_open() => Cuts::Bounded,
-            false => Cuts::Any,
-        }
-    }
-
-    /// Gets the GEMM of `call` from `build`. Every tiling that a layer runs with is picked here, by the kernel, the
-    /// scheme, the shape and the range of M.
-    pub(super) fn choose<K>(
-        &self,
-        device: &Device,
-        call: &Call,
-        mut build: impl FnMut(Tiling) -> Result<K>,
-    ) -> Result<K> {
-        match self.options.tiling {
-            Some(tiling) => build(tiling),
-            None => device.cache().choose(device.info(), &CallSearch { plan: *self, call: *call }, build),
-        }
+    /// The search of a product with this stack and these options.
+    pub(crate) fn search_for(&self, product: Product, load: Load) -> ProductSearch {
+        let LinearOptions { batch_invariant, tiling: forced } = self.options;
+        let plans = vec![self.stack.record()];
+        ProductSearch { product, load, model: self.model, batch_invariant, forced, plans, others: Vec::new() }
     }
 }

@@ -1,20 +1,19 @@
 //! One MoE block on a device. Loading packs, preparing compiles, and running only launches.
 
 use std::ops::RangeInclusive;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
-use bittile::{Buffer, Device, DeviceWeights, Error, Result, Stream, Tensor};
+use bittile::{Buffer, Device, DeviceWeights, Result, Stream, Tensor};
 use bittile_formats::{DType, GateUp, HostTensor, MoeBlock, Routing, in_pool};
 use rayon::prelude::*;
 
-use super::launch::{Prepared, Run};
+use super::launch::{BlockKernels, Run};
 use super::plain::PlainLayer;
-use super::plan::{Call, member};
+use super::plan::{BlockCall, member};
 use super::router::DeviceRouter;
-use super::stack::Stack;
-use super::{MAX_TOKENS, MoeOptions, MoePlan, check_ids, check_output_type, check_weights, serves};
-use crate::invalid;
-use crate::linear::check_workspace;
+use super::{MAX_TOKENS, MoeOptions, MoePlan, check_ids, check_weights};
+use crate::call::{PreparedCalls, check_output, check_workspace, serves};
+use crate::weights::Stack;
+use crate::{Storage, invalid};
 
 /// The experts and weights of each token, on a device.
 #[derive(Clone, Debug)]
@@ -51,7 +50,8 @@ impl DeviceRouting {
 /// A router, its experts and the weighted sum of their outputs, on one device.
 ///
 /// ```
-/// # use bittile_kernels::{Moe, moe::random_block};
+/// # use bittile_kernels::Moe;
+/// # use bittile_tools::verify::moe::random_block;
 /// # use bittile_runtime::{Buffer, DType, Device, Stream, Tensor};
 /// let device = Device::open("sim:a100")?;
 /// let block = random_block("W4A16".parse()?, [8, 128, 128], 2, 0)?; // Or `Checkpoint::moe`.
@@ -79,7 +79,7 @@ pub struct Moe {
     pub(super) plain: Vec<PlainLayer>,
     /// How the checkpoint stores the expert at each position.
     pub(super) stored_as: Vec<GateUp>,
-    prepared: RwLock<Vec<Prepared>>,
+    prepared: PreparedCalls<BlockCall, BlockKernels>,
 }
 
 impl Moe {
@@ -90,10 +90,16 @@ impl Moe {
 
     /// As [`Moe::new`], with options.
     pub fn with_options(device: &Device, block: &MoeBlock, options: MoeOptions) -> Result<Self> {
+        Self::in_storage(device, block, options, Storage::Owned)
+    }
+
+    /// As [`Moe::with_options`], with the quantized experts in memory that may be the caller's.
+    #[doc(hidden)]
+    pub fn in_storage(device: &Device, block: &MoeBlock, options: MoeOptions, storage: Storage) -> Result<Self> {
         let (plan, contents) = MoePlan::with_contents(device.info(), block, options)?;
         let mut stacks = Vec::new();
         for (bank, contents) in plan.banks.iter().zip(&contents) {
-            let stack = |plan, which: usize| Stack::new(device, plan, &contents[which].0, &contents[which].1);
+            let stack = |plan, which: usize| Stack::new(device, storage, plan, &contents[which].0, &contents[which].1);
             stacks.push([stack(bank.gate, 0)?, stack(bank.gated.up, 1)?, stack(bank.down, 2)?]);
         }
         let map = || Tensor::from_host(device, &HostTensor::from_i32(&[1, plan.experts()], &plan.map)?);
@@ -104,7 +110,7 @@ impl Moe {
             router: plan.router.map(|router| DeviceRouter::new(device, router, &block.router)).transpose()?,
             map: plan.is_mapped().then(map).transpose()?,
             stored_as: plan.members.iter().map(|&index| member(block, index).stored_as).collect(),
-            prepared: RwLock::default(),
+            prepared: PreparedCalls::new(),
             stacks,
             plan,
         })
@@ -117,7 +123,7 @@ impl Moe {
 
     /// The device that holds it.
     pub fn device(&self) -> &Device {
-        self.stacks[0][0].weights.device()
+        self.stacks[0][0].device()
     }
 
     /// How it runs.
@@ -132,23 +138,22 @@ impl Moe {
 
     /// Compiles, on all cores, what contiguous tensors of these numbers of tokens need, with the router's top-k.
     pub fn prepare(&self, rows: RangeInclusive<usize>) -> Result<()> {
-        let compile = |&tokens: &usize| self.compile(self.plan.dense_call(tokens));
+        let compile = |&tokens: &usize| self.compile(Some(self.plan.dense_call(tokens)));
         in_pool(|| self.plan.rules.steps_for(&rows).par_iter().try_for_each(compile))
     }
 
     /// Compiles what views like these need: their number of tokens, their alignment, the width of `routing` and the
     /// type of `out`.
     pub fn prepare_for(&self, x: &Tensor, routing: Option<&DeviceRouting>, out: &Tensor) -> Result<()> {
-        self.call(x, routing, out)?.map_or(Ok(()), |call| self.compile(call))
+        self.compile(self.call(x, routing, out)?)
     }
 
     /// The workspace that every call prepared so far needs, with up to `rows` tokens.
     pub fn workspace_bytes(&self, rows: usize) -> usize {
-        let need = |prepared: &Prepared| {
-            let (first, last) = self.plan.rules.served(prepared.call.tokens).into_inner();
-            if rows < first { 0 } else { prepared.layout(self, rows.min(last).min(MAX_TOKENS)).bytes }
-        };
-        self.prepared().iter().map(need).max().unwrap_or(0)
+        self.prepared.most(|call, kernels| {
+            let (first, last) = self.plan.rules.served(call.tokens).into_inner();
+            if rows < first { 0 } else { kernels.layout(self, rows.min(last).min(MAX_TOKENS)).bytes }
+        })
     }
 
     /// Queues the block on `stream`. It does not allocate, compile, wait or read anything back, so one captured graph
@@ -184,9 +189,9 @@ impl Moe {
             return Err(invalid(format!("the router chooses {top_k} experts, but the routing has room for {room}")));
         }
         let Some(call) = self.call(x, Some(routing), x)? else { return Ok(()) };
-        let suits = |own: &Call| (own.tokens, own.top_k) == (call.tokens, call.top_k) && serves(own.x, call.x);
-        self.with_run(stream, call, suits, [x, x, &routing.ids, &routing.weights], workspace, |run| {
-            run.route(routing).map(drop)
+        let suits = |own: &BlockCall| (own.tokens, own.top_k) == (call.tokens, call.top_k) && serves(own.x, call.x);
+        self.prepared.launch_any(call, suits, |kernels| {
+            self.start(stream, kernels, [x, x, &routing.ids, &routing.weights], workspace)?.route(routing).map(drop)
         })
     }
 
@@ -205,41 +210,15 @@ impl Moe {
         Ok((out, used))
     }
 
-    /// The stacks of product `index`: a bank's gate and up, then its down.
-    pub(super) fn stacks_of(&self, index: usize) -> &[Stack] {
-        let stacks = &self.stacks[index / 2];
-        if index.is_multiple_of(2) { &stacks[..2] } else { &stacks[2..] }
-    }
-
-    fn prepared(&self) -> RwLockReadGuard<'_, Vec<Prepared>> {
-        self.prepared.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn compile(&self, call: Call) -> Result<()> {
-        if !self.prepared().iter().any(|prepared| prepared.call == call) {
-            let prepared = self.build(call, |index| self.plan.forced(index))?;
-            self.prepared.write().unwrap_or_else(PoisonError::into_inner).push(prepared);
-        }
-        Ok(())
+    fn compile(&self, call: Option<BlockCall>) -> Result<()> {
+        self.prepared.prepare(call, |call| self.build(call, &self.plan.searches(&call)))
     }
 
     /// The call that these arguments make, or `None` if they have no rows.
-    fn call(&self, x: &Tensor, routing: Option<&DeviceRouting>, out: &Tensor) -> Result<Option<Call>> {
-        let ([tokens, cols], hidden, dtype) = (x.shape(), self.plan.hidden(), self.plan.dtype());
-        if cols != hidden {
-            return Err(invalid(format!("the input has {cols} columns, but the block takes {hidden}")));
-        }
-        if x.dtype() != dtype {
-            return Err(invalid(format!("the input is {}, but the model's type is {dtype}", x.dtype())));
-        }
-        if out.shape() != x.shape() {
-            return Err(invalid(format!(
-                "the output must be {tokens} x {hidden}, not {} x {}",
-                out.rows(),
-                out.cols()
-            )));
-        }
-        check_output_type(out)?;
+    fn call(&self, x: &Tensor, routing: Option<&DeviceRouting>, out: &Tensor) -> Result<Option<BlockCall>> {
+        let tokens = x.rows();
+        self.plan.banks[0].gate.check_input("the block takes", &x.into(), false)?;
+        check_output(out, x.shape())?;
         if tokens > MAX_TOKENS {
             return Err(invalid(format!("a call takes at most {MAX_TOKENS} tokens, not {tokens}")));
         }
@@ -251,7 +230,7 @@ impl Moe {
             }
         }
         let top_k = routing.map_or(self.plan.top_k(), |routing| routing.ids.cols());
-        let call = Call { tokens: self.plan.rules.typical(tokens), top_k, x: x.spec()?, out: out.spec()? };
+        let call = BlockCall { tokens: self.plan.rules.typical(tokens), top_k, x: x.spec()?, out: out.spec()? };
         Ok((tokens > 0).then_some(call))
     }
 
@@ -265,33 +244,20 @@ impl Moe {
         body: impl FnOnce(Run) -> Result<()>,
     ) -> Result<()> {
         let Some(call) = self.call(x, routing, out)? else { return Ok(()) };
-        let suits = |own: &Call| {
-            Call { x: call.x, out: call.out, ..*own } == call && serves(own.x, call.x) && serves(own.out, call.out)
-        };
         let [ids, weights] = routing.map_or([x, x], |routing| [&routing.ids, &routing.weights]);
-        self.with_run(stream, call, suits, [x, out, ids, weights], workspace, body)
+        self.prepared.launch(call, |kernels| body(self.start(stream, kernels, [x, out, ids, weights], workspace)?))
     }
 
-    /// Gives `body` the best aligned of the prepared calls that suit. `tensors` are the caller's, the input first.
-    fn with_run(
-        &self,
-        stream: &Stream,
-        call: Call,
-        suits: impl Fn(&Call) -> bool,
-        tensors: [&Tensor; 4],
-        workspace: &Buffer,
-        body: impl FnOnce(Run) -> Result<()>,
-    ) -> Result<()> {
-        let (all, x) = (self.prepared(), tensors[0]);
-        let fitting = all.iter().filter(|prepared| suits(&prepared.call));
-        let Some(prepared) = fitting.max_by_key(|prepared| (prepared.call.x.align, prepared.call.out.align)) else {
-            let (tokens, Call { top_k, x, out, .. }) = (x.rows(), call);
-            let input = format!("{tokens} tokens with top-{top_k}, {} input aligned to {} bytes", x.dtype, x.align);
-            let call = format!("{input} and {} output aligned to {} bytes", out.dtype, out.align);
-            return Err(Error::NotPrepared { call });
-        };
-        let layout = prepared.layout(self, x.rows());
+    /// Lays out the workspace of a call. `tensors` are the caller's, the input first.
+    pub(super) fn start<'a>(
+        &'a self,
+        stream: &'a Stream,
+        kernels: &'a BlockKernels,
+        tensors: [&'a Tensor; 4],
+        workspace: &'a Buffer,
+    ) -> Result<Run<'a>> {
+        let layout = kernels.layout(self, tensors[0].rows());
         check_workspace(workspace, layout.bytes, tensors)?;
-        body(Run { moe: self, prepared, stream, x, workspace, layout })
+        Ok(Run { moe: self, kernels, stream, x: tensors[0], workspace, layout })
     }
 }

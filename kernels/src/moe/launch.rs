@@ -1,20 +1,20 @@
 //! The kernels of one kind of call to a block, and the order in which they run.
 
-use bittile::tune::Helpers;
-use bittile::{Argument, Buffer, Result, Stream, Tensor, Tiling, Variant};
-
 use bittile::lang::MatrixSpec;
+use bittile::tune::Helpers;
+use bittile::{Argument, Buffer, Result, Stream, Tensor, Variant};
 
-use super::arena::{Arena, Region, aligned};
-use super::plan::Call;
-use super::product::{BuiltProduct, Extent, Operands, routing_specs};
+use super::plan::{BlockCall, DOWN, GATE_UP};
 use super::sorter::{Sorted, Sorter, Table};
 use super::{DeviceRouting, Moe};
+use crate::call::arena::{Arena, Region, aligned};
+use crate::device::experts::routing_specs;
 use crate::invalid;
+use crate::product::{BuiltProduct, Extent, Operands, ProductSearch};
 
 #[derive(Clone, Debug)]
-pub(super) struct Prepared {
-    pub call: Call,
+pub(super) struct BlockKernels {
+    call: BlockCall,
     /// Whether the router also sorts, and the two products of a bank share a table.
     few: bool,
     router: Option<Variant>,
@@ -22,8 +22,24 @@ pub(super) struct Prepared {
     tables: Vec<Table>,
     /// The two launches of a shared expert that is not quantized.
     plain: Vec<Variant>,
-    pub products: Vec<BuiltProduct>,
+    /// Gate and up, and down, of each bank.
+    products: Vec<[BuiltProduct; 2]>,
     sum: Option<Variant>,
+}
+
+/// One product of a block.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Which {
+    pub bank: usize,
+    /// `GATE_UP` or `DOWN`.
+    pub half: usize,
+}
+
+impl Which {
+    /// Those of that many banks, in the order in which they run.
+    pub fn all(banks: usize) -> impl Iterator<Item = Self> {
+        (0..banks).flat_map(|bank| [GATE_UP, DOWN].map(|half| Self { bank, half }))
+    }
 }
 
 /// The workspace of one call.
@@ -41,7 +57,7 @@ pub(super) struct Layout {
 /// One call's arguments, which have been checked.
 pub(super) struct Run<'a> {
     pub moe: &'a Moe,
-    pub prepared: &'a Prepared,
+    pub kernels: &'a BlockKernels,
     pub stream: &'a Stream,
     pub x: &'a Tensor,
     pub workspace: &'a Buffer,
@@ -49,22 +65,23 @@ pub(super) struct Run<'a> {
 }
 
 impl Moe {
-    /// Compiles a call's kernels. `forced` may give the tiling of a product by its index.
-    pub(super) fn build(&self, call: Call, forced: impl Fn(usize) -> Option<Tiling>) -> Result<Prepared> {
-        let (device, plan, sort) = (self.device(), &self.plan, self.plan.sort(&call));
-        let (mut products, mut tables) = (Vec::new(), Vec::new());
-        let searches = plan.searches(&call);
-        let helpers = Helpers::new(device, &searches)?;
-        for (index, search) in searches.iter().enumerate() {
-            let built =
-                search.product.build(&helpers, &self.stacks_of(index)[0], search.choose(device, forced(index))?)?;
-            if sort.few.is_none() || index % 2 == 0 {
-                tables.push(Table { positions: plan.banks[index / 2].positions.clone(), height: built.tiling().m });
-            }
-            products.push(built);
+    /// Compiles a call's kernels, with the products that `searches` give.
+    pub(super) fn build(&self, call: BlockCall, searches: &[[ProductSearch; 2]]) -> Result<BlockKernels> {
+        let (device, plan) = (self.device(), &self.plan);
+        let sort = plan.sort(&call);
+        let helpers = Helpers::new(device, searches.as_flattened())?;
+        let mut products = Vec::new();
+        let mut tables = Vec::new();
+        for (bank, [gate_up, down]) in plan.banks.iter().zip(searches) {
+            let both = [gate_up.build(device, &helpers)?, down.build(device, &helpers)?];
+            let with_own_table = if sort.few.is_some() { &both[..1] } else { &both };
+            let table =
+                |product: &BuiltProduct| Table { positions: bank.positions.clone(), height: product.tiling().m };
+            tables.extend(with_own_table.iter().map(table));
+            products.push(both);
         }
         let build = |variant| helpers.build(variant);
-        Ok(Prepared {
+        Ok(BlockKernels {
             call,
             few: sort.few.is_some(),
             router: plan.router_variant(&call).map(build).transpose()?,
@@ -77,20 +94,27 @@ impl Moe {
     }
 }
 
-impl Prepared {
+impl BlockKernels {
     /// The index of a product's table, and the most tiles in it.
-    fn table_of(&self, moe: &Moe, product: usize, tokens: usize) -> (usize, usize) {
-        let index = if self.few { product / 2 } else { product };
+    fn table_of(&self, moe: &Moe, which: Which, tokens: usize) -> (usize, usize) {
+        let index = if self.few { which.bank } else { 2 * which.bank + which.half };
         let table = &self.tables[index];
         (index, table.most_tiles(tokens * moe.plan.slots_among(&table.positions, self.call.top_k)))
+    }
+
+    /// The inner activations of a bank, and their gains.
+    fn inner_of(&self, bank: usize) -> (MatrixSpec, Option<MatrixSpec>) {
+        let gate_up = &self.products[bank][GATE_UP].product;
+        (gate_up.out, gate_up.grouped.and_then(|grouped| grouped.gains))
     }
 
     pub fn layout(&self, moe: &Moe, tokens: usize) -> Layout {
         let (plan, mut arena) = (&moe.plan, Arena::default());
         let slots = tokens * plan.slots.per_token(self.call.top_k as i32) as usize;
-        let tiles = |product| self.table_of(moe, product, tokens).1;
+        let tiles = |which| self.table_of(moe, which, tokens).1;
+        let all = || Which::all(self.products.len());
         let routing = routing_specs(self.call.top_k).map(|spec| arena.matrix(spec, tokens));
-        let sorted = self.sorter.reserve(&mut arena, slots, (0..self.products.len()).map(tiles).max().unwrap_or(0));
+        let sorted = self.sorter.reserve(&mut arena, slots, all().map(tiles).max().unwrap_or(0));
 
         // The logits are dead before the first expert runs, so everything that follows lies over them.
         let mut routing_end = arena;
@@ -99,7 +123,8 @@ impl Prepared {
             .map(|(split, router)| routing_end.matrix(router.logits(), tokens * (split * router.rule.terms) as usize));
         let outputs = arena.matrix(plan.outputs(&self.call), slots);
         let inner = arena;
-        let of_banks = self.products.iter().step_by(2).map(|built| (built.product.out, built.product.gains, slots));
+        let of_banks =
+            (0..self.products.len()).map(|bank| self.inner_of(bank)).map(|(spec, gains)| (spec, gains, slots));
         let of_plain = plan.plain.map(|plain| (aligned(plan.dtype(), plain.inner), plain.gains, tokens));
         for (spec, gains, rows) in of_banks.chain(of_plain) {
             let mut own = inner;
@@ -107,9 +132,11 @@ impl Prepared {
             arena.cover(own);
         }
         let scratch = arena;
-        for (index, built) in self.products.iter().enumerate() {
-            let (mut own, inputs) = (scratch, if index % 2 == 0 { tokens } else { slots });
-            built.reserve(&mut own, Extent { inputs, slots, tiles: tiles(index) });
+        for which in all() {
+            let mut own = scratch;
+            let inputs = if which.half == GATE_UP { tokens } else { slots };
+            self.products[which.bank][which.half]
+                .reserve(&mut own, Extent { inputs, slots, tiles: Some(tiles(which)) });
             arena.cover(own);
         }
         arena.cover(routing_end);
@@ -142,8 +169,8 @@ impl Run<'_> {
 
     /// Writes `routing`, and says whether it is sorted too.
     pub fn route(&self, routing: &DeviceRouting) -> Result<bool> {
-        let Self { moe, prepared, workspace, layout, .. } = self;
-        let (Some(kernel), Some(router), Some(logits)) = (&prepared.router, &moe.router, layout.logits) else {
+        let Self { moe, kernels, workspace, layout, .. } = self;
+        let (Some(kernel), Some(router), Some(logits)) = (&kernels.router, &moe.router, layout.logits) else {
             return Err(invalid("this block has no router of its own; give it a routing with `forward_routed`"));
         };
         let [logits, order, tiles] =
@@ -152,30 +179,30 @@ impl Run<'_> {
         let [x, weight, vectors, logits, ids, weights] =
             [self.x, &router.weight, &router.vectors, &logits, &routing.ids, &routing.weights].map(Argument::from);
         let [map, order, tiles] =
-            [moe.map.as_ref(), Some(&order), Some(&tiles)].map(|tensor| tensor.filter(|_| prepared.few).into());
+            [moe.map.as_ref(), Some(&order), Some(&tiles)].map(|tensor| tensor.filter(|_| kernels.few).into());
         kernel.launch(self.stream, &[x, weight, vectors, logits, ids, weights, map, order, tiles])?;
-        Ok(prepared.few)
+        Ok(kernels.few)
     }
 
     /// Everything after the router.
     pub fn experts(&self, routing: &DeviceRouting, is_sorted: bool, out: &Tensor) -> Result<()> {
-        let Self { moe, prepared, stream, workspace, layout, .. } = self;
+        let Self { moe, kernels, stream, workspace, layout, .. } = self;
         if !is_sorted {
-            prepared.sorter.launch(stream, &routing.ids, moe.map.as_ref(), layout.sorted, workspace)?;
+            kernels.sorter.launch(stream, &routing.ids, moe.map.as_ref(), layout.sorted, workspace)?;
         }
         self.plain_expert()?;
-        (0..prepared.products.len()).try_for_each(|index| self.product(index, routing, out))?;
-        let Some(sum) = &prepared.sum else { return Ok(()) };
+        Which::all(kernels.products.len()).try_for_each(|which| self.product(which, routing, out))?;
+        let Some(sum) = &kernels.sum else { return Ok(()) };
         let outputs = layout.outputs.view(workspace)?;
         sum.launch(stream, &[(&outputs).into(), (&routing.ids).into(), moe.map.as_ref().into(), out.into()])
     }
 
     fn plain_expert(&self) -> Result<()> {
-        let &Self { moe, prepared, stream, x, workspace, ref layout } = self;
-        let ([first, second], [gate, up, down]) = (&prepared.plain[..], &moe.plain[..]) else { return Ok(()) };
+        let &Self { moe, kernels, stream, x, workspace, ref layout } = self;
+        let ([first, second], [gate, up, down]) = (&kernels.plain[..], &moe.plain[..]) else { return Ok(()) };
         let gains = moe.plan.plain.and_then(|plain| plain.gains);
         let (inner, gains) = self.inner(aligned(x.dtype(), gate.weight.rows()), gains, x.rows())?;
-        let (all, top_k) = (layout.outputs.view(workspace)?, prepared.call.top_k);
+        let (all, top_k) = (layout.outputs.view(workspace)?, kernels.call.top_k);
         let (offset, stride) = (all.byte_offset() + top_k * all.row_stride_bytes(), (top_k + 1) * all.row_stride());
         let last_slots = Tensor::from_buffer(workspace.clone(), offset, all.dtype(), x.shape(), stride)?;
         first.launch(
@@ -188,23 +215,25 @@ impl Run<'_> {
         )
     }
 
-    pub fn product(&self, index: usize, routing: &DeviceRouting, out: &Tensor) -> Result<()> {
-        let Self { moe, prepared, workspace, layout, .. } = self;
-        let (outputs, order) = (layout.outputs.view(workspace)?, layout.sorted.order.view(workspace)?);
-        let gate_up = &prepared.products[index - index % 2].product;
-        let (inner, gains) = self.inner(gate_up.out, gate_up.gains, order.rows())?;
-        let (table, most) = prepared.table_of(moe, index, self.x.rows());
-        let (x, to) = if index.is_multiple_of(2) { (self.x, &inner) } else { (&inner, &outputs) };
+    pub fn product(&self, which: Which, routing: &DeviceRouting, out: &Tensor) -> Result<()> {
+        let Self { moe, kernels, workspace, layout, .. } = self;
+        let outputs = layout.outputs.view(workspace)?;
+        let order = layout.sorted.order.view(workspace)?;
+        let (spec, gains) = kernels.inner_of(which.bank);
+        let (inner, gains) = self.inner(spec, gains, order.rows())?;
+        let (table, most) = kernels.table_of(moe, which, self.x.rows());
+        let (gate_up, down) = moe.stacks[which.bank].split_at(2);
+        let (stacks, x, to) = if which.half == GATE_UP { (gate_up, self.x, &inner) } else { (down, &inner, &outputs) };
         let operands = Operands {
-            stacks: moe.stacks_of(index),
+            stacks,
             x: &x.into(),
-            tiles: &layout.sorted.table(&layout.sorted.tiles.view(workspace)?, table, most)?,
+            out: to,
+            tiles: Some(&layout.sorted.table(&layout.sorted.tiles.view(workspace)?, table, most)?),
             order: Some(&order),
             factors: Some(&routing.weights),
-            out: to,
             total: [Some(&routing.ids), moe.map.as_ref(), Some(out)],
             gains: gains.as_ref(),
         };
-        prepared.products[index].launch(self.stream, &operands, workspace, layout.scratch)
+        kernels.products[which.bank][which.half].launch(self.stream, &operands, workspace, layout.scratch)
     }
 }

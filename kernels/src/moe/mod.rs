@@ -3,38 +3,26 @@
 //! A call routes, sorts its slots by expert, multiplies by gate and up in one kernel that also applies the activation,
 //! multiplies by down, and sums each token's slots. With few tokens the router also sorts, and down also sums.
 
-mod arena;
 mod block;
 mod grouped;
-pub(crate) mod kernels;
 mod launch;
-mod load;
-mod parallel;
 mod plain;
 mod plan;
-mod product;
 mod reload;
 mod router;
 mod rules;
 mod sorter;
-mod stack;
 mod tuning;
-mod verify;
 
-use bittile::lang::MatrixSpec;
+#[doc(hidden)]
+pub use crate::product::realistic_routing;
 use bittile::{Result, Tensor};
 use bittile_formats::DType;
 pub use block::{DeviceRouting, Moe};
 pub use grouped::{GroupedLinear, Grouping};
-#[doc(hidden)]
-pub use load::realistic_routing;
-#[doc(hidden)]
-pub use parallel::{MoeParallel, MoeSplit};
 pub use plan::{MoeOptions, MoePlan, Step};
 pub use reload::{ExpertId, Projection};
 pub use tuning::MoeTuning;
-#[doc(hidden)]
-pub use verify::{random_block, tolerance, verify};
 
 use crate::invalid;
 
@@ -44,18 +32,6 @@ pub const MAX_EXPERTS: usize = 1024;
 pub const MAX_TOP_K: usize = 32;
 /// The most tokens of one call.
 pub const MAX_TOKENS: usize = 1 << 19;
-
-/// Whether a kernel for matrices like `prepared` also takes one like `given`, which may be better aligned.
-fn serves(prepared: MatrixSpec, given: MatrixSpec) -> bool {
-    (prepared.dtype, prepared.cols) == (given.dtype, given.cols) && prepared.align <= given.align
-}
-
-fn check_output_type(out: &Tensor) -> Result<()> {
-    match out.dtype() {
-        DType::F16 | DType::Bf16 | DType::F32 => Ok(()),
-        other => Err(invalid(format!("the output must be f16, bf16 or f32, not {other}"))),
-    }
-}
 
 fn check_ids(ids: &Tensor) -> Result<()> {
     match (ids.dtype(), ids.cols()) {

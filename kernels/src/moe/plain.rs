@@ -6,9 +6,9 @@ use bittile::{Device, Family, Result, Stream, Target, Tensor, Tiling};
 use bittile_formats::check::{Entry, Snapshot};
 use bittile_formats::{Activation, DType, HostTensor, PlainExpert};
 
-use super::arena::{aligned, contiguous};
-use super::kernels::plain_layer;
-use crate::live::Live;
+use crate::call::arena::{aligned, contiguous};
+use crate::device::experts::plain_layer;
+use crate::weights::live::Live;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PlainPlan {

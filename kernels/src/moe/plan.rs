@@ -1,25 +1,26 @@
 //! Everything about a block that can be decided without a device: its banks, its kernels and their tilings.
 
+use std::fmt;
 use std::ops::Range;
 
-use bittile::lang::{ActivationsSpec, MatrixSpec};
-use bittile::tune::{PlanRecord, Search, first_that_fits};
+use bittile::lang::MatrixSpec;
+use bittile::tune::{PlanRecord, first_that_fits};
 use bittile::{CostModel, DeviceInfo, Family, Result, RowRange, Tiling};
 use bittile_formats::{DType, Expert, Layer, MoeBlock, Regularized};
 use serde::Serialize;
 
-use super::arena::{aligned, contiguous};
-use super::kernels::{Rows, Slots, sum_slots};
-use super::load::{ProductSearch, realistic_routing};
 use super::plain::PlainPlan;
-use super::product::{Gated, Product, Total, gains_spec, routing_specs};
 use super::router::RouterPlan;
 use super::rules::TokenRules;
 use super::sorter::Sort;
-use super::stack::{StackPlan, kind_of};
 use super::{MAX_EXPERTS, MAX_TOP_K};
+use crate::call::arena::{aligned, contiguous, unscaled};
+use crate::call::{Call, describe_ends};
+use crate::device::experts::{Rows, Slots, gains_spec, routing_specs, sum_slots};
 use crate::invalid;
 use crate::keys::{self, BlockContext};
+use crate::product::{ExpertLoad, Gated, Grouped, Load, Product, ProductSearch, Total, realistic_routing};
+use crate::weights::{StackPlan, kind_of};
 
 /// Choices that a block is loaded with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +46,10 @@ impl MoeOptions {
     }
 }
 
+/// The places of a bank's two products.
+pub(super) const GATE_UP: usize = 0;
+pub(super) const DOWN: usize = 1;
+
 /// Experts of one scheme and shape, which share launches. Most blocks are a single bank, the shared expert included.
 #[derive(Clone, Debug)]
 pub(super) struct Bank {
@@ -56,12 +61,24 @@ pub(super) struct Bank {
 
 /// What one call's kernels are specialised on, besides the block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Call {
+pub(super) struct BlockCall {
     /// A [typical](TokenRules::typical) number.
     pub tokens: usize,
     pub top_k: usize,
     pub x: MatrixSpec,
     pub out: MatrixSpec,
+}
+
+impl Call for BlockCall {
+    fn ends(&mut self) -> [&mut MatrixSpec; 2] {
+        [&mut self.x, &mut self.out]
+    }
+}
+
+impl fmt::Display for BlockCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "about {} tokens with top-{}, {}", self.tokens, self.top_k, describe_ends(unscaled(self.x), self.out))
+    }
 }
 
 /// One launch of a block.
@@ -219,19 +236,18 @@ impl MoePlan {
         let sort = (router.is_none() || sort.few.is_none()).then(|| sort.variant());
         let first = router.into_iter().chain(sort).chain(self.plain_variants(&call));
         let mut steps = first.map(step).collect::<Result<Vec<_>>>()?;
-        for (index, search) in self.searches(&call).iter().enumerate() {
+        for search in self.searches(&call).iter().flatten() {
             steps.extend(search.product.input_kernels().into_iter().map(step).collect::<Result<Vec<_>>>()?);
-            let tilings = self.forced(index).map_or_else(|| search.candidates(), |tiling| vec![tiling]);
-            steps.push(first_that_fits(tilings, |tiling| step((search.product.gemm(tiling), tiling)))?);
+            steps.push(first_that_fits(search.untuned(), |tiling| step((search.product.gemm(tiling), tiling)))?);
         }
         steps.extend(self.sum_variant(&call).map(step).transpose()?);
         Ok(steps)
     }
 
     /// The call with contiguous tensors that start on 16 bytes.
-    pub(super) fn dense_call(&self, tokens: usize) -> Call {
+    pub(super) fn dense_call(&self, tokens: usize) -> BlockCall {
         let [x, out] = [self.dtype(), self.out()].map(|dtype| contiguous(dtype, self.hidden()));
-        Call { tokens: self.rules.typical(tokens), top_k: self.top_k, x, out }
+        BlockCall { tokens: self.rules.typical(tokens), top_k: self.top_k, x, out }
     }
 
     /// Whether ids are not their own positions.
@@ -245,110 +261,105 @@ impl MoePlan {
         shared + if positions.len() > shared { top_k } else { 0 }
     }
 
-    /// The tiling that the options set for product `index`.
-    pub(super) fn forced(&self, index: usize) -> Option<Tiling> {
-        self.options.tilings.map(|both| both[index % 2])
-    }
-
-    pub(super) fn sort(&self, call: &Call) -> Sort {
+    pub(super) fn sort(&self, call: &BlockCall) -> Sort {
         let stacks: Vec<_> = self.banks.iter().map(|bank| bank.positions.clone()).collect();
         let forced = self.options.tilings.as_ref().map_or(&[][..], |both| both);
         Sort::new(&self.rules, self.slots, [call.tokens, call.top_k], self.is_mapped(), &stacks, forced)
     }
 
-    pub(super) fn router_variant(&self, call: &Call) -> Option<(Family, Tiling)> {
+    pub(super) fn router_variant(&self, call: &BlockCall) -> Option<(Family, Tiling)> {
         let (router, sort) = (self.router.filter(|_| call.top_k == self.top_k)?, self.sort(call));
         Some((router.family(call.x, &sort), router.tiling(call.tokens, &sort, self.options.batch_invariant)))
     }
 
-    pub(super) fn plain_variants(&self, call: &Call) -> Vec<(Family, Tiling)> {
+    pub(super) fn plain_variants(&self, call: &BlockCall) -> Vec<(Family, Tiling)> {
         let (ends, batch_invariant) = ([call.x, self.outputs(call)], self.options.batch_invariant);
         self.plain.iter().flat_map(|plain| plain.variants(call.tokens, ends, batch_invariant)).collect()
     }
 
     /// Each slot's weighted output.
-    pub(super) fn outputs(&self, call: &Call) -> MatrixSpec {
+    pub(super) fn outputs(&self, call: &BlockCall) -> MatrixSpec {
         let wide = self.rules.has_wide_outputs(call.tokens, call.out.dtype) || self.options.batch_invariant;
         aligned(if wide { DType::F32 } else { call.out.dtype }, self.hidden())
     }
 
     /// Those outputs as stored keys name them, whatever the rules. Their type changes no main loop, so winners hold.
-    fn keyed_outputs(&self, call: &Call) -> MatrixSpec {
+    fn keyed_outputs(&self, call: &BlockCall) -> MatrixSpec {
         aligned(keys::slot_output_type(call.tokens, call.out.dtype, self.options.batch_invariant), self.hidden())
     }
 
     /// The kernel that sums the slots, unless they are so few that the last GEMM does.
-    pub(super) fn sum_variant(&self, call: &Call) -> Option<(Family, Tiling)> {
+    pub(super) fn sum_variant(&self, call: &BlockCall) -> Option<(Family, Tiling)> {
         let (sort, [ids, _]) = (self.sort(call), routing_specs(call.top_k));
         let family = || sum_slots::family(self.outputs(call), ids, sort.map, call.out, self.slots);
         sort.few.is_none().then(|| (family(), Tiling::new(1, self.hidden().next_power_of_two().min(1024) as i32, 1)))
     }
 
     /// The products of a call: for each bank gate and up, then down.
-    pub(super) fn searches(&self, call: &Call) -> Vec<ProductSearch> {
-        let (sort, [ids, factors]) = (self.sort(call), routing_specs(call.top_k));
-        let (counts, per_token) = (self.counts(call), Some(sort.per_token() as i32));
-        let plain = |values| ActivationsSpec::new(values, None, false, false);
+    pub(super) fn searches(&self, call: &BlockCall) -> Vec<[ProductSearch; 2]> {
+        let sort = self.sort(call);
+        let counts = self.counts(call);
         let context = self.context(call, &sort);
-        let plans = self.records(call);
-        let mut searches = Vec::new();
-        for bank in &self.banks {
-            // A quantizer reads any type. Only the tensor cores need f16, and so gains.
-            let is_quantized = bank.down.plan.input.is_some();
-            let inner_type = if self.rules.wide_inner && is_quantized { DType::F32 } else { self.dtype() };
-            let inner = aligned(inner_type, bank.down.inputs);
-            let gains = (self.rules.wide_inner && !is_quantized).then(|| gains_spec(bank.down.inputs));
-            let gate_up = Product {
-                stack: bank.gate,
-                gated: Some(bank.gated),
-                x: plain(call.x),
-                quantized: false,
-                range: RowRange::of(call.tokens),
-                rows: Rows { gather: per_token, scatter: None },
-                factors: None,
-                out: inner,
-                total: None,
-                gains,
-            };
-            let is_last = bank.positions.end == self.members.len();
-            let down = Product {
-                stack: bank.down,
-                gated: None,
-                x: plain(inner),
-                quantized: false,
-                range: RowRange::of(call.tokens * sort.per_token()),
-                rows: Rows { gather: None, scatter: per_token },
-                factors: Some(factors),
-                out: self.outputs(call),
-                total: (is_last && sort.few.is_some()).then_some(Total {
-                    ids,
-                    map: sort.map,
-                    out: call.out,
-                    slots: self.slots,
+        let height = self.rules.height_for_few(call.tokens);
+        let of_bank = |bank: &Bank| {
+            let products = self.products(bank, call, &sort);
+            [GATE_UP, DOWN].map(|half| ProductSearch {
+                product: products[half],
+                load: Load::Experts(ExpertLoad {
+                    tokens: call.tokens,
+                    served: self.rules.served(call.tokens),
+                    counts: counts[bank.positions.clone()].to_vec(),
+                    most_rows: call.tokens * self.slots_among(&bank.positions, call.top_k),
+                    height,
+                    may_persist: height.is_none(),
+                    context: context.clone(),
+                    keyed_out: (half == DOWN).then(|| self.keyed_outputs(call)),
                 }),
-                gains,
-            };
-            searches.extend([gate_up, down].map(|product| ProductSearch {
-                product,
                 model: self.model,
                 batch_invariant: self.options.batch_invariant,
-                rules: self.rules.clone(),
-                plans: plans.clone(),
-                tokens: call.tokens,
-                counts: counts[bank.positions.clone()].to_vec(),
-                most_rows: call.tokens * self.slots_among(&bank.positions, call.top_k),
-                may_persist: self.rules.height_for_few(call.tokens).is_none(),
-                context: context.clone(),
+                forced: self.options.tilings.map(|both| both[half]),
+                plans: self.records(call),
                 others: Vec::new(),
-                keyed_out: product.gated.is_none().then(|| self.keyed_outputs(call)),
-            }));
-        }
+            })
+        };
+        let mut searches: Vec<_> = self.banks.iter().map(of_bank).collect();
         let others = [self.router_variant(call), Some(sort.variant()), self.sum_variant(call)];
-        searches[0].others.extend(others.into_iter().flatten().chain(self.plain_variants(call)));
+        searches[0][GATE_UP].others.extend(others.into_iter().flatten().chain(self.plain_variants(call)));
         searches
     }
 
-    fn context(&self, &Call { top_k, x, out, .. }: &Call, sort: &Sort) -> String {
+    fn products(&self, bank: &Bank, call: &BlockCall, sort: &Sort) -> [Product; 2] {
+        let [ids, factors] = routing_specs(call.top_k);
+        let per_token = Some(sort.per_token() as i32);
+        // A quantizer reads any type. Only the tensor cores need f16, and so gains.
+        let is_quantized = bank.down.plan.input.is_some();
+        let inner_type = if self.rules.wide_inner && is_quantized { DType::F32 } else { self.dtype() };
+        let inner = aligned(inner_type, bank.down.inputs);
+        let gains = (self.rules.wide_inner && !is_quantized).then(|| gains_spec(bank.down.inputs));
+        let sums_slots = bank.positions.end == self.members.len() && sort.few.is_some();
+        let product = |stack, x, rows, out, grouped| Product {
+            stack,
+            x: unscaled(x),
+            quantized: false,
+            range: RowRange::of(rows),
+            out,
+            grouped: Some(Grouped { gains, ..grouped }),
+        };
+        let gate_up =
+            Grouped { rows: Rows { gather: per_token, scatter: None }, gated: Some(bank.gated), ..Grouped::default() };
+        let down = Grouped {
+            rows: Rows { gather: None, scatter: per_token },
+            factors: Some(factors),
+            total: sums_slots.then_some(Total { ids, map: sort.map, out: call.out, slots: self.slots }),
+            ..Grouped::default()
+        };
+        [
+            product(bank.gate, call.x, call.tokens, inner, gate_up),
+            product(bank.down, inner, call.tokens * sort.per_token(), self.outputs(call), down),
+        ]
+    }
+
+    fn context(&self, &BlockCall { top_k, x, out, .. }: &BlockCall, sort: &Sort) -> String {
         let context = BlockContext {
             x,
             out,
@@ -363,16 +374,16 @@ impl MoePlan {
     }
 
     /// What a bundle keeps of this plan.
-    fn records(&self, call: &Call) -> Vec<PlanRecord> {
+    fn records(&self, call: &BlockCall) -> Vec<PlanRecord> {
         let stacks = self.banks.iter().flat_map(|bank| [bank.gate, bank.gated.up, bank.down]);
-        let mut records: Vec<_> = stacks.map(|stack| stack.plan.record(stack.shape())).collect();
+        let mut records: Vec<_> = stacks.map(|stack| stack.record()).collect();
         records.push(self.rules.record(&self.banks[0].gate));
         records.extend(self.rules.record_outputs(&self.banks[0].gate, call.tokens, call.out.dtype));
         records
     }
 
     /// The rows of each position under the routing that tuning runs.
-    fn counts(&self, call: &Call) -> Vec<u32> {
+    fn counts(&self, call: &BlockCall) -> Vec<u32> {
         let mut counts = vec![0; self.slots.held as usize];
         let routing = realistic_routing(call.tokens, self.experts(), call.top_k, 0);
         let routed = routing.ids.iter().map(|&id| self.map[id as usize]);

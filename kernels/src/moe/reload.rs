@@ -6,8 +6,8 @@ use bittile_formats::{Expert, GateUp, Layer, MoeBlock};
 
 use super::Moe;
 use super::plan::{member, projections, take_input_alike};
-use super::stack::{Accepted, Stack};
-use crate::live::{Live, entries_of};
+use crate::weights::live::{Live, entries_of};
+use crate::weights::{Accepted, Stack};
 use crate::{CheckpointTensors, LiveLayers, invalid};
 
 /// One expert of a block.

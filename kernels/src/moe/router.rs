@@ -5,12 +5,13 @@ use bittile::{Device, Family, Result, Stream, Tensor, Tiling};
 use bittile_formats::check::{Entry, Snapshot};
 use bittile_formats::{DType, HostTensor, Router, RouterKind};
 
-use super::arena::{aligned, contiguous};
-use super::kernels::{Rule, SLICE_UNIT, route};
-use super::product::routing_specs;
-use super::sorter::{ORDER, Sort, TILES};
+use super::sorter::Sort;
+use crate::call::arena::{aligned, contiguous};
+use crate::device::experts::routing_specs;
+use crate::device::experts::{ORDER, TILES};
+use crate::device::experts::{Rule, SLICE_UNIT, route};
 use crate::invalid;
-use crate::live::Live;
+use crate::weights::live::Live;
 
 /// Three 16-bit floats hold the 24 bits of an f32.
 const TERMS: i32 = 3;

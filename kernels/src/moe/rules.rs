@@ -8,7 +8,7 @@ use bittile::{DeviceInfo, Result};
 use bittile_formats::DType;
 use serde::{Deserialize, Serialize};
 
-use super::stack::StackPlan;
+use crate::weights::StackPlan;
 use crate::{invalid, keys};
 
 /// A field that is added later defaults to what bundles without it did, and is not written then.

@@ -8,13 +8,11 @@ use bittile::tune::Helpers;
 use bittile::{Argument, Buffer, Device, Family, Result, Stream, Tensor, Tiling, Variant};
 use bittile_formats::{DType, HostTensor};
 
-use super::arena::{Arena, Region, aligned, loose};
-use super::kernels::{FEW_SLOTS, Few, Slots, TILE_FIELDS, sort_few, sort_many};
-use super::product::routing_specs;
 use super::rules::TokenRules;
+use crate::call::arena::{Arena, Region, loose};
+use crate::device::experts::routing_specs;
+use crate::device::experts::{FEW_SLOTS, Few, ORDER, Slots, TILES, sort_few, sort_many};
 
-pub(super) static ORDER: LazyLock<MatrixSpec> = LazyLock::new(|| loose(DType::I32, 1));
-pub(super) static TILES: LazyLock<MatrixSpec> = LazyLock::new(|| aligned(DType::I32, TILE_FIELDS as usize));
 pub(super) static TABLES: LazyLock<MatrixSpec> = LazyLock::new(|| loose(DType::I32, 3));
 static SPANS: LazyLock<MatrixSpec> = LazyLock::new(|| loose(DType::I32, 2));
 
@@ -28,8 +26,7 @@ pub(super) struct Table {
 impl Table {
     /// The most tiles that `rows` rows can make, however they fall on the experts.
     pub fn most_tiles(&self, rows: usize) -> usize {
-        let height = self.height as usize;
-        (rows + self.positions.len().min(rows) * (height - 1)) / height
+        crate::product::most_tiles(rows, self.positions.len(), self.height as usize)
     }
 
     /// The rows that the kernels take as `tables`.

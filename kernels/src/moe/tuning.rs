@@ -1,22 +1,18 @@
 //! An MoE block as the tuner and bundles see it: one problem for each of its GEMMs and each number of tokens.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use bittile::tune::{Bench, Expected, Problem, Search, Size, Tunable};
-use bittile::{Buffer, Device, DeviceInfo, Family, Result, RowRange, Stream, Tensor, Tiling};
+use bittile::tune::Expected;
+use bittile::{Buffer, Device, DeviceInfo, Result, RowRange, Stream, Tensor, Tiling};
 use bittile_formats::{Expert, MoeBlock, Router, Routing, reference};
 
-use super::launch::{Prepared, Run};
-use super::load::{ProductSearch, realistic_routing};
+use super::launch::{BlockKernels, Which};
 use super::plan::{member, projections};
 use super::{DeviceRouting, Moe, MoeOptions, MoePlan};
-use crate::gemm::Schedule;
-use crate::input::needs_extremes;
-use crate::verify::random_input;
+use crate::product::{ProductSearch, realistic_routing};
+use crate::tuning::{DISTINCT_ROWS, Fixture, LayerBench, Subject, random_input, repeated_rows, tunable};
 
-/// The input repeats this many different rows, and each stack this many different experts, so the f64 reference stays
-/// cheap for any block. No tile's side is a multiple of either.
-const DISTINCT_ROWS: usize = 7;
+/// Each stack repeats this many different experts, so the f64 reference stays cheap for any block.
 const DISTINCT_EXPERTS: usize = 3;
 /// The tokens, H and I that the simulator checks.
 const REDUCED: [usize; 3] = [75, 256, 128];
@@ -29,17 +25,17 @@ const REDUCED: [usize; 3] = [75, 256, 128];
 #[derive(Clone, Debug)]
 pub struct MoeTuning {
     search: ProductSearch,
-    /// The index of the product.
-    index: usize,
+    which: Which,
     shared: Arc<Shared>,
 }
+
+tunable!(MoeTuning);
 
 #[derive(Debug)]
 struct Shared {
     block: MoeBlock,
     plan: MoePlan,
-    /// Made on first use.
-    fixture: Mutex<Option<Arc<Fixture>>>,
+    fixture: Fixture<BlockCopy>,
 }
 
 impl MoeTuning {
@@ -52,63 +48,32 @@ impl MoeTuning {
         ranges: impl IntoIterator<Item = RowRange>,
     ) -> Result<Vec<Self>> {
         let plan = MoePlan::new(gpu, block, options)?;
-        let shared = Arc::new(Shared { block: block.clone(), plan, fixture: Mutex::default() });
+        let shared = Arc::new(Shared { block: block.clone(), plan, fixture: Fixture::new() });
         let steps = ranges.into_iter().flat_map(|range| shared.plan.rules.steps_for(&range.rows()));
         let calls = steps.map(|&tokens| shared.plan.dense_call(tokens));
-        let searches = calls.flat_map(|call| shared.plan.searches(&call).into_iter().enumerate());
-        Ok(searches.map(|(index, search)| Self { search, index, shared: shared.clone() }).collect())
-    }
-}
-
-impl Search for MoeTuning {
-    fn problem(&self) -> Result<Problem> {
-        self.search.problem()
+        let all = || Which::all(shared.plan.banks.len());
+        let searches = calls.flat_map(|call| all().zip(shared.plan.searches(&call).into_iter().flatten()));
+        Ok(searches.map(|(which, search)| Self { search, which, shared: shared.clone() }).collect())
     }
 
-    fn candidates(&self) -> Vec<Tiling> {
-        self.search.candidates()
-    }
-
-    fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)> {
-        self.search.variants(tiling)
-    }
-
-    fn admits(&self, tiling: Tiling) -> bool {
-        self.search.admits(tiling)
-    }
-}
-
-impl Tunable for MoeTuning {
-    fn size(&self) -> Size {
-        self.search.size()
-    }
-
-    fn modelled_cycles(&self, tiling: Tiling) -> Option<f64> {
-        self.search.modelled_cycles(tiling)
-    }
-
-    fn bench(&self, device: &Device) -> Result<Box<dyn Bench + '_>> {
-        let fixture = self.shared.fixture(device)?;
-        let (plan, hidden) = (&fixture.moe.plan, fixture.moe.plan.hidden());
-        let tokens = self.search.tokens.min(if device.is_simulated() { REDUCED[0] } else { usize::MAX });
+    fn make_bench(&self, device: &Device) -> Result<LayerBench<BlockSubject>> {
+        let copy = self.shared.fixture.on(device, || self.shared.copy(device))?;
+        let plan = &copy.moe.plan;
+        let tokens = self.search.rows().min(if device.is_simulated() { REDUCED[0] } else { usize::MAX });
         let routing = realistic_routing(tokens, plan.experts(), plan.top_k(), 0);
-        let x: Vec<f32> = fixture.rows.iter().copied().cycle().take(tokens * hidden).collect();
-        let position = plan.members.iter().position(|&own| own == fixture.leaders[self.index / 2]).unwrap_or(0);
-        Ok(Box::new(MoeBench {
-            index: 2 * plan.banks.partition_point(|bank| bank.positions.end <= position) + self.index % 2,
-            x: Tensor::from_f32(device, plan.dtype(), [tokens, hidden], &x)?,
+        let position = plan.members.iter().position(|&own| own == copy.leaders[self.which.bank]).unwrap_or(0);
+        let subject = BlockSubject {
+            which: Which { bank: plan.banks.partition_point(|bank| bank.positions.end <= position), ..self.which },
+            x: repeated_rows(device, plan.dtype(), [tokens, plan.hidden()], &copy.rows)?,
             routing: DeviceRouting::from_host(device, &routing)?,
-            out: Tensor::new(device, plan.out(), [tokens, hidden])?,
-            expected: fixture.expected(&routing)?,
-            workspace: Buffer::new(device, 0)?,
-            candidate: None,
-            fixture,
-        }))
+            copy: copy.clone(),
+        };
+        LayerBench::new(subject, Tensor::new(device, plan.out(), [tokens, plan.hidden()])?, copy.expected(&routing)?)
     }
 }
 
 #[derive(Debug)]
-struct Fixture {
+struct BlockCopy {
     moe: Moe,
     /// For each bank of the real block, one of its members in this one.
     leaders: Vec<usize>,
@@ -119,17 +84,13 @@ struct Fixture {
 }
 
 impl Shared {
-    fn fixture(&self, device: &Device) -> Result<Arc<Fixture>> {
-        let mut known = self.fixture.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(fixture) = known.as_ref().filter(|fixture| fixture.moe.device() == device) {
-            return Ok(fixture.clone());
-        }
+    fn copy(&self, device: &Device) -> Result<BlockCopy> {
         let (block, leaders) = if device.is_simulated() { self.reduced()? } else { self.repeating() };
         let moe = Moe::with_options(device, &block, self.plan.options())?;
         let stacks = || moe.stacks.iter().flatten().map(|stack| stack.plan.plan);
         // A scale per tensor depends on which rows an expert gets, unless they are all the same.
         let distinct =
-            if stacks().any(|plan| plan.input.as_ref().is_some_and(needs_extremes)) { 1 } else { DISTINCT_ROWS };
+            if stacks().any(|plan| plan.input.is_some_and(|input| input.needs_extremes())) { 1 } else { DISTINCT_ROWS };
         let rows = random_input(&block.experts[0].gate, distinct, 0);
         let mut outputs: Vec<Arc<[f64]>> = Vec::new();
         for bank in &moe.plan.banks {
@@ -142,7 +103,7 @@ impl Shared {
         // An inner activation near a tie may round the other way, by one step of its type.
         let narrowest = stacks().filter_map(|plan| plan.scheme.input).map(|input| input.dtype.bits()).min();
         let tolerance = narrowest.map_or(0.05, |bits| if bits < 8 { 0.4 } else { 0.12 });
-        Ok(known.insert(Arc::new(Fixture { moe, leaders, rows, outputs, tolerance })).clone())
+        Ok(BlockCopy { moe, leaders, rows, outputs, tolerance })
     }
 
     /// The block at its full size, with the first few experts of each bank over and over.
@@ -184,7 +145,7 @@ impl Shared {
     }
 }
 
-impl Fixture {
+impl BlockCopy {
     fn expected(&self, routing: &Routing) -> Result<Expected> {
         let (plan, hidden) = (&self.moe.plan, self.moe.plan.hidden());
         let slots = routing.ids.chunks(routing.top_k).zip(routing.weights.chunks(routing.top_k));
@@ -201,45 +162,43 @@ impl Fixture {
     }
 }
 
-struct MoeBench {
-    fixture: Arc<Fixture>,
-    /// The product's index in the fixture.
-    index: usize,
+struct BlockSubject {
+    copy: Arc<BlockCopy>,
+    /// The product's place in the copy.
+    which: Which,
     x: Tensor,
     routing: DeviceRouting,
-    out: Tensor,
-    expected: Expected,
-    workspace: Buffer,
-    candidate: Option<Prepared>,
 }
 
-impl MoeBench {
-    fn with_run(&self, stream: &Stream, body: impl FnOnce(Run) -> Result<()>) -> Result<()> {
-        let (Some(prepared), moe) = (&self.candidate, &self.fixture.moe) else { return Ok(()) };
-        let layout = prepared.layout(moe, self.x.rows());
-        body(Run { moe, prepared, stream, x: &self.x, workspace: &self.workspace, layout })
-    }
-}
+impl Subject for BlockSubject {
+    type Kernels = BlockKernels;
 
-impl Bench for MoeBench {
-    fn check(&mut self, stream: &Stream, mut tiling: Tiling) -> Result<Option<String>> {
-        let (moe, call) = (&self.fixture.moe, self.fixture.moe.plan.dense_call(self.x.rows()));
-        if tiling.batch_invariant && tiling.split > 1 {
-            // That split follows the shape, which may have been reduced.
-            let weights = moe.plan.searches(&call)[self.index].product.deepest();
-            tiling.split = Schedule::invariant_split(weights.n, weights.k);
-        }
-        let candidate = self.candidate.insert(moe.build(call, |index| (index == self.index).then_some(tiling))?);
-        let needed = candidate.layout(moe, self.x.rows()).bytes;
-        if needed > self.workspace.len() {
-            self.workspace = Buffer::new(stream.device(), needed)?;
-        }
-        [self.out.buffer(), &self.workspace].into_iter().try_for_each(|buffer| buffer.poison(stream))?;
-        self.with_run(stream, |run| run.experts(&self.routing, false, &self.out))?;
-        self.expected.mismatch(stream, &self.out)
+    fn search(&self) -> ProductSearch {
+        let plan = &self.copy.moe.plan;
+        plan.searches(&plan.dense_call(self.x.rows()))[self.which.bank][self.which.half].clone()
     }
 
-    fn launch(&mut self, stream: &Stream) -> Result<()> {
-        self.with_run(stream, |run| run.product(self.index, &self.routing, &self.out))
+    fn build(&self, tiling: Tiling) -> Result<(BlockKernels, usize)> {
+        let moe = &self.copy.moe;
+        let call = moe.plan.dense_call(self.x.rows());
+        let mut searches = moe.plan.searches(&call);
+        searches.iter_mut().flatten().for_each(|search| search.forced = None);
+        searches[self.which.bank][self.which.half].forced = Some(tiling);
+        let kernels = moe.build(call, &searches)?;
+        let bytes = kernels.layout(moe, self.x.rows()).bytes;
+        Ok((kernels, bytes))
+    }
+
+    fn launch(
+        &self,
+        stream: &Stream,
+        kernels: &BlockKernels,
+        out: &Tensor,
+        workspace: &Buffer,
+        whole: bool,
+    ) -> Result<()> {
+        let Self { copy, which, x, routing } = self;
+        let run = copy.moe.start(stream, kernels, [x, out, &routing.ids, &routing.weights], workspace)?;
+        if whole { run.experts(routing, false, out) } else { run.product(*which, routing, out) }
     }
 }

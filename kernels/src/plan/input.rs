@@ -59,6 +59,11 @@ impl InputPlan {
         Ok(Self { scheme, values, group, layout: group.filter(|_| !folds).map(|_| layout) })
     }
 
+    /// Whether a scale depends on more than one row, so that a kernel has to find the extremes first.
+    pub(crate) fn needs_extremes(&self) -> bool {
+        self.scheme.dynamic && self.scheme.granularity == InputGranularity::Tensor
+    }
+
     /// What the quantizer writes for inputs of `k` columns, and the GEMM is specialised on.
     pub fn spec(&self, k: u32) -> ActivationsSpec {
         let rounding = self.scheme.rounding;

@@ -81,7 +81,7 @@ fn blocks(model: &CostModel, work: Workload, batch_invariant: bool) -> impl Iter
         let not_too_long = t.k == 64 || (t.k as u32) < 2 * work.k && t.k <= longest;
         // With few rows, the warps that N has no room for share K, at least 64 columns each.
         let room_for_warps = t.m > 32 || t.n / 32 * (t.k / 64) >= t.warps;
-        long_enough && not_too_long && room_for_warps && (t.m <= 128 || model.uses_warpgroups(&work, *t))
+        long_enough && not_too_long && room_for_warps && (t.m <= 128 || model.mma(&work, *t).is_asynchronous())
     };
     let tiles = tiles.map(move |t| t.batch_invariant(batch_invariant)).filter(suits);
     tiles.flat_map(|t| [4, 3, 2, 6].map(|stages| t.stages(stages)))

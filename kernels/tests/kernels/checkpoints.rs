@@ -1,8 +1,9 @@
 //! Every quantized layer of the published checkpoints, on every GPU, against its own library's output.
 
 use bittile_formats::{DType, reference};
-use bittile_kernels::{Linear, verify};
+use bittile_kernels::Linear;
 use bittile_runtime::{Error, Refusal};
+use bittile_tools::verify;
 
 use crate::common::{Case, assert_no_faults, device, forward};
 

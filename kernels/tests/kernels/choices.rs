@@ -27,7 +27,7 @@ fn every_combination(gpu: &str, text: &str, kinds: &[MmaKind], persistent: i32) 
             assert_eq!(ptx.contains("wgmma.mma_async"), mma == MmaKind::Wgmma, "{tiling}");
             assert_eq!(ptx.contains("cp.async.bulk.tensor"), copy == Engine::Tma, "{tiling}");
             assert!(copy == Engine::Tma || ptx.contains("cp.async.c") == (copy == Engine::CpAsync), "{tiling}");
-            assert_eq!(variant.description().threads, 128 + 128 * u32::from(loaders), "{tiling}");
+            assert_eq!(variant.launch_plan().threads, 128 + 128 * u32::from(loaders), "{tiling}");
             if loaders == 0 || persistent == 0 && copy == Engine::Tma {
                 faults.extend(assembly_fault(ptx).map(|fault| format!("{tiling}: {fault}")));
             }
@@ -124,6 +124,6 @@ fn the_compilers_table_of_gpus_agrees_with_the_simulators() {
         assert_eq!(has("cp.async.commit_group", ""), row.best_copy >= Engine::CpAsync, "{gpu}");
         assert_eq!(has("cp.async.bulk.commit_group", ""), row.best_copy >= Engine::Tma, "{gpu}");
         assert_eq!(has("griddepcontrol.wait", ""), row.dependent_launch, "{gpu}");
-        assert_eq!(has("wgmma.fence.sync.aligned", "a"), target.has_warpgroup_mma(), "{gpu}");
+        assert_eq!(has("wgmma.fence.sync.aligned", "a"), row.wgmma, "{gpu}");
     }
 }

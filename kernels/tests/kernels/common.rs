@@ -6,10 +6,10 @@ use std::sync::LazyLock;
 use bittile_formats::{
     Checkpoint, DType, HostTensor, Layer, QuantizedMatrix, Scheme, StaticInput, TensorFile, reference,
 };
-use bittile_kernels::verify::{self, Accuracy};
 use bittile_kernels::{Linear, LinearOptions};
 use bittile_runtime::{Buffer, Cache, Device, Result, Stream, Tensor};
 use bittile_test_ptxas::Cubin;
+use bittile_tools::verify::{self, Accuracy};
 
 pub const GPUS: [&str; 6] = ["t4", "a100", "rtx4090", "h100", "b200", "rtx5090"];
 

@@ -2,8 +2,9 @@
 
 use bittile_formats::Layer;
 use bittile_kernels::gemm::Schedule;
-use bittile_kernels::{Linear, LinearOptions, verify};
+use bittile_kernels::{Linear, LinearOptions};
 use bittile_runtime::Tiling;
+use bittile_tools::verify;
 
 use crate::common::*;
 

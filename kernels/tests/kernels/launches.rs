@@ -1,9 +1,10 @@
 //! What a serving engine relies on: no allocation in a launch, graphs, several streams, and errors before any work.
 
 use bittile_formats::DType;
-use bittile_kernels::{Linear, LinearOptions, verify};
+use bittile_kernels::{Linear, LinearOptions};
 use bittile_runtime::{Buffer, Cache, Device, Error, Stream, Tensor, Tiling};
 use bittile_test_driver::{TestDriver, calls};
+use bittile_tools::verify;
 
 use crate::common::*;
 

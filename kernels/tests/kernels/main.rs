@@ -21,3 +21,4 @@ mod reload;
 mod shapes;
 mod sharding;
 mod snapshots;
+mod storage;

@@ -5,12 +5,13 @@ use std::cell::Cell;
 
 use bittile_formats::{DType, Layer, reference};
 use bittile_kernels::gemm::Schedule;
-use bittile_kernels::{Linear, LinearOptions, verify};
+use bittile_kernels::{Linear, LinearOptions};
 use bittile_runtime::lang::{Matrix, MatrixMut, block_id, f16};
 use bittile_runtime::launch::Parameter;
 use bittile_runtime::{
     Error, Launch, Module, Result, Stream, Tensor, TensorMap, TensorMapSpec, Tiling, Variant, quant_kernel,
 };
+use bittile_tools::verify;
 
 use crate::common::*;
 
@@ -130,7 +131,7 @@ impl Subject {
     }
 
     fn launch(&self, stream: &Stream, ptx: &str, words: &[u64]) -> Result<()> {
-        let (device, description) = (stream.device(), self.variant.description());
+        let (device, description) = (stream.device(), self.variant.launch_plan());
         let function = Module::load(device, ptx)?.function(&description.entry)?;
         let evaluate = |formulas: &[bittile_runtime::launch::Formula]| -> Vec<u64> {
             formulas.iter().map(|formula| formula.evaluate(words).unwrap() as u64).collect()

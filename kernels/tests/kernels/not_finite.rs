@@ -1,7 +1,8 @@
 //! An input that is not finite gives a row that is not finite, and changes no other row.
 
 use bittile_formats::{DType, Layer, reference};
-use bittile_kernels::{Linear, verify};
+use bittile_kernels::Linear;
+use bittile_tools::verify;
 
 use crate::common::*;
 use crate::quantizer::input_schemes;

@@ -1,7 +1,8 @@
 //! Values at the ends of each type's range, and encodings that are easy to confuse.
 
 use bittile_formats::{GlobalScale, Layer, QuantizedMatrix, Scheme};
-use bittile_kernels::{Linear, verify};
+use bittile_kernels::Linear;
+use bittile_tools::verify;
 
 use crate::common::*;
 

@@ -17,7 +17,9 @@ fn canonical(ptx: &str) -> String {
     let is_name = |c: char| c.is_ascii_alphanumeric() || "%$_".contains(c);
     let mut numbers = HashMap::new();
     let mut text = String::new();
-    for piece in ptx.lines().filter(|line| !line.contains(".reg ")).flat_map(|line| line.split_inclusive(|c| !is_name(c))) {
+    for piece in
+        ptx.lines().filter(|line| !line.contains(".reg ")).flat_map(|line| line.split_inclusive(|c| !is_name(c)))
+    {
         let name = piece.trim_end_matches(|c| !is_name(c));
         if name.starts_with(['%', '$']) && name.ends_with(|c: char| c.is_ascii_digit()) {
             let next = numbers.len();
@@ -79,7 +81,8 @@ fn dense_gemms() {
         ("rtx5090", "NVFP4", tile(64, 128, 256, 4).stages(3)),
     ];
     let digests = cases.map(|(gpu, text, tiling)| {
-        let plan = LinearPlan::for_shape(device(gpu).info(), scheme(text), [8192; 2], LinearOptions::default()).unwrap();
+        let plan =
+            LinearPlan::for_shape(device(gpu).info(), scheme(text), [8192; 2], LinearOptions::default()).unwrap();
         digest(&format!("{text} on {gpu}"), &plan.gemm(tiling), plan.arithmetic().target, tiling)
     });
     assert_digests("production_dense", digests.concat());
@@ -100,10 +103,11 @@ fn mixtures_of_experts() {
         let layer = |n, k| Layer::new(scheme, QuantizedMatrix::placeholder(scheme.weights, n, k).unwrap()).unwrap();
         let expert = Expert::new(layer(inner, hidden), layer(inner, hidden), layer(hidden, inner)).unwrap();
         let logits = Router::external(experts, hidden, 8).unwrap().weight;
- let router = Router::new(logits, RouterKind::SoftmaxThenTopK { renormalize: true }, 8);
+        let router = Router::new(logits, RouterKind::SoftmaxThenTopK { renormalize: true }, 8);
         let block = MoeBlock::new(router, Activation::Silu, vec![expert; experts], None).unwrap();
         let jobs = MoeTuning::new(device.info(), &block, MoeOptions::default(), [RowRange::of(tokens)]).unwrap();
-        for (family, tiling) in jobs.iter().filter(|job| job.size().rows == tokens).flat_map(|job| job.variants(tiling)) {
+        for (family, tiling) in jobs.iter().filter(|job| job.size().rows == tokens).flat_map(|job| job.variants(tiling))
+        {
             let title = format!("{text} on {gpu}, {tokens} tokens");
             digests += &digest(&title, &family, device.info().target().unwrap(), tiling);
         }

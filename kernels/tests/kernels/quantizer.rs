@@ -3,9 +3,10 @@
 use bittile_formats::{
     DType, InputGranularity, InputScheme, Layer, QuantizedInput, Rounding, ScaleLayout, StaticInput, TensorFile,
 };
-use bittile_kernels::{InputPlan, Linear, Plan, Quantizer, verify};
+use bittile_kernels::{InputPlan, Linear, Plan, Quantizer};
 use bittile_runtime::lang::InputGroups;
 use bittile_runtime::{Buffer, Device, QuantizedTensor, Result, Stream, Tensor};
+use bittile_tools::verify;
 
 use crate::common::*;
 

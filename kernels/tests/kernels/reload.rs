@@ -1,8 +1,9 @@
 //! New weights arrive at the old addresses, from the host or from the device, or not at all.
 
 use bittile_formats::{DType, Format, HostTensor, Layer, QuantizedMatrix, StaticInput};
-use bittile_kernels::{CheckpointLayout, CheckpointTensors, Linear, verify};
+use bittile_kernels::{CheckpointLayout, CheckpointTensors, Linear};
 use bittile_runtime::{Buffer, Device, Stream, Tensor};
+use bittile_tools::verify;
 
 use crate::common::*;
 use crate::shapes::act_order_layer;

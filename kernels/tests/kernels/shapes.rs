@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use bittile_formats::{DType, Layer, QuantizedMatrix, reference};
 use bittile_kernels::gemm::Schedule;
-use bittile_kernels::{Linear, LinearOptions, LinearPlan, RowRange, verify};
+use bittile_kernels::{Linear, LinearOptions, LinearPlan, RowRange};
 use bittile_runtime::{Buffer, Error, Stream, Tensor, Tiling};
+use bittile_tools::verify;
 
 use crate::common::*;
 

@@ -1,7 +1,9 @@
 //! Shards of a layer, run apart and combined, give the whole layer's result.
 
 use bittile_formats::{DType, HostTensor, Layer, Rank, Split, reference};
-use bittile_kernels::{Linear, LinearOptions, TensorParallel, verify};
+use bittile_kernels::{Linear, LinearOptions};
+use bittile_tools::ranks::TensorParallel;
+use bittile_tools::verify;
 
 use crate::common::*;
 use crate::shapes::act_order_layer;

@@ -87,11 +87,19 @@ impl CostModel {
     }
 
     /// Whether a loop with this tiling is expected to run on `wgmma`.
+    #[deprecated = "a variant's `summary` names its instruction"]
     pub fn uses_warpgroups(&self, work: &Workload, t: Tiling) -> bool {
-        self.outline(work, t).is_some_and(|outline| outline.mma == MmaKind::Wgmma)
+        self.mma(work, t) == MmaKind::Wgmma
+    }
+
+    /// The outline's instruction alone.
+    #[doc(hidden)]
+    pub fn mma(&self, work: &Workload, t: Tiling) -> MmaKind {
+        work.gemm().mma(self.target, t)
     }
 
     /// How many blocks are expected to fit one multiprocessor; 0 if the tiling is too large.
+    #[deprecated = "`cycles` gives `None` for more blocks than fit"]
     pub fn resident_blocks(&self, work: &Workload, t: Tiling) -> u32 {
         self.outline(work, t).map_or(0, |outline| outline.resident_blocks)
     }

@@ -17,7 +17,19 @@ pub(super) struct Allocation {
     device: Device,
     address: u64,
     len: usize,
-    owned: bool,
+    owner: Owner,
+}
+
+enum Owner {
+    Bittile,
+    /// Nothing is done for its memory.
+    Caller,
+    /// Freeing the first field waits for the device, as freeing any buffer does. Only then is the guard dropped, so an
+    /// allocator that hands the memory out again at once is safe.
+    Guard {
+        _waits: Buffer,
+        _guard: Box<dyn Send + Sync>,
+    },
 }
 
 impl Buffer {
@@ -35,7 +47,8 @@ impl Buffer {
     fn allocate(device: &Device, len: usize) -> Result<Self> {
         let address = if len == 0 { 0 } else { device.backend().allocate(len)? };
         device.0.bytes_in_use.fetch_add(len, Ordering::Relaxed);
-        Ok(Self(Arc::new(Allocation { device: device.clone(), address, len, owned: len > 0 })))
+        let owner = if len > 0 { Owner::Bittile } else { Owner::Caller };
+        Ok(Self(Arc::new(Allocation { device: device.clone(), address, len, owner })))
     }
 
     /// Allocates `len` zero bytes, ready for any stream on return.
@@ -76,7 +89,22 @@ impl Buffer {
     /// # Safety
     /// The `len` bytes at `address` must be memory of `device`, and stay allocated while work that uses them can run.
     pub unsafe fn adopt(device: &Device, address: u64, len: usize) -> Self {
-        Self(Arc::new(Allocation { device: device.clone(), address, len, owned: false }))
+        Self(Arc::new(Allocation { device: device.clone(), address, len, owner: Owner::Caller }))
+    }
+
+    /// Wraps a caller's memory, and keeps `guard` until no clone, graph or queued work can use that any more.
+    ///
+    /// # Safety
+    /// The `len` bytes at `address` must be memory of `device`, and stay allocated for as long as `guard` lives.
+    #[doc(hidden)]
+    pub unsafe fn borrow(device: &Device, address: u64, len: usize, guard: impl Send + Sync + 'static) -> Result<Self> {
+        let owner = Owner::Guard { _waits: Self::new(device, 1)?, _guard: Box::new(guard) };
+        Ok(Self(Arc::new(Allocation { device: device.clone(), address, len, owner })))
+    }
+
+    /// Whether anyone else has a handle to the memory, and so could write it.
+    pub(crate) fn is_reachable_elsewhere(&self) -> bool {
+        !matches!(self.0.owner, Owner::Bittile) || Arc::strong_count(&self.0) > 1
     }
 
     /// The device that holds the memory.
@@ -163,7 +191,7 @@ impl Buffer {
         Ok(self.address() + offset as u64)
     }
 
-    pub(super) fn expect_inside(&self, offset: usize, len: usize) -> Result<()> {
+    pub(crate) fn expect_inside(&self, offset: usize, len: usize) -> Result<()> {
         match offset.checked_add(len) {
             Some(end) if end <= self.len() => Ok(()),
             _ => Err(Error::OutOfBounds { offset, len, size: self.len() }),
@@ -179,7 +207,7 @@ impl fmt::Debug for Buffer {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.owned {
+        if matches!(self.owner, Owner::Bittile) {
             self.device.backend().free(self.address);
             self.device.0.bytes_in_use.fetch_sub(self.len, Ordering::Relaxed);
         }

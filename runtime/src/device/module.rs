@@ -119,7 +119,8 @@ impl Function {
     }
 
     /// Where each parameter lies in the packed bytes.
-    pub(crate) fn param_slots(&self) -> &[Range<usize>] {
+    #[doc(hidden)]
+    pub fn param_slots(&self) -> &[Range<usize>] {
         &self.0.entry.params
     }
 

@@ -57,7 +57,7 @@ pub(super) fn entries(ptx: &str) -> Result<Vec<Entry>> {
 }
 
 /// The type of each of a kernel's parameters, such as `f32`.
-pub(crate) fn param_types<'a>(ptx: &'a str, kernel: &str) -> Vec<&'a str> {
+pub fn param_types<'a>(ptx: &'a str, kernel: &str) -> Vec<&'a str> {
     let tokens: Vec<&str> = Tokens(ptx).collect();
     let start = tokens.windows(3).position(|three| three == [".entry", kernel, "("]).unwrap_or(tokens.len());
     let list = tokens[start..].iter().take_while(|&&token| token != ")").filter(|token| token.starts_with('.'));

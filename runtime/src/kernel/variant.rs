@@ -70,7 +70,14 @@ impl Variant {
     }
 
     /// Its entry, grid, threads, shared memory and parameters.
+    #[deprecated = "the launch's type serves bittile's own crates; `summary` and `tiling` describe a variant"]
     pub fn description(&self) -> &launch::Launch {
+        self.launch_plan()
+    }
+
+    /// The same, for bittile's own crates.
+    #[doc(hidden)]
+    pub fn launch_plan(&self) -> &launch::Launch {
         &self.0.compiled.launch
     }
 
@@ -84,7 +91,7 @@ impl Variant {
     ///
     /// `arguments` are in the order of the parameters, without counters, the tiling and trace-time values.
     pub fn launch(&self, stream: &Stream, arguments: &[Argument]) -> Result<()> {
-        let (Loaded { family, function, .. }, description) = (&*self.0, self.description());
+        let (Loaded { family, function, .. }, description) = (&*self.0, self.launch_plan());
         stream.device().expect_same(self.device(), "kernel")?;
         let queue = stream.queue()?;
         let words = call::words(family.name(), family.slots(), &queue, arguments)?;

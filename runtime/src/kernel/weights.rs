@@ -11,6 +11,9 @@ use crate::{Buffer, Device, Error, Result, Stream};
 /// The smallest group that a kernel reads: one step of a 16-bit MMA.
 const SMALLEST_GROUP: u32 = 16;
 
+/// The names of [`PackedLayout::arrays`].
+const ARRAYS: [&str; 4] = ["codes", "scales", "zeros", "row_scales"];
+
 /// What a kernel takes as `Weights`: one N x K matrix or a stack of experts, packed. Clones share the memory.
 #[derive(Clone, Debug)]
 pub struct DeviceWeights {
@@ -39,20 +42,41 @@ impl DeviceWeights {
 
     /// As [`new`](Self::new), for experts of one shape and scheme.
     pub fn stack(device: &Device, experts: &[QuantizedMatrix], operand: DType) -> Result<Self> {
+        Self::stack_in(&Stream::new(device)?, experts, operand, |_, bytes| Buffer::new(device, bytes))
+    }
+
+    /// As [`stack`](Self::stack), in what `buffer` gives for each array's name and size. Where anyone else can reach
+    /// that memory, launches give up their early start, as after [`buffers`](Self::buffers).
+    #[doc(hidden)]
+    pub fn stack_in(
+        stream: &Stream,
+        experts: &[QuantizedMatrix],
+        operand: DType,
+        buffer: impl Fn(&'static str, usize) -> Result<Buffer>,
+    ) -> Result<Self> {
         let experts = regularize(experts)?;
-        let weights = Self::allocate(device, spec_of_regular(&experts, operand)?)?;
-        weights.write(&Stream::new(device)?, 0, &experts)?;
+        let weights = Self::in_buffers(stream.device(), spec_of_regular(&experts, operand)?, buffer)?;
+        weights.write(stream, 0, &experts)?;
         Ok(weights)
     }
 
     /// Room for weights, with undefined contents until each expert has been [reloaded](Self::reload_expert).
     pub fn allocate(device: &Device, spec: WeightsSpec) -> Result<Self> {
+        Self::in_buffers(device, spec, |_, bytes| Buffer::new(device, bytes))
+    }
+
+    fn in_buffers(
+        device: &Device,
+        spec: WeightsSpec,
+        buffer: impl Fn(&'static str, usize) -> Result<Buffer>,
+    ) -> Result<Self> {
         let mut buffers = [const { None }; 4];
-        for (buffer, bytes) in buffers.iter_mut().zip(bytes_per_expert(&spec)) {
-            *buffer =
-                bytes.map(|bytes| Buffer::new(device, bytes.saturating_mul(spec.experts as usize))).transpose()?;
+        for ((own, name), bytes) in buffers.iter_mut().zip(ARRAYS).zip(bytes_per_expert(&spec)) {
+            let Some(bytes) = bytes.map(|bytes| bytes.saturating_mul(spec.experts as usize)) else { continue };
+            own.insert(buffer(name, bytes)?).expect_inside(0, bytes)?;
         }
-        Ok(Self { device: device.clone(), spec, buffers, writers: Arc::default() })
+        let unseen = AtomicBool::new(buffers.iter().flatten().any(Buffer::is_reachable_elsewhere));
+        Ok(Self { device: device.clone(), spec, buffers, writers: Arc::new(Writers { unseen, ..Writers::default() }) })
     }
 
     /// The spec that [`stack`](Self::stack) would give, without a device and without reading the weights.

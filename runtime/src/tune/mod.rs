@@ -5,8 +5,6 @@
 //! and time each. A kernel's `tuning` function gives one for any `#[quant_kernel]`.
 
 mod choose;
-#[cfg(feature = "terminal")]
-mod command;
 mod expected;
 mod flush;
 mod kernel;
@@ -16,6 +14,8 @@ mod ranking;
 mod record;
 mod report;
 mod rows;
+#[cfg(feature = "terminal")]
+mod table;
 mod timer;
 mod tuner;
 
@@ -23,8 +23,6 @@ use std::ops::RangeInclusive;
 
 use bittile_compiler::Tiling;
 pub use choose::first_that_fits;
-#[cfg(feature = "terminal")]
-pub use command::Command;
 pub use expected::Expected;
 #[doc(hidden)]
 pub use flush::CacheFlush;

@@ -5,9 +5,9 @@ use std::cell::Cell;
 use std::ffi::c_void;
 
 use bittile_formats::DType;
-use bittile_runtime::replay::Case;
 use bittile_runtime::{Buffer, Device, Error, Event, Module, Stream, Swizzle, Tensor, TensorMap, TensorMapSpec};
 use bittile_test_driver::{Plant, TestDriver, calls, cu, live_objects};
+use bittile_tools::replay::Case;
 
 use crate::common::*;
 

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use bittile_runtime::replay::{Case, Report};
 use bittile_runtime::{Device, Result};
+use bittile_tools::replay::{Case, Report};
 
 use crate::common::*;
 

@@ -6,15 +6,17 @@
 mod limits;
 mod stopwatch;
 
+use crate::verify::random_input;
 use bittile::tune::Expected;
 use bittile::{Buffer, Device, LaunchProfile, Result, Stream, Tensor, Tiling};
-use bittile_formats::{DType, HostTensor, Layer, reference};
-use bittile_kernels::verify::random_input;
+use bittile_formats::{DType, Layer, reference};
 use bittile_kernels::{Linear, LinearOptions};
 use limits::{Copier, Multiplier};
 use serde::Serialize;
 pub(crate) use stopwatch::Stopwatch;
 pub use stopwatch::Timing;
+
+use bittile_kernels::tuning::{DISTINCT_ROWS, repeated_rows};
 
 use crate::invalid;
 
@@ -22,8 +24,6 @@ use crate::invalid;
 pub(crate) const LAUNCHES: usize = 8;
 /// Steps of the loop that measures the tensor rate: a few tenths of a millisecond on the fastest GPUs.
 const TENSOR_STEPS: i32 = 512;
-/// The input repeats this many random rows, so that every output is checked at the price of a small reference.
-const DISTINCT_ROWS: usize = 7;
 /// The most multiply-adds of a simulated call, which then takes minutes.
 const SIMULATED_PRODUCTS: f64 = (1u64 << 36) as f64;
 
@@ -151,8 +151,7 @@ impl Benchmark {
         let (device, [n, k], operand) = (stream.device(), first.plan().shape(), first.plan().arithmetic().operand);
         let rows = random_input(layer, m.min(DISTINCT_ROWS), 0);
         let expected = Expected::new(reference::linear(layer, &rows)?, n)?;
-        let input = HostTensor::from_f32(scheme.dtype, &[rows.len()], &rows)?.bytes().repeat(m.div_ceil(DISTINCT_ROWS));
-        let x = Tensor::from_bytes(device, scheme.dtype, [m, k], &input[..scheme.dtype.bytes_for(m * k)])?;
+        let x = repeated_rows(device, scheme.dtype, [m, k], &rows)?;
         let mut out = Tensor::new(device, scheme.out, [m, n])?;
         copies.iter().try_for_each(|linear| linear.prepare_for(&x, &out))?;
         let workspace = Buffer::new(device, copies.iter().map(|linear| linear.workspace_bytes(m)).max().unwrap_or(0))?;

@@ -7,9 +7,10 @@ use std::fmt;
 
 use bittile::{Buffer, Device, Error, Result, Stream, Tensor, Tiling};
 use bittile_formats::{Code, DType, HostTensor, Layer, QuantizedMatrix, Scheme, StaticInput, reference};
-use bittile_kernels::verify::{self, Accuracy};
 use bittile_kernels::{CheckpointLayout, CheckpointTensors, Linear, LinearOptions};
 use serde::Serialize;
+
+use crate::verify::{self, Accuracy};
 
 /// How one check ended.
 #[derive(Clone, Debug, Serialize)]

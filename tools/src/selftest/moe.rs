@@ -2,11 +2,13 @@
 
 use bittile::{Buffer, Result, Stream, Tensor, Tiling};
 use bittile_formats::{Activation, DType, HostTensor, MoeBlock, RouterKind, reference};
-use bittile_kernels::moe::{MoeParallel, random_block, verify};
-use bittile_kernels::verify::{Accuracy, random_input};
 use bittile_kernels::{GroupedLinear, Grouping, MoeOptions};
 
 use super::{Check, random_layer};
+use crate::ranks::MoeParallel;
+use crate::verify::moe::random_block;
+use crate::verify::moe::verify;
+use crate::verify::{Accuracy, random_input};
 
 /// Each sort, router rule, kind of staging, schedule and grouping.
 pub(super) fn checks() -> Vec<Check> {

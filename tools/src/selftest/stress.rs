@@ -1,12 +1,12 @@
 //! Full-size launches of each schedule, hundreds of times over. A race shows as bits that change between them.
 
 use bittile::{Device, Result, Stream, Tensor};
-use bittile_kernels::verify::Accuracy;
 
 use super::Check;
 use crate::choice::Choice;
 use crate::invalid;
 use crate::subject::{Input, Subject, is_rehearsal};
+use crate::verify::Accuracy;
 
 /// Launches that are queued with nothing between them, so that each overlaps the end of the one before.
 const BURST: usize = 10;

@@ -2,8 +2,10 @@
 
 use bittile_formats::{Activation, DType, GlobalScale, StaticInput};
 use bittile_kernels::MoeOptions;
-use bittile_kernels::moe::{MoeParallel, MoeSplit, realistic_routing};
+use bittile_kernels::moe::realistic_routing;
 use bittile_runtime::Tiling;
+use bittile_tools::ranks::MoeParallel;
+use bittile_tools::ranks::MoeSplit;
 
 use super::*;
 

@@ -1,9 +1,9 @@
 //! The indexed, contiguous and masked GEMMs.
 
 use bittile_formats::{DType, HostTensor, ScaleLayout};
-use bittile_kernels::verify::tolerance;
 use bittile_kernels::{GroupedLinear, Grouping, InputPlan, LinearOptions, Quantizer};
 use bittile_runtime::{Device, QuantizedTensor, Tiling};
+use bittile_tools::verify::tolerance;
 
 use super::*;
 

@@ -9,10 +9,10 @@ mod routing;
 mod work;
 
 use bittile_formats::{Expert, HostTensor, Layer, MoeBlock, PlainExpert, QuantizedMatrix, Routing, reference};
-use bittile_kernels::moe::{self, random_block};
-use bittile_kernels::verify::random_input;
 use bittile_kernels::{DeviceRouting, Moe};
 use bittile_runtime::{Buffer, Result, Stream, Tensor};
+use bittile_tools::verify::moe::{self, random_block};
+use bittile_tools::verify::random_input;
 
 use crate::common::*;
 

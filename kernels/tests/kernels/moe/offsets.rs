@@ -1,9 +1,9 @@
 //! Rows that lie more than 2^31 elements into their tensor. The simulator backs only the pages that are touched.
 
 use bittile_formats::DType;
-use bittile_kernels::verify::tolerance;
 use bittile_kernels::{GroupedLinear, Grouping};
 use bittile_runtime::Device;
+use bittile_tools::verify::tolerance;
 
 use super::*;
 

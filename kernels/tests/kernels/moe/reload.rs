@@ -2,8 +2,10 @@
 
 use bittile_formats::check::{self, Options, ParallelismInfo, Snapshot, WeightSource};
 use bittile_formats::{DType, HostTensor, RouterKind};
-use bittile_kernels::moe::{ExpertId, MoeParallel, MoeSplit, Projection, realistic_routing};
+use bittile_kernels::moe::{ExpertId, Projection, realistic_routing};
 use bittile_kernels::{CheckpointLayout, CheckpointTensors, LiveLayers};
+use bittile_tools::ranks::MoeParallel;
+use bittile_tools::ranks::MoeSplit;
 
 use super::*;
 
@@ -82,7 +84,7 @@ fn a_refused_reload_leaves_every_expert_and_the_router() {
         new
     };
     let attempts = [
-        (spoilt(&|new| new.experts[1].down = random_layer(scheme("w=int3:g32,a=f16"), [64, 64], 1)), "it is w=int3"),
+        (spoilt(&|new| new.experts[1].down = random_layer(scheme("w=int3:g32,a=f16"), [64, 64], 1)), "one is w=int3"),
         (spoilt(&|new| new.experts[1].down = with_bias(new.experts[1].down.clone(), 1)), "has a bias"),
         (spoilt(&|new| new.experts[1].down = act_order(new.experts[1].down.clone(), 1)), "act-order"),
         (spoilt(&|new| new.experts[1].up.input.scale = 1.0), "differ in input scales"),

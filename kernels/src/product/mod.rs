@@ -1,0 +1,161 @@
+//! One GEMM with its input stage: dense, grouped by expert, or gate and up together. Every layer is made of these.
+
+mod launch;
+mod load;
+mod search;
+
+use bittile::lang::{ActivationsSpec, MatrixSpec, WeightsSpec};
+use bittile::{Family, Tiling};
+use bittile_formats::{Activation, DType};
+pub(crate) use launch::{BuiltProduct, Extent, Operands};
+pub use load::realistic_routing;
+pub(crate) use load::{ExpertLoad, Load, most_tiles};
+pub(crate) use search::ProductSearch;
+
+use crate::RowRange;
+use crate::call::arena::{aligned, contiguous};
+use crate::device::experts::{ORDER, Rows, Slots, TILES, gate_up, grouped_gemm};
+use crate::gemm::gemm;
+use crate::input::{BySlot, InputStage};
+use crate::weights::StackPlan;
+
+/// The up projection that goes with a gate.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gated {
+    pub up: StackPlan,
+    /// Whether it needs an input of its own, because some expert quantizes or orders it unlike the gate's.
+    pub apart: bool,
+    pub activation: Activation,
+}
+
+/// The sum over each token's slots, where the GEMM's last blocks make it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Total {
+    pub ids: MatrixSpec,
+    pub map: Option<MatrixSpec>,
+    pub out: MatrixSpec,
+    pub slots: Slots,
+}
+
+/// Everything that the kernels are specialised on, but for the tiling.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Product {
+    pub stack: StackPlan,
+    /// The input as it is given. Only one that is not `quantized` is staged.
+    pub x: ActivationsSpec,
+    pub quantized: bool,
+    /// About how many rows the input has.
+    pub range: RowRange,
+    pub out: MatrixSpec,
+    /// Set if a table of tiles gives each row its expert.
+    pub grouped: Option<Grouped>,
+}
+
+/// What a product over several experts does besides multiplying.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Grouped {
+    pub rows: Rows,
+    pub gated: Option<Gated>,
+    pub factors: Option<MatrixSpec>,
+    pub total: Option<Total>,
+    /// The gains of the inner activations, which gate and up write and down reads.
+    pub gains: Option<MatrixSpec>,
+}
+
+impl Product {
+    pub fn gated(&self) -> Option<Gated> {
+        self.grouped?.gated
+    }
+
+    /// The weights whose K the blocks share.
+    pub fn deepest(&self) -> WeightsSpec {
+        let own = self.stack.weights;
+        self.gated().map(|gated| gated.up.weights).filter(|up| up.k > own.k).unwrap_or(own)
+    }
+
+    /// How many matrices share a block.
+    fn matrices(&self) -> i32 {
+        1 + i32::from(self.gated().is_some())
+    }
+
+    /// The stage before the stack, if it needs one, and that of an up projection which needs its own.
+    fn stages(&self) -> [Option<InputStage>; 2] {
+        let apart = self.gated().filter(|gated| gated.apart).map(|gated| gated.up);
+        if self.quantized || apart.is_none() && !self.stack.stages_input() {
+            return [None; 2];
+        }
+        // If all experts take a token alike, it is quantized once, and the GEMM gathers.
+        let is_common = |rows: Rows| {
+            let ignores_expert = self.stack.plan.input.is_some_and(|plan| {
+                plan.scheme.dynamic && !plan.scheme.rounding.has_global_scale() && !plan.needs_extremes()
+            });
+            ignores_expert && apart.is_none() && !self.stack.reorders && rows.gather > Some(1)
+        };
+        let rows = self.grouped.map(|grouped| grouped.rows).filter(|&rows| !is_common(rows));
+        [Some(self.stack), apart].map(|stack| {
+            stack.map(|stack| InputStage {
+                x: self.x.values,
+                plan: stack.plan.input,
+                columns: stack.reorders.then_some(stack.weights.k),
+                rows: self.range,
+                by_slot: rows.map(|rows| BySlot { experts: stack.weights.experts as usize, gather: rows.gather }),
+            })
+        })
+    }
+
+    /// The kernels that run before the GEMM, in order.
+    pub fn input_kernels(&self) -> Vec<(Family, Tiling)> {
+        self.stages().iter().flatten().flat_map(InputStage::variants).collect()
+    }
+
+    /// The input as the GEMM gets it.
+    fn operand(&self) -> ActivationsSpec {
+        self.stages()[0].map_or(self.x, |stage| stage.out())
+    }
+
+    /// What is left for the GEMM to gather and scatter.
+    fn gemm_rows(&self) -> Rows {
+        let rows = self.grouped.unwrap_or_default().rows;
+        let is_in_order = self.stages()[0].is_some_and(|stage| stage.by_slot.is_some());
+        Rows { gather: rows.gather.filter(|_| !is_in_order), ..rows }
+    }
+
+    fn partials(&self, t: Tiling) -> Option<MatrixSpec> {
+        (t.split > 1 || t.persistent > 0).then(|| aligned(DType::F32, (self.matrices() * t.n) as usize))
+    }
+
+    pub fn gemm(&self, t: Tiling) -> Family {
+        let (x, w, out) = (self.operand(), self.stack.weights, self.out);
+        let partials = self.partials(t);
+        let Some(Grouped { gated, factors, total, gains, .. }) = self.grouped else {
+            let bias = self.stack.has_bias().then(|| aligned(DType::F32, w.n as usize));
+            return gemm::family(x, w, bias, out, partials, partials.is_some());
+        };
+        let biases = |stack: StackPlan| stack.has_bias().then(|| contiguous(DType::F32, stack.outputs()));
+        let bias = biases(self.stack);
+        let rows = self.gemm_rows();
+        let order = (rows != Rows::default()).then(|| *ORDER);
+        if let Some(Gated { up, activation, .. }) = gated {
+            let x_up = self.stages()[1].map(|stage| stage.out());
+            let counters = partials.is_some() || gains.is_some();
+            let (up, up_bias) = (up.weights, biases(up));
+            return gate_up::family(
+                x, x_up, w, up, bias, up_bias, *TILES, order, out, partials, counters, rows, activation, gains,
+            );
+        }
+        let counters = partials.is_some() || total.is_some();
+        let (ids, map) = (total.map(|total| total.ids), total.and_then(|total| total.map));
+        let (slots, total) = (total.map(|total| total.slots), total.map(|total| total.out));
+        grouped_gemm::family(
+            x, w, bias, *TILES, order, factors, out, partials, ids, map, total, counters, rows, slots, gains,
+        )
+    }
+
+    /// The product that names this one's tuning results: the same with inner activations plainly in the model's type.
+    /// Their range changes no main loop, so results from release 0.1 still hold.
+    fn as_tuned(&self) -> Self {
+        let plain_out = aligned(self.stack.plan.scheme.dtype, self.out.cols as usize);
+        let grouped = self.grouped.map(|grouped| Grouped { gains: None, ..grouped });
+        Self { out: if self.gated().is_some() { plain_out } else { self.out }, grouped, ..*self }
+    }
+}

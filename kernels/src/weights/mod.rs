@@ -1,0 +1,74 @@
+//! The weight store: one projection of one or more experts on a device. A linear layer is a stack of one.
+
+pub(crate) mod live;
+mod plan;
+mod reload;
+mod repack;
+mod storage;
+
+use std::sync::Mutex;
+
+use bittile::{Device, DeviceWeights, Result, Stream, Tensor};
+use bittile_formats::{DType, HostTensor, Layer, Regularized};
+pub(crate) use plan::{StackPlan, kind_of};
+pub(crate) use reload::Accepted;
+use repack::Origin;
+pub use repack::{CheckpointLayout, CheckpointTensors};
+pub use storage::{Part, Storage};
+
+use crate::input::stored_values;
+
+/// Packed weights, and a row of everything else for each layer.
+#[derive(Debug)]
+pub(crate) struct Stack {
+    pub plan: StackPlan,
+    pub weights: DeviceWeights,
+    pub bias: Option<Tensor>,
+    /// The original column behind each packed one, if they were reordered.
+    pub columns: Option<Tensor>,
+    /// The static scales of the input. They lie on the device so that a reload reaches a captured graph.
+    pub stored: Option<Tensor>,
+    pub names: Vec<String>,
+    origins: Mutex<Vec<Origin>>,
+}
+
+impl Stack {
+    /// `arranged` are the weights of `layers`, as `plan` packs them.
+    pub fn new(
+        device: &Device,
+        storage: Storage,
+        plan: StackPlan,
+        layers: &[&Layer],
+        arranged: &[Regularized],
+    ) -> Result<Self> {
+        let stream = Stream::new(device)?;
+        let buffer = |name, bytes| storage.buffer(device, Part { layer: &layers[0].name, name, bytes });
+        let shape = |count: usize| [layers.len(), count / layers.len()];
+        let table = |name, rows: HostTensor| -> Result<Tensor> {
+            let shape = shape(rows.len());
+            let table = Tensor::from_buffer(buffer(name, rows.bytes().len())?, 0, rows.dtype(), shape, shape[1])?;
+            table.upload(&stream, rows.bytes()).map(|()| table)
+        };
+        let floats = |name, values: Vec<f32>| table(name, HostTensor::from_f32(DType::F32, &[values.len()], &values)?);
+        let biases = || layers.iter().flat_map(|layer| layer.bias.iter().flatten()).copied().collect();
+        let stored = || layers.iter().flat_map(|layer| stored_values(&layer.input)).collect();
+        let columns = || {
+            let all: Vec<i32> = arranged.iter().flat_map(|regular| regular.columns.iter().flatten()).copied().collect();
+            table("columns", HostTensor::from_i32(&[all.len()], &all)?)
+        };
+        let origins = layers.iter().zip(arranged).map(|(layer, arranged)| Origin::new(&layer.weights, arranged));
+        Ok(Self {
+            weights: DeviceWeights::stack_in(&stream, &plan::matrices(arranged), plan.plan.operand, buffer)?,
+            bias: plan.bias.then(|| floats("bias", biases())).transpose()?,
+            columns: plan.reorders.then(columns).transpose()?,
+            stored: plan.plan.input.map(|_| floats("input_scales", stored())).transpose()?,
+            names: layers.iter().map(|layer| layer.name.clone()).collect(),
+            origins: Mutex::new(origins.collect()),
+            plan,
+        })
+    }
+
+    pub fn device(&self) -> &Device {
+        self.weights.device()
+    }
+}
