@@ -41,7 +41,7 @@ pub(super) struct Ranged {
 #[device_fn]
 pub(super) fn store_in_range(values: Tile<f32>, col: Scalar<i32>, to: Ranged) {
     let (shape, width) = (values.shape(), values.shape()[1]);
-    let inside = (col + Tile::col_indices(width)).lt(to.out.cols());
+    let inside = Tile::row_indices(shape[0]).lt(to.out.rows()) & (col + Tile::col_indices(width)).lt(to.out.cols());
     let magnitudes = inside.select(values.abs(), 0.0);
     // A run past the end may land on the row's gain, which is written later.
     let first_run = (0, col / RUN);
