@@ -39,6 +39,14 @@ fn a_bundle_for_another_gpu_or_model_gets_a_warning_or_an_error() {
     }
 }
 
+/// The first release's quantizer turns an infinity into a finite code.
+#[test]
+fn bundled_code_that_was_corrected_since_runs_with_a_warning() {
+    let options = ["--no-compile", "--m", "8"];
+    let run = verify(&Scratch::new(), "checkpoints/ct-w4a4-int", "a100", &frozen("a100.bundle"), &options);
+    assert_eq!(run.succeeds().stderr.matches("the bundle has older code for").count(), 1);
+}
+
 #[test]
 fn exports_that_append_at_once_are_all_kept() {
     let (scratch, driver, gpus) = (Scratch::new(), TestDriver::absent(), ["a100", "rtx4090", "h100", "b200"]);

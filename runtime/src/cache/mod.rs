@@ -98,6 +98,7 @@ struct Shared {
     has_bundles: AtomicBool,
     bundles_only: AtomicBool,
     not_bundled: Warning,
+    outdated: Warning,
     counts: Mutex<CacheCounts>,
 }
 
@@ -222,19 +223,27 @@ impl Cache {
         Ok((compiled, source))
     }
 
-    /// Refuses bundled code that is known to come from another source than `family`.
+    /// Refuses bundled code that is known to come from another source than `family`, and warns of code that may lack
+    /// a later correction.
     fn expect_own(&self, bundled: &Bundled, gpu: &DeviceInfo, family: &Family) -> Result<()> {
-        // Another compiler may trace the same source differently, and an id says that older code is still right.
-        let comparable = bundled.compiler == BUILD && family.kernel().given_id.is_none();
-        if comparable && bundled.ir != *ir_of(&family.trace(gpu.target()?, bundled.tiling)?).to_hex() {
-            return Err(Error::invalid(format!(
-                "the bundle's `{}` is not the kernel at {}: that has been edited, or another has its name; export the \
-                 bundle again, and give each such kernel an `id`",
-                family.kernel().id(),
-                family.kernel().site,
-            )));
+        let kernel = family.kernel();
+        let traced = family.trace(gpu.target()?, bundled.tiling);
+        if !traced.is_ok_and(|traced| bundled.ir == *ir_of(&traced).to_hex()) {
+            // Another compiler may trace the same source differently, and an id says that older code still serves.
+            if bundled.compiler == BUILD && kernel.given_id.is_none() {
+                return Err(Error::invalid(format!(
+                    "the bundle's `{}` is not the kernel at {}: that has been edited, or another has its name; export \
+                     the bundle again, and give each such kernel an `id`",
+                    kernel.id(),
+                    kernel.site,
+                )));
+            }
+            self.0.outdated.log(format_args!(
+                "the bundle has older code for {}, which runs without any correction made since; export it again",
+                bundled.compiled.label
+            ));
         }
-        self.0.trusting.lock().claim(&family.key()?, family.kernel())
+        self.0.trusting.lock().claim(&family.key()?, kernel)
     }
 
     /// `ir` is the hash of `traced`.
