@@ -38,7 +38,7 @@ use crate::ir::{Binary, Compare, Kernel, Value};
 use crate::launch::{Launch, Parameter};
 use crate::layout::{LANES, Layout};
 use crate::plan::Plan;
-use crate::schedule::{BufferId, ProductId, RoleId, Schedule};
+use crate::schedule::{BufferId, DotId, RoleId, Schedule};
 use crate::thread::{Block, Builder, Op, Program, Reg, Statement, sync};
 
 struct Lowerer<'k> {
@@ -58,7 +58,7 @@ struct Lowerer<'k> {
     carried: FxHashMap<Value, Rc<[Carried<'k>]>>,
     rings: Vec<RingState>,
     in_registers: FxHashMap<BufferId, InRegisters>,
-    products: FxHashMap<ProductId, Multiplying>,
+    dots: FxHashMap<DotId, Multiplying>,
     parameters: Vec<Parameter>,
     /// Where scratch space starts, above the rings that are in use, and the most that anything has reached.
     scratch_start: u32,
@@ -78,7 +78,7 @@ pub(crate) fn lower(kernel: &Kernel, plan: &Plan, schedule: &Schedule) -> Result
         carried: FxHashMap::default(),
         rings: schedule.ring_ids().map(|ring| RingState::new(&mut b, schedule.signal(ring))).collect(),
         in_registers: FxHashMap::default(),
-        products: FxHashMap::default(),
+        dots: FxHashMap::default(),
         parameters: Vec::new(),
         scratch_start: 0,
         shared_peak: 0,

@@ -28,9 +28,7 @@ impl Lowerer<'_> {
             }
             Op::Ahead { ring, .. } | Op::InitMbarriers { ring, .. } => Some(schedule[ring].owner),
             Op::Copy(buffer) => schedule[buffer].source.map(|source| source.load),
-            Op::Begin(product) | Op::Fetch { product, .. } | Op::Mma(product, _) | Op::Promote(product) => {
-                Some(schedule[product].dot)
-            }
+            Op::Begin(id) | Op::Fetch { dot: id, .. } | Op::Mma(id, _) | Op::Promote(id) => Some(schedule[id].value),
             _ => None,
         }
     }
@@ -62,16 +60,16 @@ impl Lowerer<'_> {
             Op::Open(ring) => self.open(ring),
             Op::Release(ring) => self.release(ring)?,
 
-            Op::Multiply(product) => return Err(self.error(format!("internal compiler error: {product} is whole"))),
-            Op::Begin(product) => self.begin_product(product)?,
-            Op::Fetch { product, k, preloaded } => self.fetch(product, k, preloaded)?,
-            Op::FetchScales(product, k) => self.fetch_scales(product, k)?,
-            Op::SumWeights(product, k) => self.sum_weights(product, k),
-            Op::Mma(product, k) => self.issue(product, k),
-            Op::CommitMmas(product, token) => self.commit_mmas(product, token),
-            Op::WaitMmas(product, token) => self.wait_mmas(product, token),
-            Op::Promote(product) => self.promote(product),
-            Op::End(product) => self.end_product(product),
+            Op::Multiply(id) => return Err(self.error(format!("internal compiler error: {id} is whole"))),
+            Op::Begin(id) => self.begin_dot(id)?,
+            Op::Fetch { dot: id, k, preloaded } => self.fetch(id, k, preloaded)?,
+            Op::FetchScales(id, k) => self.fetch_scales(id, k)?,
+            Op::SumWeights(id, k) => self.sum_weights(id, k),
+            Op::Mma(id, k) => self.issue(id, k),
+            Op::CommitMmas(id, token) => self.commit_mmas(id, token),
+            Op::WaitMmas(id, token) => self.wait_mmas(id, token),
+            Op::Promote(id) => self.promote(id),
+            Op::End(id) => self.end_dot(id),
 
             Op::InitMbarriers { ring, full, empty } => self.init_mbarriers(ring, full, empty),
             Op::Expect(ring, bytes) => self.expect_bytes(ring, bytes),

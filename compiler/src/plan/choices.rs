@@ -88,6 +88,9 @@ impl Choices {
         if tiling.pins.mma == Some(MmaKind::Wgmma) && self.wgmma_dots.is_empty() {
             return Err(format!("has no product that `wgmma` can take on {target}"));
         }
+        if tiling.pins.loaders.is_some_and(|wanted| u32::from(wanted) != self.loaders) {
+            return Err("asks for a loader, but no loop has anything to copy".into());
+        }
         if self.engine > best_copy {
             return Err(format!("asks for {}, which {target} lacks", self.engine));
         }

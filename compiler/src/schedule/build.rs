@@ -1,7 +1,7 @@
 //! Writes the plainest schedule of a kernel: each trip of a loop fills a slot, waits for it, uses it and releases it.
 
-use super::{Body, Buffer, BufferId, Op, Product, ProductId, Ring, RingId, RoleId, Schedule, Source, Space};
-use crate::ir::{self, Dot, Kernel, RegionId, Value};
+use super::{Body, Buffer, BufferId, Dot, DotId, Op, Ring, RingId, RoleId, Schedule, Source, Space};
+use crate::ir::{self, Kernel, RegionId, Value};
 use crate::layout::Scaling;
 use crate::pins::{Engine, MmaKind};
 use crate::plan::{Plan, StagedLoop};
@@ -56,7 +56,7 @@ impl Builder<'_> {
         let mut body = Vec::new();
         for &value in &kernel[region].body {
             match kernel[value].op {
-                ir::Op::Dot(dot) => body.push(Op::Multiply(self.product(value, &dot))),
+                ir::Op::Dot(dot) => body.push(Op::Multiply(self.dot(value, &dot))),
                 ir::Op::For { body: inner, .. } => body.extend(self.for_loop(value, inner)),
                 ir::Op::If(condition, sides) => {
                     let branches = [0, 1].map(|side| self.yielding(value, side, sides[side]));
@@ -93,7 +93,7 @@ impl Builder<'_> {
         [carry, Op::Using(ring, vec![Op::For { of, entry: Vec::new(), body }])]
     }
 
-    fn product(&mut self, value: Value, dot: &Dot) -> ProductId {
+    fn dot(&mut self, value: Value, dot: &ir::Dot) -> DotId {
         let plan = &self.plan.dots[&value];
         let is_direct = plan.kind == MmaKind::Wgmma;
         let direct = self.schedule.buffer_of(dot.a).filter(|_| is_direct);
@@ -104,8 +104,8 @@ impl Builder<'_> {
         let fetched = [dot.b].into_iter().chain((!is_direct).then_some(dot.a)).chain(of_steps);
 
         let label = format!("accumulator {}", self.kernel[value].ty);
-        let product = Product {
-            dot: value,
+        let dot = Dot {
+            value,
             kind: plan.kind,
             step: plan.step(),
             depth: plan.depth(),
@@ -118,7 +118,7 @@ impl Builder<'_> {
             scales: self.reads(of_runs),
             accumulator: self.schedule.add_buffer(Buffer::registers(plan.sum_words(), label)),
         };
-        self.schedule.products.push(product);
-        ProductId(self.schedule.products.len() as u32 - 1)
+        self.schedule.dots.push(dot);
+        DotId(self.schedule.dots.len() as u32 - 1)
     }
 }

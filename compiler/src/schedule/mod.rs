@@ -34,7 +34,7 @@ pub(crate) struct Schedule {
     pub roles: Vec<Role>,
     pub rings: Vec<Ring>,
     pub buffers: Vec<Buffer>,
-    pub products: Vec<Product>,
+    pub dots: Vec<Dot>,
     pub body: Body,
 }
 
@@ -106,8 +106,8 @@ pub(crate) enum Signal {
 
 /// One dot, as tensor-core instructions.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Product {
-    pub dot: Value,
+pub(crate) struct Dot {
+    pub value: Value,
     pub kind: MmaKind,
     /// The columns of K that one instruction takes, and that one warp takes in all.
     pub step: u32,
@@ -159,7 +159,7 @@ ids! {
     RoleId "role" in roles: Role;
     RingId "ring" in rings: Ring;
     BufferId "buf" in buffers: Buffer;
-    ProductId "dot" in products: Product;
+    DotId "dot" in dots: Dot;
     /// A group of asynchronous MMAs. Groups end in the order of their numbers.
     Token "token";
 }

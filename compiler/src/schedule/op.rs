@@ -1,6 +1,6 @@
 //! The operations of the schedule IR.
 
-use super::{BufferId, ProductId, RingId, RoleId, Schedule, Token};
+use super::{BufferId, DotId, RingId, RoleId, Schedule, Token};
 use crate::ir::Value;
 
 pub(crate) type Body = Vec<Op>;
@@ -93,29 +93,29 @@ pub(crate) enum Op {
     Release(RingId),
 
     /// A whole dot. `slice_k` turns it into the operations below.
-    Multiply(ProductId),
+    Multiply(DotId),
     /// Takes the accumulator, and any operand that has to move between threads.
-    Begin(ProductId),
+    Begin(DotId),
     /// Loads and decodes the operands of the step at column `k`, unless the loads are in `preloaded` already.
     Fetch {
-        product: ProductId,
+        dot: DotId,
         k: u32,
         preloaded: Option<BufferId>,
     },
     /// Loads the scales of the run at this column.
-    FetchScales(ProductId, u32),
+    FetchScales(DotId, u32),
     /// Adds up the weights of the step at this column.
-    SumWeights(ProductId, u32),
+    SumWeights(DotId, u32),
     /// Issues the instructions of the step at this column.
-    Mma(ProductId, u32),
+    Mma(DotId, u32),
     /// Makes one group of the asynchronous MMAs since the last.
-    CommitMmas(ProductId, Token),
+    CommitMmas(DotId, Token),
     /// Waits for that group, and all before it.
-    WaitMmas(ProductId, Token),
+    WaitMmas(DotId, Token),
     /// Converts and scales the sums of a run, and adds them to the accumulator.
-    Promote(ProductId),
+    Promote(DotId),
     /// The accumulator becomes the dot's value.
-    End(ProductId),
+    End(DotId),
 
     /// How many arrivals fill a slot, and how many empty it.
     InitMbarriers {
@@ -173,14 +173,14 @@ impl Schedule {
         match *op {
             Op::Run { ref reads, .. } | Op::Carry { ref reads, .. } => reads.clone(),
             Op::If { ref reads, .. } | Op::Yield { ref reads, .. } => reads.clone(),
-            Op::Multiply(product) => {
-                let product = &self[product];
-                [&product.inputs, &product.operands, &product.scales, product.direct.as_slice()].concat()
+            Op::Multiply(dot) => {
+                let dot = &self[dot];
+                [&dot.inputs, &dot.operands, &dot.scales, dot.direct.as_slice()].concat()
             }
-            Op::Begin(product) => self[product].inputs.clone(),
-            Op::Fetch { product, .. } => self[product].operands.clone(),
-            Op::FetchScales(product, _) => self[product].scales.clone(),
-            Op::Mma(product, _) | Op::WaitMmas(product, _) => self[product].direct.into_iter().collect(),
+            Op::Begin(dot) => self[dot].inputs.clone(),
+            Op::Fetch { dot, .. } => self[dot].operands.clone(),
+            Op::FetchScales(dot, _) => self[dot].scales.clone(),
+            Op::Mma(dot, _) | Op::WaitMmas(dot, _) => self[dot].direct.into_iter().collect(),
             _ => vec![],
         }
     }

@@ -25,7 +25,7 @@ impl Schedule {
                 "role" => schedule.roles.push(words.role()),
                 "ring" => schedule.rings.push(words.ring()),
                 "buf" => schedule.buffers.push(words.buffer()),
-                "dot" => schedule.products.push(words.product()),
+                "dot" => schedule.dots.push(words.dot()),
                 other => panic!("`{other}` declares nothing"),
             }
         }
@@ -102,9 +102,9 @@ impl Words {
         }
     }
 
-    fn product(&mut self) -> Product {
-        Product {
-            dot: Value(self.number()),
+    fn dot(&mut self) -> Dot {
+        Dot {
+            value: Value(self.number()),
             kind: self.expect("by").word().parse().unwrap(),
             step: self.after("step"),
             depth: self.after("depth"),
@@ -153,7 +153,7 @@ impl Words {
 
     /// An operation whose name is followed by a value, a ring, a buffer or a dot.
     fn op_on(&mut self, name: &str, subject: u32) -> Op {
-        let (of, ring, product) = (Value(subject), RingId(subject), ProductId(subject));
+        let (of, ring, dot) = (Value(subject), RingId(subject), DotId(subject));
         match name {
             "carry" => Op::Carry { of, reads: self.list("reads") },
             "for" if self.has("entry") => Op::For { of, entry: self.body(), body: self.expect("each").body() },
@@ -177,16 +177,16 @@ impl Words {
             "preload" => Op::Preload(ring, BufferId(self.after("to"))),
             "open" => Op::Open(ring),
             "release" => Op::Release(ring),
-            "multiply" => Op::Multiply(product),
-            "begin" => Op::Begin(product),
-            "fetch" => Op::Fetch { product, k: self.number(), preloaded: self.optional("from").map(BufferId) },
-            "fetch_scales" => Op::FetchScales(product, self.number()),
-            "sum_weights" => Op::SumWeights(product, self.number()),
-            "mma" => Op::Mma(product, self.number()),
-            "commit_mmas" => Op::CommitMmas(product, Token(self.number())),
-            "wait_mmas" => Op::WaitMmas(product, Token(self.number())),
-            "promote" => Op::Promote(product),
-            "end" => Op::End(product),
+            "multiply" => Op::Multiply(dot),
+            "begin" => Op::Begin(dot),
+            "fetch" => Op::Fetch { dot, k: self.number(), preloaded: self.optional("from").map(BufferId) },
+            "fetch_scales" => Op::FetchScales(dot, self.number()),
+            "sum_weights" => Op::SumWeights(dot, self.number()),
+            "mma" => Op::Mma(dot, self.number()),
+            "commit_mmas" => Op::CommitMmas(dot, Token(self.number())),
+            "wait_mmas" => Op::WaitMmas(dot, Token(self.number())),
+            "promote" => Op::Promote(dot),
+            "end" => Op::End(dot),
             "init_mbarriers" => Op::InitMbarriers { ring, full: self.after("full"), empty: self.after("empty") },
             "expect" => Op::Expect(ring, self.number()),
             _ => panic!("`{name}` is no operation"),

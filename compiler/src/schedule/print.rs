@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Body, Buffer, BufferId, Op, Origin, Product, ProductId, Ring, RoleId, Schedule, Space, Threads};
+use super::{Body, Buffer, BufferId, Dot, DotId, Op, Origin, Ring, RoleId, Schedule, Space, Threads};
 
 impl Space {
     pub(super) fn name(self) -> &'static str {
@@ -38,7 +38,7 @@ impl Display for Schedule {
         }
         self.ring_ids().try_for_each(|id| writeln!(f, "{id}: {}", self[id]))?;
         self.buffer_ids().try_for_each(|id| writeln!(f, "{id}: {}", self[id]))?;
-        (0..).map(ProductId).zip(&self.products).try_for_each(|(id, product)| writeln!(f, "{id}: {product}"))?;
+        (0..).map(DotId).zip(&self.dots).try_for_each(|(id, dot)| writeln!(f, "{id}: {dot}"))?;
         write_body(f, &self.body, 0)
     }
 }
@@ -64,12 +64,12 @@ impl Display for Buffer {
     }
 }
 
-impl Display for Product {
+impl Display for Dot {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(
             f,
             "{} by {} step {} depth {}{}",
-            self.dot,
+            self.value,
             self.kind,
             self.step,
             self.depth,
@@ -134,16 +134,16 @@ fn head(op: &Op) -> String {
         Op::Preload(ring, buffer) => format!("preload {ring} to {buffer}"),
         Op::Open(ring) => format!("open {ring}"),
         Op::Release(ring) => format!("release {ring}"),
-        Op::Multiply(product) => format!("multiply {product}"),
-        Op::Begin(product) => format!("begin {product}"),
-        Op::Fetch { product, k, preloaded } => format!("fetch {product} {k}{}", optional("from", *preloaded)),
-        Op::FetchScales(product, k) => format!("fetch_scales {product} {k}"),
-        Op::SumWeights(product, k) => format!("sum_weights {product} {k}"),
-        Op::Mma(product, k) => format!("mma {product} {k}"),
-        Op::CommitMmas(product, token) => format!("commit_mmas {product} {token}"),
-        Op::WaitMmas(product, token) => format!("wait_mmas {product} {token}"),
-        Op::Promote(product) => format!("promote {product}"),
-        Op::End(product) => format!("end {product}"),
+        Op::Multiply(dot) => format!("multiply {dot}"),
+        Op::Begin(dot) => format!("begin {dot}"),
+        Op::Fetch { dot, k, preloaded } => format!("fetch {dot} {k}{}", optional("from", *preloaded)),
+        Op::FetchScales(dot, k) => format!("fetch_scales {dot} {k}"),
+        Op::SumWeights(dot, k) => format!("sum_weights {dot} {k}"),
+        Op::Mma(dot, k) => format!("mma {dot} {k}"),
+        Op::CommitMmas(dot, token) => format!("commit_mmas {dot} {token}"),
+        Op::WaitMmas(dot, token) => format!("wait_mmas {dot} {token}"),
+        Op::Promote(dot) => format!("promote {dot}"),
+        Op::End(dot) => format!("end {dot}"),
         Op::InitMbarriers { ring, full, empty } => format!("init_mbarriers {ring} full {full} empty {empty}"),
         Op::PrefetchTensorMaps => "prefetch_tensor_maps".into(),
         Op::Expect(ring, bytes) => format!("expect {ring} {bytes}"),

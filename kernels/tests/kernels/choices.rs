@@ -2,7 +2,8 @@
 
 use bittile::planning::{Engine, MmaKind};
 use bittile::{CostModel, Tiling};
-use bittile_kernels::{LinearOptions, LinearPlan};
+use bittile_kernels::{LinearOptions, LinearPlan, MoeOptions};
+use bittile_tools::verify::moe::{self, random_block};
 
 use crate::common::*;
 
@@ -49,6 +50,22 @@ fn they_do_so_with_scales_on_the_sums_and_a_persistent_grid() {
 #[test]
 fn tma_and_loaders_need_no_wgmma() {
     every_combination("rtx5090", "MXFP8", &[MmaKind::Sync], 0);
+}
+
+/// TMA takes the weights, but not rows of `x` that start on 8 bytes, nor gathered ones.
+#[test]
+fn engines_mix_in_one_ring() {
+    let layer = random_layer(scheme("W4A16"), [144, 516], 3);
+    let block = random_block(scheme("W4A16"), [4, 256, 256], 2, 0).unwrap();
+    let mut faults = Vec::new();
+    for (mma, loaders) in [MmaKind::Sync, MmaKind::Wgmma].into_iter().flat_map(|mma| [0, 1, 2].map(|n| (mma, n))) {
+        let tiling = pinned(Tiling::new(32, 64, 64), mma, Engine::Tma, loaders);
+        faults.extend(fault("h100", &layer, LinearOptions::default().tiling(tiling), 37));
+        let options = MoeOptions::default().tilings(tiling, tiling);
+        let accuracy = moe::verify(&device("h100"), &block, options, Default::default(), 40, 0).unwrap();
+        assert!(accuracy.passed(), "{tiling}: {accuracy:?}");
+    }
+    assert_no_faults(faults);
 }
 
 #[test]

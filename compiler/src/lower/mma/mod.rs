@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::ir::{self, Dot};
 use crate::layout::{MmaPlan, Scaling};
 use crate::pins::MmaKind;
-use crate::schedule::{BufferId, ProductId, Token};
+use crate::schedule::{BufferId, DotId, Token};
 use crate::thread::Reg;
 
 /// The registers of one instruction step.
@@ -54,22 +54,22 @@ pub(super) struct Multiplying {
 }
 
 impl<'k> Lowerer<'k> {
-    fn form(&self, product: ProductId) -> Form<'k> {
-        let (kernel, value) = (self.kernel, self.schedule[product].dot);
-        let ir::Op::Dot(dot) = &kernel[value].op else { unreachable!("a product is a dot") };
+    fn form(&self, id: DotId) -> Form<'k> {
+        let (kernel, value) = (self.kernel, self.schedule[id].value);
+        let ir::Op::Dot(dot) = &kernel[value].op else { unreachable!("it is a dot") };
         let operands = [dot.b, dot.a].map(|operand| kernel.dtype(operand));
         Form { dot, plan: &self.plan.dots[&value], operands, sum_type: kernel.dtype(value) }
     }
 
-    fn multiplying(&mut self, product: ProductId) -> &mut Multiplying {
-        self.products.entry(product).or_default()
+    fn multiplying(&mut self, id: DotId) -> &mut Multiplying {
+        self.dots.entry(id).or_default()
     }
 
-    pub(super) fn begin_product(&mut self, product: ProductId) -> Result<()> {
-        let Form { dot, plan, .. } = self.form(product);
+    pub(super) fn begin_dot(&mut self, id: DotId) -> Result<()> {
+        let Form { dot, plan, .. } = self.form(id);
         let accumulator = words(&self.pull(dot.acc, &plan.sums())?);
-        let run = self.schedule[product].run.is_none().then(|| accumulator.clone());
-        self.products.insert(product, Multiplying { accumulator, run, ..Multiplying::default() });
+        let run = self.schedule[id].run.is_none().then(|| accumulator.clone());
+        self.dots.insert(id, Multiplying { accumulator, run, ..Multiplying::default() });
 
         // An operand that has a home of its own goes through shared memory once, and not once per step.
         let steps: Vec<u32> = (0..plan.depth()).step_by(plan.step() as usize).collect();
@@ -83,31 +83,31 @@ impl<'k> Lowerer<'k> {
         Ok(())
     }
 
-    pub(super) fn end_product(&mut self, product: ProductId) {
-        let Multiplying { accumulator, run, .. } = std::mem::take(self.multiplying(product));
-        self.bind(self.schedule[product].dot, &self.form(product).plan.sums(), &whole(run.unwrap_or(accumulator)));
+    pub(super) fn end_dot(&mut self, id: DotId) {
+        let Multiplying { accumulator, run, .. } = std::mem::take(self.multiplying(id));
+        self.bind(self.schedule[id].value, &self.form(id).plan.sums(), &whole(run.unwrap_or(accumulator)));
     }
 
-    pub(super) fn fetch(&mut self, product: ProductId, k: u32, preloaded: Option<BufferId>) -> Result<()> {
-        let form = self.form(product);
+    pub(super) fn fetch(&mut self, id: DotId, k: u32, preloaded: Option<BufferId>) -> Result<()> {
+        let form = self.form(id);
         let operands = match preloaded {
             Some(buffer) => self.fetch_from(buffer, |this| this.operands(form, k)),
             None => self.operands(form, k),
         }?;
-        self.multiplying(product).fetched.insert(k, operands);
+        self.multiplying(id).fetched.insert(k, operands);
         Ok(())
     }
 
-    pub(super) fn issue(&mut self, product: ProductId, k: u32) {
-        let form = self.form(product);
-        let state = self.multiplying(product);
+    pub(super) fn issue(&mut self, id: DotId, k: u32) {
+        let form = self.form(id);
+        let state = self.multiplying(id);
         let operands = state.fetched.remove(&k).expect("a verified schedule fetches a step before it issues it");
         let run = state.run.take();
         let run = match form.plan.kind {
             MmaKind::Sync => self.mma_sync_step(form, &operands, run),
-            MmaKind::Wgmma => self.wgmma_step(product, &operands, k, run),
+            MmaKind::Wgmma => self.wgmma_step(id, &operands, k, run),
         };
-        self.multiplying(product).run = Some(run);
+        self.multiplying(id).run = Some(run);
     }
 
     fn operands(&mut self, form: Form, k: u32) -> Result<Operands> {

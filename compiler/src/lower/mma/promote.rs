@@ -9,7 +9,7 @@ use crate::layout::{Layout, Scaling};
 use crate::lower::Lowerer;
 use crate::lower::fields::words;
 use crate::pins::MmaKind;
-use crate::schedule::ProductId;
+use crate::schedule::DotId;
 use crate::thread::{Builder, Conversion, Op, Reg};
 
 /// 1.5 * 2^23. An integer sum that starts from these bits is, read as a float, this number plus the sum. Subtracting
@@ -28,8 +28,8 @@ pub(super) struct RunScales {
 }
 
 impl Lowerer<'_> {
-    pub(in crate::lower) fn fetch_scales(&mut self, product: ProductId, k: u32) -> Result<()> {
-        let Form { dot, plan, .. } = self.form(product);
+    pub(in crate::lower) fn fetch_scales(&mut self, id: DotId, k: u32) -> Result<()> {
+        let Form { dot, plan, .. } = self.form(id);
         let mut fetch = |part: Option<Value>, of: Value, layout: Layout, dtype: DType| -> Result<Option<Vec<Reg>>> {
             let Some(part) = part else { return Ok(None) };
             let fields = self.pull(part, &layout.coarsened(self.kernel.shape(of), self.kernel.shape(part)))?;
@@ -40,28 +40,28 @@ impl Lowerer<'_> {
             outputs: fetch(dot.b_scales, dot.b, plan.per_output(k), DType::F32)?,
             zeros: fetch(dot.a_zeros, dot.a, plan.per_token(k), DType::I32)?,
         };
-        self.multiplying(product).scales = scales;
+        self.multiplying(id).scales = scales;
         Ok(())
     }
 
     /// A product with a column of ones gives each output's sum of weights, which the tokens' zero points multiply.
-    pub(in crate::lower) fn sum_weights(&mut self, product: ProductId, k: u32) {
-        let form = self.form(product);
+    pub(in crate::lower) fn sum_weights(&mut self, id: DotId, k: u32) {
+        let form = self.form(id);
         let zero = self.b.constant(0);
         let ones = self.b.constant(u32::MAX / ((1 << form.operands[1].bits()) - 1));
-        let state = self.multiplying(product);
+        let state = self.multiplying(id);
         let weights = state.fetched[&k].weights.clone();
         let mut sums = state.weight_sums.take().unwrap_or_else(|| vec![zero; weights.len()]);
         for (weights, sums) in weights.chunks(4).zip(sums.chunks_mut(4)) {
             self.mma(form, weights, &[ones; 2], sums, None);
         }
-        self.multiplying(product).weight_sums = Some(sums);
+        self.multiplying(id).weight_sums = Some(sums);
     }
 
-    pub(in crate::lower) fn promote(&mut self, product: ProductId) {
-        let form = self.form(product);
+    pub(in crate::lower) fn promote(&mut self, id: DotId) {
+        let form = self.form(id);
         let blocks = form.plan.token_blocks().len();
-        let (b, state) = (&mut self.b, self.products.entry(product).or_default());
+        let (b, state) = (&mut self.b, self.dots.entry(id).or_default());
         let (scales, weight_sums) = (&state.scales, state.weight_sums.take());
         let run = state.run.take().expect("a run has at least one step");
         for (index, (sum, mut part)) in state.accumulator.iter_mut().zip(run).enumerate() {

@@ -4,7 +4,7 @@ use super::Operands;
 use crate::ir::Binary;
 use crate::layout::{MMA_COLUMNS, WARPGROUP_WARPS};
 use crate::lower::Lowerer;
-use crate::schedule::{BufferId, ProductId, Token};
+use crate::schedule::{BufferId, DotId, Token};
 use crate::thread::{Mma, Op, Reg};
 
 /// A descriptor keeps this many bits of an address, and counts in units of 16 bytes.
@@ -16,8 +16,8 @@ const SWIZZLE_AT: u32 = 30;
 
 impl Lowerer<'_> {
     /// Starts one step, and gives the registers that will hold the sums.
-    pub(super) fn wgmma_step(&mut self, product: ProductId, now: &Operands, k: u32, run: Option<Vec<Reg>>) -> Vec<Reg> {
-        let (form, declared) = (self.form(product), &self.schedule[product]);
+    pub(super) fn wgmma_step(&mut self, id: DotId, now: &Operands, k: u32, run: Option<Vec<Reg>>) -> Vec<Reg> {
+        let (form, declared) = (self.form(id), &self.schedule[id]);
         let starts_run = k.is_multiple_of(declared.run.unwrap_or(declared.depth));
         let accumulates = run.is_some();
         let mut run = run.unwrap_or_default();
@@ -55,19 +55,19 @@ impl Lowerer<'_> {
         [self.b.with(Binary::Add, start, low), self.b.constant(stride | swizzle << SWIZZLE_AT)]
     }
 
-    pub(in crate::lower) fn commit_mmas(&mut self, product: ProductId, token: Token) {
-        self.multiplying(product).committed = Some(token);
+    pub(in crate::lower) fn commit_mmas(&mut self, id: DotId, token: Token) {
+        self.multiplying(id).committed = Some(token);
         self.emit(Op::WgmmaCommit);
     }
 
     /// The sums pass through the last wait, so that nothing reads them earlier.
-    pub(in crate::lower) fn wait_mmas(&mut self, product: ProductId, token: Token) {
-        let state = self.multiplying(product);
+    pub(in crate::lower) fn wait_mmas(&mut self, id: DotId, token: Token) {
+        let state = self.multiplying(id);
         let pending = state.committed.map_or(0, |latest| latest.0 - token.0);
         match state.run.take_if(|_| pending == 0) {
             Some(sums) => {
                 let sums = self.b.effect(Op::WgmmaWait { pending, registers: sums.len() as u32 }, &sums);
-                self.multiplying(product).run = Some(sums);
+                self.multiplying(id).run = Some(sums);
             }
             None => self.emit(Op::WgmmaWait { pending, registers: 0 }),
         }

@@ -19,5 +19,6 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
     PASSES.into_iter().try_for_each(|pass| {
         pass(schedule)?;
         schedule.verify()
-    })
+    })?;
+    schedule.verify_synchronised()
 }

@@ -95,7 +95,7 @@ impl RingLoop<'_> {
         // The positions of an inner ring's copies may come from this slot.
         let needs_slot =
             |op: &Op| *op == Op::Open(ring) || matches!(op, Op::Using(..)) || schedule.reads_ring(op, ring);
-        let is_synchronous = |op: &Op| matches!(*op, Op::Mma(product, _) if !schedule[product].kind.is_asynchronous());
+        let is_synchronous = |op: &Op| matches!(*op, Op::Mma(dot, _) if !schedule[dot].kind.is_asynchronous());
         let after_uses = self.body.iter().rposition(|op| op.any(&needs_slot)).map_or(0, |last| last + 1);
         let last_mma = self.body.iter().rposition(is_synchronous).unwrap_or(0);
         self.body.insert(after_uses.max(last_mma), Op::Release(ring));

@@ -3,15 +3,15 @@
 
 use crate::pins::MmaKind;
 use crate::schedule::op::edit_bodies;
-use crate::schedule::{Body, Op, Product, ProductId, Refusal, Schedule, Token};
+use crate::schedule::{Body, Dot, DotId, Op, Refusal, Schedule, Token};
 
 pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
-    let Schedule { products, body, .. } = schedule;
+    let Schedule { dots, body, .. } = schedule;
     let mut tokens = 0;
     edit_bodies(body, &mut |body| {
         for op in std::mem::take(body) {
             match op {
-                Op::Multiply(id) => Slicer { id, product: &products[id.0 as usize], body, tokens: &mut tokens }.all(),
+                Op::Multiply(id) => Slicer { id, dot: &dots[id.0 as usize], body, tokens: &mut tokens }.all(),
                 other => body.push(other),
             }
         }
@@ -20,8 +20,8 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
 }
 
 struct Slicer<'a> {
-    id: ProductId,
-    product: &'a Product,
+    id: DotId,
+    dot: &'a Dot,
     body: &'a mut Body,
     /// How many have been given out.
     tokens: &'a mut u32,
@@ -29,7 +29,7 @@ struct Slicer<'a> {
 
 impl Slicer<'_> {
     fn all(&mut self) {
-        let Product { depth, run, .. } = *self.product;
+        let Dot { depth, run, .. } = *self.dot;
         self.body.push(Op::Begin(self.id));
         self.fetch(0);
         for start in (0..depth).step_by(run.unwrap_or(depth) as usize) {
@@ -41,11 +41,11 @@ impl Slicer<'_> {
     }
 
     fn fetch(&mut self, k: u32) {
-        self.body.extend((k < self.product.depth).then_some(Op::Fetch { product: self.id, k, preloaded: None }));
+        self.body.extend((k < self.dot.depth).then_some(Op::Fetch { dot: self.id, k, preloaded: None }));
     }
 
     fn one_run(&mut self, start: u32, length: u32) {
-        let Product { kind, step, zero_points, .. } = *self.product;
+        let Dot { kind, step, zero_points, .. } = *self.dot;
         let steps = length / step;
         for (index, k) in (0..steps).map(|index| (index, start + index * step)) {
             self.body.extend(zero_points.then_some(Op::SumWeights(self.id, k)));
@@ -69,7 +69,7 @@ impl Slicer<'_> {
     /// A running MMA keeps its operand's registers. Where there is no room for those of a run's `steps` and of the
     /// step after, each is a group of its own, and the fetch at `next` waits for the oldest of the `started` ones.
     fn make_room(&mut self, started: u32, steps: u32, next: u32) {
-        let Product { step, depth, in_flight, .. } = *self.product;
+        let Dot { step, depth, in_flight, .. } = *self.dot;
         let has_other_runs = steps * step < depth;
         if steps + u32::from(has_other_runs) > in_flight || started == steps {
             self.body.push(Op::CommitMmas(self.id, Token(*self.tokens)));

@@ -3,7 +3,6 @@
 
 use crate::layout::LANES;
 use crate::pins::Engine;
-use crate::schedule::op::edit_bodies;
 use crate::schedule::{Body, BufferId, Op, Refusal, RingId, RoleId, Schedule, Signal, Threads};
 
 pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
@@ -12,7 +11,7 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
     schedule.edit_roles(|schedule, role, body| {
         let role = InRole { schedule, role, readers_fence: &readers_fence };
         role.elect(body);
-        edit_bodies(body, &mut |body| role.order(body));
+        role.order(body, false);
         // A thread's copies must not outlive it. A reader has waited for them.
         if role.role != RoleId::COMPUTE && schedule.ring_ids().any(|ring| role.copies_with(ring, Engine::CpAsync)) {
             body.push(Op::DrainCopies);
@@ -32,9 +31,7 @@ fn has_engine(schedule: &Schedule, ring: RingId, engine: Engine) -> bool {
 fn readers_must_fence(schedule: &Schedule, ring: RingId) -> bool {
     // What an asynchronous MMA of the same trip was made from has been loaded by the time it has been waited for.
     let has_ended = |op: &Op| match *op {
-        Op::Fetch { product, .. } | Op::Mma(product, _) | Op::WaitMmas(product, _) => {
-            schedule[product].kind.is_asynchronous()
-        }
+        Op::Fetch { dot, .. } | Op::Mma(dot, _) | Op::WaitMmas(dot, _) => schedule[dot].kind.is_asynchronous(),
         _ => false,
     };
     let may_be_pending = |op: &Op| !has_ended(op) && op.any(&|op| schedule.reads_ring(op, ring));
@@ -133,7 +130,12 @@ impl InRole<'_> {
         }
     }
 
-    fn order(&self, body: &mut Body) {
+    /// `is_elected` says that one thread runs `body`.
+    fn order(&self, body: &mut Body, is_elected: bool) {
+        for op in body.iter_mut() {
+            let is_elected = is_elected || matches!(op, Op::Only(..));
+            op.bodies_mut().into_iter().for_each(|inner| self.order(inner, is_elected));
+        }
         let mut ops = std::mem::take(body).into_iter().peekable();
         while let Some(op) = ops.next() {
             if let Op::Release(ring) = op {
@@ -143,6 +145,10 @@ impl InRole<'_> {
                 (&Op::Acquire(ring, None), Some(Op::Only(Threads::Elected, copies))) => {
                     copies.splice(..0, self.after_acquire(ring));
                     Vec::new()
+                }
+                // The slot's copies by TMA have started early.
+                (&Op::Acquire(ring, None), _) if !is_elected && self.copies_with(ring, Engine::Tma) => {
+                    vec![Op::Only(Threads::Elected, self.after_acquire(ring))]
                 }
                 (&Op::Acquire(ring, None), _) => self.after_acquire(ring),
                 (&Op::Wait(ring), _) => self.after_wait(ring),
@@ -166,7 +172,7 @@ impl InRole<'_> {
 
     /// What threads wrote reaches an MMA that reads memory by itself only through a fence.
     fn after_wait(&self, ring: RingId) -> Body {
-        let mut direct = self.schedule.products.iter().filter_map(|product| product.direct);
+        let mut direct = self.schedule.dots.iter().filter_map(|dot| dot.direct);
         let fences = direct.any(|buffer| self.schedule[buffer].ring == Some(ring) && !self.is_by_tma(buffer));
         let meets = self.schedule.signal(ring) == Signal::Barrier;
         [fences.then_some(Op::ProxyFence), meets.then_some(Op::Barrier)].into_iter().flatten().collect()

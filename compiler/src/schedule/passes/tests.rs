@@ -330,6 +330,31 @@ mod synchronisation {
         let declarations = gemm(TWO_ROLES, ["cp.async of role1", "tma of role1"], WGMMA);
         check(synchronise::run, &declarations, &before, &format!("{} {after}", set_up(129)));
     }
+
+    #[test]
+    fn one_thread_expects_the_bytes_of_copies_that_started_early() {
+        let declarations = gemm(ONE_ROLE, ["cp.async of role0", "tma of role0 early"], SYNC);
+        let mut schedule = Schedule::parse(&format!("{declarations}\n{}", plainest(SYNC_STEPS)));
+        run(&mut schedule).unwrap();
+        let text = schedule.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+        assert_eq!(text.matches("only elected { expect ring0 640 } copy buf0").count(), 2, "{text}");
+
+        for (right, wrong, cause) in [
+            ("only elected { expect ring0 640 }", "expect ring0 640", "is for one thread of role0"),
+            ("only elected { expect ring0 640 }", "", "a slot of ring0 needs 1 `expect`"),
+            ("sync_warp", "only elected { sync_warp }", "is for all threads of role0"),
+            ("init_mbarriers ring0 full 129 empty 4", "", "ring0 has no mbarriers"),
+        ] {
+            let refusal = Schedule::parse(&text.replace(right, wrong)).verify_synchronised().expect_err(right);
+            assert!(refusal.diagnostic.message.contains(cause), "{refusal:?}");
+        }
+    }
+
+    #[test]
+    fn the_verifier_wants_a_barrier_after_a_wait_for_copies() {
+        let schedule = Schedule::parse(&format!("{}\n{}", gemm(ONE_ROLE, BY_ALL, SYNC), plainest(SYNC_STEPS)));
+        assert!(schedule.verify_synchronised().unwrap_err().diagnostic.message.contains("no barrier follows the wait"));
+    }
 }
 
 #[test]

@@ -1,16 +1,22 @@
 //! Checks what every pass must keep true: each role follows the protocols of its rings and its MMAs, and buffers that
 //! live at once do not overlap. A failure is a fault of the compiler.
 
+mod synchronised;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::{Body, BufferId, Op, ProductId, Refusal, RingId, RoleId, Schedule, Signal, Space, Token};
+use super::{Body, BufferId, DotId, Op, Refusal, RingId, RoleId, Schedule, Signal, Space, Token};
 use crate::error::Diagnostic;
 
 type Check = Result<(), String>;
 
 fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Check {
     if holds { Ok(()) } else { Err(otherwise()) }
+}
+
+fn internal_error(cause: String) -> Refusal {
+    Refusal { value: None, diagnostic: Diagnostic::new(format!("internal compiler error in the schedule: {cause}")) }
 }
 
 /// Where a role is with the slot that it fills.
@@ -51,7 +57,7 @@ impl Running {
 struct State {
     /// Of the rings that are in use.
     rings: BTreeMap<RingId, (Filling, Reading)>,
-    products: BTreeMap<ProductId, Running>,
+    dots: BTreeMap<DotId, Running>,
 }
 
 impl Schedule {
@@ -62,10 +68,7 @@ impl Schedule {
             let is_whole = !matches!(self.body.last(), Some(Op::Roles(_)));
             Walk { schedule: self, role: None, is_whole, state: State::default() }.balanced(&self.body)
         };
-        all().map_err(|cause| Refusal {
-            value: None,
-            diagnostic: Diagnostic::new(format!("internal compiler error in the schedule: {cause}")),
-        })
+        all().map_err(internal_error)
     }
 
     fn verify_declarations(&self) -> Check {
@@ -82,11 +85,11 @@ impl Schedule {
             let is_reached = self[buffer].source.is_none() || self[buffer].space != Space::Tensor;
             require(is_reached, || format!("no engine copies from global memory to {buffer}, in tensor memory"))?;
         }
-        for (id, product) in (0..).map(ProductId).zip(&self.products) {
-            let adds_up = matches!(self[product.accumulator].space, Space::Registers | Space::Tensor);
+        for (id, dot) in (0..).map(DotId).zip(&self.dots) {
+            let adds_up = matches!(self[dot.accumulator].space, Space::Registers | Space::Tensor);
             require(adds_up, || format!("the accumulator of {id} is in shared memory"))?;
-            let is_direct = product.kind.is_asynchronous();
-            require(product.direct.is_some() == is_direct, || format!("{id} has operands that its MMA cannot read"))?;
+            let is_direct = dot.kind.is_asynchronous();
+            require(dot.direct.is_some() == is_direct, || format!("{id} has operands that its MMA cannot read"))?;
         }
         Ok(())
     }
@@ -148,8 +151,8 @@ impl Walk<'_> {
         self.state.rings.get_mut(&ring).ok_or_else(|| format!("{ring} is not in use here"))
     }
 
-    fn product(&mut self, product: ProductId) -> Result<&mut Running, String> {
-        self.state.products.get_mut(&product).ok_or_else(|| format!("{product} has not begun"))
+    fn dot(&mut self, dot: DotId) -> Result<&mut Running, String> {
+        self.state.dots.get_mut(&dot).ok_or_else(|| format!("{dot} has not begun"))
     }
 
     fn step_reading(&mut self, ring: RingId, from: Reading, to: Reading) -> Check {
@@ -216,9 +219,8 @@ impl Walk<'_> {
             Op::Preload(ring, _) => self.step_reading(ring, Reading::Full, Reading::Full),
             Op::Open(ring) => self.step_reading(ring, Reading::Full, Reading::Open),
             Op::Release(ring) => {
-                let reads =
-                    |id: ProductId| schedule[id].direct.is_some_and(|buffer| schedule[buffer].ring == Some(ring));
-                let reader = self.state.products.iter().find(|(id, running)| reads(**id) && running.is_in_flight());
+                let reads = |id: DotId| schedule[id].direct.is_some_and(|buffer| schedule[buffer].ring == Some(ring));
+                let reader = self.state.dots.iter().find(|(id, running)| reads(**id) && running.is_in_flight());
                 reader.map_or(Ok(()), |(id, _)| Err(format!("{ring} is released while {id} still reads it")))?;
                 self.step_reading(ring, Reading::Open, Reading::Idle)
             }
@@ -229,29 +231,29 @@ impl Walk<'_> {
     fn mma_op(&mut self, op: &Op) -> Check {
         match *op {
             Op::Begin(id) => {
-                require(self.state.products.insert(id, Running::default()).is_none(), || format!("{id} begins twice"))?;
+                require(self.state.dots.insert(id, Running::default()).is_none(), || format!("{id} begins twice"))?;
             }
-            Op::Fetch { product, k, .. } => _ = self.product(product)?.fetched.insert(k),
+            Op::Fetch { dot, k, .. } => _ = self.dot(dot)?.fetched.insert(k),
             Op::Mma(id, k) => {
                 let is_asynchronous = self.schedule[id].kind.is_asynchronous();
-                let running = self.product(id)?;
+                let running = self.dot(id)?;
                 require(running.fetched.remove(&k), || format!("{id} has no operands for column {k}"))?;
                 running.uncommitted = is_asynchronous;
             }
             Op::CommitMmas(id, token) => {
-                let running = self.product(id)?;
+                let running = self.dot(id)?;
                 require(std::mem::take(&mut running.uncommitted), || format!("{token} holds no MMA"))?;
                 running.pending.insert(token);
             }
             Op::WaitMmas(id, token) => {
-                let pending = &mut self.product(id)?.pending;
+                let pending = &mut self.dot(id)?.pending;
                 require(pending.contains(&token), || format!("{token} is not pending"))?;
                 pending.retain(|&later| later > token);
             }
             Op::Promote(id) | Op::End(id) => {
-                require(!self.product(id)?.is_in_flight(), || format!("the sums of {id} are used before their wait"))?;
+                require(!self.dot(id)?.is_in_flight(), || format!("the sums of {id} are used before their wait"))?;
                 if *op == Op::End(id) {
-                    self.state.products.remove(&id);
+                    self.state.dots.remove(&id);
                 }
             }
             _ => {}
