@@ -97,8 +97,8 @@ pub(crate) struct BlockContext {
     pub out: MatrixSpec,
     pub top_k: usize,
     pub slots: Slots,
-    /// Where each bank's positions end.
-    pub banks: Vec<usize>,
+    /// Where each pool's positions end.
+    pub pools: Vec<usize>,
     /// The inner width of a shared expert that is not quantized.
     pub plain: Option<usize>,
     pub mapped: bool,
@@ -107,12 +107,12 @@ pub(crate) struct BlockContext {
 
 impl BlockContext {
     pub fn text(&self) -> String {
-        let Self { x, out, top_k, slots: Slots { experts, held, shared }, banks, plain, mapped, router } = self;
+        let Self { x, out, top_k, slots: Slots { experts, held, shared }, pools, plain, mapped, router } = self;
         let ends = format!("x={}/{} out={}/{}", x.dtype, x.align, out.dtype, out.align);
-        let banks = banks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+        let pools = pools.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
         let shared = format!("{}/{}", shared.unwrap_or(-1), plain.unwrap_or(0));
         let router = router.map(router_text).unwrap_or_default();
-        format!("{ends} top={top_k}/{experts} held={held} banks=[{banks}] shared={shared} map={mapped} {router}")
+        format!("{ends} top={top_k}/{experts} held={held} banks=[{pools}] shared={shared} map={mapped} {router}")
     }
 }
 

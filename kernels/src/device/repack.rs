@@ -11,7 +11,7 @@ const UNIT: i32 = PackedLayout::UNIT as i32;
 
 /// How a checkpoint stores small integers that are indexed by a row of N and a column (or group) of K.
 #[derive(Clone, Copy, Debug, Serialize)]
-pub(crate) struct Storage {
+pub(crate) struct Stored {
     pub bits: i32,
     /// Whether neighbours in the bit stream differ in N, not in K.
     pub along_n: bool,
@@ -35,7 +35,7 @@ pub(crate) enum Packing {
     Planar,
 }
 
-impl Storage {
+impl Stored {
     /// The unsigned values at `n` and `k`. A tensor of i8 holds one signed value per byte.
     fn read(self, tensor: Matrix<Any>, n: Tile<i32>, k: Tile<i32>) -> Tile<i32> {
         let (shape, bits) = (n.shape(), self.bits);
@@ -96,7 +96,7 @@ pub(crate) fn repack_codes(
     columns: Option<Matrix<i32>>,
     zeros: Option<Matrix<u8>>,
     out: MatrixMut<i32>,
-    storage: Storage,
+    storage: Stored,
     w: WeightsSpec,
     t: Tiling,
 ) {
@@ -149,7 +149,7 @@ pub(crate) fn repack_groups(
     groups: Matrix<i32>,
     out: MatrixMut<Any>,
     place: PerGroup,
-    storage: Option<Storage>,
+    storage: Option<Stored>,
     per_panel: bool,
     t: Tiling,
 ) {

@@ -17,7 +17,7 @@ pub use tuning::LinearTuning;
 use crate::call::arena::Arena;
 use crate::call::{PreparedCalls, check_workspace};
 use crate::product::{BuiltProduct, Extent, Operands, ProductSearch};
-use crate::weights::Stack;
+use crate::weights::{Allocator, Stack};
 use crate::{RowRange, Storage};
 
 /// `y = quantize(x) · Wᵀ + bias` on one device.
@@ -65,7 +65,7 @@ impl Linear {
         let (plan, arranged) = LinearPlan::with_weights(device.info(), &[layer], options)?;
         Ok(Self {
             plan,
-            stack: Stack::new(device, storage, plan.stack, &[layer], &arranged)?,
+            stack: Stack::new(&mut Allocator::new(device, storage), plan.stack, &[layer], &arranged)?,
             prepared: PreparedCalls::new(),
         })
     }

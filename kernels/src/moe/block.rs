@@ -6,13 +6,13 @@ use bittile::{Buffer, Device, DeviceWeights, Result, Stream, Tensor};
 use bittile_formats::{DType, GateUp, HostTensor, MoeBlock, Routing, in_pool};
 use rayon::prelude::*;
 
-use super::launch::{BlockKernels, Run};
+use super::launch::{BlockKernels, Launcher};
 use super::plain::PlainLayer;
 use super::plan::{BlockCall, member};
 use super::router::DeviceRouter;
 use super::{MAX_TOKENS, MoeOptions, MoePlan, check_ids, check_weights};
 use crate::call::{PreparedCalls, check_output, check_workspace, serves};
-use crate::weights::Stack;
+use crate::weights::{Allocator, Stack};
 use crate::{Storage, invalid};
 
 /// The experts and weights of each token, on a device.
@@ -73,7 +73,7 @@ pub struct Moe {
     pub(super) plan: MoePlan,
     pub(super) router: Option<DeviceRouter>,
     pub(super) map: Option<Tensor>,
-    /// Gate, up and down of each bank.
+    /// Gate, up and down of each pool.
     pub(super) stacks: Vec<[Stack; 3]>,
     /// Gate, up and down of a shared expert that is not quantized, or nothing.
     pub(super) plain: Vec<PlainLayer>,
@@ -97,10 +97,12 @@ impl Moe {
     #[doc(hidden)]
     pub fn in_storage(device: &Device, block: &MoeBlock, options: MoeOptions, storage: Storage) -> Result<Self> {
         let (plan, contents) = MoePlan::with_contents(device.info(), block, options)?;
+        let mut allocator = Allocator::new(device, storage);
         let mut stacks = Vec::new();
-        for (bank, contents) in plan.banks.iter().zip(&contents) {
-            let stack = |plan, which: usize| Stack::new(device, storage, plan, &contents[which].0, &contents[which].1);
-            stacks.push([stack(bank.gate, 0)?, stack(bank.gated.up, 1)?, stack(bank.down, 2)?]);
+        for (pool, contents) in plan.pools.iter().zip(&contents) {
+            let mut stack =
+                |plan, which: usize| Stack::new(&mut allocator, plan, &contents[which].0, &contents[which].1);
+            stacks.push([stack(pool.gate, 0)?, stack(pool.gated.up, 1)?, stack(pool.down, 2)?]);
         }
         let map = || Tensor::from_host(device, &HostTensor::from_i32(&[1, plan.experts()], &plan.map)?);
         let plain = block.plain_shared.as_ref().map(|expert| PlainLayer::all(device, expert, plan.dtype()));
@@ -152,7 +154,7 @@ impl Moe {
     pub fn workspace_bytes(&self, rows: usize) -> usize {
         self.prepared.most(|call, kernels| {
             let (first, last) = self.plan.rules.served(call.tokens).into_inner();
-            if rows < first { 0 } else { kernels.layout(self, rows.min(last).min(MAX_TOKENS)).bytes }
+            if rows < first { 0 } else { kernels.regions(self, rows.min(last).min(MAX_TOKENS)).bytes }
         })
     }
 
@@ -162,9 +164,9 @@ impl Moe {
     /// `x` is M x H in the model's type, and `out` is M x H; every element of it is written. What `workspace` held
     /// before does not matter, but calls that may run at the same time each need their own.
     pub fn forward(&self, stream: &Stream, x: &Tensor, out: &mut Tensor, workspace: &Buffer) -> Result<()> {
-        self.launch(stream, x, None, out, workspace, |run| {
-            let routing = run.own_routing()?;
-            run.experts(&routing, run.route(&routing)?, out)
+        self.launch(stream, x, None, out, workspace, |launcher| {
+            let routing = launcher.own_routing()?;
+            launcher.experts(&routing, launcher.route(&routing)?, out)
         })
     }
 
@@ -179,7 +181,7 @@ impl Moe {
         out: &mut Tensor,
         workspace: &Buffer,
     ) -> Result<()> {
-        self.launch(stream, x, Some(routing), out, workspace, |run| run.experts(routing, false, out))
+        self.launch(stream, x, Some(routing), out, workspace, |launcher| launcher.experts(routing, false, out))
     }
 
     /// Queues the router alone, which writes to `routing` what [`forward`](Self::forward) would use, best expert first.
@@ -203,8 +205,8 @@ impl Moe {
         self.prepare_for(x, routing, &out)?;
         let used = routing.map_or_else(|| DeviceRouting::new(device, tokens, self.plan.top_k()), |r| Ok(r.clone()))?;
         let workspace = Buffer::new(device, self.workspace_bytes(tokens))?;
-        self.launch(stream, x, Some(&used), &out, &workspace, |run| {
-            run.experts(&used, routing.is_none() && run.route(&used)?, &out)
+        self.launch(stream, x, Some(&used), &out, &workspace, |launcher| {
+            launcher.experts(&used, routing.is_none() && launcher.route(&used)?, &out)
         })?;
         stream.synchronize()?;
         Ok((out, used))
@@ -217,7 +219,7 @@ impl Moe {
     /// The call that these arguments make, or `None` if they have no rows.
     fn call(&self, x: &Tensor, routing: Option<&DeviceRouting>, out: &Tensor) -> Result<Option<BlockCall>> {
         let tokens = x.rows();
-        self.plan.banks[0].gate.check_input("the block takes", &x.into(), false)?;
+        self.plan.pools[0].gate.check_input("the block takes", &x.into(), false)?;
         check_output(out, x.shape())?;
         if tokens > MAX_TOKENS {
             return Err(invalid(format!("a call takes at most {MAX_TOKENS} tokens, not {tokens}")));
@@ -241,7 +243,7 @@ impl Moe {
         routing: Option<&DeviceRouting>,
         out: &Tensor,
         workspace: &Buffer,
-        body: impl FnOnce(Run) -> Result<()>,
+        body: impl FnOnce(Launcher) -> Result<()>,
     ) -> Result<()> {
         let Some(call) = self.call(x, routing, out)? else { return Ok(()) };
         let [ids, weights] = routing.map_or([x, x], |routing| [&routing.ids, &routing.weights]);
@@ -255,9 +257,9 @@ impl Moe {
         kernels: &'a BlockKernels,
         tensors: [&'a Tensor; 4],
         workspace: &'a Buffer,
-    ) -> Result<Run<'a>> {
-        let layout = kernels.layout(self, tensors[0].rows());
-        check_workspace(workspace, layout.bytes, tensors)?;
-        Ok(Run { moe: self, kernels, stream, x: tensors[0], workspace, layout })
+    ) -> Result<Launcher<'a>> {
+        let regions = kernels.regions(self, tensors[0].rows());
+        check_workspace(workspace, regions.bytes, tensors)?;
+        Ok(Launcher { moe: self, kernels, stream, x: tensors[0], workspace, regions })
     }
 }

@@ -19,7 +19,7 @@ use crate::keys::{GroupingKey, grouped_context};
 use crate::product::{
     BuiltProduct, ExpertLoad, Extent, Grouped, Load, Operands, Product, ProductSearch, realistic_routing,
 };
-use crate::weights::{Stack, kind_of};
+use crate::weights::{Allocator, Stack, kind_of};
 use crate::{LinearOptions, LinearPlan, Storage, invalid};
 
 /// Rows that are sorted already get the tilings of tokens with this many experts each.
@@ -127,7 +127,7 @@ impl GroupedLinear {
         let layers = Vec::from_iter(experts);
         let (plan, arranged) = LinearPlan::with_weights(device.info(), &layers, options)?;
         let rules = TokenRules::new(device.info(), &plan.stack)?;
-        let stack = Stack::new(device, storage, plan.stack, &layers, &arranged)?;
+        let stack = Stack::new(&mut Allocator::new(device, storage), plan.stack, &layers, &arranged)?;
         Ok(Self { plan, rules, stack, prepared: PreparedCalls::new() })
     }
 
@@ -168,7 +168,7 @@ impl GroupedLinear {
                 Kind::Masked { rows } => rows,
                 kind => (self.rules.served(call.tokens).end() * self.top_k(kind)).min(MAX_TOKENS * MAX_TOP_K),
             };
-            kernels.layout(rows.min(most), rows.min(most)).bytes
+            kernels.regions(rows.min(most), rows.min(most)).bytes
         })
     }
 
@@ -330,7 +330,7 @@ impl GroupedLinear {
             Grouping::Contiguous { offsets: bounds } | Grouping::Masked { counts: bounds, .. } => (bounds, None),
         };
         self.prepared.launch(call, |kernels| {
-            let Layout { tiles, sorted, scratch, bytes } = kernels.layout(x.values().rows(), out.rows());
+            let Regions { tiles, sorted, scratch, bytes } = kernels.regions(x.values().rows(), out.rows());
             check_workspace(workspace, bytes, [x.values(), out, groups, factors.unwrap_or(groups)])?;
             let tiles = tiles.view(workspace)?;
             let order = sorted.map(|sorted| sorted.order.view(workspace)).transpose()?;
@@ -350,7 +350,7 @@ impl GroupedLinear {
 }
 
 /// The workspace of one call.
-struct Layout {
+struct Regions {
     tiles: Region,
     sorted: Option<Sorted>,
     /// Where the product's scratch starts.
@@ -359,7 +359,7 @@ struct Layout {
 }
 
 impl GroupedKernels {
-    fn layout(&self, inputs: usize, slots: usize) -> Layout {
+    fn regions(&self, inputs: usize, slots: usize) -> Regions {
         let mut arena = Arena::default();
         let most_tiles = self.table.most_tiles(slots);
         let sorted = match &self.tiler {
@@ -369,6 +369,6 @@ impl GroupedKernels {
         let tiles = sorted.map_or_else(|| arena.matrix(*TILES, most_tiles + 1), |sorted| sorted.tiles);
         let scratch = arena;
         self.product.reserve(&mut arena, Extent { inputs, slots, tiles: Some(most_tiles) });
-        Layout { tiles, sorted, scratch, bytes: arena.end }
+        Regions { tiles, sorted, scratch, bytes: arena.end }
     }
 }

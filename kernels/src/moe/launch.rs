@@ -15,14 +15,14 @@ use crate::product::{BuiltProduct, Extent, Operands, ProductSearch};
 #[derive(Clone, Debug)]
 pub(super) struct BlockKernels {
     call: BlockCall,
-    /// Whether the router also sorts, and the two products of a bank share a table.
+    /// Whether the router also sorts, and the two products of a pool share a table.
     few: bool,
     router: Option<Variant>,
     sorter: Sorter,
     tables: Vec<Table>,
     /// The two launches of a shared expert that is not quantized.
     plain: Vec<Variant>,
-    /// Gate and up, and down, of each bank.
+    /// Gate and up, and down, of each pool.
     products: Vec<[BuiltProduct; 2]>,
     sum: Option<Variant>,
 }
@@ -30,38 +30,38 @@ pub(super) struct BlockKernels {
 /// One product of a block.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Which {
-    pub bank: usize,
+    pub pool: usize,
     /// `GATE_UP` or `DOWN`.
     pub half: usize,
 }
 
 impl Which {
-    /// Those of that many banks, in the order in which they run.
-    pub fn all(banks: usize) -> impl Iterator<Item = Self> {
-        (0..banks).flat_map(|bank| [GATE_UP, DOWN].map(|half| Self { bank, half }))
+    /// Those of that many pools, in the order in which they run.
+    pub fn all(pools: usize) -> impl Iterator<Item = Self> {
+        (0..pools).flat_map(|pool| [GATE_UP, DOWN].map(|half| Self { pool, half }))
     }
 }
 
 /// The workspace of one call.
-pub(super) struct Layout {
+pub(super) struct Regions {
     routing: [Region; 2],
     sorted: Sorted,
     outputs: Region,
     logits: Option<Region>,
-    /// Where the banks' inner activations and their gains start, one over the other, and after them each product's scratch.
+    /// Where the pools' inner activations and their gains start, one over the other, and after them each product's scratch.
     inner: Arena,
     scratch: Arena,
     pub bytes: usize,
 }
 
 /// One call's arguments, which have been checked.
-pub(super) struct Run<'a> {
+pub(super) struct Launcher<'a> {
     pub moe: &'a Moe,
     pub kernels: &'a BlockKernels,
     pub stream: &'a Stream,
     pub x: &'a Tensor,
     pub workspace: &'a Buffer,
-    pub layout: Layout,
+    pub regions: Regions,
 }
 
 impl Moe {
@@ -72,11 +72,11 @@ impl Moe {
         let helpers = Helpers::new(device, searches.as_flattened())?;
         let mut products = Vec::new();
         let mut tables = Vec::new();
-        for (bank, [gate_up, down]) in plan.banks.iter().zip(searches) {
+        for (pool, [gate_up, down]) in plan.pools.iter().zip(searches) {
             let both = [gate_up.build(device, &helpers)?, down.build(device, &helpers)?];
             let with_own_table = if sort.few.is_some() { &both[..1] } else { &both };
             let table =
-                |product: &BuiltProduct| Table { positions: bank.positions.clone(), height: product.tiling().m };
+                |product: &BuiltProduct| Table { positions: pool.positions.clone(), height: product.tiling().m };
             tables.extend(with_own_table.iter().map(table));
             products.push(both);
         }
@@ -97,18 +97,18 @@ impl Moe {
 impl BlockKernels {
     /// The index of a product's table, and the most tiles in it.
     fn table_of(&self, moe: &Moe, which: Which, tokens: usize) -> (usize, usize) {
-        let index = if self.few { which.bank } else { 2 * which.bank + which.half };
+        let index = if self.few { which.pool } else { 2 * which.pool + which.half };
         let table = &self.tables[index];
         (index, table.most_tiles(tokens * moe.plan.slots_among(&table.positions, self.call.top_k)))
     }
 
-    /// The inner activations of a bank, and their gains.
-    fn inner_of(&self, bank: usize) -> (MatrixSpec, Option<MatrixSpec>) {
-        let gate_up = &self.products[bank][GATE_UP].product;
+    /// The inner activations of a pool, and their gains.
+    fn inner_of(&self, pool: usize) -> (MatrixSpec, Option<MatrixSpec>) {
+        let gate_up = &self.products[pool][GATE_UP].product;
         (gate_up.out, gate_up.grouped.and_then(|grouped| grouped.gains))
     }
 
-    pub fn layout(&self, moe: &Moe, tokens: usize) -> Layout {
+    pub fn regions(&self, moe: &Moe, tokens: usize) -> Regions {
         let (plan, mut arena) = (&moe.plan, Arena::default());
         let slots = tokens * plan.slots.per_token(self.call.top_k as i32) as usize;
         let tiles = |which| self.table_of(moe, which, tokens).1;
@@ -123,10 +123,10 @@ impl BlockKernels {
             .map(|(split, router)| routing_end.matrix(router.logits(), tokens * (split * router.rule.terms) as usize));
         let outputs = arena.matrix(plan.outputs(&self.call), slots);
         let inner = arena;
-        let of_banks =
-            (0..self.products.len()).map(|bank| self.inner_of(bank)).map(|(spec, gains)| (spec, gains, slots));
+        let of_pools =
+            (0..self.products.len()).map(|pool| self.inner_of(pool)).map(|(spec, gains)| (spec, gains, slots));
         let of_plain = plan.plain.map(|plain| (aligned(plan.dtype(), plain.inner), plain.gains, tokens));
-        for (spec, gains, rows) in of_banks.chain(of_plain) {
+        for (spec, gains, rows) in of_pools.chain(of_plain) {
             let mut own = inner;
             reserve_inner(&mut own, spec, gains, rows);
             arena.cover(own);
@@ -135,12 +135,12 @@ impl BlockKernels {
         for which in all() {
             let mut own = scratch;
             let inputs = if which.half == GATE_UP { tokens } else { slots };
-            self.products[which.bank][which.half]
+            self.products[which.pool][which.half]
                 .reserve(&mut own, Extent { inputs, slots, tiles: Some(tiles(which)) });
             arena.cover(own);
         }
         arena.cover(routing_end);
-        Layout { routing, sorted, outputs, logits, inner, scratch, bytes: arena.end }
+        Regions { routing, sorted, outputs, logits, inner, scratch, bytes: arena.end }
     }
 }
 
@@ -153,28 +153,28 @@ fn reserve_inner(
     (arena.matrix(spec, rows), gains.map(|gains| arena.matrix(gains, rows)))
 }
 
-impl Run<'_> {
+impl Launcher<'_> {
     /// The workspace's room for inner activations and their gains.
     fn inner(&self, spec: MatrixSpec, gains: Option<MatrixSpec>, rows: usize) -> Result<(Tensor, Option<Tensor>)> {
-        let mut arena = self.layout.inner;
+        let mut arena = self.regions.inner;
         let (values, gains) = reserve_inner(&mut arena, spec, gains, rows);
         Ok((values.view(self.workspace)?, gains.map(|gains| gains.view(self.workspace)).transpose()?))
     }
 
     /// The workspace's own room for a routing.
     pub fn own_routing(&self) -> Result<DeviceRouting> {
-        let [ids, weights] = self.layout.routing.map(|region| region.view(self.workspace));
+        let [ids, weights] = self.regions.routing.map(|region| region.view(self.workspace));
         Ok(DeviceRouting { ids: ids?, weights: weights? })
     }
 
     /// Writes `routing`, and says whether it is sorted too.
     pub fn route(&self, routing: &DeviceRouting) -> Result<bool> {
-        let Self { moe, kernels, workspace, layout, .. } = self;
-        let (Some(kernel), Some(router), Some(logits)) = (&kernels.router, &moe.router, layout.logits) else {
+        let Self { moe, kernels, workspace, regions, .. } = self;
+        let (Some(kernel), Some(router), Some(logits)) = (&kernels.router, &moe.router, regions.logits) else {
             return Err(invalid("this block has no router of its own; give it a routing with `forward_routed`"));
         };
         let [logits, order, tiles] =
-            [logits, layout.sorted.order, layout.sorted.tiles].map(|part| part.view(workspace));
+            [logits, regions.sorted.order, regions.sorted.tiles].map(|part| part.view(workspace));
         let (logits, order, tiles) = (logits?, order?, tiles?);
         let [x, weight, vectors, logits, ids, weights] =
             [self.x, &router.weight, &router.vectors, &logits, &routing.ids, &routing.weights].map(Argument::from);
@@ -186,23 +186,23 @@ impl Run<'_> {
 
     /// Everything after the router.
     pub fn experts(&self, routing: &DeviceRouting, is_sorted: bool, out: &Tensor) -> Result<()> {
-        let Self { moe, kernels, stream, workspace, layout, .. } = self;
+        let Self { moe, kernels, stream, workspace, regions, .. } = self;
         if !is_sorted {
-            kernels.sorter.launch(stream, &routing.ids, moe.map.as_ref(), layout.sorted, workspace)?;
+            kernels.sorter.launch(stream, &routing.ids, moe.map.as_ref(), regions.sorted, workspace)?;
         }
         self.plain_expert()?;
         Which::all(kernels.products.len()).try_for_each(|which| self.product(which, routing, out))?;
         let Some(sum) = &kernels.sum else { return Ok(()) };
-        let outputs = layout.outputs.view(workspace)?;
+        let outputs = regions.outputs.view(workspace)?;
         sum.launch(stream, &[(&outputs).into(), (&routing.ids).into(), moe.map.as_ref().into(), out.into()])
     }
 
     fn plain_expert(&self) -> Result<()> {
-        let &Self { moe, kernels, stream, x, workspace, ref layout } = self;
+        let &Self { moe, kernels, stream, x, workspace, ref regions } = self;
         let ([first, second], [gate, up, down]) = (&kernels.plain[..], &moe.plain[..]) else { return Ok(()) };
         let gains = moe.plan.plain.and_then(|plain| plain.gains);
         let (inner, gains) = self.inner(aligned(x.dtype(), gate.weight.rows()), gains, x.rows())?;
-        let (all, top_k) = (layout.outputs.view(workspace)?, kernels.call.top_k);
+        let (all, top_k) = (regions.outputs.view(workspace)?, kernels.call.top_k);
         let (offset, stride) = (all.byte_offset() + top_k * all.row_stride_bytes(), (top_k + 1) * all.row_stride());
         let last_slots = Tensor::from_buffer(workspace.clone(), offset, all.dtype(), x.shape(), stride)?;
         first.launch(
@@ -216,24 +216,24 @@ impl Run<'_> {
     }
 
     pub fn product(&self, which: Which, routing: &DeviceRouting, out: &Tensor) -> Result<()> {
-        let Self { moe, kernels, workspace, layout, .. } = self;
-        let outputs = layout.outputs.view(workspace)?;
-        let order = layout.sorted.order.view(workspace)?;
-        let (spec, gains) = kernels.inner_of(which.bank);
+        let Self { moe, kernels, workspace, regions, .. } = self;
+        let outputs = regions.outputs.view(workspace)?;
+        let order = regions.sorted.order.view(workspace)?;
+        let (spec, gains) = kernels.inner_of(which.pool);
         let (inner, gains) = self.inner(spec, gains, order.rows())?;
         let (table, most) = kernels.table_of(moe, which, self.x.rows());
-        let (gate_up, down) = moe.stacks[which.bank].split_at(2);
+        let (gate_up, down) = moe.stacks[which.pool].split_at(2);
         let (stacks, x, to) = if which.half == GATE_UP { (gate_up, self.x, &inner) } else { (down, &inner, &outputs) };
         let operands = Operands {
             stacks,
             x: &x.into(),
             out: to,
-            tiles: Some(&layout.sorted.table(&layout.sorted.tiles.view(workspace)?, table, most)?),
+            tiles: Some(&regions.sorted.table(&regions.sorted.tiles.view(workspace)?, table, most)?),
             order: Some(&order),
             factors: Some(&routing.weights),
             total: [Some(&routing.ids), moe.map.as_ref(), Some(out)],
             gains: gains.as_ref(),
         };
-        kernels.products[which.bank][which.half].launch(self.stream, &operands, workspace, layout.scratch)
+        kernels.products[which.pool][which.half].launch(self.stream, &operands, workspace, regions.scratch)
     }
 }

@@ -1,4 +1,4 @@
-//! Everything about a block that can be decided without a device: its banks, its kernels and their tilings.
+//! Everything about a block that can be decided without a device: its pools, its kernels and their tilings.
 
 use std::fmt;
 use std::ops::Range;
@@ -46,13 +46,13 @@ impl MoeOptions {
     }
 }
 
-/// The places of a bank's two products.
+/// The places of a pool's two products.
 pub(super) const GATE_UP: usize = 0;
 pub(super) const DOWN: usize = 1;
 
-/// Experts of one scheme and shape, which share launches. Most blocks are a single bank, the shared expert included.
+/// Experts of one scheme and shape, which share launches. Most blocks are a single pool, the shared expert included.
 #[derive(Clone, Debug)]
-pub(super) struct Bank {
+pub(super) struct Pool {
     pub positions: Range<usize>,
     pub gate: StackPlan,
     pub gated: Gated,
@@ -101,8 +101,8 @@ pub struct MoePlan {
     top_k: usize,
     pub(super) rules: TokenRules,
     pub(super) router: Option<RouterPlan>,
-    pub(super) banks: Vec<Bank>,
-    /// A shared expert that is not quantized. Its position follows those of the banks.
+    pub(super) pools: Vec<Pool>,
+    /// A shared expert that is not quantized. Its position follows those of the pools.
     pub(super) plain: Option<PlainPlan>,
     pub(super) slots: Slots,
     /// The position of each of the router's experts, or -1.
@@ -151,7 +151,7 @@ impl MoePlan {
                 None => groups.push(vec![index]),
             }
         }
-        let (mut banks, mut contents) = (Vec::<Bank>::new(), Vec::new());
+        let (mut pools, mut contents) = (Vec::<Pool>::new(), Vec::new());
         for group in &groups {
             let stack = |which: usize| {
                 let layers: Vec<&Layer> = group.iter().map(|&index| projections(member(block, index))[which]).collect();
@@ -160,17 +160,17 @@ impl MoePlan {
             let ((gate, gates), (up, ups), (down, downs)) = (stack(0)?, stack(1)?, stack(2)?);
             let alike = |at: usize| take_input_alike([&gates, &ups].map(|(layers, packed)| (layers[at], &packed[at])));
             let apart = gate.plan.input != up.plan.input || !(0..group.len()).all(alike);
-            let first = banks.last().map_or(0, |bank| bank.positions.end);
+            let first = pools.last().map_or(0, |pool| pool.positions.end);
             let gated = Gated { up, apart, activation: block.activation };
-            banks.push(Bank { positions: first..first + group.len(), gate, gated, down });
+            pools.push(Pool { positions: first..first + group.len(), gate, gated, down });
             contents.push([gates, ups, downs]);
         }
 
         let members = groups.concat();
         let position = |index: usize| members.iter().position(|&own| own == index).map(|position| position as i32);
         let map = block.expert_map.iter().map(|&held| usize::try_from(held).ok().and_then(position).unwrap_or(-1));
-        let (arithmetic, activation) = (banks[0].gate.plan, block.activation);
-        let rules = TokenRules::new(gpu, &banks[0].gate)?;
+        let (arithmetic, activation) = (pools[0].gate.plan, block.activation);
+        let rules = TokenRules::new(gpu, &pools[0].gate)?;
         let plain = block.plain_shared.as_ref();
         let plain = plain.map(|expert| PlainPlan {
             inner: expert.inner(),
@@ -189,7 +189,7 @@ impl MoePlan {
             slots: Slots { experts: block.router.experts() as i32, held, shared },
             plain,
             map: map.collect(),
-            banks,
+            pools,
             members,
         };
         Ok((plan, contents))
@@ -197,7 +197,7 @@ impl MoePlan {
 
     /// H, the width of a token.
     pub fn hidden(&self) -> usize {
-        self.banks[0].gate.inputs
+        self.pools[0].gate.inputs
     }
 
     /// The number of the router's experts, on all ranks.
@@ -212,12 +212,12 @@ impl MoePlan {
 
     /// The model's type, which the input has.
     pub fn dtype(&self) -> DType {
-        self.banks[0].gate.plan.scheme.dtype
+        self.pools[0].gate.plan.scheme.dtype
     }
 
     /// The type of the output, unless a call is prepared for another.
     pub fn out(&self) -> DType {
-        self.banks[0].down.plan.scheme.out
+        self.pools[0].down.plan.scheme.out
     }
 
     /// The options in force.
@@ -228,7 +228,7 @@ impl MoePlan {
     /// What `forward` launches untuned for `tokens` rows of contiguous tensors, in order. It needs no LLVM.
     pub fn steps(&self, tokens: usize) -> Result<Vec<Step>> {
         let step = |(family, tile): (Family, Tiling)| {
-            let scheduled = family.trace(self.banks[0].gate.plan.target, tile)?.schedule()?;
+            let scheduled = family.trace(self.pools[0].gate.plan.target, tile)?.schedule()?;
             Ok(Step { kernel: family.name(), tile, instructions: scheduled.summary().instructions.clone() })
         };
         let call = self.dense_call(tokens);
@@ -262,7 +262,7 @@ impl MoePlan {
     }
 
     pub(super) fn sort(&self, call: &BlockCall) -> Sort {
-        let stacks: Vec<_> = self.banks.iter().map(|bank| bank.positions.clone()).collect();
+        let stacks: Vec<_> = self.pools.iter().map(|pool| pool.positions.clone()).collect();
         let forced = self.options.tilings.as_ref().map_or(&[][..], |both| both);
         Sort::new(&self.rules, self.slots, [call.tokens, call.top_k], self.is_mapped(), &stacks, forced)
     }
@@ -295,21 +295,21 @@ impl MoePlan {
         sort.few.is_none().then(|| (family(), Tiling::new(1, self.hidden().next_power_of_two().min(1024) as i32, 1)))
     }
 
-    /// The products of a call: for each bank gate and up, then down.
+    /// The products of a call: for each pool gate and up, then down.
     pub(super) fn searches(&self, call: &BlockCall) -> Vec<[ProductSearch; 2]> {
         let sort = self.sort(call);
         let counts = self.counts(call);
         let context = self.context(call, &sort);
         let height = self.rules.height_for_few(call.tokens);
-        let of_bank = |bank: &Bank| {
-            let products = self.products(bank, call, &sort);
+        let of_pool = |pool: &Pool| {
+            let products = self.products(pool, call, &sort);
             [GATE_UP, DOWN].map(|half| ProductSearch {
                 product: products[half],
                 load: Load::Experts(ExpertLoad {
                     tokens: call.tokens,
                     served: self.rules.served(call.tokens),
-                    counts: counts[bank.positions.clone()].to_vec(),
-                    most_rows: call.tokens * self.slots_among(&bank.positions, call.top_k),
+                    counts: counts[pool.positions.clone()].to_vec(),
+                    most_rows: call.tokens * self.slots_among(&pool.positions, call.top_k),
                     height,
                     may_persist: height.is_none(),
                     context: context.clone(),
@@ -322,21 +322,21 @@ impl MoePlan {
                 others: Vec::new(),
             })
         };
-        let mut searches: Vec<_> = self.banks.iter().map(of_bank).collect();
+        let mut searches: Vec<_> = self.pools.iter().map(of_pool).collect();
         let others = [self.router_variant(call), Some(sort.variant()), self.sum_variant(call)];
         searches[0][GATE_UP].others.extend(others.into_iter().flatten().chain(self.plain_variants(call)));
         searches
     }
 
-    fn products(&self, bank: &Bank, call: &BlockCall, sort: &Sort) -> [Product; 2] {
+    fn products(&self, pool: &Pool, call: &BlockCall, sort: &Sort) -> [Product; 2] {
         let [ids, factors] = routing_specs(call.top_k);
         let per_token = Some(sort.per_token() as i32);
         // A quantizer reads any type. Only the tensor cores need f16, and so gains.
-        let is_quantized = bank.down.plan.input.is_some();
+        let is_quantized = pool.down.plan.input.is_some();
         let inner_type = if self.rules.wide_inner && is_quantized { DType::F32 } else { self.dtype() };
-        let inner = aligned(inner_type, bank.down.inputs);
-        let gains = (self.rules.wide_inner && !is_quantized).then(|| gains_spec(bank.down.inputs));
-        let sums_slots = bank.positions.end == self.members.len() && sort.few.is_some();
+        let inner = aligned(inner_type, pool.down.inputs);
+        let gains = (self.rules.wide_inner && !is_quantized).then(|| gains_spec(pool.down.inputs));
+        let sums_slots = pool.positions.end == self.members.len() && sort.few.is_some();
         let product = |stack, x, rows, out, grouped| Product {
             stack,
             x: unscaled(x),
@@ -346,7 +346,7 @@ impl MoePlan {
             grouped: Some(Grouped { gains, ..grouped }),
         };
         let gate_up =
-            Grouped { rows: Rows { gather: per_token, scatter: None }, gated: Some(bank.gated), ..Grouped::default() };
+            Grouped { rows: Rows { gather: per_token, scatter: None }, gated: Some(pool.gated), ..Grouped::default() };
         let down = Grouped {
             rows: Rows { gather: None, scatter: per_token },
             factors: Some(factors),
@@ -354,8 +354,8 @@ impl MoePlan {
             ..Grouped::default()
         };
         [
-            product(bank.gate, call.x, call.tokens, inner, gate_up),
-            product(bank.down, inner, call.tokens * sort.per_token(), self.outputs(call), down),
+            product(pool.gate, call.x, call.tokens, inner, gate_up),
+            product(pool.down, inner, call.tokens * sort.per_token(), self.outputs(call), down),
         ]
     }
 
@@ -365,7 +365,7 @@ impl MoePlan {
             out,
             top_k,
             slots: self.slots,
-            banks: self.banks.iter().map(|bank| bank.positions.end).collect(),
+            pools: self.pools.iter().map(|pool| pool.positions.end).collect(),
             plain: self.plain.map(|plain| plain.inner),
             mapped: sort.map.is_some(),
             router: self.router.map(|router| router.rule),
@@ -375,10 +375,10 @@ impl MoePlan {
 
     /// What a bundle keeps of this plan.
     fn records(&self, call: &BlockCall) -> Vec<PlanRecord> {
-        let stacks = self.banks.iter().flat_map(|bank| [bank.gate, bank.gated.up, bank.down]);
+        let stacks = self.pools.iter().flat_map(|pool| [pool.gate, pool.gated.up, pool.down]);
         let mut records: Vec<_> = stacks.map(|stack| stack.record()).collect();
-        records.push(self.rules.record(&self.banks[0].gate));
-        records.extend(self.rules.record_outputs(&self.banks[0].gate, call.tokens, call.out.dtype));
+        records.push(self.rules.record(&self.pools[0].gate));
+        records.extend(self.rules.record_outputs(&self.pools[0].gate, call.tokens, call.out.dtype));
         records
     }
 

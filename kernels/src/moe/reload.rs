@@ -55,7 +55,7 @@ impl Moe {
             && plain.map(|expert| expert.inner()) == plan.plain.map(|plain| plain.inner)
             && block.hidden() == plan.hidden()
             && block.experts.len() + usize::from(block.shared.is_some()) == plan.members.len();
-        if !same_experts || block.activation != plan.banks[0].gated.activation {
+        if !same_experts || block.activation != plan.pools[0].gated.activation {
             return Err(invalid(
                 "cannot reload in place: the new block holds other experts, or has another activation",
             ));
@@ -117,10 +117,10 @@ impl Moe {
     }
 
     fn place_at(&self, position: usize) -> Place<'_> {
-        let at = self.plan.banks.partition_point(|bank| bank.positions.end <= position);
-        let (bank, stored_as) = (&self.plan.banks[at], self.stored_as[position]);
-        let index = position - bank.positions.start;
-        Place { stacks: &self.stacks[at], index, shares_input: !bank.gated.apart, stored_as }
+        let at = self.plan.pools.partition_point(|pool| pool.positions.end <= position);
+        let (pool, stored_as) = (&self.plan.pools[at], self.stored_as[position]);
+        let index = position - pool.positions.start;
+        Place { stacks: &self.stacks[at], index, shares_input: !pool.gated.apart, stored_as }
     }
 }
 

@@ -51,7 +51,7 @@ impl MoeTuning {
         let shared = Arc::new(Shared { block: block.clone(), plan, fixture: Fixture::new() });
         let steps = ranges.into_iter().flat_map(|range| shared.plan.rules.steps_for(&range.rows()));
         let calls = steps.map(|&tokens| shared.plan.dense_call(tokens));
-        let all = || Which::all(shared.plan.banks.len());
+        let all = || Which::all(shared.plan.pools.len());
         let searches = calls.flat_map(|call| all().zip(shared.plan.searches(&call).into_iter().flatten()));
         Ok(searches.map(|(which, search)| Self { search, which, shared: shared.clone() }).collect())
     }
@@ -61,9 +61,9 @@ impl MoeTuning {
         let plan = &copy.moe.plan;
         let tokens = self.search.rows().min(if device.is_simulated() { REDUCED[0] } else { usize::MAX });
         let routing = realistic_routing(tokens, plan.experts(), plan.top_k(), 0);
-        let position = plan.members.iter().position(|&own| own == copy.leaders[self.which.bank]).unwrap_or(0);
+        let position = plan.members.iter().position(|&own| own == copy.leaders[self.which.pool]).unwrap_or(0);
         let subject = BlockSubject {
-            which: Which { bank: plan.banks.partition_point(|bank| bank.positions.end <= position), ..self.which },
+            which: Which { pool: plan.pools.partition_point(|pool| pool.positions.end <= position), ..self.which },
             x: repeated_rows(device, plan.dtype(), [tokens, plan.hidden()], &copy.rows)?,
             routing: DeviceRouting::from_host(device, &routing)?,
             copy: copy.clone(),
@@ -75,7 +75,7 @@ impl MoeTuning {
 #[derive(Debug)]
 struct BlockCopy {
     moe: Moe,
-    /// For each bank of the real block, one of its members in this one.
+    /// For each pool of the real block, one of its members in this one.
     leaders: Vec<usize>,
     rows: Vec<f32>,
     /// The output of each position for those rows.
@@ -93,9 +93,9 @@ impl Shared {
             if stacks().any(|plan| plan.input.is_some_and(|input| input.needs_extremes())) { 1 } else { DISTINCT_ROWS };
         let rows = random_input(&block.experts[0].gate, distinct, 0);
         let mut outputs: Vec<Arc<[f64]>> = Vec::new();
-        for bank in &moe.plan.banks {
-            for position in bank.positions.clone() {
-                let repeats = !device.is_simulated() && position >= bank.positions.start + DISTINCT_EXPERTS;
+        for pool in &moe.plan.pools {
+            for position in pool.positions.clone() {
+                let repeats = !device.is_simulated() && position >= pool.positions.start + DISTINCT_EXPERTS;
                 let compute = || reference::expert(member(&block, moe.plan.members[position]), block.activation, &rows);
                 outputs.push(if repeats { outputs[position - DISTINCT_EXPERTS].clone() } else { compute()?.into() });
             }
@@ -106,24 +106,24 @@ impl Shared {
         Ok(BlockCopy { moe, leaders, rows, outputs, tolerance })
     }
 
-    /// The block at its full size, with the first few experts of each bank over and over.
+    /// The block at its full size, with the first few experts of each pool over and over.
     fn repeating(&self) -> (MoeBlock, Vec<usize>) {
         let (mut block, members) = (self.block.clone(), &self.plan.members);
         // Its kernels are not tuned.
         block.plain_shared = None;
-        for bank in &self.plan.banks {
-            for (nth, position) in bank.positions.clone().enumerate() {
-                let model = member(&self.block, members[bank.positions.start + nth % DISTINCT_EXPERTS]).clone();
+        for pool in &self.plan.pools {
+            for (nth, position) in pool.positions.clone().enumerate() {
+                let model = member(&self.block, members[pool.positions.start + nth % DISTINCT_EXPERTS]).clone();
                 match block.experts.get_mut(members[position]) {
                     Some(expert) => *expert = model,
                     None => block.shared = Some(model),
                 }
             }
         }
-        (block, self.plan.banks.iter().map(|bank| members[bank.positions.start]).collect())
+        (block, self.plan.pools.iter().map(|pool| members[pool.positions.start]).collect())
     }
 
-    /// A corner of the first few experts of each bank, with the same ragged edges.
+    /// A corner of the first few experts of each pool, with the same ragged edges.
     fn reduced(&self) -> Result<(MoeBlock, Vec<usize>)> {
         let corner = |side: usize, most: usize| 0..side.min(most + side % 128);
         let hidden = corner(self.plan.hidden(), REDUCED[1]);
@@ -133,10 +133,10 @@ impl Shared {
             Expert::new(gate?, up?, down.slice_rows(hidden.clone())?.slice_cols(inner)?)
         };
         let (mut experts, mut leaders) = (Vec::new(), Vec::new());
-        for bank in &self.plan.banks {
-            // A bank of the shared expert alone comes last, where that expert's index is too.
+        for pool in &self.plan.pools {
+            // A pool of the shared expert alone comes last, where that expert's index is too.
             leaders.push(experts.len());
-            let routed = self.plan.members[bank.positions.clone()].iter().filter_map(|&at| self.block.experts.get(at));
+            let routed = self.plan.members[pool.positions.clone()].iter().filter_map(|&at| self.block.experts.get(at));
             experts.extend(routed.take(DISTINCT_EXPERTS).map(reduce).collect::<Result<Vec<_>, _>>()?);
         }
         let router = Router::external(experts.len(), hidden.len(), self.plan.top_k().min(experts.len()).min(2))?;
@@ -175,7 +175,7 @@ impl Subject for BlockSubject {
 
     fn search(&self) -> ProductSearch {
         let plan = &self.copy.moe.plan;
-        plan.searches(&plan.dense_call(self.x.rows()))[self.which.bank][self.which.half].clone()
+        plan.searches(&plan.dense_call(self.x.rows()))[self.which.pool][self.which.half].clone()
     }
 
     fn build(&self, tiling: Tiling) -> Result<(BlockKernels, usize)> {
@@ -183,9 +183,9 @@ impl Subject for BlockSubject {
         let call = moe.plan.dense_call(self.x.rows());
         let mut searches = moe.plan.searches(&call);
         searches.iter_mut().flatten().for_each(|search| search.forced = None);
-        searches[self.which.bank][self.which.half].forced = Some(tiling);
+        searches[self.which.pool][self.which.half].forced = Some(tiling);
         let kernels = moe.build(call, &searches)?;
-        let bytes = kernels.layout(moe, self.x.rows()).bytes;
+        let bytes = kernels.regions(moe, self.x.rows()).bytes;
         Ok((kernels, bytes))
     }
 
@@ -198,7 +198,7 @@ impl Subject for BlockSubject {
         whole: bool,
     ) -> Result<()> {
         let Self { copy, which, x, routing } = self;
-        let run = copy.moe.start(stream, kernels, [x, out, &routing.ids, &routing.weights], workspace)?;
-        if whole { run.experts(routing, false, out) } else { run.product(*which, routing, out) }
+        let launcher = copy.moe.start(stream, kernels, [x, out, &routing.ids, &routing.weights], workspace)?;
+        if whole { launcher.experts(routing, false, out) } else { launcher.product(*which, routing, out) }
     }
 }

@@ -14,6 +14,7 @@ pub(crate) use plan::{StackPlan, kind_of};
 pub(crate) use reload::Accepted;
 use repack::Origin;
 pub use repack::{CheckpointLayout, CheckpointTensors};
+pub(crate) use storage::Allocator;
 pub use storage::{Part, Storage};
 
 use crate::input::stored_values;
@@ -35,37 +36,39 @@ pub(crate) struct Stack {
 impl Stack {
     /// `arranged` are the weights of `layers`, as `plan` packs them.
     pub fn new(
-        device: &Device,
-        storage: Storage,
+        allocator: &mut Allocator,
         plan: StackPlan,
         layers: &[&Layer],
         arranged: &[Regularized],
     ) -> Result<Self> {
-        let stream = Stream::new(device)?;
-        let buffer = |name, bytes| storage.buffer(device, Part { layer: &layers[0].name, name, bytes });
+        let stream = Stream::new(allocator.device)?;
+        let mut buffer = |name, bytes| allocator.buffer(&layers[0].name, name, bytes);
+        let weights = DeviceWeights::stack_in(&stream, &plan::matrices(arranged), plan.plan.operand, &mut buffer)?;
         let shape = |count: usize| [layers.len(), count / layers.len()];
-        let table = |name, rows: HostTensor| -> Result<Tensor> {
+        let mut table = |name, rows: HostTensor| -> Result<Tensor> {
             let shape = shape(rows.len());
             let table = Tensor::from_buffer(buffer(name, rows.bytes().len())?, 0, rows.dtype(), shape, shape[1])?;
             table.upload(&stream, rows.bytes()).map(|()| table)
         };
-        let floats = |name, values: Vec<f32>| table(name, HostTensor::from_f32(DType::F32, &[values.len()], &values)?);
-        let biases = || layers.iter().flat_map(|layer| layer.bias.iter().flatten()).copied().collect();
-        let stored = || layers.iter().flat_map(|layer| stored_values(&layer.input)).collect();
+        let floats = |values: Vec<f32>| HostTensor::from_f32(DType::F32, &[values.len()], &values);
+        let biases = || floats(layers.iter().flat_map(|layer| layer.bias.iter().flatten()).copied().collect());
+        let stored = || floats(layers.iter().flat_map(|layer| stored_values(&layer.input)).collect());
         let columns = || {
             let all: Vec<i32> = arranged.iter().flat_map(|regular| regular.columns.iter().flatten()).copied().collect();
-            table("columns", HostTensor::from_i32(&[all.len()], &all)?)
+            HostTensor::from_i32(&[all.len()], &all)
         };
         let origins = layers.iter().zip(arranged).map(|(layer, arranged)| Origin::new(&layer.weights, arranged));
-        Ok(Self {
-            weights: DeviceWeights::stack_in(&stream, &plan::matrices(arranged), plan.plan.operand, buffer)?,
-            bias: plan.bias.then(|| floats("bias", biases())).transpose()?,
-            columns: plan.reorders.then(columns).transpose()?,
-            stored: plan.plan.input.map(|_| floats("input_scales", stored())).transpose()?,
+        let stack = Self {
+            weights,
+            bias: plan.bias.then(|| table("bias", biases()?)).transpose()?,
+            columns: plan.reorders.then(|| table("columns", columns()?)).transpose()?,
+            stored: plan.plan.input.map(|_| table("input_scales", stored()?)).transpose()?,
             names: layers.iter().map(|layer| layer.name.clone()).collect(),
             origins: Mutex::new(origins.collect()),
             plan,
-        })
+        };
+        allocator.stacks += 1;
+        Ok(stack)
     }
 
     pub fn device(&self) -> &Device {

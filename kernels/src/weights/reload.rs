@@ -116,8 +116,10 @@ impl Stack {
     /// Overwrites the parts of one expert that `chosen` picks by their suffix. The input's scales follow `seed` alone.
     pub fn scramble(&self, stream: &Stream, expert: usize, chosen: &dyn Fn(&str) -> bool, seed: u64) -> Result<()> {
         let (mut rng, spec) = (fastrand::Rng::with_seed(seed), self.plan.weights);
+        let old = self.read(stream, expert, false)?.input;
+        let _turn = self.origins();
         if let Some(scheme) = self.plan.plan.scheme.input {
-            let input = scrambled_input(scheme, self.read(stream, expert, false)?.input, chosen, &mut rng);
+            let input = scrambled_input(scheme, old, chosen, &mut rng);
             self.store_input(stream, expert, &input)?;
         }
         if chosen("bias") {

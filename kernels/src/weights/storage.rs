@@ -1,5 +1,7 @@
 //! Whose memory a layer's weights lie in.
 
+use std::ops::Range;
+
 use bittile::{Buffer, Device, Result};
 
 use crate::invalid;
@@ -11,7 +13,9 @@ const ALIGN: u64 = 16;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Part<'a> {
-    /// The name of the stack's first layer.
+    /// Counts a layer's stacks from 0. A block has gate, up and down for each pool of experts.
+    pub stack: usize,
+    /// The name of the stack's first layer, which may be empty.
     pub layer: &'a str,
     /// `codes`, `scales`, `zeros`, `row_scales`, `bias`, `columns` or `input_scales`.
     pub name: &'static str,
@@ -29,13 +33,33 @@ pub enum Storage<'a> {
     Borrowed(&'a dyn Fn(Part) -> Result<Buffer>),
 }
 
-impl Storage<'_> {
-    pub(super) fn buffer(self, device: &Device, part: Part) -> Result<Buffer> {
-        let Self::Borrowed(lend) = self else { return Buffer::new(device, part.bytes) };
-        let (buffer, Part { name, bytes, .. }) = (lend(part)?, part);
-        if buffer.device() == device && buffer.len() == bytes && buffer.address().is_multiple_of(ALIGN) {
-            return Ok(buffer);
+/// Finds the memory of one layer's stacks.
+pub(crate) struct Allocator<'a> {
+    pub(super) device: &'a Device,
+    storage: Storage<'a>,
+    /// How many stacks have their memory.
+    pub(super) stacks: usize,
+    borrowed: Vec<Range<u64>>,
+}
+
+impl<'a> Allocator<'a> {
+    pub fn new(device: &'a Device, storage: Storage<'a>) -> Self {
+        Self { device, storage, stacks: 0, borrowed: Vec::new() }
+    }
+
+    pub(super) fn buffer(&mut self, layer: &str, name: &'static str, bytes: usize) -> Result<Buffer> {
+        let device = self.device;
+        let Storage::Borrowed(lend) = self.storage else { return Buffer::new(device, bytes) };
+        let buffer = lend(Part { stack: self.stacks, layer, name, bytes })?;
+        if buffer.device() != device || buffer.len() != bytes || !buffer.address().is_multiple_of(ALIGN) {
+            let needs = format!("{bytes} bytes on {device} that start on {ALIGN}");
+            return Err(invalid(format!("`{name}` needs {needs}, not {buffer:?}")));
         }
-        Err(invalid(format!("`{name}` needs {bytes} bytes on {device} that start on {ALIGN}, not {buffer:?}")))
+        let own = buffer.address()..buffer.address() + bytes as u64;
+        if self.borrowed.iter().any(|other| other.start < own.end && own.start < other.end) {
+            return Err(invalid(format!("`{name}` of stack {} was given memory that another part has", self.stacks)));
+        }
+        self.borrowed.push(own);
+        Ok(buffer)
     }
 }

@@ -1,6 +1,7 @@
 //! Layers whose weights lie in a caller's memory.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -133,4 +134,19 @@ fn memory_of_another_size_or_device_is_refused() {
         let refused = Linear::in_storage(&own, &layer, Default::default(), Storage::Borrowed(&lend));
         assert_refused(refused, "`codes` needs 2048 bytes on sim:a100");
     }
+}
+
+#[test]
+fn parts_that_share_memory_are_refused() {
+    let (device, lent) = (device("a100"), RefCell::new(HashMap::new()));
+    let block = random_block(scheme("W4A16"), [4, 128, 128], 2, 0).unwrap();
+    let load = |by_stack: bool| {
+        let lend = |part: Part| {
+            let key = (by_stack.then_some(part.stack), part.name);
+            Ok(lent.borrow_mut().entry(key).or_insert_with(|| Buffer::new(&device, part.bytes).unwrap()).clone())
+        };
+        Moe::in_storage(&device, &block, Default::default(), Storage::Borrowed(&lend))
+    };
+    load(true).unwrap();
+    assert_refused(load(false), "`codes` of stack 1 was given memory that another part has");
 }

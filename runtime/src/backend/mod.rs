@@ -52,7 +52,8 @@ pub(crate) trait Backend: Send + Sync {
     fn context(&self) -> Handle;
 
     fn allocate(&self, len: usize) -> Result<u64>;
-    fn free(&self, address: u64);
+    /// Says whether it could.
+    fn free(&self, address: u64) -> bool;
     /// Returns when the copy is complete, as does `download`.
     fn upload(&self, stream: Handle, to: Rows, bytes: &[u8]) -> Result<()>;
     fn download(&self, stream: Handle, from: Rows, bytes: &mut [u8]) -> Result<()>;

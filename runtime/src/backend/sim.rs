@@ -167,9 +167,10 @@ impl Backend for Simulator {
         self.machine.alloc(len as u64).map_err(refusal)
     }
 
-    fn free(&self, address: u64) {
+    fn free(&self, address: u64) -> bool {
         let freed = self.machine.free(address);
         debug_assert!(freed.is_ok(), "only `allocate`'s addresses are freed, once each");
+        freed.is_ok()
     }
 
     fn upload(&self, _stream: Handle, to: Rows, bytes: &[u8]) -> Result<()> {

@@ -61,7 +61,7 @@ pub(super) const MOST_WARPS_BESIDE_ANOTHER: f64 = 8.0;
 pub(super) const FEW_ROWS: i32 = 32;
 /// Stream-K gives no block less than this part of a tile.
 pub(super) const MOST_STREAM_K_PARTS: f64 = 8.0;
-/// The stage that is being read, and the part of a step for which the one before it is not yet free.
+/// The stage that is being read, and the part of a trip for which the one before it is not yet free.
 pub(super) const STAGES_NOT_IN_FLIGHT: f64 = 1.6;
 
 /// Instructions for 1024 weights: for each bit of the operand if they are decoded, and in all if they are not.
@@ -74,11 +74,11 @@ pub(super) const MMA_BITS: f64 = 32768.0;
 pub(super) const INSTRUCTIONS_PER_MMA: f64 = 1.25;
 /// A warp copies 512 bytes with one instruction, and needs another for the address.
 pub(super) const COPIED_BYTES_PER_INSTRUCTION: f64 = 256.0;
-/// A warp's barriers, counters and branches in each step.
+/// A warp's barriers, counters and branches in each trip.
 pub(super) const LOOP_OVERHEAD: f64 = 24.0;
 
-/// How well multiplying, issuing and fetching overlap within a step, as the power of a norm.
-pub(super) const STEP_OVERLAP: f64 = 2.5;
+/// How well multiplying, issuing and fetching overlap within a trip, as the power of a norm.
+pub(super) const TRIP_OVERLAP: f64 = 2.5;
 /// The same for working, waiting and memory within a launch.
 pub(super) const LAUNCH_OVERLAP: f64 = 4.0;
 /// How much longer products take that the GPU has to emulate.

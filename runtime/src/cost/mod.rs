@@ -27,8 +27,8 @@ pub struct CostModel {
 /// How the work of a launch falls on its blocks.
 struct Share {
     blocks: f64,
-    /// Steps of K for each block.
-    steps: f64,
+    /// Trips of K for each block.
+    trips: f64,
     /// The tiles, or parts of tiles, that each block works on.
     pieces: f64,
     /// How many blocks add up to a tile that is shared.
@@ -38,20 +38,20 @@ struct Share {
 impl Share {
     fn of(work: &Workload, t: Tiling) -> Self {
         let tiles = work.tiles(t) as f64;
-        let steps = f64::from(work.k.div_ceil(t.k as u32));
+        let trips = f64::from(work.k.div_ceil(t.k as u32));
         if t.persistent == 0 {
             let parts = f64::from(t.split);
-            return Self { blocks: tiles * parts, steps: (steps / parts).ceil(), pieces: 1.0, parts };
+            return Self { blocks: tiles * parts, trips: (trips / parts).ceil(), pieces: 1.0, parts };
         }
         let blocks = f64::from(t.persistent);
         let waves = (tiles / blocks).floor();
         let left = tiles % blocks;
         if left == 0.0 {
-            return Self { blocks, steps: waves * steps, pieces: waves, parts: 1.0 };
+            return Self { blocks, trips: waves * trips, pieces: waves, parts: 1.0 };
         }
-        // Stream-K spreads the steps of the tiles that are left, and a block's share may touch two.
-        let share = (left * steps / blocks).max(steps / MOST_STREAM_K_PARTS).ceil();
-        Self { blocks, steps: waves * steps + share, pieces: waves + 2.0, parts: steps / share + 1.0 }
+        // Stream-K spreads the trips of the tiles that are left, and a block's share may touch two.
+        let share = (left * trips / blocks).max(trips / MOST_STREAM_K_PARTS).ceil();
+        Self { blocks, trips: waves * trips + share, pieces: waves + 2.0, parts: trips / share + 1.0 }
     }
 }
 
@@ -119,11 +119,11 @@ impl CostModel {
         let together = on_busiest.min(resident.into());
         let waves = (on_busiest / together).ceil();
 
-        let instructions = step_instructions(work, t, outline);
-        let working = on_busiest * share.steps * self.step_cycles(work, t, outline, instructions, together);
-        // A slot is free again only some way into the next step. A copy through registers is one step ahead.
+        let instructions = trip_instructions(work, t, outline);
+        let working = on_busiest * share.trips * self.trip_cycles(work, t, outline, instructions, together);
+        // A slot is free again only some way into the next trip. A copy through registers is one trip ahead.
         let in_flight = if outline.engine == Engine::Plain { 1.0 } else { f64::from(t.stages) - STAGES_NOT_IN_FLIGHT };
-        let waiting = waves * share.steps * latency / in_flight;
+        let waiting = waves * share.trips * latency / in_flight;
         let main_loop = overlapped([working, waiting, self.memory_cycles(work)], LAUNCH_OVERLAP);
 
         // Nothing overlaps the wait for the first stage, nor the store of the result.
@@ -148,8 +148,8 @@ impl CostModel {
         self.target.architecture().dependent_launch && has_room && t.m <= FEW_ROWS
     }
 
-    /// What one step of one block takes of a multiprocessor that runs `together` blocks.
-    fn step_cycles(&self, work: &Workload, t: Tiling, outline: &Outline, instructions: f64, together: f64) -> f64 {
+    /// What one trip of one block takes of a multiprocessor that runs `together` blocks.
+    fn trip_cycles(&self, work: &Workload, t: Tiling, outline: &Outline, instructions: f64, together: f64) -> f64 {
         let products = f64::from(t.m) * f64::from(t.n) * f64::from(t.k) * f64::from(work.operand_bits) / 16.0;
         let multiplying = products / self.tensor_rate(work, outline);
         let warps_per_scheduler = f64::from(t.warps) * together / SCHEDULERS;
@@ -158,7 +158,7 @@ impl CostModel {
         let fetching = work.fetched_bytes(t) / self.constants.l2_rate;
         let cachefuls = instructions / f64::from(t.warps) / CACHED_INSTRUCTIONS;
         let cache_misses = 1.0 + CACHE_MISS_SLOWDOWN * (cachefuls - 1.0).max(0.0);
-        overlapped([multiplying, issuing, fetching], STEP_OVERLAP) * cache_misses
+        overlapped([multiplying, issuing, fetching], TRIP_OVERLAP) * cache_misses
     }
 
     fn tensor_rate(&self, work: &Workload, outline: &Outline) -> f64 {
@@ -176,8 +176,8 @@ impl CostModel {
     }
 }
 
-/// The instructions that all warps of a block issue in one step.
-fn step_instructions(work: &Workload, t: Tiling, outline: &Outline) -> f64 {
+/// The instructions that all warps of a block issue in one trip.
+fn trip_instructions(work: &Workload, t: Tiling, outline: &Outline) -> f64 {
     let [m, n, k, warps, bits] = [t.m, t.n, t.k, t.warps, work.operand_bits as i32].map(f64::from);
     let decoded = f64::from(outline.decoders) * n * k;
     let per_1024_weights = if work.decodes { DECODING_PER_OPERAND_BIT * bits } else { LOADING_WITHOUT_DECODING };

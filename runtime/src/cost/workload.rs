@@ -97,7 +97,7 @@ impl Workload {
         f64::from(t.k) * (f64::from(t.n) * self.weight_bits + f64::from(t.m) * f64::from(self.operand_bits)) / 8.0
     }
 
-    /// What a step reads. Rows past M take room in the ring, but no traffic.
+    /// What a trip reads. Rows past M take room in the ring, but no traffic.
     pub(super) fn fetched_bytes(&self, t: Tiling) -> f64 {
         let mut live = t;
         live.m = t.m.min(self.m as i32);

@@ -24,11 +24,11 @@ enum Owner {
     Bittile,
     /// Nothing is done for its memory.
     Caller,
-    /// Freeing the first field waits for the device, as freeing any buffer does. Only then is the guard dropped, so an
-    /// allocator that hands the memory out again at once is safe.
+    /// Freeing the byte at `witness` waits for the device, and unlike a wait for the context it harms no capture. Only
+    /// then is the guard dropped, so an allocator that hands the memory out again at once is safe.
     Guard {
-        _waits: Buffer,
-        _guard: Box<dyn Send + Sync>,
+        witness: u64,
+        guard: Box<dyn Send + Sync>,
     },
 }
 
@@ -98,7 +98,8 @@ impl Buffer {
     /// The `len` bytes at `address` must be memory of `device`, and stay allocated for as long as `guard` lives.
     #[doc(hidden)]
     pub unsafe fn borrow(device: &Device, address: u64, len: usize, guard: impl Send + Sync + 'static) -> Result<Self> {
-        let owner = Owner::Guard { _waits: Self::new(device, 1)?, _guard: Box::new(guard) };
+        expect_thread_not_capturing("borrow memory")?;
+        let owner = Owner::Guard { witness: device.backend().allocate(1)?, guard: Box::new(guard) };
         Ok(Self(Arc::new(Allocation { device: device.clone(), address, len, owner })))
     }
 
@@ -207,9 +208,18 @@ impl fmt::Debug for Buffer {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if matches!(self.owner, Owner::Bittile) {
-            self.device.backend().free(self.address);
-            self.device.0.bytes_in_use.fetch_sub(self.len, Ordering::Relaxed);
+        match std::mem::replace(&mut self.owner, Owner::Caller) {
+            Owner::Bittile => {
+                self.device.backend().free(self.address);
+                self.device.0.bytes_in_use.fetch_sub(self.len, Ordering::Relaxed);
+            }
+            Owner::Guard { witness, guard } => {
+                if !self.device.backend().free(witness) {
+                    log::warn!("borrowed memory is not given back, since the device may still use it");
+                    std::mem::forget(guard);
+                }
+            }
+            Owner::Caller => {}
         }
     }
 }

@@ -52,7 +52,7 @@ impl DeviceWeights {
         stream: &Stream,
         experts: &[QuantizedMatrix],
         operand: DType,
-        buffer: impl Fn(&'static str, usize) -> Result<Buffer>,
+        buffer: impl FnMut(&'static str, usize) -> Result<Buffer>,
     ) -> Result<Self> {
         let experts = regularize(experts)?;
         let weights = Self::in_buffers(stream.device(), spec_of_regular(&experts, operand)?, buffer)?;
@@ -68,7 +68,7 @@ impl DeviceWeights {
     fn in_buffers(
         device: &Device,
         spec: WeightsSpec,
-        buffer: impl Fn(&'static str, usize) -> Result<Buffer>,
+        mut buffer: impl FnMut(&'static str, usize) -> Result<Buffer>,
     ) -> Result<Self> {
         let mut buffers = [const { None }; 4];
         for ((own, name), bytes) in buffers.iter_mut().zip(ARRAYS).zip(bytes_per_expert(&spec)) {

@@ -4,7 +4,7 @@ use bittile::{Result, Tensor};
 use bittile_formats::{Code, DType, StaticInput};
 
 use super::Origin;
-use crate::device::repack::{Packing, PerGroup, Storage};
+use crate::device::repack::{Packing, PerGroup, Stored};
 use crate::invalid;
 
 /// How a checkpoint lays out the tensors of an N x K layer with G groups and codes of b bits.
@@ -68,7 +68,7 @@ impl CheckpointTensors {
         matches!(self.layout, CheckpointLayout::CompressedTensors | CheckpointLayout::CompressedTensorsPadded)
     }
 
-    pub(super) fn code_storage(&self, origin: &Origin) -> Storage {
+    pub(super) fn code_storage(&self, origin: &Origin) -> Stored {
         let (bits, awq) = (origin.scheme.code.bits() as i32, self.layout == CheckpointLayout::Awq);
         let packing = match self.layout {
             CheckpointLayout::Awq => Packing::Interleaved,
@@ -76,14 +76,14 @@ impl CheckpointTensors {
             CheckpointLayout::GptqPlanar => Packing::Planar,
             _ => Packing::Dense,
         };
-        Storage { bits, along_n: awq, down: self.is_transposed() && !awq, packing }
+        Stored { bits, along_n: awq, down: self.is_transposed() && !awq, packing }
     }
 
-    pub(super) fn zero_storage(&self, origin: &Origin) -> Storage {
+    pub(super) fn zero_storage(&self, origin: &Origin) -> Stored {
         let packed = self.zeros.as_ref().is_some_and(|zeros| zeros.dtype() != DType::I8);
         let codes = self.code_storage(origin);
         let packing = if self.layout == CheckpointLayout::Gptq { Packing::LessOne } else { codes.packing };
-        Storage { along_n: packed, down: packed && !self.is_transposed(), packing, ..codes }
+        Stored { along_n: packed, down: packed && !self.is_transposed(), packing, ..codes }
     }
 
     pub(super) fn per_group(&self, origin: &Origin) -> PerGroup {
@@ -134,7 +134,7 @@ impl CheckpointTensors {
 }
 
 /// The shape of a tensor of `dtype` that holds `[n, k]` values.
-fn stored_shape(storage: Storage, dtype: DType, [n, k]: [usize; 2]) -> [usize; 2] {
+fn stored_shape(storage: Stored, dtype: DType, [n, k]: [usize; 2]) -> [usize; 2] {
     let (lines, values) = if storage.along_n { (k, n) } else { (n, k) };
     let (bits, width) = (storage.bits as usize, dtype.bits() as usize);
     let length = match storage.packing {

@@ -93,11 +93,9 @@ impl Context {
         })
     }
 
-    /// Releases a resource. A value can be dropped at any moment, also during a capture.
-    pub fn release(&self, release: impl FnOnce() -> Result<()>) {
-        if let Err(error) = self.relaxed(release) {
-            log::debug!("a CUDA resource was not released: {error}");
-        }
+    /// Releases a resource, and says whether it could. A value can be dropped at any moment, also during a capture.
+    pub fn release(&self, release: impl FnOnce() -> Result<()>) -> bool {
+        self.relaxed(release).inspect_err(|error| log::debug!("a CUDA resource was not released: {error}")).is_ok()
     }
 
     pub fn info(&self) -> Result<DeviceInfo> {

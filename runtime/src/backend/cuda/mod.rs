@@ -75,8 +75,8 @@ impl Backend for Cuda {
         }
     }
 
-    fn free(&self, address: u64) {
-        release!(self, cuMemFree_v2(address));
+    fn free(&self, address: u64) -> bool {
+        release!(self, cuMemFree_v2(address))
     }
 
     fn upload(&self, stream: Handle, to: Rows, bytes: &[u8]) -> Result<()> {
