@@ -58,6 +58,11 @@ fn need_rounding(d: &Decoder, alternatives: &str) -> Result<(), Refusal> {
 
 /// Reads the type and the style, and refuses the directed roundings that cannot be had.
 fn typed(d: &mut Decoder, choices: &str) -> Result<(Type, Format, Style), Refusal> {
+    if matches!(d.opcode, "min" | "max" | "neg" | "abs")
+        && let Some(word) = ["rn", "rz", "rm", "rp", "sat"].into_iter().find(|word| d.has(word))
+    {
+        return Err(format!("{} takes no .{word}", d.opcode));
+    }
     let (style, ty) = (Style::read(d), d.ty(choices)?);
     let format = ty.format().expect("the choices are float types");
     let directed = format == F32 || (format == F64 && matches!(d.opcode, "add" | "sub" | "mul" | "div"));

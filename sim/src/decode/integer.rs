@@ -11,8 +11,11 @@ fn exact(ty: Type, op: fn([i128; 3]) -> i128) -> Compute {
 }
 
 pub fn arithmetic(d: &mut Decoder) -> Result<Op, Refusal> {
-    let packs = matches!(d.opcode, "add" | "min" | "max");
-    let ty = d.ty(if packs { "u16 u32 u64 s16 s32 s64 u16x2 s16x2" } else { INTEGERS })?;
+    let ty = d.ty(match d.opcode {
+        "add" | "min" | "max" => "u16 u32 u64 s16 s32 s64 u16x2 s16x2",
+        "neg" | "abs" => "s16 s32 s64",
+        _ => INTEGERS,
+    })?;
     let saturate = matches!(d.opcode, "add" | "sub") && ty.name == "s32" && d.has("sat");
     let relu = matches!(d.opcode, "min" | "max") && ty.signed() && d.has("relu");
     let whole = if ty.count == 2 { Spread::Halves } else { Spread::Whole };

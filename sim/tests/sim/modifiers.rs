@@ -55,3 +55,12 @@ fn a_missing_modifier_is_refused_as_ptxas_refuses_it() {
     let accepted: Vec<_> = refused.iter().filter(|instruction| Module::parse(&ptx(instruction)).is_ok()).collect();
     assert!(accepted.is_empty(), "{accepted:#?}");
 }
+
+#[test]
+fn so_is_a_modifier_or_a_type_that_makes_no_sense() {
+    let unary = ["neg.u32", "abs.u32", "neg.rn.f32", "abs.sat.f32"].map(|name| format!("{name} %r0, %r1;"));
+    let binary = ["min.rn.f32", "max.rz.f32", "max.sat.f32"].map(|name| format!("{name} %r0, %r1, %r2;"));
+    let all: BTreeSet<String> = unary.into_iter().chain(binary).collect();
+    assert_eq!(refused_by_ptxas(&all), all);
+    assert!(all.iter().all(|instruction| Module::parse(&ptx(instruction)).is_err()));
+}
