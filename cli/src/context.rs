@@ -4,7 +4,8 @@ use std::cell::{OnceCell, RefCell};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use bittile_runtime::{Bundle, Device, DeviceSpec, LaunchProfile};
+use bittile_formats::destination;
+use bittile_runtime::{Bundle, Cache, Device, DeviceSpec, LaunchProfile};
 use serde::Serialize;
 
 use crate::output;
@@ -49,26 +50,29 @@ impl Context {
             return Ok(device);
         }
         let device = self.device.as_ref().map_or_else(default, Device::from_spec)?;
-        for path in &self.bundle {
-            device.cache().add_bundle(Bundle::open(path)?);
-        }
-        if self.no_compile {
-            device.cache().forbid_compiling();
-        }
+        self.add_bundles(&device.cache())?;
         if self.profile {
             device.start_profile()?;
         }
         Ok(self.opened.get_or_init(|| device))
     }
 
+    /// Applies `--bundle` and `--no-compile`, as opening the [device](Self::device) does.
+    pub fn add_bundles(&self, cache: &Cache) -> Result<()> {
+        for path in &self.bundle {
+            cache.add_bundle(Bundle::open(path)?);
+        }
+        if self.no_compile {
+            cache.forbid_compiling();
+        }
+        Ok(())
+    }
+
     /// Refuses an `output` that would replace a `--bundle`, or a file that `is_input`, which gets a canonical path.
     pub fn expect_apart(&self, output: &Path, is_input: impl FnOnce(&Path) -> bool) -> Result<()> {
-        let is_read = |file: PathBuf| is_input(&file) || is_among(&file, &self.bundle);
-        ensure!(
-            !output.canonicalize().is_ok_and(is_read),
-            "{} is one of the inputs; write to another file",
-            output.display()
-        );
+        let file = destination(output);
+        let is_read = is_input(&file) || is_among(&file, &self.bundle);
+        ensure!(!is_read, "{} is one of the inputs; write to another file", output.display());
         Ok(())
     }
 

@@ -37,4 +37,4 @@ pub use scheme::{Granularity, InputGranularity, InputScheme, Rounding, ScaleLayo
 pub use tensor::HostTensor;
 pub use tensor_file::TensorFile;
 #[doc(hidden)]
-pub use tensor_file::replace_file;
+pub use tensor_file::{destination, replace_file};

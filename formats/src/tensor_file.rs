@@ -236,11 +236,25 @@ fn header(tensors: Vec<(String, DType, Vec<usize>)>) -> Result<Vec<u8>> {
     Ok(header)
 }
 
+/// The file that a write to `path` reaches, with all links followed. It need not exist yet.
+#[doc(hidden)]
+pub fn destination(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let is_missing = path.metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound);
+    let Some((folder, name)) = path.parent().zip(path.file_name()).filter(|_| is_missing) else {
+        return path.canonicalize().unwrap_or(path);
+    };
+    match path.read_link() {
+        Ok(target) => destination(&folder.join(target)),
+        Err(_) => destination(folder).join(name),
+    }
+}
+
 /// Lets `fill` write a new file, and moves it to `path` only once it is whole. After a failure the old file is intact.
 /// A symbolic link stays, and what it points to is replaced.
 pub fn replace_file<E: From<std::io::Error>>(path: &Path, fill: impl FnOnce(&File) -> Result<(), E>) -> Result<(), E> {
-    let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    // Renaming over a device, a pipe or a link that leads to no file would remove it.
+    let path = &destination(path);
+    // Renaming over a device or a pipe would remove it.
     if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         return fill(&File::create(path)?);
     }

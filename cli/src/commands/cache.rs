@@ -149,6 +149,8 @@ fn export(cache: &Cache, args: &Export, context: &Context) -> Result<()> {
     let mut devices = args.gpu.iter().map(Device::from_spec).collect::<Result<Vec<_>, _>>()?;
     if devices.is_empty() {
         devices.push(context.device()?.clone());
+    } else {
+        context.add_bundles(cache)?;
     }
     for gpu in devices.iter().map(Device::info) {
         let jobs = args.workload.jobs(gpu, false)?;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use bittile_formats::{Scheme, replace_file};
 use bittile_kernels::{LinearPlan, RowRange};
-use bittile_runtime::{Device, DeviceSpec, Summary, Tiling};
+use bittile_runtime::{Cache, Device, DeviceSpec, Summary, Tiling};
 use serde::Serialize;
 
 use crate::context::Context;
@@ -99,8 +99,12 @@ fn sized(t: Tiling, word: &str) -> Result<Tiling, String> {
 pub fn run(args: Args, context: &Context) -> Result<()> {
     let (mut scheme, [m, n, k]) = (args.scheme, args.shape);
     (scheme.dtype, scheme.out) = args.arithmetic.types(scheme.dtype, scheme.out);
+    context.expect_apart(&args.output, |_| false)?;
     let device = match &args.gpu {
-        Some(gpu) => &Device::from_spec(gpu)?,
+        Some(gpu) => {
+            context.add_bundles(&Cache::global())?;
+            &Device::from_spec(gpu)?
+        }
         None => context.device()?,
     };
     let options = args.tile.into_iter().fold(args.arithmetic.options(), |options, tile| options.tiling(tile));

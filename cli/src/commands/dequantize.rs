@@ -27,6 +27,7 @@ struct Report {
 
 pub fn run(args: Args, context: &Context) -> Result<()> {
     let checkpoint = Checkpoint::open(&args.checkpoint)?;
+    context.expect_apart(&args.output, |_| false)?;
     checkpoint.dequantize_to(&args.output)?;
     let report = Report { output: args.output.display().to_string(), layers: checkpoint.layer_names() };
     context.report(&report, || format!("wrote {} layer(s) to {}", report.layers.len(), report.output))

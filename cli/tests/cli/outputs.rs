@@ -31,10 +31,15 @@ fn an_output_never_replaces_a_bundle_in_use() {
     bittile(&[&EXPORT[..], &["--output", &bundle]].concat()).succeeds();
     let (before, input) = (fs::read(&bundle).unwrap(), format!("{case}/expected.safetensors:{layer}.input"));
     let run = ["run", &case, "--layer", layer, "--input", &input, "--output"];
-    for command in [&run[..], &["tune", &case, "--m", "1", "--plot"]] {
+    let compile = ["compile", "--scheme", "W4A16", "--shape", "1x64x128", "--gpu", "h100", "--output"];
+    for command in [&run[..], &["tune", &case, "--m", "1", "--plot"], &compile, &["dequantize", &case, "--output"]] {
         bittile(&[command, &[&bundle, "--bundle", &bundle]].concat()).fails(1, "one of the inputs");
     }
     assert_eq!(fs::read(&bundle).unwrap(), before);
+
+    for command in [&compile[..], &[&EXPORT[..], &["--gpu", "h100", "--output"]].concat()] {
+        bittile(&[command, &[&scratch.path("out"), "--bundle", &scratch.path("absent")]].concat()).fails(1, "absent");
+    }
 }
 
 #[test]

@@ -19,6 +19,8 @@ const KEYS: Keys = Keys {
     harmless: &["do_fuse", "fuse_max_seq_len", "modules_to_fuse"],
     refused: &[("dynamic", "AWQ with settings per layer")],
 };
+const LAYOUT_KEYS: [&str; 3] = ["version", "checkpoint_format", "format"];
+const OTHER_LAYOUTS: [&str; 4] = ["marlin", "gemv", "llm", "bitblas"];
 /// Under `export`, which only Quark writes.
 const EXPORT_KEYS: Keys = Keys {
     read: &["pack_method"],
@@ -38,12 +40,19 @@ struct Config {
 }
 
 pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
+    let config = &config.clone().over(&context.side_file("quantize_config.json", "awq")?);
     let bits: u32 = config.require(&["bits", "w_bit"])?;
-    let layout = config.word(&["version", "checkpoint_format", "format"])?.unwrap_or("gemm".into());
+    let layout = config.word(&LAYOUT_KEYS)?.unwrap_or("gemm".into());
+    for key in LAYOUT_KEYS {
+        let is_other = |word: &String| OTHER_LAYOUTS.iter().any(|other| word.contains(other));
+        if let Some(other) = config.word(&[key])?.filter(is_other).filter(|_| layout == "gemm") {
+            return Err(Error::Unsupported(format!("AWQ with the {key} {other:?}")));
+        }
+    }
     if bits != 4 || layout != "gemm" {
         return Err(Error::Unsupported(format!("AWQ version {layout:?} with {bits} bits")));
     }
-    if config.word(&["backend"])?.is_some_and(|backend| backend == "llm-awq") {
+    if config.word(&["backend"])?.is_some_and(|backend| backend.replace('_', "-") == "llm-awq") {
         return Err(Error::Unsupported("the AWQ backend \"llm-awq\"".into()));
     }
     account_for(config, &[&Keys::COMMON, &KEYS, &GPTQ_MODEL, &AUTO_ROUND], context.warnings)?;

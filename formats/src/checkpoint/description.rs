@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::format::Format;
 use super::json::Object;
 use super::limits::MAX_CONFIG_BYTES;
-use super::paths::is_listed;
+use super::paths::{SIDE_FILES, is_listed};
 use super::reader::{Context, Open, Reader};
 use super::store::Store;
 use super::{awq, compressed_tensors, fp8, gptq, modelopt, mxfp4};
@@ -20,9 +20,6 @@ const READERS: [(Format, Open); 6] = [
     (Format::ModelOpt, modelopt::open),
 ];
 
-/// The files that stand in for `config.json`'s own description, by precedence.
-pub(super) const SIDE_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
-
 /// A checkpoint's description of its quantization.
 pub(super) struct Description {
     pub format: Format,
@@ -33,11 +30,16 @@ pub(super) struct Description {
 }
 
 impl Description {
-    /// Reads `config.json`'s own description, or failing that a file beside it.
-    pub fn find(folder: &Path, model: &Object, store: &Store) -> Result<Option<Description>> {
+    /// Reads `config.json`'s own description, or failing that a file beside it. The text model's keys win over those of
+    /// the whole model.
+    pub fn find(folder: &Path, configs: [&Object; 2], store: &Store) -> Result<Option<Description>> {
         let main = folder.join("config.json");
-        let own = model.get_any::<Object>(&["quantization_config", "compression_config"]);
-        let own = own.map_err(|error| error.in_file(&main))?;
+        let [text, whole] = configs.map(|config| {
+            config
+                .get_any::<Object>(&["quantization_config", "compression_config"])
+                .map_err(|error| error.in_file(&main))
+        });
+        let own = [text?, whole?].into_iter().flatten().reduce(|text, whole| text.over(&whole));
         let side = SIDE_FILES.into_iter().map(|name| folder.join(name)).find(|path| is_listed(path));
         let (path, config) = match (own, side) {
             (Some(own), side) if own.is_set("quant_method") || side.is_none() => (main, own),

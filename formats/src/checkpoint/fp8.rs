@@ -7,7 +7,7 @@ use super::keys::{Keys, account_for};
 use super::module::Module;
 use super::patterns::Exclusions;
 use super::reader::{Context, Quantized, Reader};
-use super::writers::{AUTO_ROUND, check_auto_round};
+use super::writers::{AUTO_ROUND, check_auto_round, check_auto_round_input};
 use crate::error::ensure;
 use crate::matrix::Source;
 use crate::matrix::storage::{Along, Packing, StoredCodes};
@@ -74,6 +74,9 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
         None if config.is_null("activation_scheme") => None,
         None => Some(InputScheme::dynamic(DType::E4m3, InputGranularity::Token, Rounding::Standard)),
     };
+    if let Some(input) = input {
+        check_auto_round_input(config, input)?;
+    }
     let is_sharded = context.model.word(&["attention_projection_layout"])?.is_some_and(|layout| layout == "fused_qkv");
     let qkv_shards = if is_sharded { context.model.get("num_key_value_heads")?.unwrap_or(1) } else { 1 };
     let has_fp4_experts = context.model.word(&["expert_dtype"])?.is_some_and(|dtype| dtype == "fp4");
@@ -109,6 +112,7 @@ impl Reader for Config {
         let weights = e4m3_weight(module, scale, self.granularity, self.ue8m0)?;
         let mut fixed = StaticInput::default();
         if self.input.is_some_and(|input| !input.dynamic) {
+            module.expect_symmetric("input_zero_point")?;
             fixed.scale = module.scalar(module.spelling(&["activation_scale", "input_scale"]))?;
         }
         Ok(Quantized { weights, input: self.input, fixed })

@@ -5,9 +5,7 @@ use safetensors::Dtype;
 
 use super::json::Object;
 use super::keys::{Keys, Warnings, account_for};
-use super::limits::MAX_CONFIG_BYTES;
 use super::module::{Aliases, Module, grouping};
-use super::paths::is_listed;
 use super::patterns::PythonRegex;
 use super::reader::{Context, Quantized, Reader};
 use super::writers::{AUTO_ROUND, GPTQ_MODEL, UNQUANTIZED_BITS, check_auto_round};
@@ -78,18 +76,9 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
     }))
 }
 
-/// `config`, with the keys that only `quantize_config.json` has. GPTQModel loads by that file, and transformers drops
-/// what it does not know from `config.json`.
+/// `config`, with the keys that only `quantize_config.json` has.
 fn with_side_file(config: &Object, context: &Context) -> Result<Object> {
-    let path = context.folder.join("quantize_config.json");
-    let side = if is_listed(&path) { Object::read(&path, MAX_CONFIG_BYTES) } else { Ok(Object::default()) };
-    let side = side.unwrap_or_else(|error| {
-        context.warnings.add(format!("a side file is passed over: {error}"));
-        Object::default()
-    });
-    if side.word(&["quant_method", "method"])?.is_some_and(|method| method != "gptq") {
-        return Ok(config.clone());
-    }
+    let side = context.side_file("quantize_config.json", "gptq")?;
     let [own, other] = [config, &side].map(|config| config.word(&["checkpoint_format", "format"]));
     if let (Some(own), Some(other)) = (own?, other?) {
         ensure!(own == other, "checkpoint_format is {own:?}, but quantize_config.json says {other:?}");

@@ -60,10 +60,12 @@ impl Object {
         Ok(self.get_any::<String>(keys)?.map(|word| word.to_ascii_lowercase()))
     }
 
-    /// Whether the key holds something other than null, false, or an empty string, list or object.
+    /// Whether the key holds something other than null, false, 0, or an empty string, list or object.
     pub fn is_set(&self, key: &str) -> bool {
         let compact = |raw: &RawValue| raw.get().split_whitespace().collect::<String>();
-        self.0.get(key).is_some_and(|raw| !matches!(compact(raw).as_str(), "null" | "false" | "\"\"" | "[]" | "{}"))
+        self.0
+            .get(key)
+            .is_some_and(|raw| !matches!(compact(raw).as_str(), "null" | "false" | "0" | "\"\"" | "[]" | "{}"))
     }
 
     /// Whether the key is there, and holds null.
@@ -84,7 +86,7 @@ impl Object {
     /// This object, with the keys that it lacks taken from `defaults`.
     pub fn over(mut self, defaults: &Object) -> Object {
         for (key, value) in &defaults.0 {
-            if self.0.get(key).is_none_or(|own| own.get() == "null") {
+            if self.0.get(key).is_none_or(|own| matches!(own.get(), "null" | "{}")) {
                 self.0.insert(key.clone(), value.clone());
             }
         }

@@ -39,6 +39,32 @@ const INPUT_SCALES: [&str; 3] = ["input_scale", "input_global_scale", "pre_quant
 /// How the names of an expert's projections start, also where gate and up are one.
 const PROJECTIONS: [&str; 6] = ["gate_", "up_", "down_", "w1", "w2", "w3"];
 
+/// Tensors that cannot change a layer's result unless its scheme asks for them: scales and offsets of the KV cache, and
+/// records of the calibration.
+pub(super) const INERT: [&str; 21] = [
+    "weight_shape",
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "activation_scale",
+    "output_scale",
+    "output_zero_point",
+    "kv_scale",
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "k_zero_point",
+    "v_zero_point",
+    "k_bias",
+    "v_bias",
+    "q_zero_point",
+    "prob_scale",
+    "input_quantizer._amax",
+    "output_quantizer._amax",
+    "weight_quantizer._amax",
+    "_extra_state",
+];
+
 /// Whether a tensor of a quantized layer is part of its weight.
 pub(super) fn is_weight_part(suffix: &str) -> bool {
     CODES.contains(&suffix) || MARKERS.contains(&suffix) || matches!(suffix, "scales" | "weight_shape")
@@ -84,11 +110,14 @@ impl Place {
         format!("{}{suffix}", self.stem)
     }
 
-    /// Every tensor that belongs to the layer: one of its own name, those below it, and those named after it.
+    /// Every tensor that belongs to the layer: one of its own name, those below it, and those named after it. PEFT puts
+    /// the layer itself below its name, beside the adapters.
     pub fn members<'a>(&'a self, store: &'a Store) -> impl Iterator<Item = &'a str> {
-        store.names(self.base()).filter(|name| {
-            let rest = &name[self.base().len()..];
-            rest.is_empty() || rest.starts_with('.') || (rest.starts_with('_') && !rest.contains('.'))
+        let module = self.base().strip_suffix(".base_layer").unwrap_or(self.base());
+        store.names(module).filter(|name| {
+            let rest = &name[module.len()..];
+            let is_named_after = rest.starts_with('_') && (!rest.contains('.') || rest.starts_with("_lora"));
+            rest.is_empty() || rest.starts_with('.') || is_named_after
         })
     }
 
@@ -96,7 +125,7 @@ impl Place {
     pub fn suffix<'n>(&self, member: &'n str) -> Option<&'n str> {
         match member.strip_prefix(&self.stem) {
             Some("bias") if self.has_outer_bias => None,
-            None if self.has_outer_bias && &member[self.base().len()..] == "_bias" => Some("bias"),
+            None if self.has_outer_bias && member.strip_prefix(self.base()) == Some("_bias") => Some("bias"),
             suffix => suffix,
         }
     }
@@ -234,19 +263,19 @@ fn known_stem(name: &str, info: &TensorInfo) -> Option<String> {
 fn looks_quantized(name: &str, info: &TensorInfo, store: &Store) -> bool {
     let (module, suffix) = name.rsplit_once('.').unwrap_or(("", name));
     let is_in_layer = || {
-        let has_scales = || store.names(&format!("{module}.")).any(|other| other[module.len()..].starts_with(".scale"));
+        let is_scale = |suffix: &str| suffix.starts_with(".scale") || suffix == ".s";
+        let has_scales = || store.names(&format!("{module}.")).any(|other| is_scale(&other[module.len()..]));
         module.ends_with("_proj") || name.contains("experts.") || has_scales()
     };
     let is_matrix = info.shape.len() >= 2;
+    let has_code_word = || CODE_WORDS.iter().any(|word| suffix.contains(word));
     let holds_codes = match info.dtype {
         Dtype::BOOL | Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64 => false,
-        dtype if dtype.bitsize() <= 8 => {
-            suffix == "weight" || is_matrix && suffix != "bias" && !suffix.contains("mask")
-        }
-        _ => is_matrix && (CODE_WORDS.iter().any(|word| suffix.contains(word)) || is_in_layer()),
+        dtype if dtype.bitsize() <= 8 => !suffix.contains("mask") && (has_code_word() || is_matrix && suffix != "bias"),
+        _ => is_matrix && (has_code_word() || is_in_layer()),
     };
     let is_named = QUANTIZED_WORDS.iter().any(|word| suffix.contains(word)) || name.contains(".quant_state.");
-    !info.shape.contains(&0) && (holds_codes || is_named)
+    !info.shape.contains(&0) && !INERT.contains(&suffix) && (holds_codes || is_named)
 }
 
 /// The module or stack that a tensor in an unknown layout seems to belong to.

@@ -27,7 +27,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use description::{Description, SIDE_FILES};
+use description::Description;
 pub use format::Format;
 use json::Object;
 use keys::Warnings;
@@ -38,7 +38,7 @@ use renames::Renames;
 use store::Store;
 
 use crate::error::ensure;
-use crate::tensor_file::{some_of, write_streamed};
+use crate::tensor_file::{destination, some_of, write_streamed};
 use crate::{DType, Error, HostTensor, Layer, Result, Scheme};
 
 /// A model's folder of config and safetensors files.
@@ -94,12 +94,13 @@ impl Checkpoint {
         let has_config = paths::is_listed(&config);
         let whole = if has_config { Object::read(&config, Self::MAX_CONFIG_BYTES)? } else { Object::default() };
         let model = whole.get::<Object>("text_config").map_err(in_config)?.unwrap_or_default().over(&whole);
-        let store = Store::open(&folder, paths::weights(&folder, &given)?)?;
-        let description = Description::find(&folder, &model, &store)?;
+        let warnings = Warnings::default();
+        let store = Store::open(&folder, paths::weights(&folder, &given, &warnings)?)?;
+        let description = Description::find(&folder, [&model, &whole], &store)?;
         let format = description.as_ref().map_or(Format::Unquantized, |found| found.format);
         let dtype = model_type(&model, format).map_err(in_config)?;
 
-        let (renames, warnings) = (Renames::new(&whole), Warnings::default());
+        let renames = Renames::new(&whole);
         let layers = Layers::discover(&store, fused_stack(&model, format), &warnings);
         let layers = layers.map_err(|error| error.in_file(&folder))?;
         let context = Context {
@@ -218,13 +219,13 @@ impl Checkpoint {
         }
     }
 
-    /// Whether writing to `path` would replace one of the checkpoint's own files.
+    /// Whether writing to `path` would replace one of the checkpoint's own files, or make one that is read instead.
     #[doc(hidden)]
     pub fn owns_file(&self, path: impl AsRef<Path>) -> bool {
-        let Ok(path) = path.as_ref().canonicalize() else { return false };
-        let usual = ["config.json", paths::USUAL_FILE, paths::USUAL_INDEX].into_iter().chain(SIDE_FILES);
+        let path = destination(path.as_ref());
+        let usual = ["config.json", paths::USUAL_FILE, paths::USUAL_INDEX].into_iter().chain(paths::SIDE_FILES);
         let read = self.store.paths().chain([self.given.as_path()]).map(Path::to_owned);
-        usual.map(|name| self.folder.join(name)).chain(read).any(|own| own.canonicalize().is_ok_and(|own| own == path))
+        usual.map(|name| self.folder.join(name)).chain(read).any(|own| destination(&own) == path)
     }
 
     /// Writes each quantized layer to a safetensors file as `<layer>.weight`, f32, N × K, a few rows at a time.

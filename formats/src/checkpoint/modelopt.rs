@@ -34,7 +34,7 @@ const GROUP_KEYS: Keys = Keys {
     refused: &[("output_activations", "quantizing a layer's output")],
 };
 const ARGUMENT_KEYS: Keys =
-    Keys { read: &["group_size"], harmless: &["dynamic", "num_bits", "strategy", "symmetric", "type"], refused: &[] };
+    Keys { read: &["group_size", "num_bits", "symmetric", "type"], harmless: &["dynamic", "strategy"], refused: &[] };
 
 #[derive(Clone, Copy, Debug)]
 enum Algorithm {
@@ -42,15 +42,46 @@ enum Algorithm {
     Nvfp4 { group: u32, quantizes_input: bool },
 }
 
+impl Algorithm {
+    /// How a group of `config_groups` says something else.
+    fn contradiction_in(self, group: &Object) -> Result<Option<String>> {
+        let (bits, quantizes_input) = match self {
+            Self::Fp8 => (8, true),
+            Self::Nvfp4 { quantizes_input, .. } => (4, quantizes_input),
+        };
+        let sides = ["weights"].into_iter().chain(quantizes_input.then_some("input_activations"));
+        for side in sides {
+            let own: Object = group.get(side)?.unwrap_or_default();
+            let agrees = !group.is_null(side)
+                && own.get::<u32>("num_bits")?.is_none_or(|own| own == bits)
+                && own.word(&["type"])?.is_none_or(|kind| kind == "float")
+                && own.get("symmetric")? != Some(false);
+            if !agrees {
+                return Ok(Some(format!(
+                    "the quant_algo means symmetric floats of {bits} bits, unlike a group's {side}"
+                )));
+            }
+        }
+        Ok(None)
+    }
+}
+
 #[derive(Debug)]
 struct Config {
     /// `None` if only the KV cache is quantized.
     algorithm: Option<Algorithm>,
+    /// What else in the config disagrees with that. It is reported for a layer whose tensors do not show the fault.
+    contradiction: Option<String>,
     excluded: Exclusions,
 }
 
 pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
-    let config = &config.get::<Object>("quantization")?.unwrap_or_default().over(config);
+    let flat =
+        |config: &Object| config.get::<Object>("quantization").map(|inner| inner.unwrap_or_default().over(config));
+    let (config, side) = (&flat(config)?, flat(&context.side_file("hf_quant_config.json", "modelopt")?)?);
+    let mut contradiction = config.word(&["quant_algo"])?.zip(side.word(&["quant_algo"])?).and_then(|(own, other)| {
+        (own != other).then(|| format!("the quant_algo is {own:?}, but hf_quant_config.json says {other:?}"))
+    });
     let algorithm = match config.get::<String>("quant_algo")?.map(|name| name.to_ascii_uppercase()).as_deref() {
         None => None,
         Some("FP8") => Some(Algorithm::Fp8),
@@ -59,14 +90,21 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
         }
         Some(other) => return Err(Error::Unsupported(format!("the quant_algo {other:?}"))),
     };
-    account_for(config, &[&Keys::COMMON, &KEYS], context.warnings)?;
+    [config, &side].into_iter().try_for_each(|keys| account_for(keys, &[&Keys::COMMON, &KEYS], context.warnings))?;
     for group in config.get::<IndexMap<String, Object>>("config_groups")?.unwrap_or_default().values() {
         account_for(group, &[&GROUP_KEYS], context.warnings)?;
         for side in ["weights", "input_activations"] {
             account_for(&group.get(side)?.unwrap_or_default(), &[&ARGUMENT_KEYS], context.warnings)?;
         }
+        if let Some(algorithm) = algorithm {
+            contradiction = contradiction.or(algorithm.contradiction_in(group)?);
+        }
     }
-    Ok(Box::new(Config { algorithm, excluded: Exclusions::new(config, &["exclude_modules", "ignore"])? }))
+    Ok(Box::new(Config {
+        algorithm,
+        contradiction,
+        excluded: Exclusions::new(config, &["exclude_modules", "ignore"])?,
+    }))
 }
 
 fn group_size(config: &Object) -> Result<u32> {
@@ -80,7 +118,8 @@ fn group_size(config: &Object) -> Result<u32> {
 impl Reader for Config {
     fn read(&self, module: &Module) -> Result<Quantized> {
         self.excluded.check(module)?;
-        match self.algorithm {
+        module.expect_symmetric("input_zero_point")?;
+        let layer = match self.algorithm {
             None => Err(Error::Invalid(format!("it is quantized, but {} has no quant_algo", module.config))),
             Some(Algorithm::Fp8) => Ok(Quantized {
                 weights: e4m3_weight(module, "weight_scale", Granularity::Tensor, false)?,
@@ -93,7 +132,8 @@ impl Reader for Config {
                 input: Some(InputScheme::dynamic(DType::E2m1, InputGranularity::Group(group), Rounding::ModelOptNvfp4)),
                 fixed: StaticInput { global: module.scalar("input_scale")?, ..StaticInput::default() },
             }),
-        }
+        }?;
+        self.contradiction.clone().map_or(Ok(layer), |cause| Err(Error::Invalid(cause)))
     }
 }
 

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 
 use safetensors::Dtype;
 
-use super::layers::{Place, is_empty};
+use super::layers::{INERT, Place, is_empty};
 use super::renames::{Names, Renames};
 use super::store::Store;
 use crate::error::ensure;
@@ -13,31 +13,8 @@ use crate::matrix::storage::StoredScales;
 use crate::tensor_file::RawTensor;
 use crate::{DType, Error, Granularity, Result};
 
-/// Tensors that cannot change a layer's result unless its scheme asks for them: scales and offsets of the KV cache, and
-/// records of the calibration.
-pub(super) const INERT: [&str; 21] = [
-    "weight_shape",
-    "input_scale",
-    "input_zero_point",
-    "input_global_scale",
-    "activation_scale",
-    "output_scale",
-    "output_zero_point",
-    "kv_scale",
-    "q_scale",
-    "k_scale",
-    "v_scale",
-    "k_zero_point",
-    "v_zero_point",
-    "k_bias",
-    "v_bias",
-    "q_zero_point",
-    "prob_scale",
-    "input_quantizer._amax",
-    "output_quantizer._amax",
-    "weight_quantizer._amax",
-    "_extra_state",
-];
+/// The most layers that are fused into one, each with a scale of its own for its input or output.
+const MOST_FUSED: usize = 4;
 
 /// The names by which a config may refer to a layer: its own and, for an expert of a stack, the stack's.
 pub(super) struct Aliases<'a> {
@@ -186,6 +163,9 @@ impl<'a> Module<'a> {
         if !same_shape(&tensor.shape, &[len]) {
             return Err(self.contradiction(suffix, &tensor, format_args!("the shape [{len}]")));
         }
+        if tensor.known_dtype().is_some_and(|dtype| !dtype.is_float()) && !suffix.ends_with("zero_point") {
+            return Err(self.contradiction(suffix, &tensor, "floating-point values"));
+        }
         Ok(tensor.to_host()?.to_f32())
     }
 
@@ -222,9 +202,20 @@ impl<'a> Module<'a> {
     /// Refuses a tensor that the reader passed over, since it may change the arithmetic.
     pub fn expect_all_used(&self) -> Result<()> {
         let used = self.used.borrow();
-        let is_known = |suffix: &str| used.iter().any(|used| used == suffix) || INERT.contains(&suffix);
+        let is_known = |suffix: &str| used.iter().any(|used| used == suffix) || self.is_inert(suffix);
         let is_unused = |name: &&str| !self.place.suffix(name).is_some_and(is_known) && !is_empty(self.store, name);
         self.place.members(self.store).find(is_unused).map_or(Ok(()), |name| Err(self.has_no_part(name)))
+    }
+
+    /// A scale for each channel of the input or output is no record: it smooths them. Those of keys and values are the
+    /// KV cache's.
+    fn is_inert(&self, suffix: &str) -> bool {
+        let feeds_cache = ["k_proj", "v_proj"].iter().any(|name| self.name.ends_with(name));
+        let may_smooth =
+            matches!(suffix, "input_scale" | "activation_scale") || suffix == "output_scale" && !feeds_cache;
+        let most = MOST_FUSED * self.place.expert.map_or(1, |(_, count)| count);
+        let values = || self.store.info(&self.place.tensor(suffix)).map_or(0, |info| info.shape.iter().product());
+        INERT.contains(&suffix) && (!may_smooth || values() <= most)
     }
 
     /// The error for a tensor that the layer's scheme does not account for.

@@ -4,8 +4,8 @@
 use std::collections::HashSet;
 
 use super::Checkpoint;
+use super::layers::INERT;
 use super::layers::is_empty;
-use super::module::INERT;
 use crate::error::ensure;
 use crate::tensor_file::some_of;
 use crate::{Activation, DType, Error, Expert, GateUp, HostTensor, MoeBlock, PlainExpert, Result, Router, RouterKind};

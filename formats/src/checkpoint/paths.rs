@@ -6,12 +6,15 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::json::Object;
+use super::keys::Warnings;
 use super::limits::MAX_INDEX_BYTES;
 use crate::error::ensure;
 use crate::{Error, Result};
 
 pub(super) const USUAL_FILE: &str = "model.safetensors";
 pub(super) const USUAL_INDEX: &str = "model.safetensors.index.json";
+/// The files that stand in for `config.json`'s own description, by precedence.
+pub(super) const SIDE_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
 /// The endings of weight files that are not safetensors.
 const OTHER_WEIGHTS: [&str; 6] = [".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx"];
 /// A hub's ref file holds one commit hash.
@@ -85,21 +88,24 @@ fn listing(folder: &Path) -> Result<Vec<String>> {
 
 /// The weights that `given` means. A weight file or an index stands for itself, a shard for its index, and any other
 /// path for the weights of `folder`.
-pub(super) fn weights(folder: &Path, given: &Path) -> Result<Weights> {
+pub(super) fn weights(folder: &Path, given: &Path, warnings: &Warnings) -> Result<Weights> {
     let name = given.file_name().filter(|_| !given.is_dir()).unwrap_or_default().to_string_lossy();
     if name.ends_with(".index.json") {
         return Index::read(given.to_owned()).map(Weights::Shards);
     }
     if name == USUAL_FILE {
-        return weights_of_folder(folder);
+        return weights_of_folder(folder, warnings);
     }
-    if name.ends_with(".safetensors") || starts_as_safetensors(given) {
+    if name.contains(".safetensors") || starts_as_safetensors(given) {
         return named_file(folder, given, &name);
     }
     if OTHER_WEIGHTS.iter().any(|ending| name.ends_with(ending)) {
         return Err(not_safetensors(&name).in_file(folder));
     }
-    weights_of_folder(folder)
+    if !name.is_empty() && name != "config.json" && !SIDE_FILES.contains(&&*name) {
+        warnings.add(format!("{name} is not read: it stands for the folder's own config.json and weights"));
+    }
+    weights_of_folder(folder, warnings)
 }
 
 /// Whether a file opens with the length of a header of under 4 GiB, and then with that header's brace.
@@ -127,17 +133,41 @@ fn named_file(folder: &Path, given: &Path, name: &str) -> Result<Weights> {
     Ok(Weights::File(given.to_owned()))
 }
 
-fn weights_of_folder(folder: &Path) -> Result<Weights> {
-    let (file, index) = (folder.join(USUAL_FILE), folder.join(USUAL_INDEX));
-    if is_listed(&file) {
-        // Quantizers often copy the original model's index along, so a single file wins, as in transformers, unless it
-        // is one of the index's shards and the others are there too.
-        let is_current = |index: &Index| {
-            let shards = index.shards();
-            shards.len() > 1 && shards.contains(USUAL_FILE) && shards.iter().all(|shard| folder.join(shard).exists())
-        };
-        return Ok(Index::read(index).ok().filter(is_current).map_or(Weights::File(file), Weights::Shards));
+/// Quantizers often copy the original model's index along, so [`USUAL_FILE`] wins, as in transformers, unless it is one
+/// of the index's shards.
+fn beside_usual_file(folder: &Path, warnings: &Warnings) -> Result<Weights> {
+    let (alone, path) = (Weights::File(folder.join(USUAL_FILE)), folder.join(USUAL_INDEX));
+    if !is_listed(&path) {
+        return Ok(alone);
     }
+    let has_others = listing(folder)?.iter().any(|name| name.ends_with(".safetensors") && name != USUAL_FILE);
+    let mut index = match Index::read(path) {
+        Err(_) if !has_others => return Ok(alone),
+        index => index?,
+    };
+    if index.shards().len() == 1 || !index.shards().contains(USUAL_FILE) {
+        return Ok(alone);
+    }
+    // They also drop whole modules, such as a head for speculation. Part of a module is a loss that the store reports.
+    let is_present = |shard: &String| is_listed(&folder.join(shard));
+    let module = |tensor: &String| tensor.rsplit_once('.').map(|(module, _)| module.to_owned());
+    let present = index.weight_map.iter().filter(|(_, shard)| is_present(shard));
+    let modules: BTreeSet<_> = present.map(|(tensor, _)| module(tensor)).collect();
+    index.weight_map.retain(|tensor, shard| {
+        let is_kept = modules.contains(&module(tensor));
+        if !is_kept {
+            warnings.add(format!("the shard {shard} is missing, so its modules are left out"));
+        }
+        is_kept
+    });
+    Ok(if index.shards().len() > 1 { Weights::Shards(index) } else { alone })
+}
+
+fn weights_of_folder(folder: &Path, warnings: &Warnings) -> Result<Weights> {
+    if is_listed(&folder.join(USUAL_FILE)) {
+        return beside_usual_file(folder, warnings);
+    }
+    let index = folder.join(USUAL_INDEX);
     let path = if is_listed(&index) {
         index
     } else {

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use super::json::Object;
 use super::keys::Keys;
-use crate::{Error, Result};
+use crate::{Error, InputGranularity, InputScheme, Result};
 
 /// GPTQModel, AutoGPTQ and transformers' own settings, in GPTQ and AWQ configs.
 pub(super) const GPTQ_MODEL: Keys = Keys {
@@ -110,10 +110,35 @@ pub(super) fn check_auto_round(config: &Object, codes: &str, input_bits: u32) ->
         return Err(Error::Unsupported(format!("inputs of {bits} bits (act_bits) in this format")));
     }
     for (layer, own) in config.get::<IndexMap<String, Object>>("extra_config")?.unwrap_or_default() {
-        let is_plain = own.get::<u32>("bits")?.is_some_and(|bits| bits >= UNQUANTIZED_BITS);
-        if !is_plain && own.keys().any(|key| !config.agrees_with(&own, key)) {
+        if own.get::<u32>("bits")?.is_some_and(|bits| bits >= UNQUANTIZED_BITS) {
+            continue;
+        }
+        let is_refused = AUTO_ROUND.refused.iter().any(|(key, _)| own.is_set(key));
+        // GPTQ's `dynamic` repeats the settings of weights, and is read.
+        let matters = |key: &&str| match *key {
+            "bits" | "group_size" | "sym" => !config.is_set("dynamic"),
+            key => key.starts_with("act_") && input_bits < UNQUANTIZED_BITS && config.keys().any(|own| own == key),
+        };
+        let differs = own.keys().filter(matters).any(|key| !config.agrees_with(&own, key));
+        if is_refused || differs || check_auto_round(&own, codes, input_bits).is_err() {
             return Err(Error::Unsupported(format!("giving {layer} settings of its own (extra_config)")));
         }
     }
     Ok(())
+}
+
+/// Refuses an AutoRound export that describes its fp8 inputs as something else than `input`.
+pub(super) fn check_auto_round_input(config: &Object, input: InputScheme) -> Result<()> {
+    let group =
+        config.get::<serde_json::Value>("act_group_size")?.and_then(|size| size.as_u64()).filter(|&size| size > 0);
+    let disagreements = [
+        ("act_data_type", config.word(&["act_data_type"])?.is_some_and(|word| word.contains("int"))),
+        ("act_dynamic", config.get("act_dynamic")? == Some(!input.dynamic)),
+        ("act_sym", config.get("act_sym")? == Some(false)),
+        ("act_group_size", group.is_some_and(|size| input.granularity != InputGranularity::Group(size as u32))),
+    ];
+    match disagreements.into_iter().find(|(_, disagrees)| *disagrees) {
+        Some((key, _)) => Err(Error::Unsupported(format!("that {key} beside inputs of {input}"))),
+        None => Ok(()),
+    }
 }

@@ -34,6 +34,10 @@ fn the_reference_cases_load_without_a_warning() {
 fn a_tensor_that_may_matter_is_named_by_whatever_goes_through_the_layers() {
     for (name, dtype, shape) in [
         ("LAYER.lora_A.weight", DType::Bf16, &[2, 8][..]),
+        ("LAYER_lora_A.weight", DType::Bf16, &[2, 8]),
+        ("LAYER.input_scale", DType::F32, &[8]),
+        ("LAYER.output_scale", DType::F32, &[8]),
+        ("mlp.experts.gate_up_proj_packed", DType::U8, &[64]),
         ("LAYER.R4_input.weight", DType::F32, &[8, 8]),
         ("LAYER.input_quantizer._pre_quant_scale", DType::F32, &[8]),
         ("LAYER_bias", DType::F32, &[8]),
@@ -70,6 +74,8 @@ fn masks_indices_and_records_are_no_layers() {
         ("tokenizer_json", DType::U8, &[64]),
         ("mlp.act.scales", DType::F16, &[8]),
         ("LAYER_norm.weight", DType::Bf16, &[8]),
+        ("self_attn.k_zero_point", DType::I8, &[8, 1, 1]),
+        ("LAYER.input_scale", DType::F32, &[1]),
         ("LAYER.k_bias", DType::Bf16, &[1, 2, 1, 4]),
         ("LAYER.weight_quantizer._amax", DType::F32, &[]),
         ("LAYER.placeholder", DType::F32, &[0]),
@@ -116,6 +122,11 @@ fn keys_that_change_the_arithmetic_are_refused() {
         (FP8, "fmt", json!("float8_e4m3fnuz")),
         (FP8, "weight_scale_semantics", json!("inverse")),
         (FP8, "act_bits", json!(16)),
+        (FP8, "act_data_type", json!("int")),
+        (FP8, "act_dynamic", json!(false)),
+        (FP8, "act_group_size", json!(32)),
+        (AWQ, "checkpoint_format", json!("marlin")),
+        (AWQ, "extra_config", json!({"lm_head": {"bits": 4, "act_bits": 8}})),
         ("modelopt-nvfp4", "pre_quant_scale", json!(true)),
     ] {
         assert_refused(Draft::of(name).set(path, value).open(), &[path.rsplit('.').next().unwrap(), "not supported"]);
@@ -126,11 +137,13 @@ fn keys_that_change_the_arithmetic_are_refused() {
 fn harmless_keys_are_silent_and_unknown_ones_get_a_warning() {
     let auto_round = json!({
         "autoround_version": "0.16.1", "provider": "auto-round", "data_type": "int", "iters": 1000, "act_bits": 16,
-        "extra_config": {"mlp.gate": {"bits": 16, "data_type": "fp"}},
+        "extra_config": {"mlp.gate": {"bits": 16, "data_type": "fp"}, "lm_head": {"data_type": "int", "act_dynamic": true}},
     });
     for (name, keys) in [
         (GPTQ, auto_round.clone()),
         (GPTQ, json!({"damp_percent": 0.1, "exllama_config": {"version": 1}, "model_file_base_name": "model"})),
+        (GPTQ, json!({"extra_config": {"lm_head": {"bits": 8}}, "dynamic": {"+:lm_head": {"bits": 8}}})),
+        ("modelopt-nvfp4", json!({"lora_rank": 0})),
         (AWQ, auto_round),
         (AWQ, json!({"backend": "autoawq", "do_fuse": false, "a_later_key": null})),
         (FP8, json!({"fmt": "float8_e4m3fn", "act_per_tensor": false, "kv_cache_scheme": "static"})),
@@ -186,4 +199,51 @@ fn gptq_takes_from_its_side_file_what_the_config_dropped() {
     assert!(with_side(dropped, json!({"checkpoint_format": "gptq_v2"})).unwrap() == v2().dequantize().unwrap());
     assert_refused(with_side(v2(), json!({"checkpoint_format": "gptq"})), &["quantize_config.json says"]);
     assert_refused(with_side(v2(), json!({"rotation": "hadamard"})), &["rotation"]);
+}
+
+#[test]
+fn side_files_and_outer_configs_are_accounted_for_too() {
+    for (name, file, side, word) in [
+        (AWQ, "quantize_config.json", json!({"rotation": "hadamard"}), "rotation"),
+        ("modelopt-nvfp4", "hf_quant_config.json", json!({"quantization": {"pre_quant_scale": true}}), "pre_quant"),
+        ("modelopt-nvfp4", "hf_quant_config.json", json!({"quantization": {"quant_algo": "FP8"}}), "json says"),
+    ] {
+        let draft = Draft::of(name);
+        std::fs::write(draft.path(file), side.to_string()).unwrap();
+        assert_refused(draft.dequantize(), &[word]);
+    }
+    let mut draft = Draft::of(CT);
+    draft.config["text_config"] = json!({"quantization_config": draft.config["quantization_config"]});
+    assert_refused(draft.set("transform_config", json!({"config_groups": {"u": {}}})).open(), &["transform"]);
+}
+
+#[test]
+fn model_opts_groups_must_agree_with_its_algorithm() {
+    for inputs in [Value::Null, json!({"type": "int"}), json!({"num_bits": 8}), json!({"symmetric": false})] {
+        let draft = Draft::of("modelopt-nvfp4").set("config_groups.group_0.input_activations", inputs);
+        assert_refused(draft.dequantize(), &["quant_algo", "input_activations"]);
+    }
+    let offset = Draft::of("modelopt-nvfp4").put("input_zero_point", DType::F32, &[], &[7.0]);
+    assert_refused(offset.dequantize(), &["input_zero_point"]);
+}
+
+#[test]
+fn adapters_beside_a_wrapped_layer_and_codes_beside_a_scale_are_refused() {
+    let mut draft = Draft::of(AWQ);
+    let (layer, wrapped) = (draft.layer.clone(), format!("{}.base_layer", draft.layer));
+    draft.tensors =
+        draft.tensors.iter().map(|(name, tensor)| (name.replace(&layer, &wrapped), tensor.clone())).collect();
+    assert!(draft.open().unwrap().layer(&wrapped).is_ok());
+    let adapted = with_tensor(draft, "LAYER.lora_A.default.weight", DType::F16, &[2, 8]);
+    assert_refused(adapted.open().unwrap().layer(&wrapped), &["lora_A"]);
+
+    let marlin = with_tensor(with_tensor(Draft::of(CT), "c_attn.B", DType::I32, &[8, 8]), "c_attn.s", DType::F16, &[8]);
+    assert_refused(read_all(&marlin.open().unwrap()), &["c_attn.B"]);
+}
+
+#[test]
+fn an_integer_is_no_scale_or_bias() {
+    let draft = || Draft::of("ct-w8a8-static-asym");
+    assert_refused(draft().put("input_scale", DType::U8, &[1], &[121.0]).dequantize(), &["input_scale", "floating"]);
+    assert_refused(draft().put("bias", DType::I8, &[64], &[1.0; 64]).dequantize(), &["bias", "floating"]);
 }

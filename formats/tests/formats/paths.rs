@@ -63,6 +63,44 @@ fn the_usual_file_may_be_one_shard_of_several() {
     let folder = draft.save();
     write_shards(&draft, ["model.safetensors", "model_extra.safetensors"], "model.safetensors.index.json");
     assert_eq!(layer_count(folder), 2);
+
+    let index = draft.path("model.safetensors.index.json");
+    let whole = fs::read_to_string(&index).unwrap();
+    fs::write(&index, &whole[..40]).unwrap();
+    assert_refused(Checkpoint::open(folder), &["index.json"]);
+
+    fs::write(&index, &whole).unwrap();
+    fs::remove_file(draft.path("model_extra.safetensors")).unwrap();
+    assert!(Checkpoint::open(folder).unwrap().warnings()[0].contains("model_extra.safetensors is missing"));
+    fs::write(&index, whole.replace("mlp.down_proj.weight_scale", "self_attn.q_proj.bias")).unwrap();
+    assert_refused(Checkpoint::open(folder), &["model_extra.safetensors"]);
+}
+
+#[test]
+fn a_named_file_is_never_passed_over_in_silence() {
+    let draft = Draft::of(CASE);
+    draft.save();
+    for file in ["step200.safetensors.gz", "step200.tmp", "config-new.json"] {
+        fs::write(draft.path(file), "something else").unwrap();
+        let said =
+            Checkpoint::open(draft.path(file)).map_or_else(|error| error.to_string(), |open| open.warnings().concat());
+        assert!(said.contains(file), "{said}");
+    }
+    assert_eq!(Checkpoint::open(draft.path("config.json")).unwrap().warnings(), [""; 0]);
+}
+
+#[test]
+fn an_output_may_not_take_the_place_of_the_shards() {
+    let draft = Draft::of(CASE);
+    let folder = draft.save();
+    write_shards(&draft, ["a.safetensors", "b.safetensors"], "model.safetensors.index.json");
+    fs::remove_file(draft.path("model.safetensors")).unwrap();
+    for output in ["model.safetensors", "quantize_config.json"] {
+        assert_refused(
+            Checkpoint::open(folder).unwrap().dequantize_to(draft.path(output)),
+            &["part of the checkpoint"],
+        );
+    }
 }
 
 #[test]
@@ -84,7 +122,11 @@ fn a_cache_entry_without_a_ref_means_its_only_snapshot() {
 fn an_output_has_no_name_until_it_is_whole() {
     let folder = tempfile::tempdir().unwrap();
     let count = || folder.path().read_dir().unwrap().count();
-    let fill = |file: &fs::File| file.set_len(1 << 20).map(|()| assert_eq!(count(), 0));
-    replace_file(&folder.path().join("out"), fill).unwrap();
-    assert_eq!(count(), 1);
+    std::os::unix::fs::symlink("target", folder.path().join("link")).unwrap();
+    for name in ["out", "link"] {
+        let before = count();
+        let fill = |file: &fs::File| file.set_len(1 << 20).map(|()| assert_eq!(count(), before));
+        replace_file(&folder.path().join(name), fill).unwrap();
+        assert_eq!(count(), before + 1);
+    }
 }

@@ -69,6 +69,10 @@ fn a_renaming_that_is_not_known_is_refused_or_warned_of() {
     for target in [r"re:core\.text", "FeedForwardLinear"] {
         assert!(with(target).open().unwrap().warnings()[0].contains("group_1"));
     }
+    let beside_a_live_one =
+        |dead: &str| draft("later", LLAVA, [json!(["Linear"]), json!([dead, r"re:.*\.1\.mlp"])]).open().unwrap();
+    assert!(beside_a_live_one(r"re:core\.text.*down_proj").warnings()[0].contains("core"));
+    assert_eq!(beside_a_live_one("re:.*gate_up_proj").warnings(), [""; 0]);
 }
 
 #[test]

@@ -156,6 +156,13 @@ impl Targets {
         for name in (0..quantizing.len()).filter(is_idle).filter_map(|group| quantizing[group]) {
             context.warnings.add(format!("the targets of {name:?} select no quantized layer; {IF_RENAMED}"));
         }
+        let selected: HashSet<&str> = self.namings.iter().flat_map(|&at| &selecting[at]).map(|entry| entry.0).collect();
+        for (pattern, group) in &self.targets.patterns {
+            if !is_idle(group) && !selected.contains(&*pattern.text) && misses_its_layers(pattern, context)? {
+                let text = &pattern.text;
+                context.warnings.add(format!("the pattern {text:?} matches no quantized layer; {IF_RENAMED}"));
+            }
+        }
         Ok(())
     }
 
@@ -179,6 +186,23 @@ impl Targets {
         }
         Ok(groups)
     }
+}
+
+/// Whether `pattern` names a kind of layer that the checkpoint has, and yet matches none. Patterns for an engine's fused
+/// layers, such as `qkv_proj`, match none either, and mean no harm.
+fn misses_its_layers(pattern: &PythonRegex, context: &Context) -> Result<bool> {
+    let words: HashSet<&str> = pattern.text.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
+    let mut has_kind = false;
+    for (name, place) in context.layers.places.iter().filter(|(name, _)| words.contains(last_part(name))) {
+        let aliases = Aliases::new(name, Some(place), context.renames, context.store);
+        for naming in aliases.namings() {
+            if pattern.matches(&aliases, naming)? {
+                return Ok(false);
+            }
+        }
+        has_kind = true;
+    }
+    Ok(has_kind)
 }
 
 fn last_part(name: &str) -> &str {
