@@ -4,13 +4,13 @@ use std::thread;
 
 use bittile::{LinearOptions, Stream, Tiling};
 use bittile_candle::{Backend, Linear};
-use bittile_test_driver::{TestDriver, calls};
 use candle_core::{DType, Device, Module};
 
 use crate::common::*;
+use crate::driver::{self, calls};
 
 fn on_driver(test: fn() -> Outcome) {
-    TestDriver::new().run(|| test().unwrap());
+    driver::run(|| test().unwrap());
 }
 
 /// It needs a workspace and the stream's counters.
@@ -31,6 +31,7 @@ fn layers_chain_on_candles_stream_with_no_copy_and_no_wait() {
             let on_gpu = x.to_device(&gpu)?;
             let costly = ["cuStreamSynchronize", "cuMemAlloc_v2", "cuMemcpyDtoDAsync_v2", "cuMemcpyDtoHAsync_v2"];
             let before = costly.map(calls);
+            assert!(calls("cuMemAlloc_v2") > 0);
             let hidden = first.forward(&on_gpu)?;
             let y = second.forward(&hidden)?;
             drop(on_gpu);
