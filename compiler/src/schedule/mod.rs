@@ -222,6 +222,10 @@ impl Schedule {
         self.buffers_of(ring).filter_map(|buffer| self[buffer].source)
     }
 
+    pub fn is_by_tma(&self, buffer: BufferId) -> bool {
+        self[buffer].source.is_some_and(|source| source.engine == Engine::Tma)
+    }
+
     /// Whether `role` copies into `ring` with `engine`.
     pub fn copies_with(&self, role: RoleId, ring: RingId, engine: Engine) -> bool {
         self.sources(ring).any(|source| (source.role, source.engine) == (role, engine))

@@ -90,18 +90,14 @@ impl InRole<'_> {
         self.schedule.copies_with(self.role, ring, engine)
     }
 
-    fn is_by_tma(&self, buffer: BufferId) -> bool {
-        self.schedule[buffer].source.is_some_and(|source| source.engine == Engine::Tma)
-    }
-
     fn has_tma_copy(&self, op: &Op) -> bool {
-        op.any(&|op| matches!(*op, Op::Copy(buffer) if self.is_by_tma(buffer)))
+        op.any(&|op| matches!(*op, Op::Copy(buffer) if self.schedule.is_by_tma(buffer)))
     }
 
     /// Whether one thread can do all of `op` for the role.
     fn takes_one_thread(&self, op: &Op) -> bool {
         match *op {
-            Op::Copy(buffer) => self.is_by_tma(buffer),
+            Op::Copy(buffer) => self.schedule.is_by_tma(buffer),
             Op::Acquire(ring, Some(_)) => self.copies_with(ring, Engine::Tma),
             Op::Acquire(ring, None) | Op::Commit(ring) => {
                 !self.copies_with(ring, Engine::CpAsync) && !self.copies_with(ring, Engine::Plain)
@@ -162,7 +158,7 @@ impl InRole<'_> {
     fn after_acquire(&self, ring: RingId) -> Body {
         let schedule = self.schedule;
         let is_own = |&buffer: &BufferId| schedule[buffer].source.is_some_and(|source| source.role == self.role);
-        let by_tma = schedule.buffers_of(ring).filter(is_own).filter(|&buffer| self.is_by_tma(buffer));
+        let by_tma = schedule.buffers_of(ring).filter(is_own).filter(|&buffer| self.schedule.is_by_tma(buffer));
         match by_tma.map(|buffer| schedule[buffer].extent.size).sum() {
             0 => Vec::new(),
             bytes if self.readers_fence.contains(&ring) => vec![Op::Expect(ring, bytes)],
@@ -173,7 +169,7 @@ impl InRole<'_> {
     /// What threads wrote reaches an MMA that reads memory by itself only through a fence.
     fn after_wait(&self, ring: RingId) -> Body {
         let mut direct = self.schedule.dots.iter().filter_map(|dot| dot.direct);
-        let fences = direct.any(|buffer| self.schedule[buffer].ring == Some(ring) && !self.is_by_tma(buffer));
+        let fences = direct.any(|buffer| self.schedule[buffer].ring == Some(ring) && !self.schedule.is_by_tma(buffer));
         let meets = self.schedule.signal(ring) == Signal::Barrier;
         [fences.then_some(Op::ProxyFence), meets.then_some(Op::Barrier)].into_iter().flatten().collect()
     }

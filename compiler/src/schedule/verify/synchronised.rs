@@ -3,7 +3,7 @@
 
 use super::{Check, internal_error, require};
 use crate::pins::Engine;
-use crate::schedule::{Body, BufferId, Op, Refusal, RingId, RoleId, Schedule, Signal};
+use crate::schedule::{Body, Op, Refusal, RingId, RoleId, Schedule, Signal};
 
 impl Schedule {
     pub(in crate::schedule) fn verify_synchronised(&self) -> Result<(), Refusal> {
@@ -39,10 +39,6 @@ impl Threads<'_> {
         Ok(())
     }
 
-    fn is_by_tma(self, buffer: BufferId) -> bool {
-        self.schedule[buffer].source.is_some_and(|source| source.engine == Engine::Tma)
-    }
-
     fn copies_with(self, ring: RingId, engine: Engine) -> bool {
         self.schedule.copies_with(self.role, ring, engine)
     }
@@ -50,7 +46,7 @@ impl Threads<'_> {
     fn can_run(self, op: &Op) -> Check {
         let takes_one = match *op {
             Op::Expect(..) | Op::InitMbarriers { .. } => true,
-            Op::Copy(buffer) => self.is_by_tma(buffer),
+            Op::Copy(buffer) => self.schedule.is_by_tma(buffer),
             Op::Commit(ring) if self.copies_with(ring, Engine::CpAsync) || self.copies_with(ring, Engine::Plain) => {
                 false
             }
