@@ -11,7 +11,7 @@ use crate::pins::Pins;
 ///
 /// Sizes are `i32`, like every index in the language.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(from = "Written", into = "Written")]
 #[non_exhaustive]
 pub struct Tiling {
     /// Rows of activations per block.
@@ -30,12 +30,14 @@ pub struct Tiling {
     pub split: i32,
     /// The size of a persistent grid, or 0 for a block per tile. The compiler does not read it.
     pub persistent: i32,
+    /// Whether a persistent grid does without stream-K. [`stream_k`](Self::stream_k) sets it.
+    #[doc(hidden)]
+    pub whole_tiles: bool,
     /// Pins the instruction family, the place of scales and the order of sums inside a block, so that an output's
     /// bits depend on none of `m`, `n`, `k`, `warps`, `stages` and `blocks`.
     pub batch_invariant: bool,
     /// Choices that the compiler would otherwise make.
     #[doc(hidden)]
-    #[serde(skip_serializing_if = "Pins::is_empty")]
     pub pins: Pins,
 }
 
@@ -50,6 +52,7 @@ impl Default for Tiling {
             blocks: 1,
             split: 1,
             persistent: 0,
+            whole_tiles: false,
             batch_invariant: false,
             pins: Pins::default(),
         }
@@ -86,10 +89,22 @@ impl Tiling {
         Self { split, ..self }
     }
 
-    /// Sets the size of a persistent grid.
+    /// Sets the size of a persistent grid, with stream-K.
     #[must_use]
     pub fn persistent(self, persistent: i32) -> Self {
-        Self { persistent, ..self }
+        Self { persistent, whole_tiles: false, ..self }
+    }
+
+    /// Says, after [`persistent`](Self::persistent), whether that grid shares out the K steps of its last wave. Without
+    /// stream-K its blocks take whole tiles in turn, and need no partial sums.
+    #[must_use]
+    pub fn stream_k(self, stream_k: bool) -> Self {
+        Self { whole_tiles: self.persistent > 0 && !stream_k, ..self }
+    }
+
+    /// Whether the grid is persistent, with stream-K. This is `stream_k` in JSON.
+    pub fn has_stream_k(&self) -> bool {
+        self.persistent > 0 && !self.whole_tiles
     }
 
     /// Turns batch invariance on or off.
@@ -128,7 +143,49 @@ impl fmt::Display for Tiling {
         for (name, value, _) in optional.into_iter().filter(|(_, value, default)| value != default) {
             write!(f, " {name}={value}")?;
         }
+        if self.whole_tiles {
+            f.write_str(" stream_k=false")?;
+        }
         self.pins.fmt(f)?;
         if self.batch_invariant { f.write_str(" batch-invariant") } else { Ok(()) }
+    }
+}
+
+/// A tiling in JSON. A persistent grid that does not mention stream-K has it.
+#[derive(Serialize, Deserialize)]
+#[serde(default, rename = "Tiling")]
+struct Written {
+    m: i32,
+    n: i32,
+    k: i32,
+    warps: i32,
+    stages: i32,
+    blocks: i32,
+    split: i32,
+    persistent: i32,
+    stream_k: bool,
+    batch_invariant: bool,
+    #[serde(skip_serializing_if = "Pins::is_empty")]
+    pins: Pins,
+}
+
+impl Default for Written {
+    fn default() -> Self {
+        Self { stream_k: true, ..Tiling::default().into() }
+    }
+}
+
+impl From<Tiling> for Written {
+    fn from(t: Tiling) -> Self {
+        let Tiling { m, n, k, warps, stages, blocks, split, persistent, whole_tiles: _, batch_invariant, pins } = t;
+        Self { m, n, k, warps, stages, blocks, split, persistent, stream_k: t.has_stream_k(), batch_invariant, pins }
+    }
+}
+
+impl From<Written> for Tiling {
+    fn from(written: Written) -> Self {
+        let Written { m, n, k, warps, stages, blocks, split, persistent, stream_k, batch_invariant, pins } = written;
+        Self { m, n, k, warps, stages, blocks, split, persistent, whole_tiles: false, batch_invariant, pins }
+            .stream_k(stream_k)
     }
 }

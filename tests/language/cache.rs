@@ -134,3 +134,14 @@ fn pruning_drops_the_least_recently_used_and_nothing_foreign() {
     assert_eq!(cache.prune(0).unwrap().len(), 1);
     assert!(cache.entries().unwrap().is_empty() && foreign.iter().all(|path| path.exists()));
 }
+
+#[test]
+fn a_stored_persistent_grid_has_stream_k_unless_it_says_otherwise() {
+    let streamed = Tiling::default().persistent(4);
+    assert_eq!(serde_json::from_str::<Tiling>(r#"{"persistent": 4}"#).unwrap(), streamed);
+    for (tiling, stream_k) in [(streamed, true), (streamed.stream_k(false), false), (Tiling::default(), false)] {
+        let written = serde_json::to_value(tiling).unwrap();
+        assert_eq!(written["stream_k"], stream_k);
+        assert_eq!(serde_json::from_value::<Tiling>(written).unwrap(), tiling);
+    }
+}

@@ -18,7 +18,7 @@ pub(crate) enum Choice {
     PlainGrid,
     /// The best that cuts K evenly across blocks.
     SplitK,
-    /// The best with persistent blocks.
+    /// The best with persistent blocks that share the K steps of their last wave.
     StreamK,
     /// The best once its height is changed to cut M evenly, into tiles of at most this many rows.
     EvenHeight(usize),
@@ -48,7 +48,7 @@ impl Choice {
             Self::Default | Self::BatchInvariant => {}
             Self::PlainGrid => ranked.retain(|t| t.split == 1 && t.persistent == 0),
             Self::SplitK => ranked.retain(|t| t.split > 1),
-            Self::StreamK => ranked.retain(|t| t.persistent > 0),
+            Self::StreamK => ranked.retain(Tiling::has_stream_k),
             Self::Percentile(percent) => drop(ranked.drain(..ranked.len() * percent / 100)),
             Self::EvenHeight(most) => {
                 let height = rows.div_ceil(rows.div_ceil(most)).next_multiple_of(HEIGHT_STEP);

@@ -71,15 +71,22 @@ struct Report<'a> {
 fn tiling(text: &str) -> Result<Tiling, String> {
     let mut words = text.split([' ', ',']).filter(|word| !word.is_empty());
     let [m, n, k] = parse::shape(words.next().unwrap_or_default())?.map(|side| side as i32);
-    words.try_fold(Tiling::new(m, n, k), |mut t, word| {
+    let mut stream_k = None;
+    let t = words.try_fold(Tiling::new(m, n, k), |mut t, word| {
         match word.split_once('=') {
+            Some(("stream_k", "true" | "1")) => stream_k = Some(true),
+            Some(("stream_k", "false" | "0")) => stream_k = Some(false),
             Some(("mma", kind)) => t.pins.mma = Some(kind.parse()?),
             Some(("copy", engine)) => t.pins.copy = Some(engine.parse()?),
             Some(("loaders", count)) => t.pins.loaders = Some(count.parse().map_err(|_| "loaders is 0, 1 or 2")?),
             _ => return sized(t, word),
         }
         Ok(t)
-    })
+    })?;
+    match stream_k {
+        Some(true) if t.persistent == 0 => Err("stream_k=true needs a persistent grid: add persistent=N".into()),
+        _ => Ok(t.stream_k(stream_k.unwrap_or(true))),
+    }
 }
 
 fn sized(t: Tiling, word: &str) -> Result<Tiling, String> {
@@ -91,7 +98,7 @@ fn sized(t: Tiling, word: &str) -> Result<Tiling, String> {
         Some(("persistent", value)) => Ok(t.persistent(value)),
         None if word == "batch-invariant" => Ok(t.batch_invariant(true)),
         _ => Err(format!(
-            "`{word}` is none of warps=N, stages=N, blocks=N, split=N, persistent=N, mma=, copy= and loaders="
+            "`{word}` is none of warps=N, stages=N, blocks=N, split=N, persistent=N, stream_k=true|false, mma=, copy= and loaders="
         )),
     }
 }

@@ -5,6 +5,7 @@
 //! | plain | one tile |
 //! | `split` | one of that many slices of K, of one tile |
 //! | `persistent` | a whole tile of every full wave, then an even share of the K steps of the rest (stream-K) |
+//! | `persistent` without `stream_k` | a whole tile of every wave |
 //!
 //! Blocks that share a tile store f32 partial sums, and whichever arrives last adds them in the order of K. So no
 //! block waits for another, and the bits of the result do not depend on which one that is.
@@ -65,10 +66,11 @@ impl Schedule {
     /// The schedule of `rows` rows of activations times `w`. The grid is [`blocks`](Self::blocks) by `t.split`.
     #[track_caller]
     pub fn new(rows: Scalar<i32>, w: WeightsSpec, t: Tiling) -> Self {
-        require(t.persistent == 0 || t.split == 1, "a persistent grid splits K by itself: leave `split` at 1");
+        require(!t.has_stream_k() || t.split == 1, "a persistent grid splits K by itself: leave `split` at 1");
+        require(t.persistent == 0 || t.split == 1, "a persistent grid takes whole tiles: leave `split` at 1");
         if t.batch_invariant {
             let slices = Self::invariant_split(w.n, w.k);
-            require(t.persistent == 0, "a persistent grid cuts K according to M, so it is not batch-invariant");
+            require(!t.has_stream_k(), "stream-K cuts K according to M, so it is not batch-invariant");
             require(t.k <= INVARIANT_UNIT, format_args!("batch-invariant tiles have k of at most {INVARIANT_UNIT}"));
             require([1, slices].contains(&t.split), format_args!("the batch-invariant split here is 1 or {slices}"));
         }
@@ -82,10 +84,15 @@ impl Schedule {
         (256 / n.div_ceil(128).max(1)).min(k / (2 * INVARIANT_UNIT as u32)).clamp(1, 8) as i32
     }
 
+    /// Whether several blocks may add up one tile, through partial sums in global memory.
+    pub(crate) fn shares_tiles(t: Tiling) -> bool {
+        t.split > 1 || t.has_stream_k()
+    }
+
     /// What a launch with an output of `rows` x `n` needs, if its blocks share tiles.
     pub fn scratch(rows: usize, n: usize, t: Tiling) -> Option<Scratch> {
         let (counters, slots_each) = match (t.persistent as usize, t.split as usize) {
-            (0, 1) => return None,
+            _ if !Self::shares_tiles(t) => return None,
             (0, split) => (rows.div_ceil(t.m as usize) * n.div_ceil(t.n as usize), split),
             (blocks, _) => (blocks, 2),
         };
@@ -96,14 +103,18 @@ impl Schedule {
     pub fn blocks(&self) -> Scalar<i32> {
         match self.t.persistent {
             0 => self.order.tiles(),
-            blocks => self.rows.min(1) * blocks,
+            blocks if self.t.has_stream_k() => self.rows.min(1) * blocks,
+            blocks => self.order.tiles().min(blocks),
         }
     }
 
     /// Runs `body` for each piece of this block's work. Without a persistent grid that is one, and there is no loop.
     pub fn for_each(&self, body: impl Fn(Work)) {
-        if self.t.persistent > 0 {
+        if self.t.has_stream_k() {
             return stream_k(*self, &body);
+        }
+        if self.t.persistent > 0 {
+            return tiles_in_turn(*self, &body);
         }
         let (tile, split) = (block_id(0), self.t.split);
         let slice = if split > 1 { block_id(1) } else { 0.into_tile() };
@@ -153,6 +164,15 @@ impl Schedule {
         let (k, unit) = (self.w.k as i32, if self.t.batch_invariant { INVARIANT_UNIT } else { self.t.k });
         let units = (k + unit - 1) / unit;
         [index * units / slices * unit, ((index + 1) * units / slices * unit).min(k)]
+    }
+}
+
+/// A loader goes on to the next tile while the other warps store this one.
+#[device_fn]
+fn tiles_in_turn(schedule: Schedule, body: &dyn Fn(Work)) {
+    let all_of_k = schedule.slice(0.into_tile(), 1);
+    for tile in range(block_id(0), schedule.order.tiles(), schedule.t.persistent) {
+        body(schedule.work(tile, all_of_k, None));
     }
 }
 

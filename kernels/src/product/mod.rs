@@ -15,7 +15,7 @@ pub(crate) use search::ProductSearch;
 use crate::RowRange;
 use crate::call::arena::{aligned, contiguous};
 use crate::device::experts::{ORDER, Rows, Slots, TILES, gate_up, grouped_gemm};
-use crate::gemm::gemm;
+use crate::gemm::{Schedule, gemm};
 use crate::input::{BySlot, InputStage};
 use crate::weights::StackPlan;
 
@@ -121,7 +121,7 @@ impl Product {
     }
 
     fn partials(&self, t: Tiling) -> Option<MatrixSpec> {
-        (t.split > 1 || t.persistent > 0).then(|| aligned(DType::F32, (self.matrices() * t.n) as usize))
+        Schedule::shares_tiles(t).then(|| aligned(DType::F32, (self.matrices() * t.n) as usize))
     }
 
     pub fn gemm(&self, t: Tiling) -> Family {

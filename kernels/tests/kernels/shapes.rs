@@ -68,6 +68,17 @@ fn stream_k_covers_every_step_once_whatever_the_grid() {
 }
 
 #[test]
+fn a_persistent_grid_of_whole_tiles_covers_each_once_and_needs_no_scratch() {
+    let layer = with_bias(random_layer(scheme("W4A16"), [300, 392], 2), 2);
+    let tiling = |blocks| Tiling::new(64, 64, 64).persistent(blocks).stream_k(false);
+    assert_eq!(bittile_kernels::gemm::Schedule::scratch(70, 300, tiling(4)), None);
+    let cases = [("a100", 4, 70, false), ("a100", 200, 20, true), ("h100", 3, 70, false), ("h100", 5, 130, true)];
+    assert_no_faults(cases.into_iter().filter_map(|(gpu, blocks, m, invariant)| {
+        fault(gpu, &layer, LinearOptions::default().tiling(tiling(blocks)).batch_invariant(invariant), m)
+    }));
+}
+
+#[test]
 fn more_slices_than_steps_leave_some_blocks_idle() {
     let layer = random_layer(scheme("W4A16"), [64, 256], 3);
     let options = |m| LinearOptions::default().tiling(Tiling::new(m, 64, 128).split(5));

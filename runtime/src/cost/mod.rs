@@ -44,6 +44,10 @@ impl Share {
             return Self { blocks: tiles * parts, trips: (trips / parts).ceil(), pieces: 1.0, parts };
         }
         let blocks = f64::from(t.persistent);
+        if !t.has_stream_k() {
+            let waves = (tiles / blocks).ceil();
+            return Self { blocks: blocks.min(tiles), trips: waves * trips, pieces: waves, parts: 1.0 };
+        }
         let waves = (tiles / blocks).floor();
         let left = tiles % blocks;
         if left == 0.0 {

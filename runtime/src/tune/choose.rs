@@ -52,7 +52,7 @@ pub fn first_that_fits<K>(tilings: Vec<Tiling>, mut build: impl FnMut(Tiling) ->
     let (mut first, mut refused) = (None, Vec::new());
     for tiling in tilings {
         // What a block needs hardly depends on how K is cut across blocks.
-        let block = (tiling.split(1).persistent(0), tiling.split > 1, tiling.persistent > 0);
+        let block = (tiling.split(1).persistent(0), tiling.split > 1, tiling.persistent > 0, tiling.has_stream_k());
         if refused.len() == ATTEMPTS || refused.contains(&block) {
             continue;
         }

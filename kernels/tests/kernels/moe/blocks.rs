@@ -181,6 +181,7 @@ fn any_tiling_and_any_cut_of_k_gives_the_result() {
         ("a100", 7, small.persistent(5), Tiling::new(16, 64, 128)),
         ("h100", 150, large.persistent(7), Tiling::new(40, 128, 64).split(2)),
         ("h100", 150, large, Tiling::new(128, 128, 64).warps(8).persistent(3)),
+        ("h100", 70, large.persistent(5).stream_k(false), large.persistent(3).stream_k(false)),
     ];
     assert_no_faults(cases.into_iter().filter_map(|(gpu, count, gate_up, down)| {
         let moe = Moe::with_options(&device(gpu), &block, MoeOptions::default().tilings(gate_up, down)).unwrap();
