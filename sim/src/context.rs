@@ -4,15 +4,19 @@ use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 
+use crate::launch::Placement;
 use crate::memory::{Launches, Memory};
 use crate::order::Released;
-use crate::program::Program;
+use crate::program::{Program, SHARED_START};
+use crate::shape::Shape;
 use crate::{Gpu, Launch, Site, Thread};
 
 pub struct Context<'a> {
     pub gpu: Gpu,
     pub program: &'a Program,
     pub launch: &'a Launch,
+    pub placement: Placement,
+    pub shape: Shape,
     pub params: &'a [u8],
     pub memory: &'a Memory,
     pub launches: Launches,
@@ -28,14 +32,19 @@ impl<'a> Context<'a> {
         gpu: Gpu,
         program: &'a Program,
         launch: &'a Launch,
+        placement: Placement,
         params: &'a [u8],
         memory: &'a Memory,
         launches: Launches,
     ) -> Self {
+        let shared_bytes = program.dynamic_shared_start - SHARED_START + launch.dynamic_shared_bytes;
+        let cluster = placement.cluster.unwrap_or([1; 3]);
         Context {
             gpu,
             program,
             launch,
+            placement,
+            shape: Shape::new(cluster, launch.block.iter().product(), shared_bytes as usize),
             params,
             memory,
             launches,
@@ -45,12 +54,26 @@ impl<'a> Context<'a> {
         }
     }
 
-    pub fn thread(&self, block: u32, thread: u32) -> Thread {
-        Thread { block: coordinates(block, self.launch.grid), thread }
+    /// Clusters along x, y and z.
+    pub fn clusters(&self) -> [u32; 3] {
+        std::array::from_fn(|axis| self.launch.grid[axis] / self.shape.cluster[axis])
     }
 
-    pub fn site(&self, pc: u32, block: u32, thread: u32) -> Site {
-        Site { line: self.program.code[pc as usize].line, thread: Some(self.thread(block, thread)) }
+    /// `%ctaid` of a cluster's block.
+    pub fn block_id(&self, cluster: u32, rank: usize) -> [u32; 3] {
+        let outer = coordinates(cluster, self.clusters());
+        let inner = coordinates(rank as u32, self.shape.cluster);
+        std::array::from_fn(|axis| outer[axis] * self.shape.cluster[axis] + inner[axis])
+    }
+
+    /// `thread` counts through the cluster.
+    pub fn thread(&self, cluster: u32, thread: u32) -> Thread {
+        let per_block = 32 * self.shape.warps_per_block as u32;
+        Thread { block: self.block_id(cluster, (thread / per_block) as usize), thread: thread % per_block }
+    }
+
+    pub fn site(&self, pc: u32, cluster: u32, thread: u32) -> Site {
+        Site { line: self.program.code[pc as usize].line, thread: Some(self.thread(cluster, thread)) }
     }
 }
 

@@ -66,6 +66,8 @@ impl Gpu {
     pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
     /// Largest grid in each dimension, on every model.
     pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+    /// Most blocks in a cluster, from compute capability 9.0 on.
+    pub const MAX_BLOCKS_PER_CLUSTER: u32 = 8;
     /// 32-bit registers on one SM, on every model.
     pub const REGISTERS_PER_SM: u32 = REGISTERS_PER_SM;
 

@@ -2,6 +2,25 @@
 
 use crate::{Entry, Error, Gpu, Result};
 
+macro_rules! require {
+            ($holds:expr, $($message:tt)*) => {
+                if !$holds {
+                    return Err(Error::InvalidLaunch(format!($($message)*)));
+                }
+            };
+        }
+
+/// A cluster lies within one group of SMs. Groups differ in size from chip to chip; this is the usual one.
+const SMS_PER_GROUP: u32 = 16;
+
+/// How a launch lies on the GPU.
+#[derive(Clone, Copy)]
+pub(crate) struct Placement {
+    /// The blocks of a cluster, if the launch or the kernel asks for clusters.
+    pub cluster: Option<[u32; 3]>,
+    pub resident_clusters: u32,
+}
+
 /// The shape and options of one launch.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -10,6 +29,8 @@ pub struct Launch {
     pub grid: [u32; 3],
     /// Threads of a block in x, y and z.
     pub block: [u32; 3],
+    /// Blocks of a cluster in x, y and z. By default, those of the kernel's `.reqnctapercluster`, or one.
+    pub cluster: Option<[u32; 3]>,
     /// The size of the `.extern .shared` array. Default 0.
     pub dynamic_shared_bytes: u32,
     /// Whether to look for hazards. Default true.
@@ -34,6 +55,7 @@ impl Launch {
         Launch {
             grid,
             block,
+            cluster: None,
             dynamic_shared_bytes: 0,
             hazards: true,
             profile: false,
@@ -45,15 +67,27 @@ impl Launch {
         }
     }
 
-    /// Refuses what the driver would, and returns how many blocks can be resident.
-    pub(crate) fn check(&self, gpu: Gpu, entry: &Entry, param_bytes: usize) -> Result<u32> {
-        macro_rules! require {
-            ($holds:expr, $($message:tt)*) => {
-                if !$holds {
-                    return Err(Error::InvalidLaunch(format!($($message)*)));
-                }
-            };
-        }
+    /// The blocks of a cluster in this launch of `entry`, if it has clusters. Refuses a shape that the kernel, the GPU
+    /// or the grid does not allow. Every launch checks this too.
+    pub fn cluster_shape(&self, gpu: Gpu, entry: &Entry) -> Result<Option<[u32; 3]>> {
+        let (grid, bounds) = (self.grid, entry.program().bounds);
+        let Some(cluster) = self.cluster.or(bounds.required_cluster) else {
+            require!(!bounds.explicit_cluster, "the kernel has .explicitcluster, but no cluster shape is given");
+            return Ok(None);
+        };
+        let required = bounds.required_cluster.unwrap_or(cluster);
+        require!(cluster == required, "the cluster is {cluster:?}, but the kernel requires {required:?}");
+        let blocks = cluster.into_iter().fold(1, u32::saturating_mul);
+        let most = if gpu.sm() < 90 { 1 } else { Gpu::MAX_BLOCKS_PER_CLUSTER };
+        let most = most.min(bounds.max_cluster_blocks.unwrap_or(most));
+        require!((1..=most).contains(&blocks), "a cluster of {cluster:?} has {blocks} blocks, not 1 to {most}");
+        let divides = (0..3).all(|axis| grid[axis].is_multiple_of(cluster[axis]));
+        require!(divides, "the grid {grid:?} is not made of whole clusters of {cluster:?}");
+        Ok(Some(cluster))
+    }
+
+    /// Refuses what the driver would.
+    pub(crate) fn place(&self, gpu: Gpu, entry: &Entry, param_bytes: usize) -> Result<Placement> {
         entry.check(gpu)?;
         let (grid, block, bounds) = (self.grid, self.block, entry.program().bounds);
         let within = |sizes: [u32; 3], limits: [u32; 3]| (0..3).all(|i| (1..=limits[i]).contains(&sizes[i]));
@@ -82,11 +116,17 @@ impl Launch {
         let per_sm = (gpu.blocks_per_sm.min(gpu.threads_per_sm / threads))
             .min(gpu.shared_bytes_per_sm / (shared as u32 + reserved).max(1))
             .min(Gpu::REGISTERS_PER_SM / registers.max(1));
-        let resident = per_sm * gpu.sm_count;
+        let cluster = self.cluster_shape(gpu, entry)?;
+        let size: u32 = cluster.iter().flatten().product();
+        let group = if size <= 2 { gpu.sm_count } else { SMS_PER_GROUP.min(gpu.sm_count) };
+        let mut resident_clusters = gpu.sm_count / group * (group * per_sm / size);
+        let resident = resident_clusters * size;
+        require!(resident > 0, "a cluster of {size} such blocks does not fit on {}", gpu.name);
         if self.cooperative {
             require!(blocks <= resident.into(), "a cooperative grid of {blocks} blocks, where {resident} fit at once");
-            return Ok(resident);
+        } else if let Some(most) = self.max_resident_blocks {
+            resident_clusters = (most / size).clamp(1, resident_clusters);
         }
-        Ok(self.max_resident_blocks.map_or(resident, |most| most.clamp(1, resident)))
+        Ok(Placement { cluster, resident_clusters })
     }
 }

@@ -43,6 +43,8 @@ mod order;
 mod program;
 mod ptx;
 mod report;
+mod shape;
+mod swizzle;
 mod tensor_map;
 
 pub use error::{Error, FaultKind, Result};

@@ -130,13 +130,13 @@ impl Machine {
     ///
     /// Hazards are not errors: look at [`Report::hazards`].
     pub fn launch(&self, entry: &Entry, launch: &Launch, params: &[u8]) -> Result<Report> {
-        let resident_blocks = launch.check(self.gpu, entry, params.len())?;
+        let placement = launch.place(self.gpu, entry, params.len())?;
         let State { memory, launches, .. } = &mut *lock(&self.state);
         let previous = launches.current;
         *launches =
             Launches { current: previous + 1, finished: if launch.dependent { launches.finished } else { previous } };
-        let context = Context::new(self.gpu, entry.program(), launch, params, memory, *launches);
-        let outcome = run_grid(&context, resident_blocks)?;
+        let context = Context::new(self.gpu, entry.program(), launch, placement, params, memory, *launches);
+        let outcome = run_grid(&context)?;
         if outcome.waited_before_signal {
             launches.finished = previous;
         }

@@ -17,6 +17,9 @@ pub type Reg = [Slot; 2];
 /// Where the block's shared memory starts. The GPU keeps the first KiB too, and address 0 stays invalid.
 pub const SHARED_START: u32 = 1024;
 
+/// The bits of a shared address from here up are the rank of its block in the cluster, even in a block's own addresses.
+pub const RANK_SHIFT: u32 = 24;
+
 /// Where each state space other than global lies among generic addresses, in units of 2^32 bytes.
 pub const WINDOWS: [(Space, u64); 4] =
     [(Space::Shared, 0x7f00), (Space::Local, 0x7e00), (Space::Param, 0x7d00), (Space::Const, 0x7c00)];
@@ -79,6 +82,15 @@ pub enum Preset {
     BlockSize(usize),
     BlockId(usize),
     GridSize(usize),
+    ClusterId(usize),
+    ClusterCount(usize),
+    ClusterSize(usize),
+    BlockInCluster(usize),
+    Rank,
+    RankCount,
+    IsExplicitCluster,
+    /// This address in the block's own shared memory.
+    SharedAddress(u32),
     Lane,
     Warp,
     /// The lanes below, at and above this one, as chosen.
@@ -138,8 +150,6 @@ pub enum Op {
     Atomic(Box<Atomic>),
     LoadMatrix(Matrices),
     StoreMatrix(Matrices),
-    /// `mapa` checks that its rank operand names this block.
-    MapAddress(Alu, Slot),
     Collective(Collective),
     WarpSync(Slot),
     Barrier(Barrier),
@@ -156,6 +166,7 @@ pub enum Op {
     Mbarrier(Address, Mbarrier),
     CpAsync(CpAsync),
     Bulk(Box<Bulk>),
+    StoreAsync(Box<StoreAsync>),
     CopyTensorMap {
         to: Address,
         from: Address,
@@ -209,6 +220,8 @@ pub struct Address {
     pub space: Space,
     pub base: Reg,
     pub offset: u64,
+    /// Whether a shared address may lie in another block of the cluster.
+    pub reaches_peers: bool,
 }
 
 /// The threads with which an access or a fence synchronises.
@@ -218,6 +231,7 @@ pub enum Scope {
     #[default]
     Weak,
     Block,
+    Cluster,
     Gpu,
 }
 
@@ -355,13 +369,16 @@ pub struct CpAsync {
     pub ignore_source: Predicate,
 }
 
-/// A bulk copy, which is a load if it has an mbarrier and else a store.
+/// A bulk copy. One into shared memory has an mbarrier, and one into global memory has none.
 pub struct Bulk {
+    /// The destination of a copy that has an mbarrier, and else the source.
     pub shared: Address,
-    /// The data, or the tensor map.
-    pub global: Address,
+    /// The data at the other end, or the tensor map.
+    pub other: Address,
     pub extent: Extent,
     pub mbarrier: Option<Address>,
+    /// Whether the mbarrier may be in the other block of the receiver's pair.
+    pub paired: bool,
     pub multicast: Option<Slot>,
     pub reduction: Option<Reduction>,
 }
@@ -370,6 +387,15 @@ pub enum Extent {
     Bytes(Slot),
     /// A tensor map's box at these coordinates.
     Tile(Vec<Slot>),
+    /// Four boxes one row high: their column, then their rows.
+    Rows(Vec<Slot>),
+}
+
+/// `st.async` or `red.async`: registers go to a block's shared memory, and are credited to an mbarrier there.
+pub struct StoreAsync {
+    pub transfer: Transfer,
+    pub mbarrier: Address,
+    pub reduction: Option<Combine>,
 }
 
 /// How a reducing bulk store combines elements: for each tensor-map data type that it allows, or for its stated

@@ -134,6 +134,10 @@ hazard_kinds! {
     ProxyFenceAdvised = "proxy_fence_advised",
     /// A bulk copy overwrote shared memory that its reader released, with no fence, while a load could still be running.
     LoadWithoutProxyFence = "load_without_proxy_fence",
+    /// Another block of the cluster was reached although it may not have started, or may have exited.
+    PeerNotRunning = "peer_not_running",
+    /// An instruction that reaches only the block's own shared memory was given an address in another block.
+    AddressOfPeer = "address_of_peer",
 }
 
 impl fmt::Display for HazardKind {

@@ -1,7 +1,14 @@
 //! Tensor maps: the rules of `cuTensorMapEncodeTiled`, and the simulator's own form of the 128 opaque bytes.
 
 use crate::bytes::from_le;
+use crate::swizzle::Swizzle;
 use crate::{Error, Result};
+
+const PACKED_4_BITS: u32 = 13;
+const PADDED_4_BITS: u32 = 14;
+const PADDED_6_BITS: u32 = 15;
+/// Padded values move in rows of this many.
+pub(crate) const PADDED_ROW: u32 = 128;
 
 /// Where the opaque bytes hold `count` numbers of `width` bytes. Each is aligned, so that a kernel's
 /// `tensormap.replace` is one store.
@@ -40,7 +47,7 @@ impl Field {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TensorMap {
     /// `CUtensorMapDataType`: u8 0, u16 1, u32 2, s32 3, u64 4, s64 5, f16 6, f32 7, f64 8, bf16 9, f32 with
-    /// flush-to-zero 10.
+    /// flush-to-zero 10, 4 bits 13, and 4 or 6 bits that are padded in shared memory 14 and 15.
     pub data_type: u32,
     /// The device address of element 0.
     pub address: u64,
@@ -54,7 +61,7 @@ pub struct TensorMap {
     pub element_strides: Vec<u32>,
     /// `CUtensorMapInterleave`. Only 0, none, is simulated.
     pub interleave: u32,
-    /// `CUtensorMapSwizzle`: none 0, 32 bytes 1, 64 bytes 2, 128 bytes 3.
+    /// `CUtensorMapSwizzle`: none 0, 32 bytes 1, 64 bytes 2, 128 bytes 3, 128 bytes in units of 32 bytes 4.
     pub swizzle: u32,
     /// `CUtensorMapL2promotion`, 0 to 3.
     pub l2_promotion: u32,
@@ -107,18 +114,24 @@ impl TensorMap {
         map.check().map(|()| map)
     }
 
-    pub(crate) fn element_bytes(&self) -> u32 {
+    pub(crate) fn element_bits(&self) -> u32 {
         match self.data_type {
-            0 => 1,
-            1 | 6 | 9 => 2,
-            4 | 5 | 8 => 8,
-            _ => 4,
+            PACKED_4_BITS | PADDED_4_BITS => 4,
+            PADDED_6_BITS => 6,
+            0 => 8,
+            1 | 6 | 9 => 16,
+            4 | 5 | 8 => 64,
+            _ => 32,
         }
     }
 
-    /// The swizzle width in bytes; 16 stands for none.
-    pub(crate) fn swizzle_bytes(&self) -> u32 {
-        16 << self.swizzle
+    /// Whether each 16 elements take 16 bytes of shared memory although they are narrower than a byte.
+    pub(crate) fn is_padded(&self) -> bool {
+        matches!(self.data_type, PADDED_4_BITS | PADDED_6_BITS)
+    }
+
+    pub(crate) fn swizzle_mode(&self) -> Swizzle {
+        if self.swizzle == 4 { Swizzle::WIDE_UNITS } else { Swizzle::of_width(16 << self.swizzle) }
     }
 
     fn check(&self) -> Result<()> {
@@ -129,12 +142,13 @@ impl TensorMap {
             "rank {rank} needs {} strides, {rank} box dimensions and {rank} element strides",
             rank - 1
         );
-        require!(self.data_type <= 10, "data type {} is not simulated; 0 to 10 are", self.data_type);
+        let known = matches!(self.data_type, 0..=10 | PACKED_4_BITS..=PADDED_6_BITS);
+        require!(known, "data type {} is not simulated; 0 to 10 and 13 to 15 are", self.data_type);
         require!(self.interleave == 0, "interleave {} is not simulated; 0 is", self.interleave);
-        require!(self.swizzle <= 3, "swizzle {} is not simulated; 0 to 3 are", self.swizzle);
+        require!(self.swizzle <= 4, "swizzle {} is not simulated; 0 to 4 are", self.swizzle);
         require!(self.l2_promotion <= 3, "L2 promotion is {}, not 0 to 3", self.l2_promotion);
         require!(self.oob_fill <= 1, "the fill mode is {}, not 0 or 1", self.oob_fill);
-        require!(self.oob_fill == 0 || self.data_type >= 6, "NaN fill needs a floating-point type");
+        require!(self.oob_fill == 0 || (6..=10).contains(&self.data_type), "NaN fill needs a floating-point type");
         require!(self.address.is_multiple_of(16), "the address {:#x} is not a multiple of 16", self.address);
         for i in 0..rank {
             let (dim, size, step) = (self.dims[i], self.box_dims[i], self.element_strides[i]);
@@ -146,9 +160,31 @@ impl TensorMap {
         for (i, &stride) in self.strides.iter().enumerate() {
             require!(stride % 16 == 0 && stride < 1 << 40, "stride {i} is {stride}, not a multiple of 16 below 2^40");
         }
-        let row = self.box_dims[0] * self.element_bytes();
-        require!(row.is_multiple_of(16), "a box row has {row} bytes, not a multiple of 16");
-        require!(self.swizzle == 0 || row <= self.swizzle_bytes(), "a box row has {row} bytes, more than the swizzle");
+        if self.is_padded() {
+            return self.check_padded();
+        }
+        let (length, bits) = (self.dims[0], self.box_dims[0] * self.element_bits());
+        require!(
+            self.data_type != PACKED_4_BITS || length % 2 == 0,
+            "a row has {length} values of 4 bits, an odd number"
+        );
+        let row = f64::from(bits) / 8.0;
+        require!(bits.is_multiple_of(128), "a box row has {row} bytes, not a multiple of 16");
+        let fits = self.swizzle == 0 || bits / 8 <= self.swizzle_mode().width;
+        require!(fits, "a box row has {row} bytes, more than the swizzle");
+        Ok(())
+    }
+
+    fn check_padded(&self) -> Result<()> {
+        let (length, row) = (self.dims[0], self.box_dims[0]);
+        require!(row == PADDED_ROW, "a box row has {row} padded values, not {PADDED_ROW}");
+        require!(
+            length % u64::from(PADDED_ROW) == 0,
+            "a row has {length} padded values, not a multiple of {PADDED_ROW}"
+        );
+        let aligned = self.strides.iter().chain([&self.address]).all(|bytes| bytes % 32 == 0);
+        require!(aligned, "padded values need an address and strides that are multiples of 32");
+        require!(!matches!(self.swizzle, 1 | 2), "padded values take no swizzle of 32 or 64 bytes");
         Ok(())
     }
 }

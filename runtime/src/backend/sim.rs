@@ -88,9 +88,10 @@ impl Simulator {
 
     fn run_kernel(&self, function: &Function, launch: &Launch, params: &[u8]) -> Result<()> {
         let entry = self.entries.lock()[&function.handle()].1.clone();
-        let Launch { grid, block, shared_bytes, dependent } = *launch;
+        let Launch { grid, block, shared_bytes, dependent, cluster } = *launch;
         let mut options = sim::Launch::new(grid, block);
         options.dynamic_shared_bytes = shared_bytes;
+        options.cluster = cluster;
         options.dependent = dependent;
         options.seed = self.launches.fetch_add(1, Ordering::Relaxed);
         options.hazards = self.hazard_checks.load(Ordering::Relaxed);

@@ -18,12 +18,15 @@ pub struct Launch {
     /// Lets the kernel start before the one queued ahead of it ends. Has no effect on a kernel without
     /// `griddepcontrol.wait`.
     pub dependent: bool,
+    /// Blocks of a cluster, for PTX that does not state them itself.
+    #[doc(hidden)]
+    pub cluster: Option<[u32; 3]>,
 }
 
 impl Launch {
     /// An ordinary launch with no dynamic shared memory.
     pub fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
-        Self { grid, block, shared_bytes: 0, dependent: false }
+        Self { grid, block, shared_bytes: 0, dependent: false, cluster: None }
     }
 
     /// Sets the dynamic shared memory of a block.

@@ -55,7 +55,7 @@ fn mistakes_in_the_launch_file_name_their_line() {
         ("expected.c", "expected.z", "no tensor `expected.z`", 3),
         (r#""value": 100"#, r#""value": "100""#, "not a number", 5),
         (r#""size": 128"#, r#""size": 64"#, "parameter 0 has 128 bytes, not 64", 5),
-        (r#""entry":"#, r#""cluster": [2, 1, 1], "entry":"#, "a cluster of [2, 1, 1]", 0),
+        (r#""entry":"#, r#""cluster": [7, 1, 1], "entry":"#, "a cluster of [7, 1, 1]", 0),
         (r#""dynamic_shared_bytes""#, r#""shared_bytes""#, "unknown field `shared_bytes`", 0),
         (r#""value": 100"#, r#""value": 100, "sign": 1"#, "unknown field `sign`", 0),
         (r#""kind": "null""#, r#""kind": "null", "value": 1"#, "takes no value", 5),

@@ -27,7 +27,7 @@ impl Findings {
         self.0.entry(key).or_insert_with(|| Hazard { kind, access, other, detail: detail(), count: 0 }).count += 1;
     }
 
-    /// Keeps the example of the lowest thread, whichever block finished first.
+    /// Keeps the example of the lowest thread, whichever cluster finished first.
     pub fn merge(&mut self, other: Findings) {
         for (key, hazard) in other.0 {
             let kept = self.0.entry(key).or_insert_with(|| Hazard { count: 0, ..hazard.clone() });
@@ -71,14 +71,14 @@ impl Findings {
                 "can overtake, unless the reader runs fence.proxy.async before it releases the memory,",
             ),
             (Cause::NonCoherent, _) => (GlobalRace, "goes through the non-coherent cache, which may miss"),
-            _ if this.block != earlier.block => (GlobalRace, "is not ordered after"),
+            _ if this.cluster != earlier.cluster => (GlobalRace, "is not ordered after"),
             _ if on_mbarrier => (MbarrierMisuse, "is not ordered after"),
             (_, Op::CpAsync(_)) => (CpAsyncNotAwaited, "is not ordered after a wait for"),
-            (_, Op::Bulk(_)) => (BulkCopyNotAwaited, "is not ordered after a wait for"),
+            (_, Op::Bulk(_) | Op::StoreAsync(_)) => (BulkCopyNotAwaited, "is not ordered after a wait for"),
             (_, Op::Wgmma(_)) => (WgmmaNotAwaited, "is not ordered after a wait for"),
             _ => (if space == Space::Shared { SharedRace } else { GlobalRace }, "is not ordered after"),
         };
-        let [access, other] = [this, earlier].map(|record| cx.site(record.pc, record.block, record.thread()));
+        let [access, other] = [this, earlier].map(|record| cx.site(record.pc, record.cluster, record.thread()));
         self.add(kind == ProxyFenceAdvised, kind, access, Some(other), || {
             let [now, before] = [this, earlier].map(|record| {
                 let verb = if record.write { "write" } else { "read" };

@@ -1,6 +1,7 @@
 //! Finds hazards from the order that a kernel establishes, never from the order in which it happened to run.
 
 mod findings;
+mod peers;
 
 pub use findings::Findings;
 
@@ -9,7 +10,7 @@ use crate::context::Context;
 use crate::lanes::{At, first};
 use crate::memory::{Piece, lock};
 use crate::order::{Agent, Cell, Fence, LINE, Line, Order, Probe, Record, Span};
-use crate::program::{SHARED_START, Scope};
+use crate::program::Scope;
 use crate::ptx::Space;
 
 /// How an instruction accesses memory.
@@ -20,6 +21,8 @@ pub struct Access {
     pub write: bool,
     pub scope: Scope,
     pub non_coherent: bool,
+    /// Whether it goes through the async proxy.
+    pub async_proxy: bool,
     /// Whether it is one half of an atomic.
     pub atomic: bool,
     /// Whether it is an mbarrier operation, which alone may touch an mbarrier.
@@ -28,7 +31,17 @@ pub struct Access {
 
 impl Access {
     pub fn read(at: At, agent: Agent) -> Access {
-        Access { at, agent, write: false, scope: Scope::Weak, non_coherent: false, atomic: false, on_mbarrier: false }
+        let async_proxy = !matches!(agent, Agent::Thread | Agent::CpAsync);
+        Access {
+            at,
+            agent,
+            write: false,
+            scope: Scope::Weak,
+            non_coherent: false,
+            async_proxy,
+            atomic: false,
+            on_mbarrier: false,
+        }
     }
 
     pub fn write(at: At, agent: Agent) -> Access {
@@ -36,31 +49,38 @@ impl Access {
     }
 }
 
-/// The accesses to a block's shared memory. The next block on the same host thread reuses its allocations.
+/// The accesses to a cluster's shared memory. The next cluster on the same host thread reuses its allocations.
 #[derive(Default)]
 pub struct SharedShadow(Vec<Line>);
 
-/// The hazard checks of one block.
+/// The hazard checks of one cluster.
 pub struct Checker<'a> {
     cx: &'a Context<'a>,
     pub order: Order,
     pub findings: Findings,
     /// Empty when hazards are not looked for.
     pub shared: SharedShadow,
+    visits: peers::Visits,
 }
 
 impl<'a> Checker<'a> {
-    pub fn new(cx: &'a Context<'a>, block: u32, warps: usize, shared_bytes: usize, mut shared: SharedShadow) -> Self {
-        let lines = if cx.launch.hazards { shared_bytes.div_ceil(LINE) } else { 0 };
+    pub fn new(cx: &'a Context<'a>, cluster: u32, mut shared: SharedShadow) -> Self {
+        let lines = if cx.launch.hazards { cx.shape.all_shared_bytes() / LINE } else { 0 };
         shared.0.iter_mut().for_each(Line::clear);
         shared.0.resize(lines, Line::default());
-        Checker { cx, order: Order::new(block, warps), findings: Findings::default(), shared }
+        Checker {
+            cx,
+            order: Order::new(cluster, cx.shape),
+            findings: Findings::default(),
+            shared,
+            visits: Default::default(),
+        }
     }
 
     #[cold]
     fn add(&mut self, warning: bool, kind: HazardKind, at: At, other: Option<At>, detail: &str) {
         if self.cx.launch.hazards {
-            let site = |at: At| self.cx.site(at.pc, self.order.block, at.thread());
+            let site = |at: At| self.cx.site(at.pc, self.order.cluster, at.thread());
             self.findings.add(warning, kind, site(at), other.map(site), || detail.into());
         }
     }
@@ -76,29 +96,30 @@ impl<'a> Checker<'a> {
     /// Checks an access to shared memory, which is in bounds. `unchanged` tells whether a store leaves a part of the
     /// span, given by offset and length, as it was.
     pub fn shared(&mut self, access: &Access, span: Span, unchanged: impl Fn(usize, usize) -> bool) {
-        let cells = span.cells((span.address - u64::from(SHARED_START)) as usize);
+        let cells = span.cells(self.cx.shape.shared_index(span.address as u32));
         self.shared_cells(access, cells.map(|(offset, cell)| (unchanged(offset, cell.len), cell)));
     }
 
     /// Checks an access by all of `access.at.lanes` to the 16 bytes at each address.
     pub fn shared_lines(&mut self, access: &Access, addresses: &[u32]) {
-        let line = |address| (address - SHARED_START) as usize / LINE;
+        let shape = self.cx.shape;
+        let line = |address| shape.shared_index(address) / LINE;
         let cell = |&address| Cell { line: line(address), len: LINE, bytes: u16::MAX, lanes: access.at.lanes };
         self.shared_cells(access, addresses.iter().map(|address| (false, cell(address))));
     }
 
     fn shared_cells(&mut self, access: &Access, cells: impl Iterator<Item = (bool, Cell)>) {
         if self.cx.launch.hazards {
-            // All strong accesses to a block's memory are strong enough for each other.
+            // All strong accesses to shared memory are strong enough for each other.
             let scope = if access.scope == Scope::Weak { Scope::Weak } else { Scope::Gpu };
-            let lines = Lines { lines: &mut self.shared.0, space: Space::Shared, start: SHARED_START.into() };
+            let lines = Lines { lines: &mut self.shared.0, space: Space::Shared, start: 0 };
             lines.access(self.cx, &self.order, &mut self.findings, &Access { scope, ..*access }, cells);
         }
     }
 
     /// Marks the 8 bytes at a shared address as a live mbarrier, or as free again.
     pub fn mark_mbarrier(&mut self, address: u32, live: bool) {
-        if let Some(line) = self.shared.0.get_mut((address - SHARED_START) as usize / LINE) {
+        if let Some(line) = self.shared.0.get_mut(self.cx.shape.shared_index(address) / LINE) {
             let bytes = 0xff << (address as usize % LINE);
             line.mbarrier = if live { line.mbarrier | bytes } else { line.mbarrier & !bytes };
         }
@@ -145,11 +166,11 @@ impl<'a> Checker<'a> {
 fn record(order: &Order, access: &Access) -> Record {
     let Access { at, agent, write, scope, atomic, .. } = *access;
     let (group, warp) = (order.group(agent, at.warp) as u16, at.warp as u8);
-    let (block, time) = (order.block, order.now);
-    Record { block, pc: at.pc, time, lanes: at.lanes, bytes: 0, group, warp, scope, write, atomic }
+    let (cluster, time) = (order.cluster, order.now);
+    Record { cluster, pc: at.pc, time, lanes: at.lanes, bytes: 0, group, warp, scope, write, atomic }
 }
 
-/// The shadow of a stretch of memory that starts at the address `start`.
+/// The shadow of a stretch of memory that starts at the global address `start`, or of a cluster's shared memory.
 struct Lines<'a> {
     lines: &'a mut [Line],
     space: Space,
@@ -174,15 +195,20 @@ impl Lines<'_> {
             own: &order.own,
             loads: &order.loads,
             warps: order.views.len() as u16,
-            proxy: (!matches!(access.agent, Agent::Thread | Agent::CpAsync)).then_some(fence),
+            block: cx.shape.warps_of(cx.shape.rank(access.at.warp)),
+            proxy: access.async_proxy.then_some(fence),
             non_coherent: access.non_coherent,
             unchanged: false,
         };
         for (unchanged, cell) in cells {
             let line = &mut self.lines[cell.line];
-            let address = || self.start + (cell.line * LINE) as u64 + u64::from(cell.bytes.trailing_zeros());
+            let index = cell.line * LINE + cell.bytes.trailing_zeros() as usize;
+            let address = || match self.space {
+                Space::Shared => cx.shape.shared_address(index),
+                _ => self.start + index as u64,
+            };
             if line.mbarrier & cell.bytes != 0 && !access.on_mbarrier {
-                let site = cx.site(access.at.pc, order.block, (32 * access.at.warp + first(cell.lanes)) as u32);
+                let site = cx.site(access.at.pc, order.cluster, (32 * access.at.warp + first(cell.lanes)) as u32);
                 let detail =
                     || format!("the mbarrier at shared address {:#x} is accessed as data before its inval", address());
                 findings.add(false, HazardKind::MbarrierMisuse, site, None, detail);

@@ -55,45 +55,90 @@ fn small_copy(d: &mut Decoder) -> Result<Op, Refusal> {
     Ok(Op::CpAsync(CpAsync { to, from, size: size as u32, source_size, ignore_source }))
 }
 
-fn bulk_copy(d: &mut Decoder) -> Result<Op, Refusal> {
-    let mut rank = 0;
-    if d.has("tensor") {
-        rank = usize::from(d.need("1d 2d 3d 4d 5d")?.as_bytes()[0] - b'0');
-        d.has("tile");
+/// The global end of a bulk copy: a tensor map with its coordinates, or plain data.
+struct GlobalEnd {
+    /// 0 for plain data.
+    rank: usize,
+    four_rows: bool,
+}
+
+impl GlobalEnd {
+    /// `rows` names the mode that moves four rows in this direction.
+    fn read(d: &mut Decoder, rows: &str) -> Result<GlobalEnd, Refusal> {
+        if !d.has("tensor") {
+            return Ok(GlobalEnd { rank: 0, four_rows: false });
+        }
+        let four_rows = !d.has("tile") && d.has(rows);
+        let rank = d.need(if four_rows { "2d" } else { "1d 2d 3d 4d 5d" })?;
+        Ok(GlobalEnd { rank: usize::from(rank.as_bytes()[0] - b'0'), four_rows })
     }
-    let global_space = if rank == 0 { Space::Global } else { Space::Generic };
-    let extent = |d: &mut Decoder, coordinates| match rank {
-        0 => d.word().map(Extent::Bytes),
-        _ => Ok(Extent::Tile(coordinates)),
-    };
+
+    fn address(&self, d: &mut Decoder) -> Result<(Address, Vec<Slot>), Refusal> {
+        let space = if self.rank == 0 { Space::Global } else { Space::Generic };
+        d.address_with_coordinates(space, if self.four_rows { 5 } else { self.rank })
+    }
+
+    fn extent(&self, d: &mut Decoder, coordinates: Vec<Slot>) -> Result<Extent, Refusal> {
+        match self.rank {
+            0 => d.word().map(Extent::Bytes),
+            _ if self.four_rows => Ok(Extent::Rows(coordinates)),
+            _ => Ok(Extent::Tile(coordinates)),
+        }
+    }
+}
+
+fn bulk_copy(d: &mut Decoder) -> Result<Op, Refusal> {
     if d.has("prefetch") {
         d.need("L2")?;
         d.need("global")?;
-        let (_, coordinates) = d.address_with_coordinates(global_space, rank)?;
-        extent(d, coordinates)?;
+        let end = GlobalEnd::read(d, "tile::gather4")?;
+        let (_, coordinates) = end.address(d)?;
+        end.extent(d, coordinates)?;
         return cache_policy(d).map(|()| Op::Nothing);
     }
     let bulk = match (d.space(), d.space()) {
-        (Space::Shared, Space::Global) => {
-            d.need("mbarrier::complete_tx::bytes")?;
-            d.has("cta_group::1");
-            let (shared, (global, coordinates)) =
-                (d.address(Space::Shared)?, d.address_with_coordinates(global_space, rank)?);
-            let (extent, mbarrier) = (extent(d, coordinates)?, Some(d.address(Space::Shared)?));
-            let multicast = if d.has("multicast::cluster") { Some(d.source(B16)?[0]) } else { None };
-            Bulk { shared, global, extent, mbarrier, multicast, reduction: None }
-        }
-        (Space::Global, Space::Shared) => {
-            d.need("bulk_group")?;
-            let reduction = if d.has("reduce") { Some(bulk_reduction(d, rank > 0)?) } else { None };
-            let ((global, coordinates), shared) =
-                (d.address_with_coordinates(global_space, rank)?, d.address(Space::Shared)?);
-            Bulk { shared, global, extent: extent(d, coordinates)?, mbarrier: None, multicast: None, reduction }
-        }
-        _ => return Err("only copies between global and shared memory are simulated".into()),
+        (Space::Shared, Space::Global) => bulk_load(d)?,
+        (Space::Global, Space::Shared) if !d.reaches_peers => bulk_store(d)?,
+        (Space::Shared, Space::Shared) if d.reaches_peers => bulk_between_blocks(d)?,
+        _ => return Err("there is no bulk copy between these state spaces".into()),
     };
     cache_policy(d)?;
     Ok(Op::Bulk(Box::new(bulk)))
+}
+
+fn bulk_load(d: &mut Decoder) -> Result<Bulk, Refusal> {
+    d.need("mbarrier::complete_tx::bytes")?;
+    let end = GlobalEnd::read(d, "tile::gather4")?;
+    let paired = end.rank > 0 && d.any("cta_group::1 cta_group::2") == Some("cta_group::2");
+    let shared = d.address(Space::Shared)?;
+    let (other, coordinates) = end.address(d)?;
+    let extent = end.extent(d, coordinates)?;
+    let mbarrier = Some(Address { reaches_peers: d.reaches_peers || paired, ..d.address(Space::Shared)? });
+    let multicast = if d.reaches_peers && d.has("multicast::cluster") { Some(d.source(B16)?[0]) } else { None };
+    Ok(Bulk { shared, other, extent, mbarrier, paired, multicast, reduction: None })
+}
+
+fn bulk_store(d: &mut Decoder) -> Result<Bulk, Refusal> {
+    d.need("bulk_group")?;
+    let end = GlobalEnd::read(d, "tile::scatter4")?;
+    let reduction = if d.has("reduce") { Some(bulk_reduction(d, end.rank > 0)?) } else { None };
+    let (other, coordinates) = end.address(d)?;
+    let shared = d.address(Space::Shared)?;
+    let extent = end.extent(d, coordinates)?;
+    Ok(Bulk { shared, other, extent, mbarrier: None, paired: false, multicast: None, reduction })
+}
+
+fn bulk_between_blocks(d: &mut Decoder) -> Result<Bulk, Refusal> {
+    d.need("mbarrier::complete_tx::bytes")?;
+    if d.is_float() {
+        return Err("a reduction into shared memory takes only integers".into());
+    }
+    let reduction = if d.has("reduce") { Some(bulk_reduction(d, false)?) } else { None };
+    let shared = d.address(Space::Shared)?;
+    let other = Address { reaches_peers: false, ..d.address(Space::Shared)? };
+    let extent = Extent::Bytes(d.word()?);
+    let mbarrier = Some(d.address(Space::Shared)?);
+    Ok(Bulk { shared, other, extent, mbarrier, paired: false, multicast: None, reduction })
 }
 
 fn bulk_reduction(d: &mut Decoder, tensor: bool) -> Result<Reduction, Refusal> {

@@ -2,12 +2,13 @@
 
 use super::compute::values;
 use super::float::{Style, extreme};
-use super::operands::{Decoder, Fit, alu};
+use super::operands::{Decoder, Fit};
 use super::types::*;
 use crate::lanes::truth;
 use crate::number::{F32, F64, sum_to_odd};
 use crate::program::*;
 use crate::ptx::Space;
+use crate::shape::{in_block, rank_of};
 
 const CACHE_HINTS: &str = "ca cg cs lu cv wb wt L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last \
     L1::no_allocate L2::evict_normal L2::evict_first L2::evict_last L2::64B L2::128B L2::256B";
@@ -126,6 +127,36 @@ pub fn atomic(d: &mut Decoder) -> Result<Op, Refusal> {
     Ok(Op::Atomic(Box::new(Atomic { transfer, second, results, combine, exchange: operation == "exch" })))
 }
 
+/// `st.async` and `red.async`, in their forms for shared memory.
+pub fn store_async(d: &mut Decoder) -> Result<Op, Refusal> {
+    d.need("async")?;
+    d.need("mbarrier::complete_tx::bytes")?;
+    let space = if d.has("shared::cluster") { Space::Shared } else { Space::Generic };
+    let (ty, count, reduction) = if d.opcode == "st" {
+        d.has("weak cluster");
+        (d.ty("b32 b64 u32 u64 s32 s64 f32 f64")?, vector_len(d), None)
+    } else {
+        d.need("relaxed")?;
+        d.need("cluster")?;
+        let operation = d.need(REDUCTIONS)?;
+        let ty = d.ty(match operation {
+            "and" | "or" | "xor" => "b32",
+            "inc" | "dec" => "u32",
+            "add" => "u32 s32 u64 s64",
+            _ => "u32 s32",
+        })?;
+        (ty, 1, combine(operation, ty, false))
+    };
+    let width = ty.bits as usize / 8;
+    if width * count > 16 {
+        return Err("the vector is too long".into());
+    }
+    let (address, values) = (d.address(space)?, d.sources(count, ty, Fit::Exact)?);
+    let ordering = ordering("relaxed", if reduction.is_some() { Scope::Cluster } else { Scope::Weak });
+    let transfer = Transfer { address, values, width, signed: false, ordering, non_coherent: false };
+    Ok(Op::StoreAsync(Box::new(StoreAsync { transfer, mbarrier: d.address(space)?, reduction })))
+}
+
 /// `ldmatrix` and `stmatrix`.
 pub fn matrices(d: &mut Decoder) -> Result<Op, Refusal> {
     d.need("sync")?;
@@ -167,11 +198,8 @@ pub fn address(d: &mut Decoder) -> Result<Op, Refusal> {
     }
     let (ty, start) = (d.ty(if d.opcode == "cvta" { "u64" } else { "u32 u64" })?, window(space));
     match d.opcode {
-        "getctarank" => d.alu(B32, &[ty], Spread::Whole, values(|[]| 0)),
-        "mapa" => {
-            let (result, source, rank) = (d.result(ty)?, d.source(ty)?, d.word()?);
-            Ok(Op::MapAddress(alu(result, &[source], Spread::Bits(1), values(|[a]| a)), rank))
-        }
+        "getctarank" => d.alu(B32, &[ty], Spread::Whole, values(|[a]| rank_of(a) as u64)),
+        "mapa" => d.alu(ty, &[ty, B32], Spread::Whole, values(|[a, rank]| in_block(a, rank.min(0xff) as usize))),
         _ if to_space => d.alu(ty, &[ty], Spread::Upwards, values(move |[a]| a.wrapping_sub(start))),
         _ => d.alu(ty, &[ty], Spread::Upwards, values(move |[a]| a.wrapping_add(start))),
     }

@@ -155,8 +155,16 @@ fn bare(op: Op, line: u32, class: &'static str, mnemonic: String) -> Instr {
 fn instruction<'a>(symbols: &mut Symbols<'a>, text: &'a Instruction<'a>, line: u32) -> Result<Instr, Refusal> {
     let mnemonic = text.words.join(".");
     let (opcode, modifiers) = (text.words[0], text.words[1..].to_vec());
-    let mut decoder =
-        Decoder { symbols, opcode, modifiers, operands: &text.operands, meeting: Meeting::None, copy: None };
+    let reaches_peers = modifiers.contains(&"shared::cluster");
+    let mut decoder = Decoder {
+        symbols,
+        opcode,
+        modifiers,
+        operands: &text.operands,
+        reaches_peers,
+        meeting: Meeting::None,
+        copy: None,
+    };
     let Some((class, family)) = family(&decoder) else {
         return Err(format!("the instruction `{mnemonic}` is unknown or not simulated"));
     };
@@ -199,6 +207,7 @@ fn family(decoder: &Decoder) -> Option<(&'static str, Family)> {
         "mov" => ("move", bits::mov),
         "cvt" => ("convert", convert::convert),
         "cvta" | "isspacep" | "mapa" | "getctarank" => ("move", memory::address),
+        "st" | "red" if named("async") => ("shared", memory::store_async),
         "ld" | "ldu" | "st" => (memory_class, memory::transfer),
         "atom" | "red" => (memory_class, memory::atomic),
         "ldmatrix" | "stmatrix" => ("shared", memory::matrices),

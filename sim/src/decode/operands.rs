@@ -11,6 +11,8 @@ pub struct Decoder<'a, 's> {
     pub opcode: &'a str,
     pub modifiers: Vec<&'a str>,
     pub operands: &'a [Operand<'a>],
+    /// Whether the instruction names `.shared::cluster`.
+    pub reaches_peers: bool,
     pub meeting: Meeting,
     pub copy: Option<(Slot, Slot)>,
 }
@@ -74,9 +76,13 @@ impl<'a> Decoder<'a, '_> {
         space.unwrap_or(Space::Generic)
     }
 
-    /// A cluster is one block, and the host takes no part in a launch.
+    /// The host takes no part in a launch.
     pub fn scope(&mut self) -> Option<Scope> {
-        self.any("cta cluster gpu sys").map(|word| if word.starts_with('c') { Scope::Block } else { Scope::Gpu })
+        self.any("cta cluster gpu sys").map(|word| match word {
+            "cta" => Scope::Block,
+            "cluster" => Scope::Cluster,
+            _ => Scope::Gpu,
+        })
     }
 
     pub fn more(&self) -> bool {
@@ -108,8 +114,11 @@ impl<'a> Decoder<'a, '_> {
             check_fit(name, declared, ty, fit)?;
             self.mention(reg, false);
             return Ok(reg);
-        } else if let Some((_, address)) = self.symbols.variable(name) {
-            return Ok(self.symbols.constant(address.wrapping_add(offset) & low_bits(ty.bits)));
+        } else if let Some((home, address)) = self.symbols.variable(name) {
+            let address = address.wrapping_add(offset) & low_bits(ty.bits);
+            let [low, high] = self.symbols.constant(address);
+            let has_rank = home == Space::Shared && ty.bits >= 32;
+            return Ok([if has_rank { self.symbols.preset(Preset::SharedAddress(address as u32)) } else { low }, high]);
         }
         self.symbols.special_register(name).filter(|_| offset == 0).ok_or_else(|| format!("`{name}` is not declared"))
     }
@@ -223,14 +232,17 @@ impl<'a> Decoder<'a, '_> {
         let (base, offset) = match **base {
             Operand::Integer(address) => ([ZERO; 2], address),
             Operand::Name(name, offset) => match self.symbols.variable(name) {
-                Some((home, address)) if home == space => ([ZERO; 2], address.wrapping_add(offset)),
+                Some((home, address)) if home == space => (self.symbols.base_of(home), address.wrapping_add(offset)),
                 // The parameters of a call lie in local memory.
                 Some((Space::Local, address)) if space == Space::Param => {
                     let offset = address.wrapping_add(offset);
-                    return Ok((Address { space: Space::Local, base: [ZERO; 2], offset }, Vec::new()));
+                    return Ok((
+                        Address { space: Space::Local, base: [ZERO; 2], offset, reaches_peers: false },
+                        Vec::new(),
+                    ));
                 }
                 Some((home, address)) if space == Space::Generic && home != Space::Param => {
-                    ([ZERO; 2], (window(home) + address).wrapping_add(offset))
+                    (self.symbols.base_of(home), (window(home) + address).wrapping_add(offset))
                 }
                 Some(_) => return Err(format!("`{name}` is in another state space")),
                 None => {
@@ -240,8 +252,9 @@ impl<'a> Decoder<'a, '_> {
             },
             _ => return Err("expected a register, a variable or an integer as the address".into()),
         };
+        let reaches_peers = self.reaches_peers || space == Space::Generic;
         let coordinates = coordinates.iter().map(|item| Ok(self.source_of(item, B32, Fit::Exact)?[0]));
-        Ok((Address { space, base, offset }, coordinates.collect::<Result<_, Refusal>>()?))
+        Ok((Address { space, base, offset, reaches_peers }, coordinates.collect::<Result<_, Refusal>>()?))
     }
 
     /// Reads a result and sources of the given types, and makes them one operation.

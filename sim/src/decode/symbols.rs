@@ -84,6 +84,11 @@ impl<'a> Symbols<'a> {
         [value as u32, (value >> 32) as u32].map(|word| self.preset(Preset::Constant(word)))
     }
 
+    /// What the addresses of a block's variables in `home` start from.
+    pub fn base_of(&mut self, home: Space) -> Reg {
+        [if home == Space::Shared { self.preset(Preset::SharedAddress(0)) } else { ZERO }, ZERO]
+    }
+
     pub fn declare_registers(&mut self, type_name: &str, name: &'a str, count: Option<u64>) -> Result<(), Refusal> {
         let ty = Type::named(type_name).ok_or_else(|| format!("registers of type `.{type_name}` are not simulated"))?;
         let is_new = match count {
@@ -113,14 +118,17 @@ impl<'a> Symbols<'a> {
         let preset = match (base, axis) {
             ("%tid", Some(axis)) => Preset::ThreadId(axis),
             ("%ntid", Some(axis)) => Preset::BlockSize(axis),
-            ("%ctaid" | "%clusterid", Some(axis)) => Preset::BlockId(axis),
-            ("%nctaid" | "%nclusterid", Some(axis)) => Preset::GridSize(axis),
-            ("%cluster_ctaid", Some(_)) => Preset::Constant(0),
-            ("%cluster_nctaid", Some(_)) => Preset::Constant(1),
+            ("%ctaid", Some(axis)) => Preset::BlockId(axis),
+            ("%nctaid", Some(axis)) => Preset::GridSize(axis),
+            ("%clusterid", Some(axis)) => Preset::ClusterId(axis),
+            ("%nclusterid", Some(axis)) => Preset::ClusterCount(axis),
+            ("%cluster_ctaid", Some(axis)) => Preset::BlockInCluster(axis),
+            ("%cluster_nctaid", Some(axis)) => Preset::ClusterSize(axis),
             _ => match name {
-                "%cluster_ctarank" | "%is_explicit_cluster" | "%gridid" => Preset::Constant(0),
-                "%clock_hi" | "%globaltimer_hi" => Preset::Constant(0),
-                "%cluster_nctarank" => Preset::Constant(1),
+                "%gridid" | "%clock_hi" | "%globaltimer_hi" => Preset::Constant(0),
+                "%cluster_ctarank" => Preset::Rank,
+                "%cluster_nctarank" => Preset::RankCount,
+                "%is_explicit_cluster" => Preset::IsExplicitCluster,
                 "%nwarpid" => Preset::Constant(64),
                 "%laneid" => Preset::Lane,
                 "%warpid" => Preset::Warp,

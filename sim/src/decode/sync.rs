@@ -94,6 +94,9 @@ pub fn mbarrier(d: &mut Decoder) -> Result<Op, Refusal> {
     let ordered = semantics != Some("relaxed");
     d.need("b64")?;
     let space = if d.has("shared shared::cta shared::cluster") { Space::Shared } else { Space::Generic };
+    if d.reaches_peers && matches!(action, "init" | "inval" | "test_wait" | "try_wait") {
+        return Err("this reaches only the block's own mbarriers, so it takes no .shared::cluster".into());
+    }
     Ok(match action {
         "init" => Op::Mbarrier(d.address(space)?, Mbarrier::Init { count: d.word()? }),
         "pending_count" => d.alu(B32, &[B64], Spread::Whole, values(|[state]| state >> 32))?,
@@ -103,6 +106,9 @@ pub fn mbarrier(d: &mut Decoder) -> Result<Op, Refusal> {
         }
         "arrive" | "arrive_drop" => {
             let (state, address) = (d.result(B64)?, d.address(space)?);
+            if d.reaches_peers && state[0] != SINK {
+                return Err("an arrival through .shared::cluster gives no state, so its result must be `_`".into());
+            }
             let bytes = if d.has("expect_tx") { d.word()? } else { ZERO };
             let count = if d.more() { d.word()? } else { d.symbols.constant(1)[0] };
             let (drop, may_complete) = (action == "arrive_drop", !d.has("noComplete"));

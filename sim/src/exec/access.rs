@@ -1,22 +1,38 @@
 //! Moves bytes between a warp and memory, checking alignment, bounds and hazards on the way.
 
 use super::Step;
-use super::block::Block;
+use super::cluster::Cluster;
 use super::staging::{Addresses, Io, Staging, spans};
 use crate::bytes::any_set;
 use crate::check::Access;
 use crate::lanes::{At, each, first, groups, tabulate};
-use crate::order::Span;
+use crate::order::{Agent, Span};
 use crate::program::{Address, SHARED_START, space_of};
 use crate::ptx::Space;
+use crate::shape::{in_block, rank_of};
 use crate::{FaultKind, HazardKind};
 
-impl Block<'_> {
+impl Cluster<'_> {
     /// Each lane's address, in the state space that the instruction names.
     pub fn addresses(&mut self, at: At, address: &Address) -> Addresses {
         let [low, high] = address.base.map(|slot| self.control(at, slot));
         let mask = if matches!(address.space, Space::Global | Space::Generic) { u64::MAX } else { u32::MAX.into() };
-        tabulate(|lane| (u64::from(low[lane]) | u64::from(high[lane]) << 32).wrapping_add(address.offset) & mask)
+        let addresses =
+            tabulate(|lane| (u64::from(low[lane]) | u64::from(high[lane]) << 32).wrapping_add(address.offset) & mask);
+        if self.cx.shape.blocks > 1 && address.space == Space::Shared && !address.reaches_peers {
+            self.check_own_block(at, &addresses);
+        }
+        addresses
+    }
+
+    /// Reports shared addresses that lie in another block.
+    pub fn check_own_block(&mut self, at: At, addresses: &Addresses) {
+        let own = self.cx.shape.rank(at.warp);
+        if let Some(lane) = each(at.lanes).find(|&lane| rank_of(addresses[lane]) != own) {
+            let rank = rank_of(addresses[lane]);
+            let detail = format!("this reaches only the block's own shared memory, but the address is in rank {rank}");
+            self.check.report(HazardKind::AddressOfPeer, at.lane(lane), None, &detail);
+        }
     }
 
     /// Each lane's address in shared memory, where a generic address must point too.
@@ -53,8 +69,12 @@ impl Block<'_> {
         Err(self.out_of_bounds(at, space, span, Some(start..end)))
     }
 
+    /// Where a span starts in the cluster's shared memory.
     pub fn shared_offset(&self, at: At, span: Span) -> Step<usize> {
-        self.offset_in(at, Space::Shared, span, SHARED_START.into(), self.shared.size())
+        let shape = &self.cx.shape;
+        let start = in_block(SHARED_START.into(), rank_of(span.address).min(shape.blocks - 1));
+        self.offset_in(at, Space::Shared, span, start, shape.shared_bytes)?;
+        Ok(shape.shared_index(span.address as u32))
     }
 
     #[cold]
@@ -127,6 +147,9 @@ impl Block<'_> {
 
     fn access_shared(&mut self, access: &Access, span: Span, io: Io) -> Step {
         let offset = self.shared_offset(access.at, span)?;
+        if access.agent == Agent::Thread {
+            self.check.visit(access.at, rank_of(span.address));
+        }
         let unchanged =
             |at, len| matches!(io, Io::Write(data, _) if self.shared.holds(offset + at, &data[at..at + len]));
         self.check.shared(access, span, unchanged);

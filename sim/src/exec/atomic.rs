@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 
 use super::Step;
-use super::block::Block;
+use super::cluster::Cluster;
 use super::staging::{Addresses, Staging};
 use super::state::warp::Flow;
 use super::transfer::{pack, unpack};
@@ -21,7 +21,7 @@ use crate::ptx::Space;
 /// Turns a lane's operand into what it writes, given the lane and what it read.
 type Modify<'m> = &'m dyn Fn(usize, &Staging, &mut Staging);
 
-impl Block<'_> {
+impl Cluster<'_> {
     /// One lane after another reads into `old`, writes from `new`, or does both at once.
     pub fn strong(
         &mut self,

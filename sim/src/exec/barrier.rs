@@ -1,16 +1,16 @@
-//! A block's 16 named barriers, and the barrier of its cluster of one.
+//! A block's 16 named barriers, and the barrier of its cluster.
 
 use super::Step;
-use super::block::Block;
+use super::cluster::Cluster;
 use super::collective::tally;
-use super::state::barriers::Round;
-use super::state::warp::Flow;
+use super::state::barriers::{ClusterStage, Round};
+use super::state::warp::{Flow, Warp};
 use crate::HazardKind::{BarrierMisuse, DivergentBarrier};
-use crate::lanes::{ALL, At, first, select};
+use crate::lanes::{ALL, At, first};
 use crate::order::Fence;
 use crate::program::{Barrier, Op};
 
-impl<'a> Block<'a> {
+impl<'a> Cluster<'a> {
     fn barrier_at(&self, at: At) -> &'a Barrier {
         let Op::Barrier(barrier) = &self.instr(at.pc).op else {
             unreachable!("only barriers arrive at named barriers")
@@ -33,7 +33,8 @@ impl<'a> Block<'a> {
         }
         let at = at.only(lanes);
         self.check_arrival(at, id as usize, threads, barrier);
-        let (round, warp) = (&mut self.barriers.named[id as usize], &mut self.warps[at.warp]);
+        let rank = self.cx.shape.rank(at.warp);
+        let (round, warp) = (&mut self.barriers.named[rank][id as usize], &mut self.warps[at.warp]);
         if round.arrivals.is_empty() {
             round.threads = threads;
         }
@@ -46,14 +47,15 @@ impl<'a> Block<'a> {
         }
         warp.wrote &= !lanes;
         warp.barrier = barrier.waits.then_some(at.pc);
-        self.release_barriers();
+        self.release_barriers(rank);
         Ok(())
     }
 
     fn check_arrival(&mut self, at: At, id: usize, threads: Option<u32>, barrier: &Barrier) {
-        let round = &self.barriers.named[id];
+        let round = &self.barriers.named[self.cx.shape.rank(at.warp)][id];
         let Some(&opener) = round.arrivals.first() else { return };
-        let (other, everyone) = (self.barrier_at(opener), 32 * self.warps.len() as u32);
+        let (other, everyone) =
+            (self.barrier_at(opener), self.cx.launch.block.iter().product::<u32>().next_multiple_of(32));
         let (kind, other, detail) = if let Some(&earlier) =
             round.arrivals.iter().find(|earlier| earlier.warp == at.warp)
         {
@@ -71,25 +73,21 @@ impl<'a> Block<'a> {
         self.check.report(kind, at, Some(other), detail);
     }
 
-    /// Completes every barrier that has all its threads.
-    pub fn release_barriers(&mut self) {
-        let live_warps = select(|warp| self.warps.get(warp).is_some_and(|warp| warp.live != 0));
+    /// Completes every barrier of a block that has all its threads.
+    pub fn release_barriers(&mut self, rank: usize) {
         for id in 0..16 {
-            if self.barriers.named[id].is_complete(live_warps) {
-                let round = std::mem::take(&mut self.barriers.named[id]);
-                self.complete_round(round);
+            let live_warps = self.cx.shape.warps_of(rank).filter(|&warp| self.warps[warp].live != 0);
+            if self.barriers.named[rank][id].is_complete(live_warps) {
+                let round = std::mem::take(&mut self.barriers.named[rank][id]);
+                self.complete_round(rank, round);
             }
-        }
-        if self.barriers.cluster.is_complete(live_warps) {
-            let round = std::mem::take(&mut self.barriers.cluster);
-            self.barriers.cluster_passes = (round.warps(), round.clock);
         }
     }
 
-    fn complete_round(&mut self, round: Round) {
+    fn complete_round(&mut self, rank: usize, round: Round) {
         // An early return is legal. Threads that did work and left were probably meant to come here, or to have a
         // barrier of their own.
-        let deserter = self.warps.iter().position(|warp| warp.wrote & !warp.live != 0);
+        let deserter = self.warps[self.cx.shape.warps_of(rank)].iter().position(|warp| warp.wrote & !warp.live != 0);
         if let Some(warp) = deserter.filter(|_| round.threads.is_none()) {
             let detail = format!(
                 "this barrier is for the whole block, but threads of warp {warp} wrote memory and exited without it"
@@ -110,26 +108,45 @@ impl<'a> Block<'a> {
     }
 
     pub fn cluster_arrive(&mut self, at: At, release: bool) {
-        let round = &mut self.barriers.cluster;
-        if (round.warps() | self.barriers.cluster_passes.0) >> at.warp & 1 != 0 {
+        let stage = std::mem::replace(&mut self.warps[at.warp].cluster_barrier, ClusterStage::Arrived);
+        if stage != ClusterStage::Outside {
             self.check.report(BarrierMisuse, at, None, "a warp arrives at the cluster's barrier twice without a wait");
         }
-        round.arrivals.push(at);
+        let arrived = &mut self.barriers.cluster_arrived;
+        arrived.local.phases.join(&self.check.order.phases(at));
         if release {
-            self.check.order.release(at, &mut round.clock);
+            self.check.order.release(at, arrived);
         } else if let Some(clock) = self.check.order.fenced(at, Fence::Block) {
-            round.clock.join(&clock);
+            arrived.join(&clock);
         }
-        self.release_barriers();
+        self.release_cluster_barrier();
+    }
+
+    /// Completes the cluster's barrier if every warp has arrived or exited.
+    pub fn release_cluster_barrier(&mut self) {
+        let arrived = |warp: &Warp| warp.cluster_barrier == ClusterStage::Arrived;
+        if !self.warps.iter().any(arrived) || !self.warps.iter().all(|warp| arrived(warp) || warp.live == 0) {
+            return;
+        }
+        self.barriers.cluster_completed = std::mem::take(&mut self.barriers.cluster_arrived);
+        for (index, warp) in self.warps.iter_mut().enumerate() {
+            if arrived(warp) {
+                warp.cluster_barrier = ClusterStage::Released;
+            }
+            // Threads that have exited publish no memory, but whatever they did is over.
+            let exited = At { warp: index, pc: 0, lanes: !warp.live };
+            self.barriers.cluster_completed.local.phases.join(&self.check.order.phases(exited));
+        }
+        self.progress += 1;
     }
 
     pub fn cluster_wait(&mut self, at: At) -> Flow {
-        let (warps, released) = &mut self.barriers.cluster_passes;
-        if *warps >> at.warp & 1 == 0 {
+        let stage = &mut self.warps[at.warp].cluster_barrier;
+        if *stage != ClusterStage::Released {
             return Flow::Retry(at.lanes);
         }
-        *warps &= !(1 << at.warp);
-        self.check.order.update(at, |clock| clock.join(released));
+        *stage = ClusterStage::Outside;
+        self.check.order.update(at, |clock| clock.join(&self.barriers.cluster_completed));
         Flow::Next
     }
 }

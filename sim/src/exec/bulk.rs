@@ -1,167 +1,106 @@
 //! Bulk copies, plain and through a tensor map. Each reads its source when issued, and lands as late as it may.
 
+use std::sync::Arc;
+
 use super::Step;
-use super::block::Block;
-use super::staging::{Io, Staging};
-use super::state::copies::{BulkLoad, BulkStore, Tile};
+use super::cluster::Cluster;
+use super::staging::Io;
+use super::state::barriers::Work;
+use super::state::copies::{BulkStore, Tile};
+use crate::HazardKind;
 use crate::bytes::from_le;
 use crate::check::Access;
 use crate::lanes::{ALL, At, Lanes, each, first};
 use crate::memory::lock;
 use crate::order::{Agent, LINE, Span};
-use crate::program::{Address, Bulk, Combine, Extent, Op, SHARED_START, Scope, space_of};
+use crate::program::{Bulk, Combine, Op, Scope, Slot};
 use crate::ptx::Space;
-use crate::{FaultKind, HazardKind, TensorMap};
+use crate::shape::{in_block, rank_of};
 
-/// Permutes the 16-byte units of shared memory. A `width` of 16 changes nothing.
-#[inline]
-pub fn swizzle(address: u32, width: u32) -> u32 {
-    address ^ (address >> 7 & (width / 16 - 1)) << 4
-}
-
-/// The rows of the box at `origin` that lie inside the tensor, given how many elements it has in each dimension.
-fn rows_inside(map: &TensorMap, origin: &[i64], counts: &[u64]) -> Vec<(u64, std::ops::Range<usize>)> {
-    let width = i64::from(map.element_bytes());
-    let (from, to) = (origin[0].max(0), (origin[0] + counts[0] as i64).min(map.dims[0] as i64));
-    let row = |index: u64| {
-        let (mut address, mut rest) = (map.address.wrapping_add((from * width) as u64), index);
-        for dim in 1..counts.len() {
-            let position = origin[dim] + (rest % counts[dim] * u64::from(map.element_strides[dim])) as i64;
-            let position = u64::try_from(position).ok().filter(|&position| position < map.dims[dim])?;
-            address = address.wrapping_add(position.wrapping_mul(map.strides[dim - 1]));
-            rest /= counts[dim];
-        }
-        let start = ((index * counts[0]) as i64 + from - origin[0]) * width;
-        (from < to).then(|| (address, start as usize..(start + (to - from) * width) as usize))
-    };
-    (0..counts[1..].iter().product()).filter_map(row).collect()
-}
-
-impl<'a> Block<'a> {
+impl<'a> Cluster<'a> {
     pub fn bulk_copy(&mut self, at: At, bulk: &Bulk) -> Step {
-        let (shared, global) = (self.addresses(at, &bulk.shared), self.addresses(at, &bulk.global));
+        let (shared, other) = (self.addresses(at, &bulk.shared), self.addresses(at, &bulk.other));
         let mbarriers = bulk.mbarrier.map(|address| self.addresses(at, &address));
         for lane in each(at.lanes) {
             let at = at.lane(lane);
-            if let Some(mask) =
-                bulk.multicast.map(|slot| self.control(at, slot)[lane] & 0xffff).filter(|&mask| mask != 1)
-            {
-                return self.illegal(at, format!("the multicast mask is {mask:#x}, in a cluster of one block"));
-            }
-            let tile = match &bulk.extent {
-                Extent::Bytes(size) => {
-                    let size = self.control(at, *size)[lane];
-                    self.plain_tile(at, shared[lane], global[lane], size as usize)?
-                }
-                Extent::Tile(slots) => {
-                    let origin: Vec<i64> =
-                        slots.iter().map(|&slot| (self.control(at, slot)[lane] as i32).into()).collect();
-                    self.tensor_tile(at, shared[lane], global[lane], &origin, mbarriers.is_none())?
-                }
-            };
+            let tile = self.tile(at, bulk, shared[lane], other[lane])?;
             self.warps[at.warp].wrote |= at.lanes;
             match mbarriers {
-                Some(addresses) => self.start_load(at, tile, addresses[lane])?,
+                Some(addresses) => {
+                    let receivers = self.receivers(at, bulk, rank_of(shared[lane]), addresses[lane])?;
+                    self.start_load(at, tile, bulk, &receivers)?;
+                }
                 None => self.start_store(at, tile, bulk)?,
             }
         }
         Ok(())
     }
 
-    fn empty_tile(&self, at: At, shared: u64, size: usize, swizzle_bytes: u32) -> Step<Tile> {
-        self.shared_offset(at, Span::joint(shared, size, at.lanes))?;
-        let lines: Vec<u32> =
-            (0..size as u32).step_by(LINE).map(|offset| swizzle(shared as u32 + offset, swizzle_bytes)).collect();
-        self.check_lines(at, &lines)?;
-        Ok(Tile { data: vec![0; size], undefined: vec![0; size], lines, rows: Vec::new(), data_type: 0 })
+    /// The blocks that one thread's multicast mask names, a bit for each rank.
+    pub fn multicast_mask(&mut self, at: At, slot: Slot) -> Step<u32> {
+        let (mask, blocks) = (self.control(at, slot)[first(at.lanes)] & 0xffff, self.cx.shape.blocks);
+        if mask == 0 || mask >> blocks != 0 {
+            return self.illegal(at, format!("the multicast mask is {mask:#x}, in a cluster of {blocks}"));
+        }
+        Ok(mask)
     }
 
-    /// Checks that the 16 bytes at each address are in shared memory.
-    pub fn check_lines(&self, at: At, lines: &[u32]) -> Step {
-        let ends = [lines.iter().min(), lines.iter().max()].into_iter().flatten();
-        ends.into_iter()
-            .try_for_each(|&line| self.shared_offset(at, Span::joint(line.into(), LINE, at.lanes)).map(drop))
+    /// The rank of each block that a load goes to, with the number of the mbarrier that is credited for it.
+    fn receivers(&mut self, at: At, bulk: &Bulk, addressed: usize, mbarrier: u64) -> Step<Vec<(usize, usize)>> {
+        // The bits of a rank that the mbarrier's address decides.
+        let chosen = usize::from(bulk.paired);
+        let mask = match bulk.multicast {
+            Some(slot) => self.multicast_mask(at, slot)?,
+            None if rank_of(mbarrier) | chosen == addressed | chosen => 1 << addressed,
+            None => {
+                let signalled = rank_of(mbarrier);
+                return self
+                    .illegal(at, format!("the data goes to rank {addressed}, but its mbarrier is in {signalled}"));
+            }
+        };
+        let receiver = |rank: usize| {
+            let signalled = rank & !chosen | rank_of(mbarrier) & chosen;
+            self.check.check_started(at, rank);
+            self.check.check_started(at, signalled);
+            Ok((rank, self.find_mbarrier(at, in_block(mbarrier, signalled))?))
+        };
+        each(mask).map(receiver).collect()
     }
 
-    fn plain_tile(&self, at: At, shared: u64, global: u64, size: usize) -> Step<Tile> {
-        self.check_aligned(at, Space::Shared, shared, 16)?;
-        self.check_aligned(at, Space::Global, global, 16)?;
-        if !size.is_multiple_of(16) {
-            return Err(self.fault(at, FaultKind::Misaligned, format!("the size {size} is not a multiple of 16")));
-        }
-        let rows = Vec::from_iter((size > 0).then_some((global, 0..size)));
-        Ok(Tile { rows, ..self.empty_tile(at, shared, size, 16)? })
-    }
-
-    fn tensor_map(&mut self, at: At, address: u64) -> Step<TensorMap> {
-        let (space, mut staging) = (space_of(address), Staging::<128>::new());
-        self.check_aligned(at, Space::Generic, address, 64)?;
-        let span = Span::joint(if space == Space::Global { address } else { address & 0xffff_ffff }, 128, at.lanes);
-        self.access_span(&Access::read(at, Agent::Thread), space, span, staging.io(false, 0..128))?;
-        match TensorMap::decode(&staging.data) {
-            Ok(map) if !matches!(space, Space::Shared | Space::Local) => Ok(map),
-            Ok(_) => self.illegal(at, format!("a tensor map cannot be used from {space} memory")),
-            Err(why) => self.illegal(at, format!("there is no tensor map at {address:#x}; {why}")),
-        }
-    }
-
-    /// The warp copies a map that any of its lanes has edited, for any of them to use.
-    pub fn copy_tensor_map(&mut self, at: At, to: &Address, from: &Address) -> Step {
-        let (lane, mut staging) = (first(at.lanes), Staging::<128>::new());
-        self.check.order.sync_lanes(at);
-        for (address, write) in [(from, false), (to, true)] {
-            let span = Span::joint(self.addresses(at, address)[lane], 128, 1 << lane);
-            self.check_aligned(at, address.space, span.address, 128)?;
-            let access = Access { write, ..Access::read(at.lane(lane), Agent::Thread) };
-            self.access_span(&access, address.space, span, staging.io(write, 0..128))?;
-        }
-        self.check.order.sync_lanes(at);
-        Ok(())
-    }
-
-    fn tensor_tile(&mut self, at: At, shared: u64, map: u64, origin: &[i64], store: bool) -> Step<Tile> {
-        let map = self.tensor_map(at, map)?;
-        let (width, swizzle_bytes) = (map.element_bytes() as usize, map.swizzle_bytes());
-        if origin.len() != map.dims.len() {
-            return self
-                .illegal(at, format!("{} coordinates for a tensor map of rank {}", origin.len(), map.dims.len()));
-        } else if store && origin.iter().any(|&position| position < 0) {
-            return self.illegal(at, format!("a tensor store cannot start at the negative coordinates {origin:?}"));
-        } else if origin[0] * width as i64 % 16 != 0 {
-            let message =
-                format!("the box starts at element {} of a row, which is not a multiple of 16 bytes", origin[0]);
-            return Err(self.fault(at, FaultKind::Misaligned, message));
-        }
-        self.check_aligned(at, Space::Shared, shared, 128)?;
-        if !shared.is_multiple_of((8 * swizzle_bytes).into()) {
-            let detail =
-                format!("the tile is at {shared:#x}, but its swizzle repeats every {} bytes", 8 * swizzle_bytes);
-            self.check.warn(HazardKind::SwizzleMisaligned, at, &detail);
-        }
-        let count =
-            |dim: usize| u64::from(map.box_dims[dim].div_ceil(if dim == 0 { 1 } else { map.element_strides[dim] }));
-        let counts: Vec<u64> = (0..origin.len()).map(count).collect();
-        let mut tile = self.empty_tile(at, shared, counts.iter().product::<u64>() as usize * width, swizzle_bytes)?;
-        if map.oob_fill == 1 {
-            // Repeated, these 16 bits are a NaN in every float type.
-            tile.data.chunks_exact_mut(2).for_each(|pair| pair.copy_from_slice(&0x7ff7u16.to_le_bytes()));
-        }
-        Ok(Tile { rows: rows_inside(&map, origin, &counts), data_type: map.data_type as usize, ..tile })
-    }
-
-    fn start_load(&mut self, at: At, mut tile: Tile, mbarrier: u64) -> Step {
-        let index = self.find_mbarrier(at, mbarrier)?;
-        let agent = Agent::Mbarrier(index);
+    /// The source is read once, however many blocks receive it.
+    fn start_load(&mut self, at: At, mut tile: Tile, bulk: &Bulk, receivers: &[(usize, usize)]) -> Step {
+        let own = receivers.iter().find(|receiver| receiver.0 == self.cx.shape.rank(at.warp));
+        let reader = Access::read(at, Agent::Mbarrier(own.unwrap_or(&receivers[0]).1));
+        let space = if bulk.other.space == Space::Shared { Space::Shared } else { Space::Global };
         for (address, range) in tile.rows.iter().cloned() {
             let span = Span::joint(address, range.len(), at.lanes);
             let io = Io::Read(&mut tile.data[range.clone()], &mut tile.undefined[range]);
-            self.access_span(&Access::read(at, agent), Space::Global, span, io)?;
+            self.access_span(&reader, space, span, io)?;
         }
-        self.check.shared_lines(&Access::write(at, agent), &tile.lines);
-        if self.touch_mbarrier(at, index, agent) {
-            self.put_in_flight(at, index, Some(BulkLoad(tile)));
+        let scope = if bulk.reduction.is_some() { Scope::Cluster } else { Scope::Weak };
+        let tile = Arc::new(tile);
+        for &(rank, index) in receivers {
+            let agent = Agent::Mbarrier(index);
+            self.check
+                .shared_lines(&Access { scope, ..Access::write(at, agent) }, &Vec::from_iter(tile.lines_in(rank)));
+            if self.touch_mbarrier(at, index, agent) {
+                self.put_in_flight(at, index, Work::Load(tile.clone(), rank));
+            }
         }
         Ok(())
+    }
+
+    /// Writes the tile of the copy at `at` to the block of `rank`.
+    pub fn land_load(&mut self, at: At, mut tile: Arc<Tile>, rank: usize) {
+        if let Some((width, combine)) = self.reduction(at, &tile) {
+            let Tile { data, undefined, lines, .. } = Arc::make_mut(&mut tile);
+            let start = lines.first().map_or(0, |&line| self.cx.shape.shared_index(line));
+            let elements = data.chunks_exact_mut(*width).zip(undefined.chunks_exact_mut(*width));
+            for (offset, (data, undefined)) in (start..).step_by(*width).zip(elements) {
+                self.combine_with_shared(offset, combine, data, undefined);
+            }
+        }
+        tile.land(&mut self.shared, &self.cx.shape, rank);
     }
 
     fn start_store(&mut self, at: At, mut tile: Tile, bulk: &Bulk) -> Step {
@@ -170,8 +109,8 @@ impl<'a> Block<'a> {
         }
         self.check.shared_lines(&Access::read(at, Agent::BulkRead), &tile.lines);
         let parts = tile.data.chunks_exact_mut(LINE).zip(tile.undefined.chunks_exact_mut(LINE));
-        for (address, (data, undefined)) in tile.lines.iter().zip(parts) {
-            self.shared.read((address - SHARED_START) as usize, data, undefined);
+        for (&address, (data, undefined)) in tile.lines.iter().zip(parts) {
+            self.shared.read(self.cx.shape.shared_index(address), data, undefined);
         }
         let scope = if bulk.reduction.is_some() { Scope::Gpu } else { Scope::Weak };
         for (address, range) in tile.rows.iter().cloned() {
@@ -220,10 +159,11 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// At the end of the block: its shared memory goes to another, so no copy may still be using it.
+    /// At the end of the cluster: its shared memory goes to another, so no copy may still be using it.
     pub fn finish_bulk_copies(&mut self) {
         let in_flight = self.mbarriers.iter().flat_map(|mbarrier| &mbarrier.in_flight);
-        let mut abandoned: Vec<At> = in_flight.filter(|work| work.load.is_some()).map(|work| work.at).collect();
+        let mut abandoned: Vec<At> =
+            in_flight.filter(|flight| !matches!(flight.work, Work::Arrival)).map(|flight| flight.at).collect();
         for warp in 0..self.warps.len() {
             let read = &self.check.order.own[self.check.order.group(Agent::BulkRead, warp)];
             let unread = self.warps[warp].bulk_stores.iter().filter(|store| store.time > read[first(store.at.lanes)]);

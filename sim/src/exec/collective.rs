@@ -1,6 +1,6 @@
 //! Instructions that pass values between the lanes of a warp. None of them orders memory.
 
-use super::block::Block;
+use super::cluster::Cluster;
 use super::transfer::transpose;
 use crate::lanes::{ALL, At, Lanes, each, first, groups, select, tabulate, truth};
 use crate::program::{Collective, CollectiveKind, Predicate, Shuffle, Vote};
@@ -28,7 +28,7 @@ fn shuffle_source(mode: Shuffle, lane: usize, operand: u32, clamp: u32) -> Optio
     (source <= bound).then_some(source as usize)
 }
 
-impl Block<'_> {
+impl Cluster<'_> {
     pub fn collective(&mut self, at: At, collective: &Collective) {
         let members = self.control(at, collective.members);
         for (_, lanes) in groups(at.lanes, |lane| members[lane]) {

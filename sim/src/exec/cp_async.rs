@@ -2,16 +2,16 @@
 //! only when a wait forces it to.
 
 use super::Step;
-use super::block::Block;
+use super::cluster::Cluster;
 use super::staging::{Io, Staging, spans};
 use super::state::copies::PendingCopy;
 use crate::check::Access;
 use crate::lanes::{At, Lanes, each, select};
 use crate::order::{Agent, Span};
-use crate::program::{CpAsync, Queue, SHARED_START};
+use crate::program::{CpAsync, Queue};
 use crate::ptx::Space;
 
-impl Block<'_> {
+impl Cluster<'_> {
     pub fn cp_async(&mut self, at: At, copy: &CpAsync) -> Step {
         let (size, source_sizes) = (copy.size as usize, self.control(at, copy.source_size));
         let reading = at.lanes & select(|lane| source_sizes[lane] != 0) & !self.condition(at, copy.ignore_source);
@@ -51,7 +51,7 @@ impl Block<'_> {
                 let start = copy.size * span.lanes.trailing_zeros() as usize;
                 let (data, undefined) =
                     (&copy.staging.data[start..][..span.len], &copy.staging.undefined[start..][..span.len]);
-                self.shared.write(span.address as usize - SHARED_START as usize, data, Some(undefined));
+                self.shared.write(self.cx.shape.shared_index(span.address as u32), data, Some(undefined));
             }
             copy.lanes &= !due;
             copy.lanes != 0
@@ -81,7 +81,7 @@ impl Block<'_> {
             }
             Queue::Wgmma => {
                 // The lanes pass this wait together, so any of them may then release what the warp has read.
-                self.check.order.complete(at, Agent::Wgmma, &times);
+                self.check.order.complete(at, Agent::Mma, &times);
                 self.check.order.sync_lanes(at);
             }
         }

@@ -1,26 +1,38 @@
 //! mbarriers. Work that completes through one stays in flight until a wait cannot succeed without it.
 
 use super::Step;
-use super::block::Block;
-use super::state::barriers::{InFlight, MbarrierState};
-use super::state::copies::BulkLoad;
+use super::cluster::Cluster;
+use super::state::barriers::{InFlight, MbarrierState, Work};
 use super::state::warp::Flow;
 use crate::HazardKind::{MbarrierMisuse, MbarrierPhase};
 use crate::check::Access;
 use crate::lanes::{ALL, At, each, first, groups, truth};
-use crate::order::{Agent, Blocks, Fence, Phases, Span};
-use crate::program::{Address, Mbarrier, Op, Scope, Slot};
+use crate::order::{Agent, Clusters, Event, Fence, Phases, Span};
+use crate::program::{Address, Mbarrier, Op, SINK, Scope, Slot};
 use crate::ptx::Space;
+use crate::shape::rank_of;
 
 /// Every count of an mbarrier stays below this.
 const COUNT_LIMIT: i64 = 1 << 20;
 
-impl Block<'_> {
+impl Cluster<'_> {
     pub fn mbarrier(&mut self, at: At, address: &Address, action: &Mbarrier) -> Step<Flow> {
         let (addresses, mut blocked) = (self.shared_addresses(at, address)?, 0);
+        if address.reaches_peers
+            && !matches!(action, Mbarrier::Arrive { state: [SINK, _], .. } | Mbarrier::Bytes { .. })
+        {
+            self.check_own_block(at, &addresses);
+        }
+        // In CUTLASS's rings across a cluster, one thread releases a stage for its whole warpgroup.
+        let mut warpgroup = None;
+        if self.cx.shape.blocks > 1 && address.reaches_peers && matches!(action, Mbarrier::Arrive { .. }) {
+            let Some(progress) = self.warpgroup_progress(at) else { return Ok(Flow::Retry(at.lanes)) };
+            warpgroup = Some(progress);
+        }
         for (address, lanes) in groups(at.lanes, |lane| addresses[lane]) {
             let at = at.only(lanes);
             let index = self.find_mbarrier(at, address)?;
+            self.check.visit(at, rank_of(address));
             match *action {
                 Mbarrier::Init { count } => self.initialize(at.lane(first(lanes)), index, count),
                 Mbarrier::Invalidate => self.set_live(at.lane(first(lanes)), index, false),
@@ -35,9 +47,12 @@ impl Block<'_> {
                 }
                 Mbarrier::ArriveAfterCopies { increment } => {
                     self.mbarriers[index].pending += if increment { lanes.count_ones().into() } else { 0 };
-                    self.put_in_flight(at, index, None);
+                    self.put_in_flight(at, index, Work::Arrival);
                 }
-                Mbarrier::Arrive { .. } => self.arrive(at, index, action),
+                Mbarrier::Arrive { .. } => {
+                    warpgroup.iter().for_each(|progress| self.mbarriers[index].arrived.join(progress));
+                    self.arrive(at, index, action);
+                }
             }
         }
         Ok(if blocked == 0 { Flow::Next } else { Flow::Retry(blocked) })
@@ -55,9 +70,14 @@ impl Block<'_> {
 
     /// Checks a use of an mbarrier against its `init` and `inval`, and returns whether it is live.
     pub fn touch_mbarrier(&mut self, at: At, index: usize, agent: Agent) -> bool {
+        self.touch_mbarrier_as(&Access::read(at, agent), index)
+    }
+
+    pub fn touch_mbarrier_as(&mut self, access: &Access, index: usize) -> bool {
         let MbarrierState { address, live, .. } = self.mbarriers[index];
+        let at = access.at;
         if live {
-            let access = Access { scope: Scope::Block, on_mbarrier: true, ..Access::read(at, agent) };
+            let access = Access { scope: Scope::Block, on_mbarrier: true, ..*access };
             self.check.shared(&access, Span::joint(address.into(), 8, at.lanes), |_, _| false);
         } else {
             self.check.report(MbarrierMisuse, at, None, "this mbarrier is not initialised");
@@ -119,16 +139,18 @@ impl Block<'_> {
         }
     }
 
-    fn count_arrivals(&mut self, at: At, index: usize, count: i64, known: &Phases) {
-        let mbarrier = &mut self.mbarriers[index];
-        if mbarrier.phase > mbarrier.first_phase && known.get(self.warps.len() + index) < mbarrier.phase {
-            self.check.report(
-                MbarrierPhase,
-                at,
-                None,
-                "this arrival is not ordered after a wait that saw the previous phase end",
-            );
+    /// Reports a signal whose sender, which has the `known` events behind it, could have sent it a phase too early.
+    fn check_phase(&mut self, at: At, index: usize, known: &Phases, signal: &str) {
+        let MbarrierState { phase, first_phase, .. } = self.mbarriers[index];
+        if phase > first_phase && known.get(self.check.order.event(Event::Mbarrier(index))) < phase {
+            let detail = format!("this {signal} is not ordered after a wait that saw the previous phase end");
+            self.check.report(MbarrierPhase, at, None, &detail);
         }
+    }
+
+    pub fn count_arrivals(&mut self, at: At, index: usize, count: i64, known: &Phases) {
+        self.check_phase(at, index, known, "arrival");
+        let mbarrier = &mut self.mbarriers[index];
         mbarrier.arrived.local.phases.join(known);
         mbarrier.pending -= count;
         self.settle(at, index);
@@ -147,7 +169,7 @@ impl Block<'_> {
             return;
         }
         for (waiter, time) in mbarrier.waiters.drain(..) {
-            if mbarrier.arrived.local.phases.get(waiter.warp) < time {
+            if mbarrier.arrived.local.phases.get(self.check.order.event(Event::Warp(waiter.warp))) < time {
                 let detail = "this phase can end before a wait for the previous one has run, which would then miss it";
                 self.check.report(MbarrierPhase, at, Some(waiter), detail);
             }
@@ -157,24 +179,44 @@ impl Block<'_> {
         self.progress += 1;
     }
 
-    pub fn put_in_flight(&mut self, at: At, index: usize, load: Option<BulkLoad>) {
+    pub fn put_in_flight(&mut self, at: At, index: usize, work: Work) {
         let (time, phases) = (self.check.order.tick(), self.check.order.phases(at));
-        self.mbarriers[index].in_flight.push_back(InFlight { at, time, phases, load });
+        self.mbarriers[index].in_flight.push_back(InFlight { at, time, phases, work });
     }
 
     /// Completes work. It publishes the copied bytes, and nothing else that its issuer wrote.
-    fn complete(&mut self, index: usize, work: InFlight) {
-        let (mbarrier, InFlight { at, time, phases, load }) = (&mut self.mbarriers[index], work);
-        if let Some(load) = load {
-            mbarrier.arrived.local.seen.raise(self.check.order.group(Agent::Mbarrier(index), 0), ALL, &[time; 32]);
-            mbarrier.arrived.local.phases.join(&phases);
-            mbarrier.bytes -= load.land(&mut self.shared) as i64;
-            self.settle(at, index);
-        } else {
-            mbarrier.arrived.local.seen.raise(self.check.order.group(Agent::CpAsync, at.warp), at.lanes, &[time; 32]);
-            self.land_copies(at, &[time; 32]);
-            self.count_arrivals(at, index, at.lanes.count_ones().into(), &phases);
+    fn complete(&mut self, index: usize, InFlight { at, time, phases, work }: InFlight) {
+        let (mbarrier, shape) = (&mut self.mbarriers[index], self.cx.shape);
+        let (home, issuer) = (rank_of(mbarrier.address.into()), shape.rank(at.warp));
+        let bytes = match work {
+            Work::Arrival => {
+                let group = self.check.order.group(Agent::CpAsync, at.warp);
+                mbarrier.arrived.local.seen.raise(group, at.lanes, &[time; 32]);
+                self.land_copies(at, &[time; 32]);
+                return self.count_arrivals(at, index, at.lanes.count_ones().into(), &phases);
+            }
+            Work::Load(tile, rank) => {
+                let bytes = tile.data.len();
+                self.land_load(at, tile, rank);
+                // The block that waits is running. So must the others be whose memory the copy uses.
+                let reads_shared = matches!(&self.instr(at.pc).op, Op::Bulk(bulk) if bulk.other.space == Space::Shared);
+                for user in
+                    [Some(rank), reads_shared.then_some(issuer)].into_iter().flatten().filter(|&user| user != home)
+                {
+                    self.check.must_outlive(at, user, Event::Mbarrier(index), self.mbarriers[index].phase + 1);
+                }
+                bytes
+            }
+            Work::Stored(bytes) => bytes,
+        };
+        if issuer != home {
+            self.check_phase(at, index, &phases, "copy from another block");
         }
+        let mbarrier = &mut self.mbarriers[index];
+        mbarrier.arrived.local.seen.raise(self.check.order.group(Agent::Mbarrier(index), 0), ALL, &[time; 32]);
+        mbarrier.arrived.local.phases.join(&phases);
+        mbarrier.bytes -= bytes as i64;
+        self.settle(at, index);
     }
 
     /// Returns the lanes that have to keep waiting.
@@ -202,7 +244,9 @@ impl Block<'_> {
     }
 
     fn pass(&mut self, at: At, index: usize, acquire: bool) {
-        let (mbarrier, entry, block) = (&mut self.mbarriers[index], self.warps.len() + index, self.index);
+        let [entry, own_entry] =
+            [Event::Mbarrier(index), Event::Warp(at.warp)].map(|event| self.check.order.event(event));
+        let (mbarrier, cluster) = (&mut self.mbarriers[index], self.index);
         let known = self.check.order.phases(at).get(entry).max(mbarrier.first_phase);
         if known + 1 < mbarrier.phase {
             let detail =
@@ -214,10 +258,10 @@ impl Block<'_> {
             if acquire {
                 clock.join(&mbarrier.completed);
             } else {
-                clock.observed.join(&Blocks::of(block, mbarrier.completed.local.clone()));
+                clock.observed.join(&Clusters::of(cluster, mbarrier.completed.local.clone()));
                 clock.local.phases.join(&mbarrier.completed.local.phases);
             }
-            clock.local.phases.raise(at.warp, time);
+            clock.local.phases.raise(own_entry, time);
             clock.local.phases.raise(entry, mbarrier.phase);
         });
         mbarrier.waiters.retain(|waiter| waiter.0.warp != at.warp);

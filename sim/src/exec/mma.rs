@@ -5,7 +5,7 @@
 //! 16-bit inputs and the sums of integer inputs are exact.
 
 use super::Step;
-use super::block::Block;
+use super::cluster::Cluster;
 use super::operands::{ColumnWords, RowWords};
 use super::product::Sums;
 use super::registers::Registers;
@@ -151,7 +151,7 @@ fn double_mma(registers: &mut Registers, lanes: u32, mma: &Mma) {
     }
 }
 
-impl Block<'_> {
+impl Cluster<'_> {
     pub fn mma(&mut self, at: At, mma: &Mma) -> Step {
         let registers = &mut self.warps[at.warp].registers;
         if mma.d.0 == Accumulator::F64 {

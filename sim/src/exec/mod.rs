@@ -1,11 +1,11 @@
-//! Runs a decoded kernel. [`grid`] schedules blocks on host threads, [`block`] schedules a block's warps, [`warp`] its
-//! diverged lanes; each other file adds one family of instructions to [`block::Block`].
+//! Runs a decoded kernel. [`grid`] schedules clusters on host threads, [`cluster`] schedules a cluster's warps, [`warp`]
+//! their diverged lanes; each other file adds one family of instructions to [`cluster::Cluster`].
 
 mod access;
 mod atomic;
 mod barrier;
-mod block;
 mod bulk;
+mod cluster;
 mod collective;
 mod counters;
 mod cp_async;
@@ -17,6 +17,8 @@ mod product;
 mod registers;
 mod staging;
 mod state;
+mod store_async;
+mod tile;
 mod transfer;
 mod warp;
 mod warpgroup;

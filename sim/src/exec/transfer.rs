@@ -1,7 +1,7 @@
 //! `ld`, `st`, `ldmatrix` and `stmatrix`: between registers and staged bytes.
 
 use super::Step;
-use super::block::Block;
+use super::cluster::Cluster;
 use super::registers::Registers;
 use super::staging::{Staging, spans};
 use super::state::warp::Flow;
@@ -109,7 +109,7 @@ fn store_fragment(layout: MatrixLayout, bytes: &mut [u8], index: usize, words: &
     }
 }
 
-impl Block<'_> {
+impl Cluster<'_> {
     pub fn load(&mut self, at: At, load: &Transfer) -> Step<Flow> {
         let (addresses, size) = (self.addresses(at, &load.address), load.width * load.values.len());
         let (mut staging, mut flow) = (Staging::new(), Flow::Next);

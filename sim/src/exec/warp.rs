@@ -2,7 +2,7 @@
 //! collective instruction until the lanes that it needs have come.
 
 use super::Step;
-use super::block::Block;
+use super::cluster::Cluster;
 use super::state::warp::{Flow, State};
 use crate::lanes::{ALL, At, each, first, select};
 use crate::program::{Instr, Meeting, Op};
@@ -12,7 +12,7 @@ fn is_aligned(instr: &Instr) -> bool {
     instr.meeting == Meeting::Whole || matches!(&instr.op, Op::Barrier(barrier) if barrier.aligned)
 }
 
-impl<'a> Block<'a> {
+impl<'a> Cluster<'a> {
     /// Runs a warp until all its lanes wait or have exited.
     pub fn run_warp(&mut self, warp: usize) -> Step {
         self.warps[warp].wake(State::Polling);
@@ -73,7 +73,7 @@ impl<'a> Block<'a> {
         if let Some(counters) = &mut self.counters {
             counters.finish_instruction(at.pc);
         }
-        if self.executed <= self.cx.launch.instruction_limit {
+        if self.executed <= self.cx.launch.instruction_limit.saturating_mul(self.cx.shape.blocks as u64) {
             return Ok(());
         }
         let message =
@@ -114,7 +114,8 @@ impl<'a> Block<'a> {
                 warp.live &= !active;
                 warp.wake(State::Gathering);
                 self.progress += 1;
-                self.release_barriers();
+                self.release_barriers(self.cx.shape.rank(at.warp));
+                self.release_cluster_barrier();
             }
         }
     }

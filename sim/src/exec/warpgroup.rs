@@ -1,15 +1,15 @@
 //! The rules for four warps that act as one: running `wgmma` and `setmaxnreg` alike, keeping off the registers of a
 //! running `wgmma`, and sharing the block's pool of registers.
 
-use super::block::Block;
+use super::cluster::Cluster;
 use super::state::warp::Flow;
 use super::state::warpgroups::{Role, Use};
 use crate::HazardKind::{self, SetmaxnregMisuse, WgmmaMismatch, WgmmaNotAwaited, WgmmaWithoutFence};
-use crate::lanes::{At, first};
-use crate::order::Agent;
+use crate::lanes::{ALL, At, first};
+use crate::order::{Agent, Clock, Event};
 use crate::program::{Instr, Wgmma};
 
-impl Block<'_> {
+impl Cluster<'_> {
     /// Checks that the four warps run the same `wgmma` with the same operands.
     pub fn keep_in_step(&mut self, at: At, operands: [u64; 3]) {
         if let Some(other) = self.warpgroups.products[at.warp / 4].step(at, operands) {
@@ -32,9 +32,25 @@ impl Block<'_> {
         }
     }
 
+    /// What follows for the whole warpgroup from the `wgmma`s that these lanes have waited for. `None` until all four
+    /// warps have issued them.
+    pub fn warpgroup_progress(&self, at: At) -> Option<Clock> {
+        let (order, mut clock) = (&self.check.order, Clock::default());
+        let waited = order.own[order.group(Agent::Mma, at.warp)][first(at.lanes)];
+        let Some(last) = self.warps[at.warp].products.partition_point(|&time| time <= waited).checked_sub(1) else {
+            return Some(clock);
+        };
+        for warp in (at.warp / 4 * 4..).take(4) {
+            let issued = *self.warps[warp].products.get(last)?;
+            clock.local.seen.raise(order.group(Agent::Mma, warp), ALL, &[issued; 32]);
+            clock.local.phases.raise(order.event(Event::Warp(warp)), issued - 1);
+        }
+        Some(clock)
+    }
+
     /// The role of a register, if a `wgmma` that the warp has not waited for uses it.
     fn running(&self, at: At, last: Option<Use>) -> Option<(Role, At)> {
-        let waited = self.check.order.own[self.check.order.group(Agent::Wgmma, at.warp)][first(at.lanes)];
+        let waited = self.check.order.own[self.check.order.group(Agent::Mma, at.warp)][first(at.lanes)];
         let (last, (role, time)) = (last?, last?.product?);
         (time > waited).then_some((role, At { pc: last.pc, ..at }))
     }
@@ -99,6 +115,7 @@ impl Block<'_> {
 
     pub fn set_max_registers(&mut self, at: At, count: u32, increase: bool) -> Flow {
         let groups = &mut self.warpgroups;
+        let pool = &mut groups.pools[self.cx.shape.rank(at.warp)];
         let Some(held) = groups.registers.get_mut(at.warp) else {
             let detail = "the assembler drops setmaxnreg without .maxnreg, or .maxntid and .minnctapersm";
             self.check.warn(SetmaxnregMisuse, at, detail);
@@ -111,10 +128,10 @@ impl Block<'_> {
                 None,
                 &format!("the count goes the wrong way, from {held} to {count}"),
             );
-        } else if count > *held + groups.pool {
+        } else if count > *held + *pool {
             return Flow::Retry(at.lanes);
         } else if count != *held {
-            groups.pool = groups.pool + *held - count;
+            *pool = *pool + *held - count;
             *held = count;
             if let Some(other) = groups.register_changes[at.warp / 4].step(at, [count.into(); 3]) {
                 self.check.report(SetmaxnregMisuse, at, Some(other), "warps of a warpgroup set different counts");

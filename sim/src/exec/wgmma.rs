@@ -2,15 +2,16 @@
 //! shared memory and the registers count as in use.
 
 use super::Step;
-use super::block::Block;
-use super::bulk::swizzle;
+use super::cluster::Cluster;
 use super::mma::{Spoiled, accumulate, row_words};
 use super::operands::{ColumnWords, RowWords};
 use crate::HazardKind;
 use crate::check::Access;
 use crate::lanes::{At, each, first, tabulate};
 use crate::order::{Agent, LINE};
-use crate::program::{Reg, SHARED_START, Wgmma};
+use crate::program::{Reg, Wgmma};
+use crate::shape::in_block;
+use crate::swizzle::Swizzle;
 
 /// A matrix in shared memory, as a descriptor gives it. Offsets are in bytes.
 struct Descriptor {
@@ -43,7 +44,7 @@ impl Descriptor {
                 (true, 16) => group * stride + line % 8 * 16 + line / 8 * leading,
                 (true, _) => 16 * group / width * leading + 16 * group % width + line % 8 * width + line / 8 * stride,
             };
-            swizzle((start + offset).wrapping_sub(base), width).wrapping_add(base)
+            Swizzle::of_width(width).apply((start + offset).wrapping_sub(base)).wrapping_add(base)
         })
     }
 
@@ -57,12 +58,13 @@ impl Descriptor {
     }
 }
 
-impl Block<'_> {
+impl Cluster<'_> {
     pub fn wgmma(&mut self, at: At, wgmma: &Wgmma) -> Step {
         let [a, b] = wgmma.descriptors.map(|reg| self.uniform_descriptor(at, reg));
         let keep_d = self.condition(at, wgmma.keep_d) != 0;
         self.keep_in_step(at, [a, b, (u64::from(at.pc) << 1) | u64::from(keep_d)]);
         self.watch_wgmma(at, wgmma);
+        self.warps[at.warp].products.push(self.check.order.now);
         let (rows, spoiled_rows) = self.read_rows(at, wgmma, &Descriptor::new(a, wgmma.transposed[0]))?;
         self.operands.load_rows(&rows, wgmma.elements[0]);
         let b = Descriptor::new(b, wgmma.transposed[1]);
@@ -104,13 +106,14 @@ impl Block<'_> {
 
     /// Eight rows of a matrix in shared memory, and the mask of those with uninitialised data.
     fn read_eight(&mut self, at: At, matrix: &Descriptor, group: u32) -> Step<(ColumnWords, u32)> {
-        let lines = matrix.lines(group);
+        let rank = self.cx.shape.rank(at.warp);
+        let lines = matrix.lines(group).map(|line| in_block(line.into(), rank) as u32);
         self.check_lines(at, &lines)?;
-        self.check.shared_lines(&Access::read(at, Agent::Wgmma), &lines);
+        self.check.shared_lines(&Access::read(at, Agent::Mma), &lines);
         let (mut data, mut undefined) = ([0; 256], [0; 256]);
         for (i, address) in lines.into_iter().enumerate() {
             self.shared.read(
-                (address - SHARED_START) as usize,
+                self.cx.shape.shared_index(address),
                 &mut data[LINE * i..][..LINE],
                 &mut undefined[LINE * i..][..LINE],
             );

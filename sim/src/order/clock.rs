@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::lanes::{Lanes, tabulate, vectorized};
 
-/// A time for each agent of a block, by group. Missing groups are at 0, which is before every access.
+/// A time for each agent of a cluster, by group. Missing groups are at 0, which is before every access.
 #[derive(Clone, Default)]
 pub struct Times(Vec<Lanes>);
 
@@ -52,8 +52,8 @@ impl Times {
     }
 }
 
-/// What is known of mbarriers: for each warp the time of its last wait, then for each mbarrier its completed phases.
-/// This travels even with arrivals that publish no memory.
+/// What is known to have happened, apart from what it did to memory. This travels even with arrivals that publish no
+/// memory. [`Order::event`](super::Order::event) numbers the entries.
 #[derive(Clone, Default)]
 pub struct Phases(Vec<u32>);
 
@@ -68,7 +68,8 @@ impl Phases {
     }
 
     pub fn join(&mut self, other: &Phases) {
-        other.0.iter().enumerate().rev().for_each(|(index, &value)| self.raise(index, value));
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        self.0.iter_mut().zip(&other.0).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
     }
 }
 
@@ -81,7 +82,7 @@ pub enum Fence {
     Gpu,
 }
 
-/// What is known of one block.
+/// What is known of one cluster.
 #[derive(Clone, Default)]
 pub struct Knowledge {
     pub seen: Times,
@@ -103,46 +104,46 @@ impl Knowledge {
     }
 }
 
-/// What is known of any number of blocks, sorted by block. Copies share their contents.
+/// What is known of any number of clusters, sorted by cluster. Copies share their contents.
 #[derive(Clone, Default)]
-pub struct Blocks(Option<Arc<Vec<Entry>>>);
+pub struct Clusters(Option<Arc<Vec<Entry>>>);
 
 type Entry = (u32, Arc<Knowledge>);
 
-impl Blocks {
-    pub fn of(block: u32, knowledge: Knowledge) -> Blocks {
-        Blocks(Some(Arc::new(vec![(block, Arc::new(knowledge))])))
+impl Clusters {
+    pub fn of(cluster: u32, knowledge: Knowledge) -> Clusters {
+        Clusters(Some(Arc::new(vec![(cluster, Arc::new(knowledge))])))
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_none()
     }
 
-    pub fn get(&self, block: u32) -> Option<&Knowledge> {
+    pub fn get(&self, cluster: u32) -> Option<&Knowledge> {
         let entries = self.0.as_ref()?;
-        entries.binary_search_by_key(&block, |entry| entry.0).ok().map(|index| &*entries[index].1)
+        entries.binary_search_by_key(&cluster, |entry| entry.0).ok().map(|index| &*entries[index].1)
     }
 
-    pub fn only(&self, block: u32) -> Blocks {
-        self.get(block).map(|knowledge| Blocks::of(block, knowledge.clone())).unwrap_or_default()
+    pub fn only(&self, cluster: u32) -> Clusters {
+        self.get(cluster).map(|knowledge| Clusters::of(cluster, knowledge.clone())).unwrap_or_default()
     }
 
     pub fn any_waited(&self) -> bool {
         self.0.iter().any(|entries| entries.iter().any(|entry| entry.1.waited))
     }
 
-    pub fn join(&mut self, other: &Blocks) {
+    pub fn join(&mut self, other: &Clusters) {
         let Some(theirs) = &other.0 else { return };
         let ours = self.0.get_or_insert_with(|| theirs.clone());
         if Arc::ptr_eq(ours, theirs) {
             return;
         }
         let ours = Arc::make_mut(ours);
-        for (block, knowledge) in theirs.iter() {
-            match ours.binary_search_by_key(block, |entry| entry.0) {
+        for (cluster, knowledge) in theirs.iter() {
+            match ours.binary_search_by_key(cluster, |entry| entry.0) {
                 Ok(index) if Arc::ptr_eq(&ours[index].1, knowledge) => {}
                 Ok(index) => Arc::make_mut(&mut ours[index].1).join(knowledge),
-                Err(index) => ours.insert(index, (*block, knowledge.clone())),
+                Err(index) => ours.insert(index, (*cluster, knowledge.clone())),
             }
         }
     }
@@ -151,9 +152,9 @@ impl Blocks {
 #[derive(Clone, Default)]
 pub struct Clock {
     pub local: Knowledge,
-    pub remote: Blocks,
+    pub remote: Clusters,
     /// What relaxed reads have seen, and the next fence will acquire.
-    pub observed: Blocks,
+    pub observed: Clusters,
 }
 
 impl Clock {
@@ -163,18 +164,18 @@ impl Clock {
         self.observed.join(&other.observed);
     }
 
-    /// Acquires `news` in a thread of `block`.
-    pub fn learn(&mut self, block: u32, news: &Blocks) {
-        if let Some(own) = news.get(block) {
+    /// Acquires `news` in a thread of `cluster`.
+    pub fn learn(&mut self, cluster: u32, news: &Clusters) {
+        if let Some(own) = news.get(cluster) {
             self.local.join(own);
         }
         self.local.waited |= news.any_waited();
         self.remote.join(news);
     }
 
-    /// The form in which a thread of `block` releases this clock through memory.
-    pub fn into_news(mut self, block: u32) -> Blocks {
-        self.remote.join(&Blocks::of(block, self.local));
+    /// The form in which a thread of `cluster` releases this clock through memory.
+    pub fn into_news(mut self, cluster: u32) -> Clusters {
+        self.remote.join(&Clusters::of(cluster, self.local));
         self.remote
     }
 }

@@ -1,10 +1,10 @@
 //! The order that a kernel establishes between its accesses, and the record of those accesses.
 
-mod block;
 mod clock;
+mod cluster;
 mod loads;
 mod shadow;
 
-pub use block::{Agent, Order, Released};
-pub use clock::{Blocks, Clock, Fence, Phases};
+pub use clock::{Clock, Clusters, Fence, Phases};
+pub use cluster::{Agent, Event, Order, Released};
 pub use shadow::{Cause, Cell, LINE, Line, PageShadow, Probe, Record, Span};

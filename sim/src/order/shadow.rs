@@ -10,7 +10,7 @@ pub const LINE: usize = 16;
 /// An access, by some lanes of one group of agents, to some bytes of a line.
 #[derive(Clone, Copy)]
 pub struct Record {
-    pub block: u32,
+    pub cluster: u32,
     pub pc: u32,
     pub time: u32,
     pub lanes: u32,
@@ -100,8 +100,10 @@ pub struct Probe<'a> {
     pub own: &'a [Lanes],
     /// By warp.
     pub loads: &'a [Loads],
-    /// Warps in the block. The first so many groups are threads, and the next are their `cp.async`.
+    /// Warps in the cluster. The first so many groups are threads, and the next are their `cp.async`.
     pub warps: u16,
+    /// Those of this access's own block.
+    pub block: std::ops::Range<usize>,
     /// The fence needed after generic accesses, if this one goes through the async proxy.
     pub proxy: Option<Fence>,
     pub non_coherent: bool,
@@ -123,8 +125,8 @@ impl Probe<'_> {
     #[inline(always)]
     fn unordered(&self, earlier: &Record) -> u32 {
         let (this, group) = (&self.record, usize::from(earlier.group));
-        if earlier.block != this.block {
-            let known = self.clock.remote.get(earlier.block);
+        if earlier.cluster != this.cluster {
+            let known = self.clock.remote.get(earlier.cluster);
             return known.map_or(earlier.lanes, |known| later_than(earlier, known.seen.group(group)));
         }
         let late = later_than(earlier, self.clock.local.seen.group(group));
@@ -133,7 +135,7 @@ impl Probe<'_> {
         if over { late & !this.lanes } else { late }
     }
 
-    /// Whether this is a bulk copy into shared memory, and `earlier`, of this block, a load that may not have finished.
+    /// Whether this is a bulk copy into shared memory, and `earlier`, of this cluster, a load that may not have finished.
     fn overtakes(&self, earlier: &Record) -> bool {
         let is_bulk_load = self.record.write && matches!(self.proxy, Some(Fence::SharedProxy));
         if !is_bulk_load || earlier.write || earlier.group >= self.warps {
@@ -149,9 +151,14 @@ impl Probe<'_> {
     /// pass although it is unordered.
     #[inline(always)]
     fn test(&self, earlier: &Record, found: &mut impl FnMut(Record, Cause)) -> bool {
-        let (late, same_block) = (self.unordered(earlier), earlier.block == self.record.block);
+        let (late, same_cluster) = (self.unordered(earlier), earlier.cluster == self.record.cluster);
         if late != 0 {
-            let needed = if same_block { Scope::Block } else { Scope::Gpu };
+            let same_block = same_cluster && self.block.contains(&earlier.warp.into());
+            let needed = match (same_block, same_cluster) {
+                (true, _) => Scope::Block,
+                (_, true) => Scope::Cluster,
+                _ => Scope::Gpu,
+            };
             let both_strong = earlier.scope.min(self.record.scope) >= needed;
             let same_value = self.unchanged && earlier.write && same_block && earlier.group < self.warps;
             if both_strong || same_value {
@@ -162,7 +169,7 @@ impl Probe<'_> {
             found(*earlier, Cause::NonCoherent);
         } else if self.overtakes(earlier) {
             found(*earlier, Cause::LoadRunning);
-        } else if let Some(fence) = self.proxy.filter(|_| same_block && earlier.group < 2 * self.warps) {
+        } else if let Some(fence) = self.proxy.filter(|_| same_cluster && earlier.group < 2 * self.warps) {
             let lanes = later_than(earlier, self.clock.local.fenced[fence as usize].group(earlier.group.into()));
             if lanes != 0 {
                 found(Record { lanes, ..*earlier }, Cause::Unfenced);
@@ -181,8 +188,8 @@ pub struct Line {
     reads_end: u32,
     /// The bytes that belong to a live mbarrier.
     pub mbarrier: u16,
-    /// Whether an access was strong for its block alone.
-    has_block_scope: bool,
+    /// Whether an access was strong for its block or cluster alone.
+    has_near_scope: bool,
 }
 
 /// How far back to look for a record that a new one replaces. This covers the warps of a block.
@@ -198,11 +205,11 @@ impl Line {
     #[inline]
     pub fn access(&mut self, probe: &Probe, mut found: impl FnMut(Record, Cause)) {
         let this = &probe.record;
-        self.has_block_scope |= this.scope == Scope::Block;
-        let last_seen = if self.has_block_scope { self.last_strong_read(probe) } else { 0 };
+        self.has_near_scope |= matches!(this.scope, Scope::Block | Scope::Cluster);
+        let last_seen = if self.has_near_scope { self.last_strong_read(probe) } else { 0 };
         let mut found = |earlier: Record, cause| {
             let is_strong_write = earlier.scope != Scope::Weak && (earlier.write || earlier.atomic);
-            let observed = is_strong_write && earlier.block == this.block && earlier.time < last_seen;
+            let observed = is_strong_write && earlier.cluster == this.cluster && earlier.time < last_seen;
             if !observed || cause != Cause::Unordered {
                 found(earlier, cause);
             }
@@ -240,13 +247,13 @@ impl Line {
         self.remember(*this);
     }
 
-    /// The time of the last strong read of these bytes, by this block, that the new access is ordered after. That read
-    /// saw the block's earlier strong writes.
+    /// The time of the last strong read of these bytes, by this cluster, that the new access is ordered after. That read
+    /// saw the cluster's earlier strong writes.
     #[cold]
     fn last_strong_read(&self, probe: &Probe) -> u32 {
         let this = &probe.record;
         let reads = self.records.iter().filter(|read| !read.write && read.scope != Scope::Weak);
-        let covering = reads.filter(|read| read.block == this.block && this.bytes & !read.bytes == 0);
+        let covering = reads.filter(|read| read.cluster == this.cluster && this.bytes & !read.bytes == 0);
         covering.filter(|read| probe.unordered(read) != read.lanes).map(|read| read.time).max().unwrap_or(0)
     }
 
@@ -267,7 +274,7 @@ impl Line {
         let recent = &mut self.records[start.max(end.saturating_sub(RECENT))..end];
         // The order of strong accesses tells which writes a read saw, so none joins a record from before a conflict.
         let conflicts = |other: &Record| {
-            let same_instruction = (other.block, other.group, other.pc) == (this.block, this.group, this.pc);
+            let same_instruction = (other.cluster, other.group, other.pc) == (this.cluster, this.group, this.pc);
             !same_instruction && other.bytes & this.bytes != 0 && (other.write || this.write)
         };
         let last_conflict = if this.scope == Scope::Gpu { recent.iter().rposition(conflicts) } else { None };
@@ -275,7 +282,7 @@ impl Line {
         for (index, earlier) in recent.iter_mut().enumerate() {
             let joins = (earlier.time, earlier.pc, earlier.bytes) == (this.time, this.pc, this.bytes)
                 && last_conflict.is_none_or(|conflict| conflict < index);
-            if (earlier.group, earlier.block, earlier.write) != (this.group, this.block, this.write) {
+            if (earlier.group, earlier.cluster, earlier.write) != (this.group, this.cluster, this.write) {
                 continue;
             } else if !merged && joins {
                 earlier.lanes |= this.lanes;
@@ -322,7 +329,7 @@ impl PageShadow {
         if self.reads.len() == self.reads.capacity() && self.reads.len() >= MANY_READS {
             // A loop may read the same bytes without end, and only the last time counts.
             let key = |(record, offset, span): &(Record, usize, Span)| {
-                (record.block, record.group, record.pc, *offset, span.len, span.lanes)
+                (record.cluster, record.group, record.pc, *offset, span.len, span.lanes)
             };
             self.reads.sort_unstable_by_key(|read| (key(read), !read.0.time));
             self.reads.dedup_by_key(|read| key(read));
@@ -335,7 +342,7 @@ impl PageShadow {
     pub fn lines(&mut self, size: usize) -> &mut [Line] {
         if self.lines.is_empty() {
             self.lines.resize(size.div_ceil(LINE), Line::default());
-            self.reads.sort_by_key(|read| (read.0.block, read.0.time));
+            self.reads.sort_by_key(|read| (read.0.cluster, read.0.time));
             for (record, offset, span) in std::mem::take(&mut self.reads) {
                 for (_, cell) in span.cells(offset) {
                     self.lines[cell.line].remember(Record { lanes: cell.lanes, bytes: cell.bytes, ..record });

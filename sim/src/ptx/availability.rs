@@ -34,6 +34,10 @@ impl Target {
         }
     }
 
+    pub fn has_clusters(self) -> bool {
+        self.sm >= 90
+    }
+
     pub fn check_version(self, version: (u32, u32)) -> Result<(), String> {
         need_version(self.name, self.version, version)
     }
@@ -58,6 +62,7 @@ use Needs::{Sm, Specific};
 const HOPPER: Needs = Specific(90..=90, "sm_90a");
 const FROM_HOPPER: Needs = Specific(90..=129, "an `a` or `f` target from sm_90 on");
 const BLACKWELL: Needs = Specific(100..=129, "an `a` or `f` target from sm_100 on");
+const TENSOR_MEMORY: Needs = Specific(100..=119, "an `a` or `f` target of the sm_100 or sm_110 family");
 const SM_120: Needs = Specific(120..=129, "an `a` or `f` target of the sm_120 family");
 
 /// Each pattern lists words that must all occur, with `|` between alternatives. The first is the opcode, or `*`.
@@ -104,6 +109,10 @@ const RULES: &[(&str, Needs, u32)] = &[
     ("cp|mbarrier", Sm(80), 70),
     ("cp bulk", Sm(90), 80),
     ("cp bulk shared::cta mbarrier::complete_tx::bytes", Sm(90), 86),
+    ("cp tile::gather4|tile::scatter4", Sm(100), 86),
+    ("cp tile::gather4 shared::cluster", TENSOR_MEMORY, 86),
+    ("cp tile::scatter4|cta_group::1|cta_group::2", TENSOR_MEMORY, 86),
+    ("st|red async", Sm(90), 81),
     ("mbarrier parity", Sm(80), 71),
     ("mbarrier try_wait", Sm(90), 78),
     ("mbarrier expect_tx|complete_tx|relaxed", Sm(90), 80),

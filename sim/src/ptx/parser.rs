@@ -185,18 +185,25 @@ impl<'a> Parser<'a> {
             Token::Directive("file") => self.skip_line(),
             Token::Directive("func") => functions.extend(self.function()?),
             Token::Directive("section" | "pragma" | "alias") => self.skip_declaration()?,
-            Token::Directive("entry") => source.kernels.push(self.kernel()?),
+            Token::Directive("entry") => source.kernels.push(self.kernel(source.target)?),
             Token::Directive("global" | "const" | "shared") => source.variables.extend(self.variables()?),
             _ => return self.expected("`.entry` or a declaration"),
         }
         Ok(())
     }
 
-    fn kernel(&mut self) -> Result<Kernel<'a>> {
+    fn kernel(&mut self, target: Target) -> Result<Kernel<'a>> {
         let line = self.line();
         self.advance();
         let (name, params) = (self.name()?, self.parenthesized(Self::param)?);
-        Ok(Kernel { line, name, params, bounds: self.bounds()?, body: self.body()? })
+        let bounds = self.bounds()?;
+        let clustered =
+            bounds.explicit_cluster || bounds.required_cluster.is_some() || bounds.max_cluster_blocks.is_some();
+        if clustered && !target.has_clusters() {
+            let message = format!("clusters need sm_90 or later, but the target is {}", target.name);
+            return Err(Error::Parse { line, message });
+        }
+        Ok(Kernel { line, name, params, bounds, body: self.body()? })
     }
 
     /// `None` for a declaration with no body.
@@ -262,15 +269,9 @@ impl<'a> Parser<'a> {
                 }
                 Token::Directive("minnctapersm") => bounds.min_blocks_per_sm = Some(self.shape()?[0]),
                 Token::Directive("maxnreg") => bounds.max_registers = Some(self.shape()?[0]),
-                Token::Directive("maxclusterrank") => drop(self.shape()?),
-                Token::Directive("reqnctapercluster") => {
-                    let line = self.line();
-                    if self.shape()? != [1; 3] {
-                        let message = "clusters of more than one block are not simulated".into();
-                        return Err(Error::Parse { line, message });
-                    }
-                }
-                Token::Directive("explicitcluster") => self.advance(),
+                Token::Directive("maxclusterrank") => bounds.max_cluster_blocks = Some(self.shape()?[0]),
+                Token::Directive("reqnctapercluster") => bounds.required_cluster = Some(self.shape()?),
+                Token::Directive("explicitcluster") => bounds.explicit_cluster = self.eat(self.peek()),
                 Token::Directive("pragma") => self.skip_declaration()?,
                 _ => return Ok(bounds),
             }

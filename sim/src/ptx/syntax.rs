@@ -36,6 +36,9 @@ pub struct Bounds {
     pub max_threads: Option<u32>,
     pub min_blocks_per_sm: Option<u32>,
     pub max_registers: Option<u32>,
+    pub required_cluster: Option<[u32; 3]>,
+    pub max_cluster_blocks: Option<u32>,
+    pub explicit_cluster: bool,
 }
 
 impl Bounds {

@@ -43,10 +43,14 @@ impl Case {
         Case::load(&bundled().join(name))
     }
 
-    /// The whole corpus if `BITTILE_SHARED` is set, else the bundled cases.
+    /// Both whole corpora if `BITTILE_SHARED` is set, else the bundled cases.
     pub fn all() -> Vec<Case> {
-        let root = std::env::var_os("BITTILE_SHARED").map_or_else(bundled, |root| Path::new(&root).join("ptx-corpus"));
-        let mut folders: Vec<_> = root.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+        let roots = match std::env::var_os("BITTILE_SHARED") {
+            Some(root) => ["ptx-corpus", "cluster-corpus"].map(|name| Path::new(&root).join(name)).to_vec(),
+            None => vec![bundled()],
+        };
+        let entries = roots.iter().flat_map(|root| root.read_dir().unwrap());
+        let mut folders: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
         folders.sort();
         folders.iter().filter(|folder| folder.is_dir()).map(|folder| Case::load(folder)).collect()
     }
@@ -73,6 +77,7 @@ impl Case {
         let [grid, block] = ["grid", "block"].map(|key| numbers(&spec[key]).try_into().unwrap());
         let mut launch = Launch::new(grid, block);
         launch.dynamic_shared_bytes = spec["dynamic_shared_bytes"].as_u64().unwrap_or(0) as u32;
+        launch.cluster = spec.get("cluster").map(|cluster| numbers(cluster).try_into().unwrap());
         adjust(&mut launch);
         let report = machine.launch(&entry, &launch, &params)?;
         let mismatch = spec["checks"].as_array().unwrap().iter().find_map(|check| {

@@ -7,10 +7,10 @@ use crate::case::Case;
 #[test]
 fn every_case_matches_under_several_schedules() {
     let mut problems = Vec::new();
-    for case in Case::all().into_iter().chain([Case::bundled("sm80_lock_reset")]) {
-        if case.name.contains("tcgen05") {
+    for case in Case::all() {
+        if case.name.contains("sm100") {
             let error = case.run(&case.ptx, |_| {}).err().unwrap().to_string();
-            assert!(error.contains("`tcgen05.") && error.contains("unknown or not simulated"), "{error}");
+            assert!(error.contains("unknown or not simulated"), "{error}");
             continue;
         }
         for (seed, hazards) in [(0, true), (1, true), (2, true), (3, false)] {

@@ -4,6 +4,7 @@ mod arithmetic;
 mod asynchronous;
 mod availability;
 mod case;
+mod clusters;
 mod control;
 mod corpus;
 mod kernel;

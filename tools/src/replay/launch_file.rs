@@ -19,7 +19,7 @@ pub(super) struct LaunchFile {
     pub target: String,
     pub grid: [u32; 3],
     pub block: [u32; 3],
-    cluster: Option<[u32; 3]>,
+    pub cluster: Option<[u32; 3]>,
     #[serde(default)]
     pub dynamic_shared_bytes: u32,
     pub params: Vec<Param>,
@@ -181,8 +181,10 @@ impl LaunchFile {
                 return Err(format!("the {key} {sizes:?} is empty, and needs at least 1 on each axis at line {line}"));
             }
         }
-        if let Some(cluster) = file.cluster.filter(|&cluster| cluster != [1; 3]) {
-            return Err(format!("a cluster of {cluster:?} blocks cannot be launched at line {}", file.lines.cluster));
+        let divides = |cluster: &[u32; 3]| (0..3).all(|axis| file.grid[axis].is_multiple_of(cluster[axis]));
+        if let Some(cluster) = file.cluster.filter(|cluster| !divides(cluster)) {
+            let (grid, line) = (file.grid, file.lines.cluster);
+            return Err(format!("a cluster of {cluster:?} blocks does not divide the grid {grid:?} at line {line}"));
         }
         Ok(file)
     }

@@ -97,7 +97,7 @@ impl Case {
 
     /// Launches the kernel once on fresh buffers. Wrong values and hazards are in the report; they are not errors.
     pub fn run(&self, device: &Device) -> Result<Outcome> {
-        let LaunchFile { grid, block, dynamic_shared_bytes, lines, .. } = &self.launch;
+        let LaunchFile { grid, block, cluster, dynamic_shared_bytes, lines, .. } = &self.launch;
         let module = Module::load(device, &self.ptx).map_err(|error| match error {
             Error::InvalidPtx { message } => in_file(self.folder.join(PTX), message),
             other => other,
@@ -108,7 +108,9 @@ impl Case {
         let params = self.pack(&function, &buffers)?;
 
         let stream = Stream::new(device)?;
-        let launch = Launch::new(*grid, *block).shared_bytes(*dynamic_shared_bytes);
+        let mut launch = Launch::new(*grid, *block).shared_bytes(*dynamic_shared_bytes);
+        // GPUs before Hopper refuse even a cluster of one.
+        launch.cluster = cluster.filter(|&cluster| cluster != [1; 3]);
         // SAFETY: the buffers outlive the wait below. What the kernel does with them is what the case is run to find.
         let hazards = match unsafe { stream.launch(&function, &launch, params.as_bytes()) } {
             Ok(()) => Vec::new(),

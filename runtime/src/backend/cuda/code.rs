@@ -109,9 +109,16 @@ struct LaunchConfig {
 struct LaunchAttribute {
     id: c_uint,
     padding: c_uint,
-    value: [c_int; 16],
+    value: [c_uint; 16],
 }
 
+impl LaunchAttribute {
+    fn new(id: c_uint, words: &[c_uint]) -> Self {
+        Self { id, padding: 0, value: std::array::from_fn(|i| words.get(i).copied().unwrap_or(0)) }
+    }
+}
+
+const CLUSTER_DIMENSION: c_uint = 4;
 const PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;
 
 type Pointers = *mut *mut c_void;
@@ -124,20 +131,22 @@ pub(super) fn launch(stream: Handle, function: &Function, launch: &Launch, param
     static LAUNCH_EX: Versioned<LaunchKernelEx> = unsafe { Versioned::new(c"cuLaunchKernelEx") };
     let mut pointers: SmallVec<[*mut c_void; 128]> =
         function.param_slots().iter().map(|slot| params[slot.start..].as_ptr().cast_mut().cast()).collect();
-    let Launch { grid, block, shared_bytes, dependent } = *launch;
+    let Launch { grid, block, shared_bytes, dependent, cluster } = *launch;
     let (stream, function) = (stream as sys::CUstream, function.handle() as sys::CUfunction);
     let (pointers, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
-    if !dependent {
+    if !dependent && cluster.is_none() {
         let ([gx, gy, gz], [bx, by, bz]) = (grid, block);
         // SAFETY: the handles are live, and each pointer is to as many bytes as its parameter has.
         return unsafe {
             call!(cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared_bytes, stream, pointers, extra))
         };
     }
-    let mut allowed = LaunchAttribute { id: PROGRAMMATIC_STREAM_SERIALIZATION, padding: 0, value: [0; 16] };
-    allowed.value[0] = 1;
-    let config = LaunchConfig { grid, block, shared_bytes, stream, attributes: &allowed, attribute_count: 1 };
-    // SAFETY: as above, and `config` points at one attribute.
+    let mut attributes = SmallVec::<[LaunchAttribute; 2]>::new();
+    attributes.extend(dependent.then(|| LaunchAttribute::new(PROGRAMMATIC_STREAM_SERIALIZATION, &[1])));
+    attributes.extend(cluster.map(|blocks| LaunchAttribute::new(CLUSTER_DIMENSION, &blocks)));
+    let attribute_count = attributes.len() as c_uint;
+    let config = LaunchConfig { grid, block, shared_bytes, stream, attributes: attributes.as_ptr(), attribute_count };
+    // SAFETY: as above, and `config` points at as many attributes as it counts.
     LAUNCH_EX.call(|launch| unsafe { launch(&config, function, pointers, extra) })
 }
 

@@ -1,8 +1,9 @@
-//! The arrivals at a block's barriers and mbarriers.
+//! The arrivals at a cluster's barriers and mbarriers.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use super::copies::BulkLoad;
+use super::copies::Tile;
 use crate::lanes::At;
 use crate::order::{Clock, Phases};
 
@@ -18,22 +19,36 @@ pub struct Round {
     pub undefined: bool,
 }
 
+/// Where a warp is in a round of the cluster's barrier.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum ClusterStage {
+    #[default]
+    Outside,
+    Arrived,
+    /// The round is complete, and the warp has yet to wait for it.
+    Released,
+}
+
 #[derive(Default)]
 pub struct Barriers {
-    pub named: [Round; 16],
-    pub cluster: Round,
-    /// The warps that have yet to wait for the cluster's last round, and what it released.
-    pub cluster_passes: (u32, Clock),
+    /// By rank.
+    pub named: Vec<[Round; 16]>,
+    /// What the arrivals at the cluster's barrier have released in this round, and what those of the last did.
+    pub cluster_arrived: Clock,
+    pub cluster_completed: Clock,
+}
+
+impl Barriers {
+    pub fn new(blocks: usize) -> Barriers {
+        Barriers { named: (0..blocks).map(|_| Default::default()).collect(), ..Barriers::default() }
+    }
 }
 
 impl Round {
-    pub fn warps(&self) -> u32 {
-        self.arrivals.iter().fold(0, |all, at| all | 1 << at.warp)
-    }
-
-    pub fn is_complete(&self, live_warps: u32) -> bool {
+    pub fn is_complete(&self, mut live_warps: impl Iterator<Item = usize>) -> bool {
         let counted = self.threads.map(|threads| 32 * self.arrivals.len() as u32 >= threads);
-        !self.arrivals.is_empty() && counted.unwrap_or_else(|| live_warps & !self.warps() == 0)
+        let has_arrived = |warp| self.arrivals.iter().any(|at| at.warp == warp);
+        !self.arrivals.is_empty() && counted.unwrap_or_else(|| live_warps.all(has_arrived))
     }
 }
 
@@ -41,8 +56,17 @@ pub struct InFlight {
     pub at: At,
     pub time: u32,
     pub phases: Phases,
-    /// `None` for the arrival that follows the lanes' `cp.async`.
-    pub load: Option<BulkLoad>,
+    pub work: Work,
+}
+
+/// What completes through an mbarrier.
+pub enum Work {
+    /// The arrival that follows the lanes' `cp.async`.
+    Arrival,
+    /// A tile that lands in the block of this rank.
+    Load(Arc<Tile>, usize),
+    /// This many bytes, which are in place already.
+    Stored(usize),
 }
 
 #[derive(Default)]

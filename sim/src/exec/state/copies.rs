@@ -4,7 +4,7 @@ use crate::bytes::Bytes;
 use crate::exec::staging::{Addresses, Staging};
 use crate::lanes::{At, Lanes, each};
 use crate::order::LINE;
-use crate::program::SHARED_START;
+use crate::shape::{Shape, in_block};
 
 /// A warp's unfinished commit groups, oldest first, each with the lanes that committed it and its time.
 #[derive(Default)]
@@ -37,18 +37,19 @@ pub struct PendingCopy {
 }
 
 /// The bytes of one copy in dense order, and where they lie on either side.
+#[derive(Clone)]
 pub struct Tile {
     pub data: Vec<u8>,
     pub undefined: Vec<u8>,
-    /// The shared address of each 16 bytes.
+    /// The shared address of each `unit` bytes.
     pub lines: Vec<u32>,
+    /// 16, or fewer where the rest of each line is padding.
+    pub unit: usize,
     /// The parts inside the tensor: a global address, and a range of the data.
     pub rows: Vec<(u64, std::ops::Range<usize>)>,
     /// The tensor map's data type, or 0.
     pub data_type: usize,
 }
-
-pub struct BulkLoad(pub Tile);
 
 pub struct BulkStore {
     pub at: At,
@@ -56,14 +57,21 @@ pub struct BulkStore {
     pub tile: Tile,
 }
 
-impl BulkLoad {
-    /// Writes the tile, and returns its size.
-    pub fn land(self, shared: &mut Bytes) -> usize {
-        let Tile { data, undefined, lines, .. } = self.0;
-        for ((address, data), undefined) in lines.iter().zip(data.chunks_exact(LINE)).zip(undefined.chunks_exact(LINE))
-        {
-            shared.write((address - SHARED_START) as usize, data, Some(undefined));
+impl Tile {
+    /// Its lines in the block of `rank`.
+    pub fn lines_in(&self, rank: usize) -> impl Iterator<Item = u32> {
+        self.lines.iter().map(move |&line| in_block(line.into(), rank) as u32)
+    }
+
+    /// Writes it to the block of `rank`. Padding holds nothing that may be used.
+    pub fn land(&self, shared: &mut Bytes, shape: &Shape, rank: usize) {
+        let parts = self.data.chunks_exact(self.unit).zip(self.undefined.chunks_exact(self.unit));
+        for (line, (data, undefined)) in self.lines_in(rank).zip(parts) {
+            let index = shape.shared_index(line);
+            shared.write(index, data, Some(undefined));
+            if self.unit < LINE {
+                shared.fill(index + self.unit, LINE - self.unit, None);
+            }
         }
-        data.len()
     }
 }

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::barriers::ClusterStage;
 use super::copies::{BulkStore, Groups, PendingCopy};
 use super::warpgroups::RegisterWatch;
 use crate::exec::registers::Registers;
@@ -46,6 +47,7 @@ pub struct Warp {
     pub paths: Vec<Path>,
     /// The barrier instruction at which the whole warp waits.
     pub barrier: Option<u32>,
+    pub cluster_barrier: ClusterStage,
     /// The lanes that have written memory since the warp was last at a barrier.
     pub wrote: u32,
     /// Whether its next failing wait on an mbarrier returns false instead of blocking.
@@ -56,12 +58,16 @@ pub struct Warp {
     pub groups: [Groups; 4],
     pub copies: Vec<PendingCopy>,
     pub bulk_stores: Vec<BulkStore>,
+    /// The time of each `wgmma` that it has issued.
+    pub products: Vec<u32>,
     pub watch: RegisterWatch,
 }
 
 impl Warp {
     pub fn new(registers: Registers, live: u32) -> Warp {
-        Warp { registers, live, paths: vec![Path { pc: 0, lanes: live, state: State::Ready }], ..Warp::default() }
+        let mut warp = Warp { registers, live, ..Warp::default() };
+        warp.resume(0, live);
+        warp
     }
 
     pub fn resume(&mut self, pc: u32, lanes: u32) {

@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::lanes::At;
 use crate::program::Slot;
+use crate::shape::Shape;
 
 /// The steps that some warps of a warpgroup have taken and others have yet to.
 #[derive(Clone, Default)]
@@ -37,15 +38,16 @@ pub struct Warpgroups {
     pub register_changes: Vec<Lockstep>,
     /// Each warp's registers per thread. Empty if the kernel does not fix the count at launch.
     pub registers: Vec<u32>,
-    /// In the same unit.
-    pub pool: u32,
+    /// Each block's spare registers, in the same unit.
+    pub pools: Vec<u32>,
 }
 
 impl Warpgroups {
-    pub fn new(warps: usize, registers: Option<u32>) -> Warpgroups {
+    pub fn new(shape: Shape, registers: Option<u32>) -> Warpgroups {
+        let warps = shape.warps();
         let steps = vec![Lockstep::default(); warps.div_ceil(4)];
         let registers = registers.map_or(Vec::new(), |count| vec![count; warps]);
-        Warpgroups { products: steps.clone(), register_changes: steps, registers, pool: 0 }
+        Warpgroups { products: steps.clone(), register_changes: steps, registers, pools: vec![0; shape.blocks] }
     }
 }
 

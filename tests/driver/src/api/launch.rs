@@ -9,6 +9,7 @@ use crate::settings::SETTINGS;
 use crate::state::{Driver, Handle, Work, find};
 use crate::status::{Result, Status, require};
 
+const CLUSTER_DIMENSION: u32 = 4;
 const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
 
 type Pointers = *const *const u8;
@@ -52,10 +53,15 @@ unsafe fn queue(driver: &mut Driver, config: &Config, handle: Handle, pointers: 
     for i in 0..config.attribute_count as usize {
         // SAFETY: there are that many attributes.
         let attribute = unsafe { &*config.attributes.add(i) };
-        let supported = attribute.id == PROGRAMMATIC_STREAM_SERIALIZATION && SETTINGS.gpu.compute_capability.0 >= 9;
-        require(supported, Status::NotSupported)?;
-        launch.dependent = attribute.value[0] as u32 != 0;
+        require(SETTINGS.gpu.compute_capability.0 >= 9, Status::NotSupported)?;
+        let word = |index: usize| (attribute.value[index / 2] >> (32 * (index % 2))) as u32;
+        match attribute.id {
+            CLUSTER_DIMENSION => launch.cluster = Some(std::array::from_fn(word)),
+            PROGRAMMATIC_STREAM_SERIALIZATION => launch.dependent = word(0) != 0,
+            _ => return Err(Status::NotSupported),
+        }
     }
+    launch.cluster_shape(SETTINGS.gpu, &function.entry).map_err(|_| Status::InvalidClusterSize)?;
     let mut params = vec![0; function.entry.param_bytes()];
     for (i, param) in function.entry.params().iter().enumerate() {
         // SAFETY: there is one pointer for each parameter, to as many bytes as the parameter has.

@@ -1,25 +1,38 @@
-//! The happens-before order of one block: how barriers, fences and strong accesses move clocks between its threads.
+//! The happens-before order of one cluster: how barriers, fences and strong accesses move clocks between its threads.
 
 use rustc_hash::FxHashMap;
 
-use super::clock::{Blocks, Clock, Fence, Phases};
+use super::clock::{Clock, Clusters, Fence, Phases};
 use super::loads::{Loads, may_load_shared};
 use crate::lanes::{ALL, At, Lanes, each};
 use crate::program::{Instr, Ordering, Scope};
+use crate::shape::Shape;
 
 /// Who performs an access. All but the last belong to the thread that ran the instruction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Agent {
     Thread,
     CpAsync,
-    Wgmma,
+    /// `wgmma`, or `tcgen05.mma` and `tcgen05.cp`. No GPU has both.
+    Mma,
     BulkRead,
     BulkWrite,
-    /// The copies that complete through the block's mbarrier of this number.
+    /// The copies that complete through the cluster's mbarrier of this number.
     Mbarrier(usize),
 }
 
 const OWNED_AGENTS: usize = 5;
+
+/// The entries of [`Phases`].
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Event {
+    /// 1 once the block of this rank is known to have started.
+    Start(usize),
+    /// The time of a warp's last wait on an mbarrier, or access to another block.
+    Warp(usize),
+    /// The completed phases of an mbarrier.
+    Mbarrier(usize),
+}
 
 /// Lanes of a warp that know the same. A warp that acts as one has a single view.
 pub struct View {
@@ -30,12 +43,14 @@ pub struct View {
 /// What the strong writes to one address have released.
 #[derive(Default)]
 pub struct Released {
-    to_gpu: Blocks,
-    to_block: FxHashMap<u32, Blocks>,
+    to_gpu: Clusters,
+    /// By cluster, and by rank where the write was for its block alone.
+    to_near: FxHashMap<(u32, Option<usize>), Clusters>,
 }
 
 pub struct Order {
-    pub block: u32,
+    pub cluster: u32,
+    shape: Shape,
     /// The time of new accesses. It advances whenever a time is published.
     pub now: u32,
     pub views: Vec<Vec<View>>,
@@ -46,10 +61,29 @@ pub struct Order {
 }
 
 impl Order {
-    pub fn new(block: u32, warps: usize) -> Order {
+    pub fn new(cluster: u32, shape: Shape) -> Order {
+        let warps = shape.warps();
         let views = (0..warps).map(|_| vec![View { lanes: ALL, clock: Clock::default() }]).collect();
         let own = (0..OWNED_AGENTS * warps).map(|group| [if group < warps { u32::MAX } else { 0 }; 32]).collect();
-        Order { block, now: 1, views, own, loads: vec![Loads::default(); warps] }
+        let mut order = Order { cluster, shape, now: 1, views, own, loads: vec![Loads::default(); warps] };
+        for warp in 0..warps {
+            order.note(At { warp, pc: 0, lanes: ALL }, Event::Start(shape.rank(warp)), 1);
+        }
+        order
+    }
+
+    pub fn event(&self, event: Event) -> usize {
+        match event {
+            Event::Start(rank) => rank,
+            Event::Warp(warp) => self.shape.blocks + warp,
+            Event::Mbarrier(index) => self.shape.blocks + self.views.len() + index,
+        }
+    }
+
+    /// Makes these lanes know that an event has reached `value`.
+    pub fn note(&mut self, at: At, event: Event, value: u32) {
+        let entry = self.event(event);
+        self.update(at, |clock| clock.local.phases.raise(entry, value));
     }
 
     pub fn group(&self, agent: Agent, warp: usize) -> usize {
@@ -57,7 +91,7 @@ impl Order {
         match agent {
             Agent::Thread => warp,
             Agent::CpAsync => warps + warp,
-            Agent::Wgmma => 2 * warps + warp,
+            Agent::Mma => 2 * warps + warp,
             Agent::BulkRead => 3 * warps + warp,
             Agent::BulkWrite => 4 * warps + warp,
             Agent::Mbarrier(index) => OWNED_AGENTS * warps + index,
@@ -160,15 +194,15 @@ impl Order {
     }
 
     pub fn fence(&mut self, at: At, ordering: Ordering) {
-        let block = self.block;
+        let cluster = self.cluster;
         if ordering.acquire {
             self.update(at, |clock| {
                 let news = if ordering.scope == Scope::Gpu {
                     std::mem::take(&mut clock.observed)
                 } else {
-                    clock.observed.only(block)
+                    clock.observed.only(cluster)
                 };
-                clock.learn(block, &news);
+                clock.learn(cluster, &news);
             });
         }
         if ordering.release {
@@ -180,28 +214,31 @@ impl Order {
     }
 
     pub fn strong_read(&mut self, at: At, ordering: Ordering, released: &Released) {
-        let block = self.block;
-        let mut news = if ordering.scope == Scope::Gpu { released.to_gpu.clone() } else { released.to_gpu.only(block) };
-        released.to_block.get(&block).into_iter().for_each(|more| news.join(more));
+        let cluster = self.cluster;
+        let mut news =
+            if ordering.scope == Scope::Gpu { released.to_gpu.clone() } else { released.to_gpu.only(cluster) };
+        let near = [None, Some(self.shape.rank(at.warp))].map(|rank| released.to_near.get(&(cluster, rank)));
+        near.into_iter().flatten().for_each(|more| news.join(more));
         if !news.is_empty() {
             self.update(
                 at,
-                |clock| if ordering.acquire { clock.learn(block, &news) } else { clock.observed.join(&news) },
+                |clock| if ordering.acquire { clock.learn(cluster, &news) } else { clock.observed.join(&news) },
             );
         }
     }
 
     pub fn strong_write(&mut self, at: At, ordering: Ordering, released: &mut Released) {
-        let block = self.block;
+        let cluster = self.cluster;
         if ordering.scope == Scope::Gpu {
             let clock = if ordering.release { Some(self.snapshot(at)) } else { self.fenced(at, Fence::Gpu) };
-            clock.into_iter().for_each(|clock| released.to_gpu.join(&clock.into_news(block)));
+            clock.into_iter().for_each(|clock| released.to_gpu.join(&clock.into_news(cluster)));
         }
-        if ordering.scope == Scope::Block || !ordering.release {
+        if ordering.scope != Scope::Gpu || !ordering.release {
+            let rank = (ordering.scope == Scope::Block).then(|| self.shape.rank(at.warp));
             let clock = if ordering.release { Some(self.snapshot(at)) } else { self.fenced(at, Fence::Block) };
             clock
                 .into_iter()
-                .for_each(|clock| released.to_block.entry(block).or_default().join(&clock.into_news(block)));
+                .for_each(|clock| released.to_near.entry((cluster, rank)).or_default().join(&clock.into_news(cluster)));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One block: its state, the turns that its warps take, and the dispatch of an instruction to its family.
+//! One cluster of blocks: its state, the turns that its warps take, and the dispatch of an instruction to its family.
 
 use rustc_hash::FxHashMap;
 
@@ -12,9 +12,9 @@ use super::{Step, shuffled};
 use crate::bytes::Bytes;
 use crate::check::{Checker, SharedShadow};
 use crate::context::{Context, coordinates};
-use crate::lanes::{ALL, At, Lanes, each, groups, tabulate};
+use crate::lanes::{ALL, At, Lanes, groups, tabulate, truth};
 use crate::order::{Fence, Released};
-use crate::program::{Instr, Op, Predicate, Preset, Queue, SHARED_START, Slot};
+use crate::program::{Instr, Op, Predicate, Preset, Queue, RANK_SHIFT, Slot};
 use crate::{Error, FaultKind, HazardKind};
 
 /// How often in a row waits on mbarriers may time out, with nothing changing, before that is a deadlock.
@@ -24,13 +24,14 @@ const BUSY_TURN: u64 = 200;
 
 pub enum Status {
     Finished,
-    /// It spins on memory that only another block can change.
+    /// It spins on memory that only another cluster can change.
     Stalled,
 }
 
-pub struct Block<'a> {
+pub struct Cluster<'a> {
     pub cx: &'a Context<'a>,
     pub index: u32,
+    /// Those of all its blocks, as [`Shape`](crate::shape::Shape) numbers them. So is the shared memory.
     pub warps: Vec<Warp>,
     pub shared: Bytes,
     /// One for each thread, if the kernel has any.
@@ -53,30 +54,33 @@ pub struct Block<'a> {
     pub signalled_early: bool,
 }
 
-impl<'a> Block<'a> {
+impl<'a> Cluster<'a> {
     pub fn new(cx: &'a Context<'a>, index: u32, shadow: SharedShadow) -> Self {
         let (program, threads) = (cx.program, cx.launch.block.iter().product::<u32>());
-        let warp = |warp| {
+        let warp = |warp: usize| {
+            let live = threads.saturating_sub(32 * (warp % cx.shape.warps_per_block) as u32).min(32);
+            if live == 0 {
+                return Warp::default();
+            }
             let mut registers = Registers::new(program.slots);
             for &(slot, preset) in &program.presets {
                 registers.set(slot, &preset_value(cx, index, warp, preset), ALL);
             }
-            Warp::new(registers, ALL >> 32u32.saturating_sub(threads - 32 * warp))
+            Warp::new(registers, ALL >> (32 - live))
         };
-        let warps: Vec<_> = (0..threads.div_ceil(32)).map(warp).collect();
-        let shared_bytes = (program.dynamic_shared_start - SHARED_START + cx.launch.dynamic_shared_bytes) as usize;
-        let with_local = if program.local_bytes == 0 { 0 } else { threads };
-        Block {
+        let warps: Vec<_> = (0..cx.shape.warps()).map(warp).collect();
+        let with_local = if program.local_bytes == 0 { 0 } else { 32 * warps.len() };
+        Cluster {
             cx,
             index,
-            shared: Bytes::uninitialized(shared_bytes),
+            shared: Bytes::uninitialized(cx.shape.all_shared_bytes()),
             local: (0..with_local).map(|_| Bytes::uninitialized(program.local_bytes as usize)).collect(),
-            barriers: Barriers::default(),
+            barriers: Barriers::new(cx.shape.blocks),
             mbarriers: Vec::new(),
-            warpgroups: Warpgroups::new(warps.len(), cx.launch_registers),
+            warpgroups: Warpgroups::new(cx.shape, cx.launch_registers),
             released: FxHashMap::default(),
             operands: Box::default(),
-            check: Checker::new(cx, index, warps.len(), shared_bytes, shadow),
+            check: Checker::new(cx, index, shadow),
             counters: cx.launch.profile.then(|| Counters::new(program.code.len())),
             warps,
             executed: 0,
@@ -106,6 +110,7 @@ impl<'a> Block<'a> {
             if self.warps.iter().all(|warp| warp.live == 0) {
                 self.finish_bulk_copies();
                 self.check_warpgroups_finished();
+                self.check.check_exits();
                 return Ok(Status::Finished);
             } else if self.progress != progress {
                 timeouts = 0;
@@ -121,13 +126,16 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// The fault of a block in which nothing can advance, with where each warp is.
+    /// The fault of a cluster in which nothing can advance, with where each warp is.
     pub fn deadlock(&self) -> Box<Error> {
         let places: Vec<At> = self.warps.iter().enumerate().flat_map(|(index, warp)| warp.places(index)).collect();
         let mut message = String::from("deadlock: no thread can advance");
-        for run in places.chunk_by(|a, b| a.pc == b.pc) {
-            let (instr, from, to) = (self.instr(run[0].pc), run[0].warp, run[run.len() - 1].warp);
-            let who = if from == to { format!("warp {from} is") } else { format!("warps {from} to {to} are") };
+        let shape = self.cx.shape;
+        for run in places.chunk_by(|a, b| a.pc == b.pc && shape.rank(a.warp) == shape.rank(b.warp)) {
+            let instr = self.instr(run[0].pc);
+            let [from, to] = [run[0], run[run.len() - 1]].map(|at| at.warp % shape.warps_per_block);
+            let of = if shape.blocks == 1 { String::new() } else { format!(" of rank {}", shape.rank(run[0].warp)) };
+            let who = if from == to { format!("warp {from}{of} is") } else { format!("warps {from} to {to}{of} are") };
             message += &format!("; {who} at `{}` on line {}{}", instr.mnemonic, instr.line, self.describe_wait(run[0]));
         }
         let polling = places.iter().copied().find(|at| matches!(self.instr(at.pc).op, Op::Mbarrier(..)));
@@ -185,13 +193,6 @@ impl<'a> Block<'a> {
             Op::Atomic(atomic) => return self.atomic(at, atomic),
             Op::LoadMatrix(matrices) => self.load_matrices(at, matrices)?,
             Op::StoreMatrix(matrices) => self.store_matrices(at, matrices)?,
-            Op::MapAddress(alu, rank) => {
-                let ranks = self.control(at, *rank);
-                if let Some(lane) = each(at.lanes).find(|&lane| ranks[lane] != 0) {
-                    return self.illegal(at.lane(lane), format!("a cluster of one block has no rank {}", ranks[lane]));
-                }
-                self.warps[at.warp].registers.run(alu, at.lanes);
-            }
             Op::Collective(collective) => self.collective(at, collective),
             Op::WarpSync(members) => {
                 let members = self.control(at, *members);
@@ -210,6 +211,7 @@ impl<'a> Block<'a> {
             Op::Mbarrier(address, action) => return self.mbarrier(at, address, action),
             Op::CpAsync(copy) => self.cp_async(at, copy)?,
             Op::Bulk(bulk) => self.bulk_copy(at, bulk)?,
+            Op::StoreAsync(store) => self.store_async(at, store)?,
             Op::CopyTensorMap { to, from } => self.copy_tensor_map(at, to, from)?,
             Op::Commit(queue) => self.commit(at, *queue),
             Op::Wait(queue, pending) => self.wait(at, *queue, *pending),
@@ -242,8 +244,10 @@ impl<'a> Block<'a> {
     }
 }
 
-fn preset_value(cx: &Context, block: u32, warp: u32, preset: Preset) -> Lanes {
-    let launch = cx.launch;
+fn preset_value(cx: &Context, cluster: u32, warp: usize, preset: Preset) -> Lanes {
+    let (launch, shape) = (cx.launch, cx.shape);
+    let rank = shape.rank(warp) as u32;
+    let warp = (warp % shape.warps_per_block) as u32;
     let uniform = match preset {
         Preset::ThreadId(axis) => return tabulate(|lane| coordinates(32 * warp + lane as u32, launch.block)[axis]),
         Preset::Lane => return tabulate(|lane| lane as u32),
@@ -253,10 +257,18 @@ fn preset_value(cx: &Context, block: u32, warp: u32, preset: Preset) -> Lanes {
         }
         Preset::Constant(value) => value,
         Preset::BlockSize(axis) => launch.block[axis],
-        Preset::BlockId(axis) => coordinates(block, launch.grid)[axis],
+        Preset::BlockId(axis) => cx.block_id(cluster, rank as usize)[axis],
+        Preset::ClusterId(axis) => coordinates(cluster, cx.clusters())[axis],
+        Preset::ClusterCount(axis) => cx.clusters()[axis],
+        Preset::ClusterSize(axis) => shape.cluster[axis],
+        Preset::BlockInCluster(axis) => coordinates(rank, shape.cluster)[axis],
+        Preset::Rank => rank,
+        Preset::RankCount => shape.blocks as u32,
+        Preset::IsExplicitCluster => truth(cx.placement.cluster.is_some()),
+        Preset::SharedAddress(address) => address.wrapping_add(rank << RANK_SHIFT),
         Preset::GridSize(axis) => launch.grid[axis],
         Preset::Warp => warp,
-        Preset::Sm => block % cx.gpu.sm_count,
+        Preset::Sm => (cluster * shape.blocks as u32 + rank) % cx.gpu.sm_count,
         Preset::SmCount => cx.gpu.sm_count,
         Preset::DynamicSharedBytes => launch.dynamic_shared_bytes,
         Preset::TotalSharedBytes => cx.program.static_shared_bytes + launch.dynamic_shared_bytes,
