@@ -29,6 +29,10 @@ pub struct Gpu {
     pub best_copy: Engine,
     /// Whether a kernel can start before the previous one ends.
     pub dependent_launch: bool,
+    /// Whether blocks can form clusters, and reach each other's shared memory.
+    pub clusters: bool,
+    /// Whether one TMA copy fills several blocks of a cluster at full speed.
+    pub multicast: bool,
     pub(crate) redux: bool,
     pub(crate) stmatrix: bool,
     pub(crate) fp8_convert: bool,
@@ -76,6 +80,8 @@ const TURING: Gpu = Gpu {
     shared_kib_per_sm: 64,
     best_copy: Engine::Plain,
     dependent_launch: false,
+    clusters: false,
+    multicast: false,
     redux: false,
     stmatrix: false,
     fp8_convert: false,
@@ -118,6 +124,8 @@ const HOPPER: Gpu = Gpu {
     shared_kib_per_sm: 228,
     best_copy: Engine::Tma,
     dependent_launch: true,
+    clusters: true,
+    multicast: true,
     stmatrix: true,
     int4_mma: false,
     wgmma: true,
@@ -143,6 +151,7 @@ const BLACKWELL_SMALL: Gpu = Gpu {
     ptx: 87,
     shared_kib_per_block: 99,
     shared_kib_per_sm: 100,
+    multicast: false,
     fp8_mma: true,
     block_scales: true,
     rates: AMPERE_SMALL.rates,

@@ -106,4 +106,8 @@ pub struct Launch {
     /// Whether the code waits for the previous kernel itself, and so may be launched before that one ends.
     #[serde(default)]
     pub dependent_launch: bool,
+    /// The blocks of a cluster along each axis of `grid`, which they must divide. The hardware gets them all along x,
+    /// where the tensor cores' pairs have to lie, and the PTX says how many those are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<[u32; 3]>,
 }

@@ -16,6 +16,9 @@ use crate::{Summary, Target, Tiling, lower, passes};
 #[track_caller]
 pub fn trace(name: &str, target: Target, tiling: Tiling, body: impl FnOnce()) -> Result<Traced> {
     tiling.check()?;
+    if tiling.cluster_size() > 1 && !target.architecture().clusters {
+        return Err(Diagnostic::new(format!("the tiling {tiling} asks for a cluster, which {target} lacks")));
+    }
     let kernel = crate::lang::tracer::record(Kernel::new(name, target, tiling), body)?;
     if kernel.grid.is_empty() {
         return Err(Diagnostic::new(format!("kernel `{name}` has no grid")));

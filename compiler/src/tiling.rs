@@ -7,6 +7,13 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Diagnostic, Result};
 use crate::pins::Pins;
 
+/// The most blocks in a cluster that every GPU with clusters can place.
+const LARGEST_CLUSTER: i32 = 8;
+
+fn is_one_block(cluster: &[i32; 3]) -> bool {
+    *cluster == [1; 3]
+}
+
 /// How a kernel cuts up its work. The body reads the sizes; the compiler reads the rest.
 ///
 /// Sizes are `i32`, like every index in the language.
@@ -33,6 +40,9 @@ pub struct Tiling {
     /// Whether a persistent grid does without stream-K. [`stream_k`](Self::stream_k) sets it.
     #[doc(hidden)]
     pub whole_tiles: bool,
+    /// The blocks of a cluster along the three axes of the grid, which for a GEMM are M, N and K: at most 8 in all.
+    /// They run at the same time, load the tiles that they share once, and can add up each other's sums.
+    pub cluster: [i32; 3],
     /// Pins the instruction family, the place of scales and the order of sums inside a block, so that an output's
     /// bits depend on none of `m`, `n`, `k`, `warps`, `stages` and `blocks`.
     pub batch_invariant: bool,
@@ -53,6 +63,7 @@ impl Default for Tiling {
             split: 1,
             persistent: 0,
             whole_tiles: false,
+            cluster: [1; 3],
             batch_invariant: false,
             pins: Pins::default(),
         }
@@ -107,6 +118,17 @@ impl Tiling {
         self.persistent > 0 && !self.whole_tiles
     }
 
+    /// Sets the blocks of a cluster along M, N and K.
+    #[must_use]
+    pub fn cluster(self, cluster: [i32; 3]) -> Self {
+        Self { cluster, ..self }
+    }
+
+    /// How many blocks a cluster has.
+    pub fn cluster_size(&self) -> i32 {
+        self.cluster.into_iter().fold(1, i32::saturating_mul)
+    }
+
     /// Turns batch invariance on or off.
     #[must_use]
     pub fn batch_invariant(self, batch_invariant: bool) -> Self {
@@ -132,6 +154,11 @@ impl Tiling {
         if self.warps.count_ones() != 1 {
             return Err(Diagnostic::new(format!("the tiling has {} warps, which is no power of two", self.warps)));
         }
+        if self.cluster.iter().any(|&side| side < 1) || self.cluster_size() > LARGEST_CLUSTER {
+            let [m, n, k] = self.cluster;
+            let message = format!("the tiling has a cluster of {m}x{n}x{k}, outside 1 to {LARGEST_CLUSTER} blocks");
+            return Err(Diagnostic::new(message));
+        }
         Ok(())
     }
 }
@@ -145,6 +172,10 @@ impl fmt::Display for Tiling {
         }
         if self.whole_tiles {
             f.write_str(" stream_k=false")?;
+        }
+        if !is_one_block(&self.cluster) {
+            let [m, n, k] = self.cluster;
+            write!(f, " cluster={m}x{n}x{k}")?;
         }
         self.pins.fmt(f)?;
         if self.batch_invariant { f.write_str(" batch-invariant") } else { Ok(()) }
@@ -164,6 +195,8 @@ struct Written {
     split: i32,
     persistent: i32,
     stream_k: bool,
+    #[serde(skip_serializing_if = "is_one_block")]
+    cluster: [i32; 3],
     batch_invariant: bool,
     #[serde(skip_serializing_if = "Pins::is_empty")]
     pins: Pins,
@@ -177,15 +210,29 @@ impl Default for Written {
 
 impl From<Tiling> for Written {
     fn from(t: Tiling) -> Self {
-        let Tiling { m, n, k, warps, stages, blocks, split, persistent, whole_tiles: _, batch_invariant, pins } = t;
-        Self { m, n, k, warps, stages, blocks, split, persistent, stream_k: t.has_stream_k(), batch_invariant, pins }
+        let Tiling { m, n, k, warps, stages, blocks, split, persistent, cluster, batch_invariant, pins, .. } = t;
+        Self {
+            m,
+            n,
+            k,
+            warps,
+            stages,
+            blocks,
+            split,
+            persistent,
+            stream_k: t.has_stream_k(),
+            cluster,
+            batch_invariant,
+            pins,
+        }
     }
 }
 
 impl From<Written> for Tiling {
     fn from(written: Written) -> Self {
-        let Written { m, n, k, warps, stages, blocks, split, persistent, stream_k, batch_invariant, pins } = written;
-        Self { m, n, k, warps, stages, blocks, split, persistent, whole_tiles: false, batch_invariant, pins }
+        let Written { m, n, k, warps, stages, blocks, split, persistent, stream_k, cluster, batch_invariant, pins } =
+            written;
+        Self { m, n, k, warps, stages, blocks, split, persistent, whole_tiles: false, cluster, batch_invariant, pins }
             .stream_k(stream_k)
     }
 }

@@ -6,7 +6,7 @@ use syn::meta::ParseNestedMeta;
 use syn::parse::Parser;
 use syn::{Error, Expr, ExprArray, Ident, LitStr, Result};
 
-const AXES: [&str; 8] = ["m", "n", "k", "warps", "stages", "blocks", "split", "persistent"];
+const AXES: [&str; 9] = ["m", "n", "k", "warps", "stages", "blocks", "split", "persistent", "cluster"];
 
 #[derive(Default)]
 pub struct Options {

@@ -60,12 +60,24 @@ struct Report<'a> {
     entry: &'a str,
     scheme: String,
     target: String,
+    #[serde(serialize_with = "in_full")]
     tile: Tiling,
     threads: u32,
     shared_bytes: u32,
     #[serde(flatten)]
     summary: &'a Summary,
     output: String,
+}
+
+/// With the fields that a stored tiling leaves out at their defaults.
+fn in_full<S: serde::Serializer>(tiling: &Tiling, serializer: S) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    struct Full {
+        #[serde(flatten)]
+        stored: Tiling,
+        cluster: [i32; 3],
+    }
+    Full { stored: tiling.cluster([1; 3]), cluster: tiling.cluster }.serialize(serializer)
 }
 
 fn tiling(text: &str) -> Result<Tiling, String> {
@@ -79,6 +91,7 @@ fn tiling(text: &str) -> Result<Tiling, String> {
             Some(("mma", kind)) => t.pins.mma = Some(kind.parse()?),
             Some(("copy", engine)) => t.pins.copy = Some(engine.parse()?),
             Some(("loaders", count)) => t.pins.loaders = Some(count.parse().map_err(|_| "loaders is 0, 1 or 2")?),
+            Some(("cluster", shape)) => t.cluster = cluster(shape).ok_or("write a cluster as in cluster=2x1x1")?,
             _ => return sized(t, word),
         }
         Ok(t)
@@ -87,6 +100,10 @@ fn tiling(text: &str) -> Result<Tiling, String> {
         Some(true) if t.persistent == 0 => Err("stream_k=true needs a persistent grid: add persistent=N".into()),
         _ => Ok(t.stream_k(stream_k.unwrap_or(true))),
     }
+}
+
+fn cluster(text: &str) -> Option<[i32; 3]> {
+    text.split('x').map(|side| side.parse().ok()).collect::<Option<Vec<i32>>>()?.try_into().ok()
 }
 
 fn sized(t: Tiling, word: &str) -> Result<Tiling, String> {
@@ -98,7 +115,8 @@ fn sized(t: Tiling, word: &str) -> Result<Tiling, String> {
         Some(("persistent", value)) => Ok(t.persistent(value)),
         None if word == "batch-invariant" => Ok(t.batch_invariant(true)),
         _ => Err(format!(
-            "`{word}` is none of warps=N, stages=N, blocks=N, split=N, persistent=N, stream_k=true|false, mma=, copy= and loaders="
+            "`{word}` is none of warps=N, stages=N, blocks=N, split=N, persistent=N, stream_k=true|false, \
+             cluster=MxNxK, mma=, copy= and loaders="
         )),
     }
 }

@@ -42,10 +42,12 @@ impl Facts {
         match *op {
             Op::Constant(bits) => Self::new((bits as i32).into(), (bits as i32).into(), bits.trailing_zeros()),
             Op::Iota(axis) => Self::new(0, i64::from(ty.shape[axis]) - 1, 0),
-            Op::BlockId(axis) => {
+            Op::ClusterId(axis) => {
                 let blocks = kernel.grid.get(axis as usize).map_or(Self::UNKNOWN, |&blocks| facts(blocks));
-                Self::new(0, (blocks.high - 1).max(0), 0)
+                let clusters = blocks.high / i64::from(kernel.tiling.cluster[axis as usize]);
+                Self::new(0, (clusters - 1).max(0), 0)
             }
+            Op::BlockInCluster(axis) => Self::new(0, i64::from(kernel.tiling.cluster[axis as usize]) - 1, 0),
             Op::Compare(..) => Self::new(0, 1, 0),
             Op::Reindex(_, x) => facts(x),
             Op::Select(_, a, b) => {

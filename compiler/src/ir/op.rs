@@ -113,7 +113,10 @@ pub(crate) enum Op {
     Constant(u32),
     /// A scalar word of the call.
     Word(u32),
-    BlockId(u32),
+    /// The place in the grid of this block's cluster, which may be of one block.
+    ClusterId(u32),
+    /// The block's place in its cluster: all that tells a cluster's blocks apart.
+    BlockInCluster(u32),
     /// Each element's coordinate along an axis.
     Iota(usize),
     Unary(Unary, Value),
@@ -160,7 +163,8 @@ pub(crate) enum Op {
 impl Op {
     pub fn operands(&self) -> Vec<Value> {
         match self {
-            Self::Constant(_) | Self::Word(_) | Self::BlockId(_) | Self::Iota(_) | Self::Parameter => vec![],
+            Self::Constant(_) | Self::Word(_) | Self::Iota(_) | Self::Parameter => vec![],
+            Self::ClusterId(_) | Self::BlockInCluster(_) => vec![],
             Self::Unary(_, x) | Self::Cast(x) | Self::Bitcast(x) | Self::Reindex(_, x) | Self::Lookup(_, x) => vec![*x],
             Self::Codes(_, x) | Self::Result(x, _) | Self::Reduce(_, x) | Self::Scan(_, x) | Self::If(x, _) => vec![*x],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => vec![*a, *b],
@@ -193,7 +197,10 @@ impl Op {
     pub fn is_pure(&self) -> bool {
         use Op::*;
         self.is_elementwise()
-            || matches!(self, Constant(_) | Word(_) | BlockId(_) | Iota(_) | Reindex(..) | Load(_))
+            || matches!(
+                self,
+                Constant(_) | Word(_) | ClusterId(_) | BlockInCluster(_) | Iota(_) | Reindex(..) | Load(_)
+            )
             || matches!(self, Codes(..) | Decode(..))
     }
 

@@ -86,7 +86,10 @@ impl Printer<'_, '_> {
     fn node(&mut self, value: Value) -> fmt::Result {
         self.done[usize::from(value)] = true;
         let node = &self.kernel[value];
-        let text = describe(&node.op, node.ty);
+        let text = match node.op {
+            Op::ClusterId(axis) if self.kernel.tiling.cluster[axis as usize] == 1 => format!("block_id {axis}"),
+            ref op => describe(op, node.ty),
+        };
         match node.op {
             Op::Store(..) | Op::AtomicAdd(..) => self.line(node.region, text),
             Op::For { .. } | Op::If(..) => self.line(node.region, format_args!("{value} = {text}")),
@@ -125,7 +128,8 @@ fn describe(op: &Op, ty: Type) -> String {
         Op::Constant(bits) if ty.dtype == DType::I32 => format!("constant {}", *bits as i32),
         Op::Constant(bits) => format!("constant {bits:#x}"),
         Op::Word(index) => format!("word {index}"),
-        Op::BlockId(axis) => format!("block_id {axis}"),
+        Op::ClusterId(axis) => format!("cluster_id {axis}"),
+        Op::BlockInCluster(axis) => format!("block_in_cluster {axis}"),
         Op::Iota(axis) => format!("iota {axis}"),
         Op::Unary(op, _) => named(op),
         Op::Binary(op, ..) => named(op),

@@ -3,23 +3,20 @@
 //! The attribute rewrites `for i in range(..)` to [`for_loop`] and `if when(c)` to [`branch`]. All threads of a block
 //! take the same path.
 
-use bittile_formats::DType;
-
+use super::cluster::{block_in_cluster, cluster_id, cluster_side};
 use super::tracer::{Tracer, with};
 use super::{IntoTile, Scalar, Tile};
 use crate::Target;
 use crate::error::Site;
-use crate::ir::{Facts, Op, RegionId, SCALAR, Type, Value};
+use crate::ir::{Facts, Op, RegionId, Type, Value};
 
 /// This block's position in the grid along `axis`, which is 0, 1 or 2.
 #[track_caller]
 pub fn block_id(axis: u32) -> Scalar<i32> {
-    Tile::build(|t| {
-        if axis > 2 {
-            t.fail(format!("a grid has axes 0, 1 and 2, not {axis}"), "");
-        }
-        t.pure(Op::BlockId(axis), DType::I32, SCALAR)
-    })
+    match cluster_side(axis) {
+        1 => cluster_id(axis),
+        side => cluster_id(axis) * side + block_in_cluster(axis),
+    }
 }
 
 /// The GPU architecture that this variant is for.

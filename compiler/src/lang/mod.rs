@@ -4,6 +4,7 @@
 //! operand. Shapes and everything in a [`Tiling`](crate::Tiling) are plain Rust values, known while tracing.
 
 mod activations;
+mod cluster;
 pub(crate) mod control;
 mod dot;
 mod element;
@@ -15,6 +16,7 @@ pub(crate) mod tracer;
 mod weights;
 
 pub use activations::{Activations, ActivationsMut, ActivationsSpec, InputGroups};
+pub use cluster::{block_in_cluster, cluster_id};
 pub use control::{Carry, Condition, Range, block_id, range, require, target, when};
 pub use dot::{Scaled, dot, dot_scaled};
 pub use element::{Any, Element, Float, Known, Number};

@@ -77,6 +77,10 @@ fn declare<'c>(context: &'c Context, module: &Module<'c>, unit: &Unit) -> Functi
     for (name, value) in [("nvvm.reqntid", unit.launch.threads), limit] {
         function.add_attribute(AttributeLoc::Function, context.create_string_attribute(name, &value.to_string()));
     }
+    if let Some(cluster) = unit.launch.cluster {
+        let shape = format!("{},1,1", cluster.iter().product::<u32>());
+        function.add_attribute(AttributeLoc::Function, context.create_string_attribute("nvvm.cluster_dim", &shape));
+    }
     function.add_attribute(AttributeLoc::Function, flag(context, "convergent", 0));
     for (index, _) in (0..).zip(&unit.launch.parameters).filter(|(_, p)| matches!(p, Parameter::TensorMap(_))) {
         let bytes = context.i8_type().array_type(128).as_any_type_enum();

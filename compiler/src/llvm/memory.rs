@@ -45,7 +45,8 @@ impl<'c> Emitter<'c, '_> {
             Op::CopyAsync(global, offset) => self.copy_async(global, offset, args),
             Op::CommitCopies => call("cp.async.commit.group", &[]),
             Op::WaitCopies(pending) => call("cp.async.wait.group", &[self.word(pending)]),
-            Op::CopyTensor { parameter, .. } => self.copy_tensor(parameter, args),
+            Op::CopyTensor { parameter, multicast, .. } => self.copy_tensor(parameter, multicast, args),
+            Op::Cluster(op) => self.cluster(op, args),
             Op::InitBarrier { arrivals } => call("mbarrier.init.shared", &[args[0], self.word(arrivals)]),
             Op::Arrive { bytes: 0 } => call("mbarrier.arrive.shared", args),
             Op::Arrive { bytes } => call("mbarrier.arrive.expect.tx.scope.cta.space.cta", &[args[0], self.word(bytes)]),
@@ -62,7 +63,7 @@ impl<'c> Emitter<'c, '_> {
         }
     }
 
-    fn pointer(&self, address: IntValue<'c>, space: u16, offset: u32) -> Built<PointerValue<'c>> {
+    pub(super) fn pointer(&self, address: IntValue<'c>, space: u16, offset: u32) -> Built<PointerValue<'c>> {
         let base = self.builder.build_int_to_ptr(address, self.context.ptr_type(space.into()), "")?;
         // SAFETY: one index into bytes is well-formed for any pointer, and nothing is dereferenced on the host.
         unsafe { self.builder.build_gep(self.context.i8_type(), base, &[self.word(offset)], "") }
@@ -77,7 +78,7 @@ impl<'c> Emitter<'c, '_> {
         }
     }
 
-    fn load(&self, pointer: PointerValue<'c>, bytes: u32) -> Built<Words<'c>> {
+    pub(super) fn load(&self, pointer: PointerValue<'c>, bytes: u32) -> Built<Words<'c>> {
         let value = self.builder.build_load(self.access_type(bytes), pointer, "")?;
         value
             .as_instruction_value()
@@ -160,11 +161,13 @@ impl<'c> Emitter<'c, '_> {
         self.assembly(text + ";", 0, 0, &args, true)
     }
 
-    fn copy_tensor(&self, parameter: u32, args: &[IntValue<'c>]) -> Built<Words<'c>> {
+    fn copy_tensor(&self, parameter: u32, multicast: bool, args: &[IntValue<'c>]) -> Built<Words<'c>> {
+        let (args, mask) = args.split_at(args.len() - usize::from(multicast));
         let (addresses, coordinates) = args.split_at(2);
         let as_values = |words: &[IntValue<'c>]| words.iter().map(|&word| word.into()).collect::<Vec<BasicValueEnum>>();
-        // No multicast mask, no cache hint, the two flags that say so, and no group of blocks.
-        let options = [self.word(0); 5];
+        // The multicast mask, no cache hint, a flag for each of the two, and no group of blocks.
+        let none = self.word(0);
+        let options = [mask.first().copied().unwrap_or(none), none, self.word(multicast.into()), none, none];
         let operands =
             [as_values(addresses), vec![self.parameter(parameter)], as_values(coordinates), as_values(&options)];
         self.call(&format!("nvvm.cp.async.bulk.tensor.g2s.tile.{}d", coordinates.len()), &[], &operands.concat())

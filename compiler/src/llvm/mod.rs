@@ -1,6 +1,7 @@
 //! Per-thread code to PTX, through LLVM's NVPTX back end.
 
 mod arithmetic;
+mod cluster;
 mod emit;
 mod lines;
 mod memory;
@@ -74,7 +75,7 @@ impl Unit<'_> {
             op => *op == Op::Convert(Conversion::E4m3ToF16),
         });
         let architecture = self.target.architecture();
-        let needs = [(warpgroups || mbarriers, 80), (fp8_convert, 81), (fp8_mma, 84)];
+        let needs = [(warpgroups || mbarriers || self.launch.cluster.is_some(), 80), (fp8_convert, 81), (fp8_mma, 84)];
         let version =
             needs.into_iter().filter(|(used, _)| *used).map(|(_, version)| version).fold(architecture.ptx, u32::max);
         let cpu = format!("sm_{}{}", architecture.capability, if warpgroups || block_scales { "a" } else { "" });

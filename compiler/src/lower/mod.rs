@@ -5,6 +5,7 @@
 //! out of its home layout sends it through shared memory.
 
 mod cast;
+mod cluster;
 mod control;
 mod copy;
 mod decode;
@@ -102,6 +103,7 @@ pub(crate) fn lower(kernel: &Kernel, plan: &Plan, schedule: &Schedule) -> Result
         words: kernel.words,
         parameters,
         dependent_launch: schedule.starts_early,
+        cluster: (kernel.tiling.cluster_size() > 1).then(|| kernel.tiling.cluster.map(|side| side as u32)),
     };
     Ok((program, launch))
 }

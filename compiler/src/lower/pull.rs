@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::ir::{Binary, Op, Reindex, SCALAR, Value};
 use crate::launch::Parameter;
 use crate::layout::{Coord, Layout};
-use crate::thread::{self, Reg};
+use crate::thread::Reg;
 
 /// Some elements of a tile, in registers.
 #[derive(Clone)]
@@ -97,7 +97,8 @@ impl Lowerer<'_> {
                 Field::all(&vec![word; count], ty.dtype.bits(), count)
             }
             Op::Word(word) => whole([self.parameter(Parameter::Scalar(word))]),
-            Op::BlockId(axis) => whole([self.b.pure(thread::Op::BlockId(axis), &[])]),
+            Op::ClusterId(axis) => whole([self.cluster_id(axis)]),
+            Op::BlockInCluster(axis) => whole([self.block_in_cluster(axis)]),
             Op::Iota(axis) => {
                 let first = self.thread_offset(layout, axis);
                 whole(layout.registers.iter().map(|coord| self.b.with(Binary::Add, first, coord[axis])))

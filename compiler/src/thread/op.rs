@@ -64,6 +64,35 @@ pub(crate) struct Mma {
     pub scales: Option<(DType, u32)>,
 }
 
+/// What concerns the other blocks of a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(dead_code, reason = "no schedule signals a peer yet")]
+pub(crate) enum Cluster {
+    /// The cluster's place along x.
+    Id,
+    /// The block's number in its cluster.
+    Rank,
+    /// Shared address, rank. Gives the address of the same place in that block.
+    Map,
+    /// A mapped address.
+    Load {
+        bytes: u32,
+        offset: u32,
+    },
+    /// A mapped mbarrier.
+    Arrive,
+    /// Makes this thread's `InitBarrier` seen by whoever passes the cluster's barrier after it has come there.
+    InitFence,
+    /// Comes to the barrier of all threads of the cluster that have not ended. A warp may be apart.
+    BarrierArrive {
+        /// Whether those who pass it see this thread's earlier accesses.
+        releases: bool,
+    },
+    BarrierWait,
+    /// As [`Op::ProxyFence`], for the shared memory of all blocks.
+    ProxyFence,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Op {
     Constant(u32),
@@ -123,10 +152,11 @@ pub(crate) enum Op {
     CommitCopies,
     /// Until at most this many groups are pending.
     WaitCopies(u32),
-    /// Shared address, mbarrier, coordinates.
+    /// Shared address, mbarrier, coordinates, and with `multicast` a mask of the ranks that get the tile and its bytes.
     CopyTensor {
         parameter: u32,
         dependent: bool,
+        multicast: bool,
     },
     /// Starts fetching every tensor map among the parameters.
     PrefetchMaps,
@@ -163,6 +193,8 @@ pub(crate) enum Op {
         registers: u32,
     },
 
+    Cluster(Cluster),
+
     /// Until the previous kernel has ended.
     WaitForPrevious,
     /// Lets the next kernel start.
@@ -181,7 +213,9 @@ impl Op {
             Constant(_) | ThreadId | BlockId(_) | Parameter(_) | SharedBase | Integer(_) | Float(..) | Unary(_) => 1,
             Fma | Compare(..) | Select | Logic(_) | Permute(_) | Halves(_) | Convert(_) | Advance | ShuffleXor(_) => 1,
             Shuffle | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
-            PrefetchMaps => 0,
+            Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,
+            Cluster(self::Cluster::Load { bytes, .. }) => bytes.div_ceil(4),
+            PrefetchMaps | Cluster(_) => 0,
             Set(_) | StoreGlobal(_) | AtomicAdd(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
             CommitCopies | WaitCopies(_) | CopyTensor { .. } | InitBarrier { .. } | Arrive { .. } | ProxyFence => 0,
             ArriveAfterCopies | WaitBarrier | SetRegisters { .. } | WgmmaCommit | WaitForPrevious | ReleaseNext => 0,

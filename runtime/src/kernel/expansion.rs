@@ -23,28 +23,28 @@ pub fn family(
     Family::new(kernel, slots, space, body)
 }
 
-type Setter = fn(&mut Tiling, i32);
-
 /// The attribute's `tune(..)`. Fields that it leaves out keep the default tiling's values.
-#[derive(Default)]
-pub struct Space(Vec<(Vec<i32>, Setter)>);
+pub struct Space(Vec<Tiling>);
+
+impl Default for Space {
+    fn default() -> Self {
+        Self(vec![Tiling::default()])
+    }
+}
 
 impl Space {
-    pub fn vary(mut self, values: &[i32], set: Setter) -> Self {
-        self.0.push((values.to_vec(), set));
-        self
+    pub fn vary<T: Copy>(self, values: &[T], set: fn(&mut Tiling, T)) -> Self {
+        let vary = |mut tiling| {
+            values.iter().map(move |&value| {
+                set(&mut tiling, value);
+                tiling
+            })
+        };
+        Self(self.0.into_iter().flat_map(vary).collect())
     }
 
     pub(super) fn tilings(&self) -> Vec<Tiling> {
-        self.0.iter().fold(vec![Tiling::default()], |tilings, (values, set)| {
-            let vary = |mut tiling| {
-                values.iter().map(move |&value| {
-                    set(&mut tiling, value);
-                    tiling
-                })
-            };
-            tilings.into_iter().flat_map(vary).collect()
-        })
+        self.0.clone()
     }
 }
 

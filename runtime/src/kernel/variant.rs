@@ -105,6 +105,7 @@ impl Variant {
         if grid.contains(&0) {
             return Ok(());
         }
+        let grid = description.cluster.map_or(Ok(grid), |cluster| self.in_clusters(grid, cluster))?;
         let mut params = function.params();
         for parameter in &description.parameters {
             match parameter {
@@ -121,6 +122,17 @@ impl Variant {
         // buffer. Freeing an owned buffer waits for the device, a graph holds those that it uses, and whoever adopts
         // memory vouches for its life.
         unsafe { queue.launch(function, &shape.dependent(starts_early), params.as_bytes()) }
+    }
+
+    /// The hardware's grid, in which each cluster's blocks lie side by side along x.
+    fn in_clusters(&self, grid: [u32; 3], cluster: [u32; 3]) -> Result<[u32; 3]> {
+        if grid.into_iter().zip(cluster).any(|(blocks, side)| !blocks.is_multiple_of(side)) {
+            return Err(self.refuse(format!(
+                "its grid of {grid:?} blocks is no whole number of clusters of {cluster:?}; round each side up"
+            )));
+        }
+        let [x, y, z] = [0, 1, 2].map(|axis| grid[axis] / cluster[axis]);
+        Ok([cluster.into_iter().fold(x, u32::saturating_mul), y, z])
     }
 
     fn tensor_map(&self, queue: &Queue, map: &launch::TensorMap, words: &[u64]) -> Result<TensorMap> {

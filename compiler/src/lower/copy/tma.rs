@@ -45,7 +45,10 @@ impl Lowerer<'_> {
         let dependent = view.depends_on_previous_kernel();
         for (start, coordinates) in copies {
             let target = self.b.with(Binary::Add, slot.address, offset + start);
-            self.b.effect(Op::CopyTensor { parameter, dependent }, &[vec![target, full], coordinates].concat());
+            self.b.effect(
+                Op::CopyTensor { parameter, dependent, multicast: false },
+                &[vec![target, full], coordinates].concat(),
+            );
         }
         Ok(())
     }

@@ -1,0 +1,36 @@
+//! What a body can ask about its block's cluster. [`Tiling::cluster`](crate::Tiling) gives the cluster's shape.
+
+use bittile_formats::DType;
+
+use super::tracer::with;
+use super::{Scalar, Tile};
+use crate::ir::{Op, SCALAR};
+
+/// The blocks of a cluster along `axis`.
+#[track_caller]
+pub(super) fn cluster_side(axis: u32) -> i32 {
+    with(|t| {
+        let side = t.kernel.tiling.cluster.get(axis as usize).copied();
+        if side.is_none() {
+            t.fail(format!("a grid has axes 0, 1 and 2, not {axis}"), "");
+        }
+        side.unwrap_or(1)
+    })
+}
+
+/// The position of this block's cluster among the grid's clusters, along `axis`.
+///
+/// Unlike [`block_id`](super::block_id), it is known to be the same in all blocks of the cluster, and so they share
+/// the tiles whose positions come from it.
+#[track_caller]
+pub fn cluster_id(axis: u32) -> Scalar<i32> {
+    cluster_side(axis);
+    Tile::build(|t| t.pure(Op::ClusterId(axis.min(2)), DType::I32, SCALAR))
+}
+
+/// This block's position in its cluster along `axis`.
+#[track_caller]
+pub fn block_in_cluster(axis: u32) -> Scalar<i32> {
+    let op = if cluster_side(axis) == 1 { Op::Constant(0) } else { Op::BlockInCluster(axis) };
+    Tile::build(|t| t.pure(op, DType::I32, SCALAR))
+}

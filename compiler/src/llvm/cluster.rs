@@ -1,0 +1,29 @@
+//! Instructions that concern the other blocks of a cluster.
+
+use inkwell::values::IntValue;
+
+use super::emit::{Built, Emitter, Words};
+use crate::thread::Cluster;
+
+const SHARED_CLUSTER: u16 = 7;
+
+impl<'c> Emitter<'c, '_> {
+    pub(super) fn cluster(&self, op: Cluster, args: &[IntValue<'c>]) -> Built<Words<'c>> {
+        let call = |name: &str| self.intrinsic(&format!("nvvm.{name}"), &[], args);
+        match op {
+            Cluster::Id => call("read.ptx.sreg.clusterid.x"),
+            Cluster::Rank => call("read.ptx.sreg.cluster.ctarank"),
+            // The intrinsic gives a pointer, and addresses here are words.
+            Cluster::Map => self.assembly("mapa.shared::cluster.u32 $0, $1, $2;".into(), 1, 0, args, false),
+            Cluster::Load { bytes, offset } => self.load(self.pointer(args[0], SHARED_CLUSTER, offset)?, bytes),
+            // A release at the cluster's scope would wait for every store to global memory. This frees a slot, and
+            // publishes nothing.
+            Cluster::Arrive => call("mbarrier.arrive.scope.cta.space.cluster"),
+            Cluster::InitFence => call("fence.mbarrier_init.release.cluster"),
+            Cluster::BarrierArrive { releases: true } => call("barrier.cluster.arrive"),
+            Cluster::BarrierArrive { releases: false } => call("barrier.cluster.arrive.relaxed"),
+            Cluster::BarrierWait => call("barrier.cluster.wait"),
+            Cluster::ProxyFence => call("fence.proxy.async.shared_cluster"),
+        }
+    }
+}
