@@ -2,5 +2,7 @@
 
 pub(crate) mod experts;
 pub(crate) mod input;
+#[allow(dead_code)]
+pub(crate) mod quantize_tile;
 pub(crate) mod repack;
-mod rounding;
+pub(crate) mod rounding;
