@@ -6,6 +6,7 @@ mod code;
 mod dtype;
 mod error;
 mod fractal_nz;
+mod fused;
 mod input;
 mod layer;
 mod matrix;
@@ -13,6 +14,7 @@ mod moe;
 mod packed;
 mod pool;
 pub mod reference;
+mod rotation;
 mod scale_layout;
 mod scheme;
 mod tensor;
@@ -22,6 +24,7 @@ pub use checkpoint::{Checkpoint, Format};
 pub use code::{Code, Codebook, NF4};
 pub use dtype::DType;
 pub use error::{Error, Result};
+pub use fused::{FusedLayer, Gating, Residual, RmsNorm};
 pub use input::{QuantizedInput, StaticInput};
 pub use layer::{Layer, Rank, Split};
 #[doc(hidden)]
@@ -33,6 +36,9 @@ pub use packed::{Encoding, PackedArray, PackedChunk, Piece, Placement, Register,
 pub use packed::{GroupScales, PackedLayout};
 #[doc(hidden)]
 pub use pool::in_pool;
+pub use rotation::Rotation;
+#[doc(hidden)]
+pub use rotation::RotationParts;
 pub use scheme::{Granularity, InputGranularity, InputScheme, Rounding, ScaleLayout, Scheme, WeightScheme};
 pub use tensor::HostTensor;
 pub use tensor_file::TensorFile;

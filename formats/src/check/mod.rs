@@ -22,7 +22,7 @@ pub use checksum::{ChecksumReport, ParallelismInfo, RankChecksums, checksum};
 pub use compare::{Comparison, Difference, Problem, compare};
 pub use entry::Entry;
 
-use crate::{DType, Error, HostTensor, Layer, Result, Rounding};
+use crate::{DType, Error, HostTensor, Layer, Result, Rotation, Rounding};
 
 /// Named weights that can be checked: a [`Checkpoint`](crate::Checkpoint), a [`Snapshot`], or live layers.
 pub trait WeightSource {
@@ -89,13 +89,16 @@ impl Snapshot {
         self.entries.insert(name.into(), entry);
     }
 
-    /// Adds a layer's weight, bias and stored input scales, under the names that a checkpoint gives them.
+    /// Adds a layer's weight, bias, stored input scales and rotations, under the names that a checkpoint gives them.
     pub fn insert_layer(&mut self, layer: &Layer) {
         let (fixed, input) = (layer.input, layer.scheme.input);
         let is_static = input.is_some_and(|input| !input.dynamic);
         let rounding = input.map(|input| input.rounding);
         let plain = [
             ("bias", layer.bias.clone()),
+            (Layer::FACTORS, layer.input_factors.clone()),
+            (Layer::ROTATIONS[0], layer.input_rotation.as_ref().map(Rotation::flattened)),
+            (Layer::ROTATIONS[1], layer.output_rotation.as_ref().map(Rotation::flattened)),
             ("input_scale", is_static.then(|| vec![fixed.scale])),
             ("input_zero_point", input.filter(|input| is_static && !input.symmetric).map(|_| vec![fixed.zero as f32])),
             ("input_global_scale", (rounding == Some(Rounding::Nvfp4)).then(|| vec![fixed.global])),

@@ -4,16 +4,22 @@ use std::collections::HashSet;
 
 use super::Checkpoint;
 use super::layers::{is_weight_part, natural_order};
-use crate::check::{Entry, WeightSource};
+use crate::check::{Entry, Snapshot, WeightSource};
 use crate::tensor_file::RawTensor;
-use crate::{DType, Error, HostTensor, Result};
+use crate::{DType, Error, HostTensor, Layer, Result};
 
 impl WeightSource for Checkpoint {
     fn names(&self) -> Vec<String> {
         let (mut names, mut taken) = (Vec::new(), HashSet::new());
         for (layer, place) in &self.layers.places {
             names.push(format!("{layer}.weight"));
+            // Tied matrices are stored once, so a rotation is an entry of each layer that has it.
+            let rotated = self.transforms().filter(|all| all.has_online()).and_then(|_| self.layer(layer).ok());
+            names.extend(rotated.iter().flat_map(Layer::rotations).map(|(suffix, _)| format!("{layer}.{suffix}")));
             for member in place.members(&self.store) {
+                if rotated.is_some() && self.transforms().is_some_and(|all| all.owner(member).is_some()) {
+                    taken.insert(member);
+                }
                 let Some(suffix) = place.suffix(member).filter(|suffix| !suffix.contains('.')) else { continue };
                 taken.insert(member);
                 names.extend((!is_weight_part(suffix)).then(|| format!("{layer}.{suffix}")));
@@ -27,6 +33,11 @@ impl WeightSource for Checkpoint {
     fn entry(&self, name: &str) -> Result<Entry> {
         match name.rsplit_once('.').filter(|(layer, _)| self.layers.contains(layer)) {
             Some((layer, "weight")) => Ok(Entry::Quantized(self.layer(layer)?.weights)),
+            Some((layer, suffix)) if Layer::ROTATIONS.contains(&suffix) => {
+                let mut entries = Snapshot::default();
+                entries.insert_layer(&self.layer(layer)?);
+                entries.entry(name)
+            }
             Some((layer, suffix)) => self.with_module(layer, |module, _| plain(module.required(suffix)?)),
             None => match self.store.file(name).and_then(|file| file.raw(name)) {
                 Some(tensor) => plain(tensor),

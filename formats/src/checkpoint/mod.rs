@@ -169,9 +169,12 @@ impl Checkpoint {
             }
             let Quantized { weights, input, fixed } = reader.read(module)?;
             let bias = module.bias(weights.rows())?;
+            let widths = [weights.cols(), weights.rows()];
+            let rotations = reader.transforms().map(|all| all.of_layer(module, widths)).transpose()?;
             module.expect_all_used()?;
             let scheme = Scheme { weights: weights.scheme(), input, dtype: self.dtype, out: self.dtype };
-            let layer = Layer { name: name.to_owned(), scheme, weights, bias, input: fixed };
+            let mut layer = Layer { name: name.to_owned(), bias, input: fixed, ..Layer::unchecked(scheme, weights) };
+            [layer.input_rotation, layer.output_rotation] = rotations.unwrap_or_default();
             layer.validate()?;
             Ok(layer)
         })
@@ -211,8 +214,14 @@ impl Checkpoint {
         self.store.names("").map(str::to_owned).collect()
     }
 
-    /// A stored tensor as it is, such as an embedding or a norm's weight.
+    fn transforms(&self) -> Option<&compressed_tensors::Transforms> {
+        self.quantization.as_ref()?.reader.transforms()
+    }
+
+    /// A stored tensor as it is, such as an embedding or a norm's weight. A weight that is not quantized and needs a
+    /// rotation at run time is refused.
     pub fn tensor(&self, name: &str) -> Result<HostTensor> {
+        self.transforms().map_or(Ok(()), |all| all.check_plain(name).map_err(|error| error.in_file(&self.folder)))?;
         match self.store.file(name) {
             Some(file) => file.get(name),
             None => Err(Error::NotFound(format!("there is no tensor {name:?}")).in_file(&self.folder)),
@@ -229,25 +238,38 @@ impl Checkpoint {
     }
 
     /// Writes each quantized layer to a safetensors file as `<layer>.weight`, f32, N × K, a few rows at a time.
-    /// The file appears whole or not at all. That there is no such layer is an error.
+    /// What it does to its input or output follows, as `.pre_quant_scale` (K), `.input_rotation` and `.output_rotation`
+    /// (square). The file appears whole or not at all. That there is no such layer is an error.
     pub fn dequantize_to(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         ensure!(!self.owns_file(path), "{} is part of the checkpoint; write to another file", path.display());
         if self.layers.places.is_empty() {
             return Err(Error::NotFound(format!("{} has no quantized layers", self.given.display())));
         }
-        let describe = |name: &String| {
-            let weights = self.layer(name)?.weights;
-            Ok((format!("{name}.weight"), DType::F32, vec![weights.rows(), weights.cols()]))
-        };
-        write_streamed(path, self.layers.places.keys().map(describe).collect::<Result<_>>()?, |out| {
+        let mut tensors = Vec::new();
+        for name in self.layers.places.keys() {
+            let layer = self.layer(name)?;
+            let weight = ("weight", vec![layer.weights.rows(), layer.weights.cols()]);
+            let factors = layer.input_factors.iter().map(|factors| (Layer::FACTORS, vec![factors.len()]));
+            let rotations = layer.rotations().map(|(suffix, rotation)| (suffix, vec![rotation.size(); 2]));
+            let parts = [weight].into_iter().chain(factors).chain(rotations);
+            tensors.extend(parts.map(|(suffix, shape)| (format!("{name}.{suffix}"), DType::F32, shape)));
+        }
+        write_streamed(path, tensors, |out| {
+            let mut write = |values: &[f32]| {
+                out.write_all(values.iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>().as_flattened())
+            };
             for name in self.layers.places.keys() {
-                let weights = self.layer(name)?.weights;
+                let layer = self.layer(name)?;
+                let weights = &layer.weights;
                 let step = ((1 << 21) / weights.cols()).max(1);
                 for first in (0..weights.rows()).step_by(step) {
                     let values = weights.dequantize_rows(first..weights.rows().min(first + step));
-                    let values = values.map_err(|error| self.locate(error, name))?;
-                    out.write_all(values.into_iter().map(f32::to_le_bytes).collect::<Vec<_>>().as_flattened())?;
+                    write(&values.map_err(|error| self.locate(error, name))?)?;
+                }
+                write(layer.input_factors.as_deref().unwrap_or_default())?;
+                for (_, rotation) in layer.rotations() {
+                    (0..rotation.size()).try_for_each(|row| write(&rotation.row(row)))?;
                 }
             }
             Ok(())

@@ -66,7 +66,7 @@ impl<'a> Aliases<'a> {
 pub(super) struct Module<'a> {
     pub name: &'a str,
     place: &'a Place,
-    store: &'a Store,
+    pub store: &'a Store,
     renames: &'a Renames,
     /// The name of the file that describes the quantization.
     pub config: &'a str,

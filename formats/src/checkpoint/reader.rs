@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::compressed_tensors::Transforms;
 use super::json::Object;
 use super::keys::Warnings;
 use super::layers::Layers;
@@ -17,6 +18,11 @@ pub(super) trait Reader: fmt::Debug + Send + Sync {
     /// Checks a layer's tensors against the config, and describes them without reading the codes. A tensor that it
     /// does not ask for refuses the layer.
     fn read(&self, module: &Module) -> Result<Quantized>;
+
+    /// The rotations that are applied at run time, if the format has such.
+    fn transforms(&self) -> Option<&Transforms> {
+        None
+    }
 }
 
 /// Makes a format's reader from its quantization config, each of whose keys it uses, knows to be harmless, refuses or

@@ -1,9 +1,11 @@
 //! The referee: layers computed in f64 from exactly dequantized weights. It shares no code with any kernel.
 
+mod fused;
 mod moe;
 
 use rayon::prelude::*;
 
+pub use fused::fused;
 pub use moe::{activate, expert, moe, route, router_logits};
 
 use crate::error::ensure;
@@ -28,14 +30,25 @@ pub fn matmul(x: &[f64], weights: &QuantizedMatrix) -> Result<Vec<f64>> {
 
 /// The layer's output for a row-major M × K input, as M × N: the input quantized as the scheme says, the product,
 /// and the bias. `x` is taken as it is, so round it to the model's type first.
+///
+/// An input that is multiplied by factors or rotated, and then quantized, is rounded to that type after each step.
 pub fn linear(layer: &Layer, x: &[f32]) -> Result<Vec<f64>> {
     linear_f64(layer, &x.iter().copied().map(f64::from).collect::<Vec<_>>())
 }
 
 fn linear_f64(layer: &Layer, x: &[f64]) -> Result<Vec<f64>> {
     layer.validate()?;
+    let k = layer.weights.cols();
+    ensure!(x.len().is_multiple_of(k), "an input of {} values is not whole rows of K = {k}", x.len());
+    let mut x = x.to_vec();
+    if let Some(factors) = &layer.input_factors {
+        x = passed_on(layer, x.iter().zip(factors.iter().cycle()).map(|(x, &factor)| x * f64::from(factor)).collect());
+    }
+    if let Some(rotation) = &layer.input_rotation {
+        x = passed_on(layer, rotation.apply(&x));
+    }
     let mut y = match layer.scheme.input {
-        None => matmul(x, &layer.weights)?,
+        None => matmul(&x, &layer.weights)?,
         Some(scheme) => {
             let x: Vec<f32> = x.iter().map(|&x| x as f32).collect();
             let x = scheme.quantize(&x, layer.weights.cols(), &layer.input)?.dequantize();
@@ -45,7 +58,15 @@ fn linear_f64(layer: &Layer, x: &[f64]) -> Result<Vec<f64>> {
     if let Some(bias) = &layer.bias {
         y.iter_mut().zip(bias.iter().cycle()).for_each(|(y, &bias)| *y += f64::from(bias));
     }
-    Ok(y)
+    Ok(if let Some(rotation) = &layer.output_rotation { rotation.apply(&y) } else { y })
+}
+
+/// `x` on its way to `layer`: in the model's type if that quantizes it, since a code can depend on the last bit.
+fn passed_on(layer: &Layer, mut x: Vec<f64>) -> Vec<f64> {
+    if layer.scheme.input.is_some() {
+        x.iter_mut().for_each(|x| *x = layer.scheme.dtype.round(*x as f32).into());
+    }
+    x
 }
 
 /// `‖actual - expected‖ / ‖expected‖`. Infinite if the lengths differ or a value is not finite, so that it never

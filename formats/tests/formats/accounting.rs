@@ -214,7 +214,7 @@ fn side_files_and_outer_configs_are_accounted_for_too() {
     }
     let mut draft = Draft::of(CT);
     draft.config["text_config"] = json!({"quantization_config": draft.config["quantization_config"]});
-    assert_refused(draft.set("transform_config", json!({"config_groups": {"u": {}}})).open(), &["transform"]);
+    assert_refused(draft.set("transform_config", json!({"fused": true})).open(), &["transform"]);
 }
 
 #[test]

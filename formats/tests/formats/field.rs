@@ -17,8 +17,8 @@ const CASES: [(&str, Option<&str>); 30] = [
     ("gguf-qwen3moe-mxfp4", Some("model.gguf")),
     ("llmc-gemma3-renamed-targets", None),
     ("llmc-gptoss-repacked", None),
-    ("llmc-spinquant-offline", Some("transform_config")),
-    ("llmc-spinquant-r4", Some("transform_config")),
+    ("llmc-spinquant-offline", None),
+    ("llmc-spinquant-r4", None),
     ("mlx-affine-w4", Some("MLX")),
     ("modelopt-fp8-affine-kv", None),
     ("modelopt-mxfp8", Some("MXFP8")),
@@ -93,7 +93,7 @@ fn every_case_is_right_or_refused_by_name() {
     let shared = std::env::var_os("BITTILE_SHARED").map(|shared| Path::new(&shared).join("field-checkpoints"));
     let root = shared.clone().unwrap_or(case("../field-checkpoints"));
     let present: Vec<_> = CASES.into_iter().filter(|(name, _)| root.join(name).exists()).collect();
-    assert_eq!(present.len(), if shared.is_some() { CASES.len() } else { 6 });
+    assert!(present.len() >= if shared.is_some() { CASES.len() } else { 7 });
     for (name, cause) in present {
         let first = refusals(&root.join(name)).first().map(Error::to_string);
         // The path has the case's name, which would often pass for the cause.

@@ -14,4 +14,5 @@ mod paths;
 mod published;
 mod refusals;
 mod renamings;
+mod rotations;
 mod support;

@@ -14,7 +14,7 @@ fn arithmetic_that_is_not_implemented_is_refused_by_name() {
     for (name, path, value, word) in [
         ("ct-w3-asym-g32", "quant_method", json!("bitsandbytes"), "bitsandbytes"),
         ("ct-w3-asym-g32", "sparsity_config", json!({"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
-        ("ct-w3-asym-g32", "transform_config", json!({"config_groups": {"u": {}}}), "transform_config"),
+        ("ct-w3-asym-g32", "transform_config", json!({"fused": true}), "transform_config"),
         ("ct-w3-asym-g32", "moe_sparsity_config", json!({"method": "prune"}), "moe_sparsity_config"),
         ("ct-w3-asym-g32", "config_groups.group_0.format", json!("marlin-24"), "marlin-24"),
         ("ct-w3-asym-g32", "config_groups.group_0.weights.type", json!("codebook"), "codebook"),

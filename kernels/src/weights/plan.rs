@@ -29,6 +29,7 @@ pub(crate) fn kind_of(layer: &Layer) -> impl PartialEq + use<> {
 impl StackPlan {
     /// The plan, and each layer as it will be packed. `layers` are at least one, all of one [kind](kind_of).
     pub fn new(gpu: &DeviceInfo, layers: &[&Layer], batch_invariant: bool) -> Result<(Self, Vec<Regularized>)> {
+        layers.iter().try_for_each(|layer| layer.expect_untransformed("a kernel"))?;
         let (first, inputs) = (layers[0], layers[0].weights.cols());
         let plan = Plan::for_layer(first.scheme, gpu, [first.weights.rows(), inputs])?;
         if batch_invariant && plan.input.as_ref().is_some_and(InputPlan::needs_extremes) {

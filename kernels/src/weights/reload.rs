@@ -28,6 +28,7 @@ impl Stack {
 
     fn arrange(&self, layer: &Layer) -> Result<Regularized> {
         layer.validate()?;
+        layer.expect_untransformed("a kernel")?;
         let StackPlan { plan, weights: spec, inputs, reorders, bias, packed } = self.plan;
         let (old, new) = ([self.plan.outputs(), inputs], [layer.weights.rows(), layer.weights.cols()]);
         if (layer.scheme.weights, layer.scheme.input) != (plan.scheme.weights, plan.scheme.input) {

@@ -3,6 +3,7 @@
 mod arguments;
 mod targets;
 mod tensors;
+mod transforms;
 
 use indexmap::IndexMap;
 
@@ -14,9 +15,10 @@ use crate::error::ensure;
 use crate::{Error, Result};
 use arguments::Group;
 use targets::Targets;
+pub(super) use transforms::Transforms;
 
 const KEYS: Keys = Keys {
-    read: &["config_groups", "format", "ignore", "sparsity_config", "version"],
+    read: &["config_groups", "format", "ignore", "sparsity_config", "transform_config", "version"],
     harmless: &[
         "attention_input_activations",
         "global_compression_ratio",
@@ -24,11 +26,7 @@ const KEYS: Keys = Keys {
         "run_compressed",
         "use_optimized_inference",
     ],
-    refused: &[
-        ("transform_config", "transforming weights and inputs"),
-        ("moe_sparsity_config", "expert sparsity"),
-        ("fp8_dtype_flavor", "Gaudi 2's fp8"),
-    ],
+    refused: &[("moe_sparsity_config", "expert sparsity"), ("fp8_dtype_flavor", "Gaudi 2's fp8")],
 };
 
 #[derive(Debug)]
@@ -36,6 +34,7 @@ struct Config {
     /// Each with its name. `None` is a group that leaves weights alone.
     groups: Vec<(String, Option<Group>)>,
     targets: Targets,
+    transforms: Transforms,
     /// Whether the writer packed 3, 5, 6 and 7 bits densely, as releases from 0.18 on do.
     dense_release: bool,
 }
@@ -66,10 +65,15 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
         Targets::new(targets, config.get("ignore")?.unwrap_or_default(), &Vec::from_iter(quantizing), context)?;
     let version = config.get::<String>("version")?.unwrap_or_default();
     let release: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
-    Ok(Box::new(Config { groups, targets, dense_release: release[..] >= [0, 18][..] }))
+    let transforms = Transforms::new(config, context)?;
+    Ok(Box::new(Config { groups, targets, transforms, dense_release: release[..] >= [0, 18][..] }))
 }
 
 impl Reader for Config {
+    fn transforms(&self) -> Option<&Transforms> {
+        Some(&self.transforms)
+    }
+
     fn read(&self, module: &Module) -> Result<Quantized> {
         let (config, aliases) = (module.config, module.aliases());
         ensure!(!self.targets.ignores(&aliases)?, "it is quantized, but {config} lists it under \"ignore\"");

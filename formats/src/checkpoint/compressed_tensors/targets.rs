@@ -14,7 +14,7 @@ const IF_RENAMED: &str = "a layer that is meant by another name or by its class 
 
 /// Entries of `targets` or `ignore`, each with the group that it selects.
 #[derive(Debug, Default)]
-struct Selectors {
+pub(super) struct Selectors {
     /// Module names and class names.
     names: HashMap<String, usize>,
     /// In the order of their text, which is the library's order of precedence.
@@ -25,7 +25,7 @@ struct Selectors {
 type Entry<'a> = (&'a str, usize);
 
 impl Selectors {
-    fn new(entries: impl IntoIterator<Item = (String, usize)>) -> Result<Self> {
+    pub fn new(entries: impl IntoIterator<Item = (String, usize)>) -> Result<Self> {
         // A later group wins an entry that two groups list.
         let entries: BTreeMap<String, usize> = entries.into_iter().collect();
         let mut selectors = Selectors::default();
@@ -50,12 +50,11 @@ impl Selectors {
     /// A checkpoint does not record classes: a quantized module is taken for a `Linear` unless its name says that it is
     /// an embedding.
     fn by_class(&self, aliases: &Aliases) -> Option<Entry<'_>> {
-        let last = last_part(aliases.stored());
-        self.entry("Embedding").filter(|_| last.contains("embed") || last == "wte").or(self.entry("Linear"))
+        self.entry("Embedding").filter(|_| is_embedding(aliases)).or(self.entry("Linear"))
     }
 
     /// An exact name wins, then a pattern, then a class.
-    fn select(&self, aliases: &Aliases, naming: usize) -> Result<Option<Entry<'_>>> {
+    pub fn select(&self, aliases: &Aliases, naming: usize) -> Result<Option<Entry<'_>>> {
         if let Some(entry) = self.by_name(aliases) {
             return Ok(Some(entry));
         }
@@ -203,6 +202,11 @@ fn misses_its_layers(pattern: &PythonRegex, context: &Context) -> Result<bool> {
         has_kind = true;
     }
     Ok(has_kind)
+}
+
+pub(super) fn is_embedding(aliases: &Aliases) -> bool {
+    let last = last_part(aliases.stored());
+    last.contains("embed") || last == "wte"
 }
 
 fn last_part(name: &str) -> &str {
