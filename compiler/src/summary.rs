@@ -30,7 +30,8 @@ impl Summary {
                 _ => {}
             });
         }
-        let engines: BTreeSet<String> = plan.staged_tiles().map(|tile| tile.engine.to_string()).collect();
+        let mut engines: BTreeSet<String> = plan.staged_tiles().map(|tile| tile.engine.to_string()).collect();
+        engines.extend(plan.staged_tiles().find_map(|tile| tile.multicast).map(|_| "tma.multicast".into()));
         Self {
             instructions: products.into_iter().chain(engines).collect(),
             registers: plan.registers.estimate,

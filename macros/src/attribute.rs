@@ -12,6 +12,8 @@ const AXES: [&str; 9] = ["m", "n", "k", "warps", "stages", "blocks", "split", "p
 pub struct Options {
     pub id: Option<LitStr>,
     pub grid: Vec<Expr>,
+    /// Whether `grid` holds one call, which gives all the axes.
+    pub grid_is_call: bool,
     /// Each field of the tiling that varies, with an array of its values.
     pub tune: Vec<(Ident, Expr)>,
     /// Something to iterate over.
@@ -27,7 +29,7 @@ impl Options {
             let name = once(&meta, &mut seen)?;
             match name.to_string().as_str() {
                 "id" => options.id = Some(id(meta.value()?.parse()?)?),
-                "grid" => options.grid = grid(&meta.value()?.parse()?)?,
+                "grid" => (options.grid, options.grid_is_call) = grid(meta.value()?.parse()?)?,
                 "tune" => options.tune = tune(&meta)?,
                 "bits" => options.bits = Some(bits(&meta.value()?.parse()?)),
                 "scales" => options.scales = Some(list(&meta.value()?.parse()?)?.map(scales).collect::<Result<_>>()?),
@@ -69,10 +71,14 @@ fn id(text: LitStr) -> Result<LitStr> {
     Ok(text)
 }
 
-fn grid(axes: &ExprArray) -> Result<Vec<Expr>> {
+fn grid(value: Expr) -> Result<(Vec<Expr>, bool)> {
+    if matches!(value, Expr::Call(_) | Expr::MethodCall(_)) {
+        return Ok((vec![value], true));
+    }
+    let axes: &ExprArray = &syn::parse2(quote!(#value))?;
     match axes.elems.get(3) {
         Some(fourth) => Err(Error::new_spanned(fourth, "a grid has at most 3 axes")),
-        None => Ok(list(axes)?.cloned().collect()),
+        None => Ok((list(axes)?.cloned().collect(), false)),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Writes a kernel's module. Its functions only give names and types to the runtime's `Family` and `Variant`.
 
 use proc_macro2::{Span, TokenStream};
-use quote::{format_ident, quote, quote_spanned};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{Error, Ident, ItemFn, Result};
@@ -203,11 +203,13 @@ impl Kernel<'_> {
         });
         let axes = self.options.grid.iter();
         let axes = axes.map(|axis| quote_spanned!(axis.span()=> ::bittile::lang::IntoTile::<i32>::into_tile(#axis)));
+        let grid =
+            if self.options.grid_is_call { self.options.grid[0].to_token_stream() } else { quote!([#(#axes),*]) };
         let (name, generics) = (&self.function.sig.ident, self.signature.generics.iter().map(|generic| &generic.name));
         let names = parameters.iter().map(|parameter| &parameter.name);
         quote! {
             #(#declarations)* #t
-            ::bittile::expansion::set_grid(&[#(#axes),*]);
+            ::bittile::expansion::set_grid(&#grid);
             #name::<#(#generics),*>(#(#names),*);
         }
     }

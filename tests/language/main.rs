@@ -3,6 +3,7 @@
 mod bundles;
 mod cache;
 mod casts;
+mod clusters;
 mod common;
 mod control;
 mod dots;

@@ -18,7 +18,9 @@ impl<'c> Emitter<'c, '_> {
             Cluster::Load { bytes, offset } => self.load(self.pointer(args[0], SHARED_CLUSTER, offset)?, bytes),
             // A release at the cluster's scope would wait for every store to global memory. This frees a slot, and
             // publishes nothing.
-            Cluster::Arrive => call("mbarrier.arrive.scope.cta.space.cluster"),
+            Cluster::Arrive => {
+                self.intrinsic("nvvm.mbarrier.arrive.scope.cta.space.cluster", &[], &[args[0], self.word(1)])
+            }
             Cluster::InitFence => call("fence.mbarrier_init.release.cluster"),
             Cluster::BarrierArrive { releases: true } => call("barrier.cluster.arrive"),
             Cluster::BarrierArrive { releases: false } => call("barrier.cluster.arrive.relaxed"),

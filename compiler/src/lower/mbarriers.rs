@@ -115,6 +115,14 @@ impl Lowerer<'_> {
     }
 
     pub(super) fn mark_empty(&mut self, ring: RingId, cursor: Cursor) -> Result<()> {
+        if self.schedule.writers(ring) > 1 {
+            let place = cursor.get(&mut self.b).0;
+            let empty = self.empty_of(ring, place);
+            let writers = self.writers_of(ring);
+            self.arrive_in(writers, empty)?;
+            self.step_cursor(ring, cursor);
+            return Ok(());
+        }
         // Hoisted, the test for the first lane would hold a register throughout the loop.
         let outer = self.b.hoist_to.take();
         let place = cursor.get(&mut self.b).0;

@@ -219,6 +219,14 @@ impl Lowerer<'_> {
         }
     }
 
+    pub(super) fn drain(&mut self, ring: RingId) {
+        let Position::Cursors { fills, .. } = self.position(ring) else { unreachable!("peers signal mbarriers") };
+        for _ in 0..self.schedule[ring].slots {
+            self.wait_until_empty(ring, fills);
+            self.step_cursor(ring, fills);
+        }
+    }
+
     /// The elements of a staged load, from the open slot.
     pub(super) fn staged(&mut self, load: Value, tile: &SharedLayout, layout: &Layout) -> Result<Vec<Field>> {
         let buffer = self.schedule.buffer_of(load).expect("each staged load has a buffer");

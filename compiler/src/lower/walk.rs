@@ -75,6 +75,8 @@ impl Lowerer<'_> {
             Op::Expect(ring, bytes) => self.expect_bytes(ring, bytes),
             Op::PrefetchTensorMaps => self.emit(thread::Op::PrefetchMaps),
             Op::Barrier => self.emit(self.barrier()),
+            Op::ClusterBarrier => self.cluster_barrier(),
+            Op::Drain(ring) => self.drain(ring),
             Op::SyncWarp => self.emit(thread::Op::SyncWarp),
             Op::ProxyFence => self.emit(thread::Op::ProxyFence),
             Op::DrainCopies => {

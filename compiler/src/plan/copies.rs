@@ -2,6 +2,7 @@
 
 use super::choices::Choices;
 use super::loops::DotLoop;
+use super::sharing::{Multicast, same_along};
 use crate::error::{Diagnostic, Result};
 use crate::ir::{Access, Kernel, Op, Position, Type, Value};
 use crate::layout::{SharedLayout, power_of_two_in};
@@ -31,12 +32,13 @@ pub(crate) struct StagedTile {
     pub box_row: Option<u32>,
     /// The role that copies it; 0 is the one that computes.
     pub role: u32,
+    pub multicast: Option<Multicast>,
 }
 
 pub(super) fn plan(kernel: &Kernel, loops: &[DotLoop], choices: &Choices) -> Result<Vec<StagedLoop>> {
     let staged = |one: &DotLoop| StagedLoop {
         owner: one.owner,
-        tiles: one.loads.iter().map(|&load| tile(kernel, load, choices)).collect(),
+        tiles: one.loads.iter().map(|&load| tile(kernel, one.owner, load, choices)).collect(),
     };
     let loops: Vec<StagedLoop> = loops.iter().map(staged).collect();
     let is_used = |engine: &Engine| loops.iter().flat_map(|one| &one.tiles).any(|tile| tile.engine == *engine);
@@ -46,7 +48,7 @@ pub(super) fn plan(kernel: &Kernel, loops: &[DotLoop], choices: &Choices) -> Res
     }
 }
 
-fn tile(kernel: &Kernel, load: Value, choices: &Choices) -> StagedTile {
+fn tile(kernel: &Kernel, owner: Value, load: Value, choices: &Choices) -> StagedTile {
     let Op::Load(access) = kernel[load].op else { unreachable!("only loads are staged") };
     let Type { dtype, shape } = kernel[load].ty;
     let is_packed = kernel[access.view].is_packed();
@@ -62,7 +64,11 @@ fn tile(kernel: &Kernel, load: Value, choices: &Choices) -> StagedTile {
     };
     // Of two loaders, the first has the weights, and so never waits for the indices of a gather.
     let role = if is_packed { choices.loaders.min(1) } else { choices.loaders };
-    StagedTile { load, access, layout, engine, box_row, role }
+    let multicast = box_row.and_then(|box_row| {
+        let axes = same_along(kernel, kernel[owner].op.regions()[0], &[load]);
+        Multicast::of(kernel.tiling.cluster, axes, &layout, box_row)
+    });
+    StagedTile { load, access, layout, engine, box_row, role, multicast }
 }
 
 /// The length of a box's rows, if TMA can copy the tile.

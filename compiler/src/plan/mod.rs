@@ -5,6 +5,7 @@
 //! | `loops` | Which loads pass through a ring in shared memory |
 //! | `choices` | The MMA instruction, the copy engine and the number of loader roles, each by itself |
 //! | `copies` | Each of those loads' layout, engine and role |
+//! | `sharing` | Which of them the blocks of a cluster load only once |
 //! | `dots`, `scales` | How a dot is spread over the warps, and where its scales are applied |
 //! | `registers`, `memory` | What that takes of a multiprocessor |
 //! | `layouts` | Which thread holds which element of each value |
@@ -20,6 +21,7 @@ pub(crate) mod memory;
 mod outline;
 mod registers;
 pub(crate) mod scales;
+pub(crate) mod sharing;
 
 use rustc_hash::FxHashMap;
 

@@ -4,6 +4,7 @@ use super::{Body, Buffer, BufferId, Dot, DotId, Op, Ring, RingId, RoleId, Schedu
 use crate::ir::{self, Kernel, RegionId, Value};
 use crate::layout::Scaling;
 use crate::pins::{Engine, MmaKind};
+use crate::plan::sharing::ranks_along;
 use crate::plan::{Plan, StagedLoop};
 
 struct Builder<'k> {
@@ -33,12 +34,19 @@ impl Builder<'_> {
         for tile in &staged.tiles {
             let view = &self.kernel[tile.access.view];
             let early = self.schedule.starts_early && !view.depends_on_previous_kernel();
+            let multicast = tile.multicast.map(|shared| ranks_along(self.kernel.tiling.cluster, shared.axes));
             self.schedule.add_buffer(Buffer {
-                space: Space::Shared,
+                space: if multicast.is_some() { Space::Cluster } else { Space::Shared },
                 extent: tile.layout.extent(),
                 ring: Some(ring),
                 offset: None,
-                source: Some(Source { load: tile.load, engine: tile.engine, role: RoleId(tile.role), early }),
+                source: Some(Source {
+                    load: tile.load,
+                    engine: tile.engine,
+                    role: RoleId(tile.role),
+                    early,
+                    multicast,
+                }),
                 label: format!("{} {}", view.name.escape_debug(), self.kernel[tile.load].ty),
             });
         }

@@ -40,7 +40,6 @@ pub(crate) struct Schedule {
 
 /// Where a buffer lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(test), expect(dead_code, reason = "no plan asks for a cluster or for tensor memory"))]
 pub(crate) enum Space {
     /// Sizes are words per thread, and the assembler allocates.
     Registers,
@@ -73,6 +72,8 @@ pub(crate) struct Source {
     pub role: RoleId,
     /// Whether it may be read before the previous kernel has ended.
     pub early: bool,
+    /// If blocks share the copy: the ranks of those that share it with the cluster's first, a bit for each.
+    pub multicast: Option<u32>,
 }
 
 /// Slots that are filled and read in turn, one for each trip of a loop.

@@ -128,6 +128,10 @@ pub(crate) enum Op {
     Expect(RingId, u32),
     /// For the threads of the role, or outside `Roles` for the whole block.
     Barrier,
+    /// For all threads of the cluster. It publishes the set-up of mbarriers, and nothing else.
+    ClusterBarrier,
+    /// Waits until every slot has been released for the last time.
+    Drain(RingId),
     SyncWarp,
     /// Orders ordinary accesses to shared memory with those of TMA and `wgmma`.
     ProxyFence,

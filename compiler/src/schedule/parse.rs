@@ -97,6 +97,7 @@ impl Words {
                 engine: self.expect("by").word().parse().unwrap(),
                 role: RoleId(self.after("of")),
                 early: self.has("early"),
+                multicast: self.optional("multicast"),
             }),
             label: if self.has("#") { self.word() } else { String::new() },
         }
@@ -140,6 +141,7 @@ impl Words {
             "hoist_loads" => Op::HoistLoads,
             "prefetch_tensor_maps" => Op::PrefetchTensorMaps,
             "barrier" => Op::Barrier,
+            "cluster_barrier" => Op::ClusterBarrier,
             "sync_warp" => Op::SyncWarp,
             "proxy_fence" => Op::ProxyFence,
             "drain_copies" => Op::DrainCopies,
@@ -177,6 +179,7 @@ impl Words {
             "preload" => Op::Preload(ring, BufferId(self.after("to"))),
             "open" => Op::Open(ring),
             "release" => Op::Release(ring),
+            "drain" => Op::Drain(ring),
             "multiply" => Op::Multiply(dot),
             "begin" => Op::Begin(dot),
             "fetch" => Op::Fetch { dot, k: self.number(), preloaded: self.optional("from").map(BufferId) },

@@ -59,6 +59,7 @@ impl Display for Buffer {
         write!(f, "{}{}", optional("in", *ring), optional("at", *offset))?;
         if let Some(source) = source {
             write!(f, " from {} by {} of {}{}", source.load, source.engine, source.role, flag("early", source.early))?;
+            f.write_str(&optional("multicast", source.multicast))?;
         }
         f.write_str(&optional("#", Some(label).filter(|label| !label.is_empty())))
     }
@@ -148,6 +149,8 @@ fn head(op: &Op) -> String {
         Op::PrefetchTensorMaps => "prefetch_tensor_maps".into(),
         Op::Expect(ring, bytes) => format!("expect {ring} {bytes}"),
         Op::Barrier => "barrier".into(),
+        Op::ClusterBarrier => "cluster_barrier".into(),
+        Op::Drain(ring) => format!("drain {ring}"),
         Op::SyncWarp => "sync_warp".into(),
         Op::ProxyFence => "proxy_fence".into(),
         Op::DrainCopies => "drain_copies".into(),

@@ -11,7 +11,7 @@ pub use schedule::{Schedule, Scratch, Work};
 /// `out = x · wᵀ + bias`, summed in f32 and narrowed once. `bias` has one row.
 ///
 /// `partials` and `counters` are needed where [`Schedule::scratch`] says so.
-#[quant_kernel(id = "bittile_kernels::gemm::gemm", grid = [Schedule::new(x.rows(), w.spec(), t).blocks(), t.split])]
+#[quant_kernel(id = "bittile_kernels::gemm::gemm", grid = Schedule::new(x.rows(), w.spec(), t).grid())]
 pub fn gemm(
     x: Activations,
     w: Weights,

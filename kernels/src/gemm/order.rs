@@ -8,7 +8,8 @@ const WAVE: u32 = 128;
 
 /// Numbers the tiles of an output: band after band of columns, and row after row within a band.
 ///
-/// A band's weights stay in L2 while the activations stream past them.
+/// A band's weights stay in L2 while the activations stream past them. With a cluster, what is numbered are groups
+/// of tiles in its shape.
 #[derive(Clone, Copy, Debug)]
 pub struct TileOrder {
     down: Scalar<i32>,
@@ -20,13 +21,14 @@ pub struct TileOrder {
 impl TileOrder {
     /// The tiles of `rows` rows of activations times the weights `w`.
     pub fn new(rows: Scalar<i32>, w: WeightsSpec, t: Tiling) -> Self {
-        let across = w.n.div_ceil(t.n as u32);
+        let [rows_each, cols_each] = group(t);
+        let across = w.n.div_ceil(cols_each as u32);
         // A wave reads least when its weights and its activations are equally large.
-        let (x_bits, w_bits) = (t.m as u32 * w.layout.operand.bits(), t.n as u32 * w.layout.code.bits());
-        let ideal = (WAVE * x_bits / w_bits).isqrt().max(1);
+        let (x_bits, w_bits) = (rows_each as u32 * w.layout.operand.bits(), cols_each as u32 * w.layout.code.bits());
+        let ideal = (WAVE / (t.cluster[0] * t.cluster[1]) as u32 * x_bits / w_bits).isqrt().max(1);
         // Short tiles are for few rows. One band then loses nothing, and needs no division at run time.
         let bands = if t.m <= 32 { 1 } else { (across / ideal).max(1) };
-        Self { down: rows.div_ceil(t.m), across: across as i32, band: across.div_ceil(bands) as i32, t }
+        Self { down: rows.div_ceil(rows_each), across: across as i32, band: across.div_ceil(bands) as i32, t }
     }
 
     /// How many tiles there are.
@@ -34,7 +36,7 @@ impl TileOrder {
         self.down * self.across
     }
 
-    /// The first row and column of tile `index`.
+    /// The first row and column of tile `index`, or of this block's tile in that group.
     pub fn corner(&self, index: Scalar<i32>) -> [Scalar<i32>; 2] {
         let (down, across) = if self.band == self.across {
             (index / self.across, index % self.across)
@@ -45,6 +47,12 @@ impl TileOrder {
             // The clamp changes nothing, but tells the compiler that the tile lies inside.
             (within / width, (first + within % width).clamp(0, self.across - 1))
         };
-        [down * self.t.m, across * self.t.n]
+        let Tiling { m, n, cluster, .. } = self.t;
+        [(down * cluster[0] + block_in_cluster(0)) * m, (across * cluster[1] + block_in_cluster(1)) * n]
     }
+}
+
+/// The rows and columns of a cluster's tiles.
+fn group(t: Tiling) -> [i32; 2] {
+    [t.m * t.cluster[0], t.n * t.cluster[1]]
 }

@@ -7,6 +7,9 @@
 //! | `persistent` | a whole tile of every full wave, then an even share of the K steps of the rest (stream-K) |
 //! | `persistent` without `stream_k` | a whole tile of every wave |
 //!
+//! With a `cluster`, all that goes for groups of tiles and for clusters. Each block takes its own tile of the group, so
+//! those along M load the same weights, and those along N the same activations. A tile past the edge is all masked.
+//!
 //! Blocks that share a tile store f32 partial sums, and whichever arrives last adds them in the order of K. So no
 //! block waits for another, and the bits of the result do not depend on which one that is.
 
@@ -63,11 +66,13 @@ struct Share {
 }
 
 impl Schedule {
-    /// The schedule of `rows` rows of activations times `w`. The grid is [`blocks`](Self::blocks) by `t.split`.
+    /// The schedule of `rows` rows of activations times `w`. Its blocks are those of [`grid`](Self::grid).
     #[track_caller]
     pub fn new(rows: Scalar<i32>, w: WeightsSpec, t: Tiling) -> Self {
         require(!t.has_stream_k() || t.split == 1, "a persistent grid splits K by itself: leave `split` at 1");
         require(t.persistent == 0 || t.split == 1, "a persistent grid takes whole tiles: leave `split` at 1");
+        require(t.persistent % t.cluster_size() == 0, "a persistent grid is a whole number of clusters");
+        require(t.cluster[2] == 1, "a GEMM's cluster has one block along K");
         if t.batch_invariant {
             let slices = Self::invariant_split(w.n, w.k);
             require(!t.has_stream_k(), "stream-K cuts K according to M, so it is not batch-invariant");
@@ -91,21 +96,34 @@ impl Schedule {
 
     /// What a launch with an output of `rows` x `n` needs, if its blocks share tiles.
     pub fn scratch(rows: usize, n: usize, t: Tiling) -> Option<Scratch> {
+        let tiles = |length: usize, side: i32, blocks: i32| {
+            length.div_ceil(side as usize).next_multiple_of(blocks.max(1) as usize)
+        };
         let (counters, slots_each) = match (t.persistent as usize, t.split as usize) {
             _ if !Self::shares_tiles(t) => return None,
-            (0, split) => (rows.div_ceil(t.m as usize) * n.div_ceil(t.n as usize), split),
+            (0, split) => (tiles(rows, t.m, t.cluster[0]) * tiles(n, t.n, t.cluster[1]), split),
             (blocks, _) => (blocks, 2),
         };
         Some(Scratch { partials: [counters * slots_each * t.m as usize, t.n as usize], counters })
     }
 
-    /// The first axis of the grid.
+    /// The first axis of a grid without clusters. Its second is `t.split`.
+    #[track_caller]
     pub fn blocks(&self) -> Scalar<i32> {
-        match self.t.persistent {
+        require(self.t.cluster_size() == 1, "with clusters, write `grid = schedule.grid()`");
+        self.grid()[0]
+    }
+
+    /// The blocks along each axis.
+    pub fn grid(&self) -> [Scalar<i32>; 3] {
+        let t = self.t;
+        let clusters = match persistent_clusters(t) {
             0 => self.order.tiles(),
-            blocks if self.t.has_stream_k() => self.rows.min(1) * blocks,
-            blocks => self.order.tiles().min(blocks),
-        }
+            clusters if t.has_stream_k() => self.rows.min(1) * clusters,
+            clusters => self.order.tiles().min(clusters),
+        };
+        let [y, z] = if split_axis(t) == 1 { [t.split, 1] } else { [t.cluster[1], t.split] };
+        [clusters * t.cluster[0], y.into_tile(), z.into_tile()]
     }
 
     /// Runs `body` for each piece of this block's work. Without a persistent grid that is one, and there is no loop.
@@ -116,10 +134,11 @@ impl Schedule {
         if self.t.persistent > 0 {
             return tiles_in_turn(*self, &body);
         }
-        let (tile, split) = (block_id(0), self.t.split);
-        let slice = if split > 1 { block_id(1) } else { 0.into_tile() };
-        let first_slot = tile * split;
-        let share = Share { counter: tile, blocks: split.into_tile(), first_slot, slot: first_slot + slice };
+        let (tile, split) = (cluster_id(0), self.t.split);
+        let slice = if split > 1 { block_id(split_axis(self.t)) } else { 0.into_tile() };
+        let counter = tile * self.t.cluster_size() + member(self.t);
+        let first_slot = counter * split;
+        let share = Share { counter, blocks: split.into_tile(), first_slot, slot: first_slot + slice };
         body(self.work(tile, self.slice(slice, split), (split > 1).then_some(share)));
     }
 
@@ -167,11 +186,25 @@ impl Schedule {
     }
 }
 
+/// A cluster lies across the grid's second axis, which leaves the third for slices of K.
+fn split_axis(t: Tiling) -> u32 {
+    if t.cluster_size() > 1 { 2 } else { 1 }
+}
+
+fn persistent_clusters(t: Tiling) -> i32 {
+    t.persistent / t.cluster_size()
+}
+
+/// The block's number in its cluster.
+fn member(t: Tiling) -> Scalar<i32> {
+    (block_in_cluster(2) * t.cluster[1] + block_in_cluster(1)) * t.cluster[0] + block_in_cluster(0)
+}
+
 /// A loader goes on to the next tile while the other warps store this one.
 #[device_fn]
 fn tiles_in_turn(schedule: Schedule, body: &dyn Fn(Work)) {
     let all_of_k = schedule.slice(0.into_tile(), 1);
-    for tile in range(block_id(0), schedule.order.tiles(), schedule.t.persistent) {
+    for tile in range(cluster_id(0), schedule.order.tiles(), persistent_clusters(schedule.t)) {
         body(schedule.work(tile, all_of_k, None));
     }
 }
@@ -179,25 +212,27 @@ fn tiles_in_turn(schedule: Schedule, body: &dyn Fn(Work)) {
 #[device_fn]
 fn stream_k(schedule: Schedule, body: &dyn Fn(Work)) {
     let Schedule { order, w, t, .. } = schedule;
-    let (block, steps) = (block_id(0), w.k.div_ceil(t.k as u32) as i32);
-    let (waves, left_tiles) = (order.tiles() / t.persistent, order.tiles() % t.persistent);
+    let (block, clusters) = (cluster_id(0), persistent_clusters(t).max(1));
+    let steps = w.k.div_ceil(t.k as u32) as i32;
+    let (waves, left_tiles) = (order.tiles() / clusters, order.tiles() % clusters);
 
     // The steps of the tiles that are left lie end to end. A share is no longer than a tile, so it touches at most two.
-    let each = (left_tiles * steps).div_ceil(t.persistent).max((steps + MOST_PARTS - 1) / MOST_PARTS);
+    let each = (left_tiles * steps).div_ceil(clusters).max((steps + MOST_PARTS - 1) / MOST_PARTS);
     let (from, to) = (block * each, ((block + 1) * each).min(left_tiles * steps));
     let pieces = from.lt(to).select((to - 1) / steps - from / steps + 1, 0);
 
     for item in range(0, waves + pieces, 1) {
         let (shared, left) = (item.ge(waves), from / steps + item - waves);
         let origin = left * steps;
-        let tile = shared.select(waves * t.persistent + left, item * t.persistent + block);
+        let tile = shared.select(waves * clusters + left, item * clusters + block);
         let first = shared.select(from - origin, 0).clamp(0, steps);
         let end = shared.select(to - origin, steps).clamp(0, steps);
 
         // Along K either the block or the tile changes from one piece to the next, so their sum names a slot.
         let (first_block, last_block) = (origin / each, (origin + steps - 1) / each);
         let blocks = shared.select(last_block - first_block + 1, 1);
-        let share = Share { counter: left, blocks, first_slot: first_block + left, slot: block + left };
+        let [counter, slots] = [1, 2].map(|each| left + member(t) * (each * clusters));
+        let share = Share { counter, blocks, first_slot: first_block + slots, slot: block + slots };
         body(schedule.work(tile.max(0), [first * t.k, (end * t.k).min(w.k as i32)], Some(share)));
     }
 }

@@ -6,6 +6,7 @@ extern crate bittile_runtime as bittile;
 mod checker;
 mod checkpoints;
 mod choices;
+mod clusters;
 mod common;
 mod determinism;
 mod hazards;

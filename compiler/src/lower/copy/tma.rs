@@ -7,19 +7,33 @@ use crate::lower::Lowerer;
 use crate::lower::launch::formula;
 use crate::lower::ring::Acquired;
 use crate::plan::StagedTile;
+use crate::plan::sharing::Multicast;
 use crate::thread::{Op, Reg};
 
 impl Lowerer<'_> {
     /// A swizzled tile takes one copy per block of columns. A wide dense one is seen as rows of several box rows.
+    /// Of a tile that blocks share, each copies its part.
     pub(super) fn copy_tensor(&mut self, tile: &StagedTile, slot: Acquired, offset: u32) -> Result<()> {
-        let (StagedTile { access, layout, box_row: Some(length), .. }, Some(full)) = (tile, slot.full) else {
+        let (StagedTile { access, layout, box_row: Some(length), multicast, .. }, Some(full)) = (tile, slot.full)
+        else {
             unreachable!("a tile that TMA copies has a box, and its ring has mbarriers")
         };
         let kernel = self.kernel;
         let view = &kernel[access.view];
-        let [rows, cols] = layout.shape;
-        let row = self.scalar(access.at[0].value())?;
-        let col = self.scalar(access.at[1].value())?;
+        let [rows, cols] = multicast.map_or(layout.shape, |multicast| multicast.part);
+        let length = &cols.min(*length);
+        let mut at = [self.scalar(access.at[0].value())?, self.scalar(access.at[1].value())?];
+        let (mut address, mut receivers) = (slot.address, Vec::new());
+        if let Some(Multicast { axes, cut, part }) = *multicast {
+            let [number, _] = self.place_along(axes);
+            let bytes = layout.linear([0, 1].map(|side| if side == cut { part[side] } else { 0 }));
+            for (sum, step) in [(&mut at[cut], part[cut]), (&mut address, bytes)] {
+                let distance = self.b.with(Binary::Mul, number, step);
+                *sum = self.b.integer(Binary::Add, *sum, distance);
+            }
+            receivers.push(self.ranks_along(axes));
+        }
+        let [row, col] = at;
         let first_row = self.scalar(access.first_row)?;
         let row = self.b.integer(Binary::Add, first_row, row);
         let mut map = TensorMap {
@@ -44,10 +58,10 @@ impl Lowerer<'_> {
         let parameter = self.parameter_index(Parameter::TensorMap(map));
         let dependent = view.depends_on_previous_kernel();
         for (start, coordinates) in copies {
-            let target = self.b.with(Binary::Add, slot.address, offset + start);
+            let target = self.b.with(Binary::Add, address, offset + start);
             self.b.effect(
-                Op::CopyTensor { parameter, dependent, multicast: false },
-                &[vec![target, full], coordinates].concat(),
+                Op::CopyTensor { parameter, dependent, multicast: multicast.is_some() },
+                &[vec![target, full], coordinates, receivers.clone()].concat(),
             );
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The passes that turn the plainest schedule into a fast one. Each keeps the protocols that `verify` checks.
 
 mod allocate;
+mod multicast;
 mod partition;
 mod pipeline;
 mod slice_k;
@@ -12,7 +13,8 @@ use super::{Refusal, Schedule};
 
 type Pass = fn(&mut Schedule) -> Result<(), Refusal>;
 
-const PASSES: [Pass; 5] = [slice_k::run, partition::run, pipeline::run, allocate::run, synchronise::run];
+const PASSES: [Pass; 6] =
+    [slice_k::run, partition::run, pipeline::run, allocate::run, synchronise::run, multicast::run];
 
 pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
     schedule.verify()?;

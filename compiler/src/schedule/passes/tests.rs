@@ -358,6 +358,20 @@ mod synchronisation {
 }
 
 #[test]
+fn a_multicast_extends_its_ring_over_all_who_write_it() {
+    // In a cluster of 2 x 2, a block shares tokens with one neighbour and weights with the other.
+    let declarations = gemm(TWO_ROLES, ["tma of role1 multicast 5", "tma of role1 multicast 3"], WGMMA);
+    let schedule = |empty: u32, barrier: &str, last: &str| {
+        let roles = two_roles(&in_loop(&reading("multiply dot0")), &format!("{} {last}", in_loop(FILL)));
+        format!("only thread 0 {{ init_mbarriers ring0 full 1 empty {empty} }} {barrier} {roles}")
+    };
+    let (before, after) = (schedule(8, "barrier", ""), schedule(24, "cluster_barrier", "only elected { drain ring0 }"));
+    check(multicast::run, &declarations, &before, &after);
+    let refusal = Schedule::parse(&format!("{declarations}\n{before}")).verify_synchronised().unwrap_err();
+    assert!(refusal.diagnostic.message.contains("peers may reach ring0"), "{refusal:?}");
+}
+
+#[test]
 fn the_verifier_names_each_broken_protocol() {
     let sound = format!("{}\n{}", gemm(ONE_ROLE, BY_ALL, WGMMA), plainest(&format!("{WGMMA_STEPS} end dot0")));
     Schedule::parse(&sound).verify().unwrap();

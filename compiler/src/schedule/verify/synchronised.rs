@@ -11,6 +11,9 @@ impl Schedule {
             for ring in self.ring_ids().filter(|&ring| self.signal(ring) == Signal::Mbarriers) {
                 let inits = |op: &Op| matches!(*op, Op::InitMbarriers { ring: own, .. } if own == ring);
                 require(self.body.iter().any(|op| op.any(&inits)), || format!("{ring} has no mbarriers"))?;
+                let has = |wanted: Op| self.body.iter().any(|op| op.any(&|op| *op == wanted));
+                let is_safe = self.writers(ring) == 1 || has(Op::ClusterBarrier) && has(Op::Drain(ring));
+                require(is_safe, || format!("peers may reach {ring} in a block that is not running"))?;
             }
             Threads { schedule: self, role: RoleId::COMPUTE, is_one: false }.body(&self.body)
         };
@@ -45,7 +48,8 @@ impl Threads<'_> {
 
     fn can_run(self, op: &Op) -> Check {
         let takes_one = match *op {
-            Op::Expect(..) | Op::InitMbarriers { .. } => true,
+            Op::Expect(..) | Op::InitMbarriers { .. } | Op::Drain(_) => true,
+            Op::ClusterBarrier => false,
             Op::Copy(buffer) => self.schedule.is_by_tma(buffer),
             Op::Commit(ring) if self.copies_with(ring, Engine::CpAsync) || self.copies_with(ring, Engine::Plain) => {
                 false

@@ -27,7 +27,7 @@ pub(crate) struct Rows {
 /// each expert. An f16 `out` has [`gains`](super::range); an f32 one stands in for f16 before a quantizer.
 #[quant_kernel(
     id = "bittile_kernels::moe::kernels::gemm::gate_up",
-    grid = [most_work(tiles, deeper(gate, up), t).blocks(), t.split],
+    grid = most_work(tiles, deeper(gate, up), t).grid(),
 )]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn gate_up(
@@ -73,7 +73,7 @@ pub(crate) fn gate_up(
 /// `gains` are those that [`gate_up`] gave the rows of `x`.
 #[quant_kernel(
     id = "bittile_kernels::moe::kernels::gemm::grouped_gemm",
-    grid = [most_work(tiles, w, t).blocks(), t.split],
+    grid = most_work(tiles, w, t).grid(),
 )]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn grouped_gemm(
@@ -201,6 +201,9 @@ fn deeper(gate: Weights, up: Weights) -> Weights {
 
 /// The schedule of `tiles` tiles. The clamp only tells the compiler that their rows fit 32 bits.
 fn schedule(tiles: Scalar<i32>, w: Weights, t: Tiling) -> Schedule {
+    // Blocks count each other's arrivals, so none may lie past the edge.
+    let is_whole = t.cluster[0] == 1 && w.spec().n.div_ceil(t.n as u32).is_multiple_of(t.cluster[1] as u32);
+    require(is_whole, "a cluster of experts' tiles has one block along M, and divides the tiles along N");
     Schedule::new(tiles.clamp(0, (1 << 30) / t.m) * t.m, w.spec(), t)
 }
 

@@ -1,0 +1,82 @@
+//! The library's GEMMs on clusters of blocks.
+
+use bittile::Tiling;
+use bittile::planning::Engine;
+use bittile_kernels::{LinearOptions, LinearPlan, MoeOptions};
+use bittile_tools::verify::moe::{self, random_block};
+
+use crate::common::*;
+
+const SMALL: [i32; 3] = [32, 64, 128];
+
+fn tile([m, n, k]: [i32; 3], cluster: [i32; 3]) -> Tiling {
+    Tiling::new(m, n, k).cluster(cluster)
+}
+
+fn ptx(gpu: &str, text: &str, shape: [usize; 2], tiling: Tiling) -> String {
+    let plan = LinearPlan::for_shape(device(gpu).info(), scheme(text), shape, Default::default()).unwrap();
+    plan.gemm(tiling).build(&device(gpu), tiling).unwrap().ptx().into()
+}
+
+/// Three tiles down and three across, the last of each ragged, so that some blocks of a cluster have none.
+fn multicast_fault(gpu: &str, text: &str, tiling: Tiling) -> Option<String> {
+    assert!(ptx(gpu, text, [144, 640], tiling).contains("multicast::cluster"), "{text} {tiling}");
+    fault(gpu, &random_layer(scheme(text), [144, 640], 3), LinearOptions::default().tiling(tiling), 70)
+}
+
+#[test]
+fn multicast_runs_on_every_kind_of_grid() {
+    let mut faults = Vec::new();
+    for (cluster, text) in [([2, 1, 1], "W4A16"), ([1, 2, 1], "FP8_BLOCK"), ([2, 2, 1], "W8A8")] {
+        let t = tile(SMALL, cluster);
+        let size = t.cluster_size();
+        for tiling in [t, t.split(2), t.persistent(size).stream_k(false), t.persistent((7 - size) * size)] {
+            faults.extend(multicast_fault("h100", text, tiling));
+        }
+    }
+    faults.extend(multicast_fault("h100", "W4A16", tile([48, 64, 64], [1, 3, 1])));
+    faults.extend(multicast_fault("h100", "W4A16", tile([32, 64, 64], [4, 1, 1])));
+    assert_no_faults(faults);
+}
+
+#[test]
+fn multicast_runs_with_any_roles() {
+    let faults = [("h100", 0), ("h100", 2), ("rtx5090", 0), ("rtx5090", 1)].map(|(gpu, loaders)| {
+        let mut tiling = tile(SMALL, [2, 2, 1]).persistent(4 * i32::from(loaders % 2));
+        (tiling.pins.copy, tiling.pins.loaders) = (Some(Engine::Tma), Some(loaders));
+        multicast_fault(gpu, "W4A16", tiling)
+    });
+    assert_no_faults(faults.into_iter().flatten());
+}
+
+#[test]
+fn experts_share_their_tokens_along_n() {
+    for (text, persistent) in [("W4A16", 0), ("FP8_BLOCK", 4)] {
+        let block = random_block(scheme(text), [4, 256, 256], 2, 0).unwrap();
+        let tiling = tile(SMALL, [1, 2, 1]).persistent(persistent).stream_k(false);
+        let options = MoeOptions::default().tilings(tiling, tiling);
+        let accuracy = moe::verify(&device("h100"), &block, options, Default::default(), 40, 0).unwrap();
+        assert!(accuracy.passed(), "{tiling}: {accuracy:?}");
+    }
+}
+
+#[test]
+fn large_tiles_on_clusters_assemble_cleanly() {
+    let faults = [
+        ("W4A16", tile([176, 256, 64], [1, 2, 1]).persistent(132)),
+        ("W8A8", tile([128, 256, 128], [2, 1, 1]).persistent(132).stream_k(false)),
+        ("FP8_BLOCK", tile([128, 128, 128], [2, 2, 1])),
+    ]
+    .map(|(text, t)| {
+        assembly_fault(&ptx("h100", text, [8192; 2], t.warps(8).stages(4))).map(|why| format!("{t}: {why}"))
+    });
+    assert_no_faults(faults.into_iter().flatten());
+}
+
+#[test]
+fn a_cluster_that_does_not_suit_the_grid_is_refused() {
+    let plan = LinearPlan::for_shape(device("h100").info(), scheme("W4A16"), [256, 1024], Default::default()).unwrap();
+    for (tiling, cause) in [(tile(SMALL, [2, 1, 1]).persistent(5), "a whole number of clusters")] {
+        assert_refused(plan.gemm(tiling).build(&device("h100"), tiling), cause);
+    }
+}
