@@ -11,11 +11,12 @@ use super::store::Store;
 use super::{awq, compressed_tensors, fp8, gptq, modelopt, mxfp4};
 use crate::{Error, Result};
 
-const READERS: [(Format, Open); 6] = [
+const READERS: &[(Format, Open)] = &[
     (Format::CompressedTensors, compressed_tensors::open),
     (Format::Gptq, gptq::open),
     (Format::Awq, awq::open),
     (Format::Fp8, fp8::open),
+    (Format::Mxfp8, fp8::open_mx),
     (Format::Mxfp4, mxfp4::open),
     (Format::ModelOpt, modelopt::open),
 ];
@@ -57,11 +58,13 @@ impl Description {
 
 fn choose(config: &Object, store: &Store) -> Result<(Format, Open)> {
     let method = match config.word(&["quant_method", "method"])? {
+        // Engines add the algorithm, which the config repeats.
+        Some(method) if method.starts_with("modelopt_") => Format::ModelOpt.to_string(),
         Some(method) => method,
         None => infer(config, store)?.to_string(),
     };
-    READERS.into_iter().find(|(format, _)| format.to_string() == method.replace('_', "-")).ok_or_else(|| {
-        let known = READERS.map(|(format, _)| format.to_string()).join(", ");
+    READERS.iter().copied().find(|(format, _)| format.to_string() == method.replace('_', "-")).ok_or_else(|| {
+        let known = Vec::from_iter(READERS.iter().map(|(format, _)| format.to_string())).join(", ");
         Error::Unsupported(format!("the quant_method {method:?} (bittile reads {known})"))
     })
 }

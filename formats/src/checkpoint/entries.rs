@@ -11,6 +11,7 @@ use crate::{DType, Error, HostTensor, Layer, Result};
 impl WeightSource for Checkpoint {
     fn names(&self) -> Vec<String> {
         let (mut names, mut taken) = (Vec::new(), HashSet::new());
+        let is_own = |suffix: &&str| !suffix.contains('.') || is_weight_part(suffix);
         for (layer, place) in &self.layers.places {
             names.push(format!("{layer}.weight"));
             // Tied matrices are stored once, so a rotation is an entry of each layer that has it.
@@ -20,7 +21,7 @@ impl WeightSource for Checkpoint {
                 if rotated.is_some() && self.transforms().is_some_and(|all| all.owner(member).is_some()) {
                     taken.insert(member);
                 }
-                let Some(suffix) = place.suffix(member).filter(|suffix| !suffix.contains('.')) else { continue };
+                let Some(suffix) = place.suffix(member).filter(is_own) else { continue };
                 taken.insert(member);
                 names.extend((!is_weight_part(suffix)).then(|| format!("{layer}.{suffix}")));
             }

@@ -20,6 +20,8 @@ pub enum Format {
     Mxfp4,
     /// NVIDIA ModelOpt.
     ModelOpt,
+    /// fp8 with an E8M0 scale for each 32 weights.
+    Mxfp8,
 }
 
 impl fmt::Display for Format {
@@ -33,6 +35,7 @@ impl fmt::Display for Format {
             Format::Fp8 => "fp8",
             Format::Mxfp4 => "mxfp4",
             Format::ModelOpt => "modelopt",
+            Format::Mxfp8 => "mxfp8",
         })
     }
 }

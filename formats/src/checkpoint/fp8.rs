@@ -1,4 +1,5 @@
-//! `quant_method: fp8`: e4m3 weights with a scale per block, as DeepSeek's, or per tensor.
+//! `quant_method: fp8`: e4m3 weights with a scale per block, as DeepSeek's, or per tensor, beside which experts may be
+//! in fp4. `mxfp8` is the same with E8M0 scales for blocks of 1 × 32.
 
 use safetensors::Dtype;
 
@@ -7,13 +8,12 @@ use super::keys::{Keys, account_for};
 use super::module::Module;
 use super::patterns::Exclusions;
 use super::reader::{Context, Quantized, Reader};
+use super::weights;
 use super::writers::{AUTO_ROUND, check_auto_round, check_auto_round_input};
 use crate::error::ensure;
-use crate::matrix::Source;
-use crate::matrix::storage::{Along, Packing, StoredCodes};
+use crate::matrix::storage::{Packing, StoredCodes, StoredScales};
 use crate::{
-    Code, DType, Error, Granularity, InputGranularity, InputScheme, QuantizedMatrix, Result, Rounding, StaticInput,
-    WeightScheme,
+    Code, DType, Error, Granularity, InputGranularity, InputScheme, QuantizedMatrix, Result, Rounding, WeightScheme,
 };
 
 const KEYS: Keys = Keys {
@@ -24,14 +24,15 @@ const KEYS: Keys = Keys {
         "format",
         "ignored_layers",
         "modules_to_not_convert",
+        "mxfp4_block_size",
         "scale_fmt",
         "store_dtype",
+        "use_mxfp8",
         "weight_block_size",
     ],
     harmless: &["export", "is_checkpoint_fp8_serialized", "modules_to_convert", "weight_per_tensor"],
     refused: &[
         ("act_per_tensor", "one dynamic scale for the whole input"),
-        ("use_mxfp8", "MXFP8 under this quant_method"),
         ("weight_scale_method", "GPTQModel's fp8, whose scales divide"),
         ("weight_scale_semantics", "GPTQModel's fp8, whose scales divide"),
     ],
@@ -39,6 +40,9 @@ const KEYS: Keys = Keys {
 /// The spellings of the one code type.
 const E4M3: [&str; 8] =
     ["e4m3", "e4m3fn", "fp8", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn"];
+/// The spellings of the experts' other type.
+const FP4: [&str; 2] = ["fp4", "mxfp4"];
+const MX_GROUP: u32 = 32;
 
 #[derive(Debug)]
 struct Config {
@@ -47,24 +51,41 @@ struct Config {
     ue8m0: bool,
     /// The parts of a fused `qkv_proj`, at each of which its blocks start again.
     qkv_shards: usize,
-    /// Whether the model's own config says that experts are in fp4.
-    has_fp4_experts: bool,
+    /// The size of the groups of routed experts, if those are in fp4.
+    fp4_group: Option<u32>,
     excluded: Exclusions,
 }
 
 pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
+    open_as(config, context, config.is_set("use_mxfp8"))
+}
+
+pub(super) fn open_mx(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
+    open_as(config, context, true)
+}
+
+fn open_as(config: &Object, context: &Context, is_mx: bool) -> Result<Box<dyn Reader>> {
     account_for(config, &[&Keys::COMMON, &KEYS, &AUTO_ROUND], context.warnings)?;
     check_auto_round(config, "fp", 8)?;
     let choice = |key: &str, known: &[&str]| match config.word(&[key])? {
         Some(word) if !known.contains(&word.as_str()) => Err(Error::Unsupported(format!("the {key} {word:?}"))),
         word => Ok(word.unwrap_or(known[0].into())),
     };
-    for key in ["fmt", "format", "expert_dtype", "store_dtype"] {
+    for key in ["fmt", "format"] {
         choice(key, &E4M3)?;
     }
-    let ue8m0 = choice("scale_fmt", &["float", "ue8m0"])? == "ue8m0";
-    let block = config.get::<[u32; 2]>("weight_block_size")?.map(|[rows, cols]| Granularity::Block { rows, cols });
-    let granularity = block.unwrap_or(Granularity::Tensor);
+    let mut has_fp4_experts = context.model.word(&["expert_dtype"])?.is_some_and(|word| FP4.contains(&word.as_str()));
+    for key in ["expert_dtype", "store_dtype"] {
+        has_fp4_experts |= FP4.contains(&choice(key, &[&E4M3[..], &FP4].concat())?.as_str());
+    }
+    let fp4_group = has_fp4_experts.then_some(config.get("mxfp4_block_size")?.unwrap_or(MX_GROUP));
+    let ue8m0 = choice("scale_fmt", &["float", "ue8m0"])? == "ue8m0" || is_mx;
+    let granularity = match config.get::<[u32; 2]>("weight_block_size")? {
+        Some([1, cols]) if is_mx => Granularity::Group(cols),
+        Some([rows, cols]) => Granularity::Block { rows, cols },
+        None if is_mx => Granularity::Group(MX_GROUP),
+        None => Granularity::Tensor,
+    };
     WeightScheme::new(Code::E4M3, granularity, DType::F32).validate()?;
     let rounding = if ue8m0 { Rounding::DeepGemmUe8m0 } else { Rounding::DeepGemm };
     let input = match granularity.cols() {
@@ -79,56 +100,60 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
     }
     let is_sharded = context.model.word(&["attention_projection_layout"])?.is_some_and(|layout| layout == "fused_qkv");
     let qkv_shards = if is_sharded { context.model.get("num_key_value_heads")?.unwrap_or(1) } else { 1 };
-    let has_fp4_experts = context.model.word(&["expert_dtype"])?.is_some_and(|dtype| dtype == "fp4");
     let excluded = Exclusions::new(config, &["modules_to_not_convert", "ignored_layers"])?;
-    Ok(Box::new(Config { granularity, input, ue8m0, qkv_shards, has_fp4_experts, excluded }))
+    Ok(Box::new(Config { granularity, input, ue8m0, qkv_shards, fp4_group, excluded }))
 }
 
 impl Config {
-    /// Refuses a fused `qkv_proj` whose shards end inside a block. The count of its scales does not always show that.
-    fn expect_whole_blocks(&self, module: &Module) -> Result<()> {
-        let Granularity::Block { rows, .. } = self.granularity else { return Ok(()) };
-        if self.qkv_shards > 1 && module.name.ends_with("qkv_proj") {
-            let (_, [n, _]) = module.matrix("weight", Dtype::F8_E4M3)?;
-            ensure!(
-                n.is_multiple_of(self.qkv_shards.saturating_mul(rows as usize)),
-                "blocks of scales that start again at each of {} shards (fused_qkv) are not supported",
-                self.qkv_shards
-            );
+    /// A fused `qkv_proj` whose shards end inside a block, as those shards. The count of its scales does not always
+    /// show that, so the config decides where both readings fit.
+    fn in_shards(&self, module: &Module, scale: &str) -> Result<Option<QuantizedMatrix>> {
+        let (granularity, shards) = (self.granularity, self.qkv_shards);
+        let Granularity::Block { rows: block, .. } = granularity else { return Ok(None) };
+        if shards < 2 || !module.name.ends_with("qkv_proj") || module.stack().is_some() {
+            return Ok(None);
         }
-        Ok(())
+        let (codes, [n, k]) = module.codes("weight", Dtype::F8_E4M3, 8, Packing::Unsigned)?;
+        ensure!(n.is_multiple_of(shards), "its {n} rows are not {shards} equal shards (fused_qkv)");
+        let (rows, [scale_rows, groups]) = (n / shards, granularity.scale_shape(n / shards, k));
+        let shape = [shards * scale_rows, groups];
+        let is_whole = !module.has_shape(scale, shape) && module.has_shape(scale, granularity.scale_shape(n, k));
+        if is_whole || rows.is_multiple_of(block as usize) {
+            return Ok(None);
+        }
+        let scales = module.scales(scale, shape, self.ue8m0)?;
+        let part = |bytes: &bytes::Bytes, at: usize| {
+            bytes.slice(at * (bytes.len() / shards)..(at + 1) * (bytes.len() / shards))
+        };
+        let shard = |at| {
+            let codes = StoredCodes { bytes: part(&codes.bytes, at), ..codes.clone() };
+            let scales = StoredScales { bytes: part(&scales.bytes, at), ..scales.clone() };
+            weights::Parts::new(Code::E4M3, granularity, (codes, [rows, k]), scales).build()
+        };
+        QuantizedMatrix::fuse(&(0..shards).map(shard).collect::<Result<Vec<_>>>()?).map(Some)
+    }
+
+    fn weights(&self, module: &Module) -> Result<QuantizedMatrix> {
+        // Despite its name, `weight_scale_inv` multiplies.
+        let scale = module.spelling(&["weight_scale_inv", "weight_scale", "scale"]);
+        if let Some(group) = self.fp4_group.filter(|_| module.dtype("weight") != Some(Dtype::F8_E4M3)) {
+            return weights::floats(module, ["weight", scale], Code::E2M1, Granularity::Group(group), true)?.build();
+        }
+        match self.in_shards(module, scale)? {
+            Some(weights) => Ok(weights),
+            None => weights::floats(module, ["weight", scale], Code::E4M3, self.granularity, self.ue8m0)?.build(),
+        }
     }
 }
 
 impl Reader for Config {
     fn read(&self, module: &Module) -> Result<Quantized> {
         self.excluded.check(module)?;
-        self.expect_whole_blocks(module)?;
-        if self.has_fp4_experts && module.required("weight")?.dtype == Dtype::I8 {
-            return Err(Error::Unsupported("the expert_dtype \"fp4\"".into()));
+        let layer = Quantized::from(self.weights(module)?);
+        if self.input.is_none_or(|input| input.dynamic) {
+            return Ok(layer.with_input(self.input));
         }
-        // Despite its name, `weight_scale_inv` multiplies.
-        let scale = module.spelling(&["weight_scale_inv", "weight_scale"]);
-        let weights = e4m3_weight(module, scale, self.granularity, self.ue8m0)?;
-        let mut fixed = StaticInput::default();
-        if self.input.is_some_and(|input| !input.dynamic) {
-            module.expect_symmetric("input_zero_point")?;
-            fixed.scale = module.scalar(module.spelling(&["activation_scale", "input_scale"]))?;
-        }
-        Ok(Quantized { weights, input: self.input, fixed })
+        module.expect_symmetric("input_zero_point")?;
+        Ok(layer.with_input_scale(DType::E4m3, module.scalar(module.spelling(&["activation_scale", "input_scale"]))?))
     }
-}
-
-/// An e4m3 `weight` with row-major scales.
-pub(super) fn e4m3_weight(
-    module: &Module,
-    scale: &str,
-    granularity: Granularity,
-    ue8m0: bool,
-) -> Result<QuantizedMatrix> {
-    let (weight, [n, k]) = module.matrix("weight", Dtype::F8_E4M3)?;
-    let codes = StoredCodes::in_rows(weight.data, 8, Packing::Unsigned, Along::K, k);
-    let scales = module.scales(scale, granularity.scale_shape(n, k), ue8m0)?;
-    let scheme = WeightScheme::new(Code::E4M3, granularity, scales.dtype);
-    QuantizedMatrix::new(scheme, [n, k], Source { codes, scales, zeros: None, globals: Vec::new() }, None)
 }

@@ -4,20 +4,22 @@
 //! that whatever goes through the layers meets it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
 use super::keys::Warnings;
-use super::limits::MAX_EXPERTS;
+use super::stacks::Stack;
 use super::store::Store;
 use crate::{Error, Result};
 
-/// The tensors that hold a layer's codes, in one format or another.
-const CODES: [&str; 4] = ["weight_packed", "qweight", "blocks", "weight"];
+/// The parts of a weight that other layers may have too.
+const WEIGHT_PARTS: [&str; 7] = ["weight", "blocks", "scale", "scales", "biases", "global_scale", "weight_shape"];
 /// Tensors that only a quantized layer has.
-const MARKERS: [&str; 10] = [
+const MARKERS: [&str; 11] = [
+    "_weight_qdata",
     "weight_packed",
     "weight_scale",
     "weight_scale_inv",
@@ -67,18 +69,8 @@ pub(super) const INERT: [&str; 21] = [
 
 /// Whether a tensor of a quantized layer is part of its weight.
 pub(super) fn is_weight_part(suffix: &str) -> bool {
-    CODES.contains(&suffix) || MARKERS.contains(&suffix) || matches!(suffix, "scales" | "weight_shape")
-}
-
-/// How a stack called `gate_up_proj` is read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum FusedStack {
-    /// As one layer for each expert.
-    Whole,
-    /// As two, since each tensor of an expert is gate's and up's concatenated.
-    Halves,
-    /// As two, whose biases alternate in the model's own `gate_up_proj_bias`.
-    HalvesWithInterleavedBias,
+    let is_nested = suffix.starts_with("weight.") || suffix.starts_with("_weight_") && !suffix.contains("_act_");
+    WEIGHT_PARTS.contains(&suffix) || MARKERS.contains(&suffix) || is_nested
 }
 
 /// Where a layer's tensors are.
@@ -90,8 +82,8 @@ pub(super) struct Place {
     pub expert: Option<(usize, usize)>,
     /// Which half, where each tensor of an expert is gate's and up's concatenated.
     pub half: Option<usize>,
-    /// Whether a tensor `<base>_bias` is the bias, as beside a stack that was quantized under a dot.
-    pub has_outer_bias: bool,
+    /// The stack that holds them, if they are an expert's part of one.
+    pub stack: Option<Arc<Stack>>,
     /// Whether the tensors are laid out as in some format that bittile reads.
     pub is_known: bool,
 }
@@ -104,10 +96,8 @@ impl Place {
 
     /// The full name of the layer's tensor `suffix`.
     pub fn tensor(&self, suffix: &str) -> String {
-        if self.has_outer_bias && suffix == "bias" {
-            return format!("{}_bias", self.base());
-        }
-        format!("{}{suffix}", self.stem)
+        let stacked = self.stack.as_ref().and_then(|stack| stack.tensors.get(suffix));
+        stacked.cloned().unwrap_or_else(|| format!("{}{suffix}", self.stem))
     }
 
     /// Every tensor that belongs to the layer: one of its own name, those below it, and those named after it. PEFT puts
@@ -122,11 +112,10 @@ impl Place {
     }
 
     /// The suffix under which a reader asks for one of the [members](Self::members), if it can.
-    pub fn suffix<'n>(&self, member: &'n str) -> Option<&'n str> {
-        match member.strip_prefix(&self.stem) {
-            Some("bias") if self.has_outer_bias => None,
-            None if self.has_outer_bias && member.strip_prefix(self.base()) == Some("_bias") => Some("bias"),
-            suffix => suffix,
+    pub fn suffix<'n>(&'n self, member: &'n str) -> Option<&'n str> {
+        match &self.stack {
+            Some(stack) => stack.tensors.iter().find(|(_, name)| *name == member).map(|(suffix, _)| suffix.as_str()),
+            None => member.strip_prefix(&self.stem),
         }
     }
 }
@@ -141,11 +130,11 @@ pub(super) struct Layers {
 }
 
 impl Layers {
-    pub fn discover(store: &Store, fused: FusedStack, warnings: &Warnings) -> Result<Layers> {
+    pub fn discover(store: &Store, mut stacks: BTreeMap<String, Stack>, warnings: &Warnings) -> Result<Layers> {
         let mut places = IndexMap::new();
-        for (stem, is_known) in stems(store) {
-            let whole = Place { stem, expert: None, half: None, has_outer_bias: false, is_known };
-            for (name, place) in unstack(store, whole, fused)? {
+        for (stem, is_known) in stems(store, &stacks) {
+            let whole = Place { stem, expert: None, half: None, stack: None, is_known };
+            for (name, place) in unstack(stacks.remove(whole.base()), whole) {
                 if let Some(other) = places.get(&name).map(Place::base).filter(|other| *other != place.base()) {
                     return Err(Error::Invalid(format!("both {other} and {} hold the layer {name}", place.base())));
                 }
@@ -228,14 +217,18 @@ pub(super) fn natural_order(name: &str) -> Vec<u8> {
 }
 
 /// The stem of each layer or stack, and whether its layout is known.
-fn stems(store: &Store) -> BTreeMap<String, bool> {
+fn stems(store: &Store, stacks: &BTreeMap<String, Stack>) -> BTreeMap<String, bool> {
     let (mut stems, mut unknown) = (BTreeMap::new(), Vec::new());
     for (name, info) in store.infos() {
-        match known_stem(name, info) {
+        match known_stem(name, info, store) {
             Some(stem) => drop(stems.insert(stem, true)),
             None if looks_quantized(name, info, store) => unknown.push(name),
             None => {}
         }
+    }
+    for base in stacks.keys() {
+        stems.remove(&format!("{base}_"));
+        stems.insert(format!("{base}."), true);
     }
     for name in unknown {
         // A layer that was found already refuses its own members.
@@ -249,10 +242,15 @@ fn stems(store: &Store) -> BTreeMap<String, bool> {
     stems
 }
 
-fn known_stem(name: &str, info: &TensorInfo) -> Option<String> {
+fn known_stem(name: &str, info: &TensorInfo, store: &Store) -> Option<String> {
+    // bitsandbytes may keep its codes in a tensor of any type.
+    if let Some((module, _)) = name.split_once(".weight.quant_state.bitsandbytes__") {
+        return Some(format!("{module}."));
+    }
     let (module, suffix) = name.rsplit_once('.')?;
     let holds_bytes = info.shape.len() >= 2 && info.dtype.bitsize() <= 8 && info.dtype != Dtype::BOOL;
-    if MARKERS.contains(&suffix) || (suffix == "weight" && holds_bytes) {
+    let is_mlx = || info.dtype == Dtype::U32 && store.has(&format!("{module}.scales"));
+    if MARKERS.contains(&suffix) || (suffix == "weight" && (holds_bytes || is_mlx())) {
         return Some(format!("{module}."));
     }
     let stack = name.strip_suffix("_blocks").or(name.strip_suffix("_scales"))?;
@@ -288,24 +286,13 @@ fn module_of(name: &str) -> &str {
 }
 
 /// The layers at `whole`: itself, or if it is a stack those of each expert.
-fn unstack(store: &Store, whole: Place, fused: FusedStack) -> Result<Vec<(String, Place)>> {
-    let name = whole.base();
-    let stack = name.rsplit_once('.').filter(|(parent, _)| whole.is_known && parent.ends_with("experts"));
-    let codes = stack.and_then(|_| CODES.iter().find_map(|suffix| store.info(&whole.tensor(suffix))));
-    let (Some((parent, projection)), Some(codes)) = (stack, codes.filter(|codes| codes.shape.len() > 2)) else {
-        return Ok(vec![(name.to_owned(), whole)]);
+fn unstack(stack: Option<Stack>, whole: Place) -> Vec<(String, Place)> {
+    let Some(stack) = stack.map(Arc::new) else { return vec![(whole.base().to_owned(), whole)] };
+    let place = |expert, half| Place {
+        expert: Some((expert, stack.count())),
+        half,
+        stack: Some(stack.clone()),
+        ..whole.clone()
     };
-    let count = codes.shape[0];
-    if count > MAX_EXPERTS || codes.shape.contains(&0) {
-        return Err(Error::Limit(format!("{name} is {:?}; a stack holds 1 to {MAX_EXPERTS} experts", codes.shape)));
-    }
-    let is_split = fused != FusedStack::Whole && projection == "gate_up_proj";
-    let knows_order = !is_split || fused == FusedStack::HalvesWithInterleavedBias;
-    let has_outer_bias = knows_order && whole.stem.ends_with('.') && store.has(&format!("{name}_bias"));
-    let parts = if is_split { vec![("gate_proj", Some(0)), ("up_proj", Some(1))] } else { vec![(projection, None)] };
-    let layer = |expert: usize, &(projection, half): &(&str, Option<usize>)| {
-        let place = Place { expert: Some((expert, count)), half, has_outer_bias, ..whole.clone() };
-        (format!("{parent}.{expert}.{projection}"), place)
-    };
-    Ok((0..count).flat_map(|expert| parts.iter().map(move |part| layer(expert, part))).collect())
+    stack.layers().map(|(name, expert, half)| (name, place(expert, half))).collect()
 }

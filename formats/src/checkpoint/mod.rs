@@ -20,7 +20,9 @@ mod paths;
 mod patterns;
 mod reader;
 mod renames;
+mod stacks;
 mod store;
+mod weights;
 mod writers;
 
 use std::collections::BTreeSet;
@@ -31,7 +33,7 @@ use description::Description;
 pub use format::Format;
 use json::Object;
 use keys::Warnings;
-use layers::{FusedStack, Layers};
+use layers::Layers;
 use module::Module;
 use reader::{Context, Quantized, Reader};
 use renames::Renames;
@@ -101,7 +103,8 @@ impl Checkpoint {
         let dtype = model_type(&model, format).map_err(in_config)?;
 
         let renames = Renames::new(&whole);
-        let layers = Layers::discover(&store, fused_stack(&model, format), &warnings);
+        let layers =
+            stacks::find(&store, &model, format).and_then(|stacks| Layers::discover(&store, stacks, &warnings));
         let layers = layers.map_err(|error| error.in_file(&folder))?;
         let context = Context {
             folder: &folder,
@@ -167,13 +170,14 @@ impl Checkpoint {
             if let Some(tensor) = self.layers.stray(name) {
                 return Err(module.has_no_part(tensor));
             }
-            let Quantized { weights, input, fixed } = reader.read(module)?;
+            let Quantized { weights, input, fixed, factors } = reader.read(module)?;
             let bias = module.bias(weights.rows())?;
             let widths = [weights.cols(), weights.rows()];
             let rotations = reader.transforms().map(|all| all.of_layer(module, widths)).transpose()?;
             module.expect_all_used()?;
             let scheme = Scheme { weights: weights.scheme(), input, dtype: self.dtype, out: self.dtype };
             let mut layer = Layer { name: name.to_owned(), bias, input: fixed, ..Layer::unchecked(scheme, weights) };
+            layer.input_factors = factors;
             [layer.input_rotation, layer.output_rotation] = rotations.unwrap_or_default();
             layer.validate()?;
             Ok(layer)
@@ -282,15 +286,6 @@ fn log_once(warning: String) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if LOGGED.lock().unwrap_or_else(PoisonError::into_inner).insert(warning.clone()) {
         log::warn!("{warning}");
-    }
-}
-
-/// compressed-tensors concatenates gate and up when it stacks experts, and leaves gpt-oss's biases as they were.
-fn fused_stack(model: &Object, format: Format) -> FusedStack {
-    match (format, model.word(&["model_type"]).ok().flatten().as_deref()) {
-        (Format::CompressedTensors, Some("gpt_oss")) => FusedStack::HalvesWithInterleavedBias,
-        (Format::CompressedTensors, _) => FusedStack::Halves,
-        _ => FusedStack::Whole,
     }
 }
 

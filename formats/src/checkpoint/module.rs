@@ -7,9 +7,10 @@ use safetensors::Dtype;
 
 use super::layers::{INERT, Place, is_empty};
 use super::renames::{Names, Renames};
+use super::stacks::Fusion;
 use super::store::Store;
 use crate::error::ensure;
-use crate::matrix::storage::StoredScales;
+use crate::matrix::storage::{Along, Packing, StoredCodes, StoredScales};
 use crate::tensor_file::RawTensor;
 use crate::{DType, Error, Granularity, Result};
 
@@ -87,33 +88,70 @@ impl<'a> Module<'a> {
         suffixes.iter().find(|suffix| self.store.has(&self.place.tensor(suffix))).unwrap_or(&suffixes[0])
     }
 
-    pub fn optional(&self, suffix: &str) -> Result<Option<RawTensor>> {
+    /// The type of a tensor, if the layer has it.
+    pub fn dtype(&self, suffix: &str) -> Option<Dtype> {
+        self.store.info(&self.place.tensor(suffix)).map(|info| info.dtype)
+    }
+
+    /// The name of the stack that holds the layer, if one does.
+    pub fn stack(&self) -> Option<&str> {
+        self.place.expert.map(|_| self.place.base())
+    }
+
+    /// Whether the layer's matrices are stored transposed. [`Module::codes`] and [`Module::scales`] read those in place,
+    /// and the other methods give a copy that is N first.
+    pub fn is_k_first(&self) -> bool {
+        self.place.stack.as_ref().is_some_and(|stack| stack.k_first)
+    }
+
+    /// The layer's part of a tensor, the way round that it is stored.
+    fn stored(&self, suffix: &str) -> Result<Option<RawTensor>> {
         let name = self.place.tensor(suffix);
         let found = self.store.file(&name).and_then(|file| Some((file, file.info(&name)?)));
         let Some((file, info)) = found else { return Ok(None) };
         self.used.borrow_mut().push(suffix.to_owned());
-        if let Some((_, count)) = self.place.expert {
-            ensure!(info.shape.first() == Some(&count), "{name} is {:?}, not a stack of {count} experts", info.shape);
-        }
-        let tensor = file.window(&name, self.place.expert.map(|(expert, _)| expert));
+        let Some((expert, count)) = self.place.expert else { return Ok(file.raw(&name)) };
+        let is_vector = info.shape.len() == 1 && matches!(suffix, "weight_shape" | "pre_quant_scale");
+        let is_shared = is_vector || info.shape.first().is_none_or(|&extent| extent == 1 && count > 1);
+        ensure!(is_shared || info.shape[0] == count, "{name} is {:?}, not a stack of {count} experts", info.shape);
+        let index = if is_shared { (info.shape.len() > 1).then_some(0) } else { Some(expert) };
+        let tensor = file.window(&name, index);
         let (Some(mut tensor), Some(half)) = (tensor.clone(), self.place.half) else { return Ok(tensor) };
-        let even = tensor.shape.first().is_some_and(|&rows| rows > 0 && rows.is_multiple_of(2));
+        if suffix == "pre_quant_scale" && is_shared || tensor.shape.iter().all(|&extent| extent == 1) {
+            return Ok(Some(tensor));
+        }
+        let axis = usize::from(self.is_k_first() && tensor.shape.len() == 2);
+        let even = !tensor.data.is_empty() && tensor.shape[axis].is_multiple_of(2);
         ensure!(even, "{name} is {:?}, which is not gate's and up's tensors concatenated", info.shape);
-        let (row_bytes, len) = (tensor.data.len() / tensor.shape[0], tensor.data.len() / 2);
-        tensor.shape[0] /= 2;
-        tensor.data = if self.place.has_outer_bias && suffix == "bias" {
-            tensor.data.chunks(row_bytes.max(1)).skip(half).step_by(2).flatten().copied().collect()
-        } else {
-            tensor.data.slice(half * len..(half + 1) * len)
+        let (row_bytes, len) = ((tensor.data.len() / tensor.shape[0]).max(1), tensor.data.len() / 2);
+        let alternate = |run: usize| tensor.data.chunks(run).skip(half).step_by(2).flatten().copied().collect();
+        let fusion = self.place.stack.as_ref().map(|stack| stack.fusion);
+        tensor.data = match suffix {
+            "bias" if fusion == Some(Fusion::HalvesWithInterleavedBias) => alternate(row_bytes),
+            _ if axis == 1 => alternate(row_bytes.div_ceil(2)),
+            _ => tensor.data.slice(half * len..(half + 1) * len),
         };
+        tensor.shape[axis] /= 2;
         Ok(Some(tensor))
     }
 
+    pub fn optional(&self, suffix: &str) -> Result<Option<RawTensor>> {
+        let Some(tensor) = self.stored(suffix)? else { return Ok(None) };
+        let (true, &[rows, cols]) = (self.is_k_first(), &tensor.shape[..]) else { return Ok(Some(tensor)) };
+        let size = tensor.dtype.bitsize() / 8;
+        ensure!(size > 0, "{suffix} is {} and K first, which is not supported", tensor.dtype);
+        let element = |at: usize| &tensor.data[(at % rows * cols + at / rows) * size..][..size];
+        let data = (0..rows * cols).flat_map(element).copied().collect();
+        Ok(Some(RawTensor { dtype: tensor.dtype, shape: vec![cols, rows], data }))
+    }
+
     pub fn required(&self, suffix: &str) -> Result<RawTensor> {
-        self.optional(suffix)?.ok_or_else(|| {
-            let has = self.place.members(self.store).map(|name| self.shown(name)).collect::<Vec<_>>().join(", ");
-            Error::Invalid(format!("{} implies a tensor {suffix}, but the layer has only: {has}", self.config))
-        })
+        self.optional(suffix)?.ok_or_else(|| self.lacks(suffix))
+    }
+
+    fn lacks(&self, suffix: &str) -> Error {
+        let has = self.place.members(self.store).map(|name| self.shown(name)).collect::<Vec<_>>().join(", ");
+        Error::Invalid(format!("{} implies a tensor {suffix}, but the layer has only: {has}", self.config))
     }
 
     /// The error for a tensor that is not what the config implies.
@@ -131,6 +169,29 @@ impl<'a> Module<'a> {
         }
     }
 
+    /// Codes of `bits` bits in a matrix of `dtype` whose rows run along K, with N and the number of codes that fit in a
+    /// row.
+    pub fn codes(&self, suffix: &str, dtype: Dtype, bits: u32, packing: Packing) -> Result<(StoredCodes, [usize; 2])> {
+        let tensor = self.stored(suffix)?.ok_or_else(|| self.lacks(suffix))?;
+        let (rows, cols) = match tensor.shape[..] {
+            [rows, cols] if rows > 0 && cols > 0 && tensor.dtype == dtype => (rows, cols),
+            _ => return Err(self.contradiction(suffix, &tensor, format_args!("a matrix of {dtype}"))),
+        };
+        let (n, items) = if self.is_k_first() { (cols, rows) } else { (rows, cols) };
+        let row_bits = items * dtype.bitsize();
+        let is_bytewise = matches!(packing, Packing::Unsigned | Packing::Signed | Packing::Field { .. });
+        let codes = match (self.is_k_first(), dtype.bitsize()) {
+            (false, _) if row_bits.is_multiple_of(8) => {
+                StoredCodes::in_rows(tensor.data, bits, packing, Along::K, row_bits / 8)
+            }
+            (true, 8) if is_bytewise => StoredCodes::in_rows(tensor.data, bits, packing, Along::N, n),
+            (true, 8) => StoredCodes::in_byte_columns(tensor.data, bits, packing, Along::K, n),
+            (true, 32) => StoredCodes::in_columns(tensor.data, bits, packing, Along::K, n),
+            _ => return Err(self.contradiction(suffix, &tensor, "rows of whole bytes along K")),
+        };
+        Ok((codes, [n, row_bits / if is_bytewise { 8 } else { bits as usize }]))
+    }
+
     /// A tensor of exactly this type and, axes of length 1 aside, this shape.
     pub fn shaped(&self, suffix: &str, dtype: Dtype, shape: &[usize]) -> Result<RawTensor> {
         let tensor = self.required(suffix)?;
@@ -142,7 +203,8 @@ impl<'a> Module<'a> {
 
     /// Row-major scales of `shape`, in the type that the file gives them. `U8` is E8M0 where `bytes_are_e8m0`.
     pub fn scales(&self, suffix: &str, shape: [usize; 2], bytes_are_e8m0: bool) -> Result<StoredScales> {
-        let tensor = self.required(suffix)?;
+        let tensor = self.stored(suffix)?.ok_or_else(|| self.lacks(suffix))?;
+        let shape = if self.is_k_first() { [shape[1], shape[0]] } else { shape };
         let dtype = match tensor.known_dtype() {
             Some(DType::U8) if bytes_are_e8m0 => Some(DType::E8m0),
             dtype => {
@@ -151,10 +213,17 @@ impl<'a> Module<'a> {
         };
         match dtype {
             Some(dtype) if same_shape(&tensor.shape, &shape) => {
-                Ok(StoredScales::row_major(tensor.data, dtype, shape[1]))
+                let scales = StoredScales::row_major(tensor.data, dtype, shape[1]);
+                Ok(if self.is_k_first() { scales.transposed() } else { scales })
             }
             _ => Err(self.contradiction(suffix, &tensor, format_args!("floating-point scales {shape:?}"))),
         }
+    }
+
+    /// Whether the layer's part of a tensor has this shape, axes of length 1 aside.
+    pub fn has_shape(&self, suffix: &str, shape: [usize; 2]) -> bool {
+        let shape = if self.is_k_first() { [shape[1], shape[0]] } else { shape };
+        self.stored(suffix).ok().flatten().is_some_and(|tensor| same_shape(&tensor.shape, &shape))
     }
 
     /// The `len` values of a vector.
@@ -186,6 +255,11 @@ impl<'a> Module<'a> {
         Ok(())
     }
 
+    /// The factors of an input of `cols` columns, if the layer has them.
+    pub fn factors(&self, suffix: &str, cols: usize) -> Result<Option<Vec<f32>>> {
+        self.optional(suffix)?.map(|_| self.vector(suffix, cols)).transpose()
+    }
+
     /// The bias of a layer with `rows` outputs, if it has one.
     pub fn bias(&self, rows: usize) -> Result<Option<Vec<f32>>> {
         self.optional("bias")?.map(|_| self.vector("bias", rows)).transpose()
@@ -196,6 +270,8 @@ impl<'a> Module<'a> {
         let describe = |name| self.store.info(name).map(|info| format!("{name} ({} {:?})", info.dtype, info.shape));
         let tensors = || self.place.members(self.store).filter_map(describe).collect::<Vec<_>>().join(", ");
         ensure!(self.place.is_known, "it looks quantized, but its layout is not supported: {}", tensors());
+        let is_misfit = self.place.stack.as_ref().is_some_and(|stack| stack.is_misfit);
+        ensure!(!is_misfit, "its stack is neither N first nor K first for the model's hidden_size: {}", tensors());
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use super::module::Module;
 use super::paths::is_listed;
 use super::renames::Renames;
 use super::store::Store;
-use crate::{InputScheme, QuantizedMatrix, Result, StaticInput};
+use crate::{DType, InputGranularity, InputScheme, QuantizedMatrix, Result, Rounding, StaticInput};
 
 /// A parsed quantization config.
 pub(super) trait Reader: fmt::Debug + Send + Sync {
@@ -60,10 +60,30 @@ pub(super) struct Quantized {
     pub weights: QuantizedMatrix,
     pub input: Option<InputScheme>,
     pub fixed: StaticInput,
+    /// K values that multiply the input's columns.
+    pub factors: Option<Vec<f32>>,
+}
+
+impl Quantized {
+    /// The layer with inputs that are quantized by scales of their own, or not at all.
+    pub fn with_input(self, input: Option<InputScheme>) -> Self {
+        Quantized { input, ..self }
+    }
+
+    /// The layer with inputs that are quantized to `dtype` by a stored scale.
+    pub fn with_input_scale(self, dtype: DType, scale: f32) -> Self {
+        Quantized { input: Some(InputScheme::fixed(dtype)), fixed: StaticInput { scale, ..self.fixed }, ..self }
+    }
+
+    /// The layer with NVFP4 inputs, in groups of `size`.
+    pub fn with_nvfp4_input(self, size: u32, rounding: Rounding, global: f32) -> Self {
+        let input = InputScheme::dynamic(DType::E2m1, InputGranularity::Group(size), rounding);
+        Quantized { input: Some(input), fixed: StaticInput { global, ..self.fixed }, ..self }
+    }
 }
 
 impl From<QuantizedMatrix> for Quantized {
     fn from(weights: QuantizedMatrix) -> Self {
-        Quantized { weights, input: None, fixed: StaticInput::default() }
+        Quantized { weights, input: None, fixed: StaticInput::default(), factors: None }
     }
 }

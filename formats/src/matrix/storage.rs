@@ -29,6 +29,12 @@ pub(crate) enum Packing {
     Unsigned,
     /// One two's-complement value to a byte.
     Signed,
+    /// A dense stream of two's-complement values.
+    DenseSigned,
+    /// Several codes to a byte, the first in its highest bits.
+    HighFirst,
+    /// One code to a byte, from bit `shift` up. The other bits belong to other rows.
+    Field { shift: u8 },
 }
 
 /// The axis of the matrix along which a line runs.
@@ -63,6 +69,11 @@ impl StoredCodes {
     pub fn in_columns(bytes: Bytes, bits: u32, packing: Packing, along: Along, lines: usize) -> Self {
         let line_bytes = bytes.len() / lines;
         StoredCodes { bytes, bits, packing, along, line_stride: 4, word_stride: 4 * lines, line_bytes }
+    }
+
+    /// As [`StoredCodes::in_columns`], for a stored tensor of bytes.
+    pub fn in_byte_columns(bytes: Bytes, bits: u32, packing: Packing, along: Along, lines: usize) -> Self {
+        StoredCodes { line_stride: 1, ..Self::in_columns(bytes, bits, packing, along, lines) }
     }
 
     /// Writes the unsigned code at `(rows.start + r, cols.start + c)` to `out[r * stride + c]`.
@@ -105,7 +116,8 @@ impl StoredCodes {
 
     /// Whether each column of the matrix lies in consecutive words, as in GPTQ, and no code straddles two.
     pub fn is_column_major(&self) -> bool {
-        self.along == Along::K && self.word_stride != 4 && self.packing == Packing::Dense && self.bits.is_power_of_two()
+        let is_across = self.word_stride != 4 && self.line_stride == 4;
+        self.along == Along::K && is_across && self.packing == Packing::Dense && self.bits.is_power_of_two()
     }
 
     /// As [`StoredCodes::read`], for any columns of a column-major matrix. `None` reads as `padding`.
@@ -134,10 +146,8 @@ impl StoredCodes {
     fn period(&self) -> (usize, usize) {
         match self.packing {
             Packing::Padded => (32 / self.bits as usize, 4),
-            Packing::Unsigned | Packing::Signed => (32, 32),
-            Packing::Dense | Packing::DenseLessOne | Packing::Planar | Packing::Nibbles { .. } => {
-                (32, 4 * self.bits as usize)
-            }
+            Packing::Unsigned | Packing::Signed | Packing::Field { .. } => (32, 32),
+            _ => (32, 4 * self.bits as usize),
         }
     }
 
@@ -148,6 +158,13 @@ impl StoredCodes {
         if self.word_stride == 4 {
             for (line, raw) in lines.zip(raw.chunks_mut(stride)) {
                 raw[..len].copy_from_slice(&self.bytes[line * self.line_stride + start..][..len]);
+            }
+            return raw;
+        }
+        if self.line_stride == 1 {
+            for at in 0..len {
+                let across = &self.bytes[(start + at) * (self.word_stride / 4)..][lines.clone()];
+                across.iter().zip(raw.chunks_exact_mut(stride)).for_each(|(&byte, raw)| raw[at] = byte);
             }
             return raw;
         }
@@ -197,6 +214,21 @@ impl StoredCodes {
                     *word = if interleaved { swap(swap(x, 0xFF00, 8), 0xF0_00F0, 4) } else { x }.to_le_bytes();
                 }
                 spread(bits, raw, codes);
+            }
+            Packing::DenseSigned => {
+                spread(bits, raw, codes);
+                codes.iter_mut().for_each(|code| *code ^= 1 << (bits - 1));
+            }
+            Packing::HighFirst if bits == 4 => {
+                raw.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
+                spread(bits, raw, codes);
+            }
+            Packing::HighFirst => {
+                spread(bits, raw, codes);
+                codes.chunks_mut(8 / bits as usize).for_each(<[u8]>::reverse);
+            }
+            Packing::Field { shift } => {
+                codes.iter_mut().zip(&*raw).for_each(|(code, byte)| *code = byte >> shift & mask)
             }
             Packing::Unsigned => codes.copy_from_slice(raw),
             Packing::Signed => {
@@ -268,6 +300,11 @@ impl StoredScales {
     /// Row-major scales with `groups` in a row.
     pub fn row_major(bytes: Bytes, dtype: DType, groups: usize) -> Self {
         StoredScales { bytes, dtype, row_stride: groups, group_stride: 1 }
+    }
+
+    /// The same scales with rows and groups swapped.
+    pub fn transposed(self) -> Self {
+        StoredScales { row_stride: self.group_stride, group_stride: self.row_stride, ..self }
     }
 
     /// Writes the bits of the scale of `groups[g]` in `rows[r]` to `out[g * stride + r]`.

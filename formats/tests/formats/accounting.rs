@@ -43,12 +43,12 @@ fn a_tensor_that_may_matter_is_named_by_whatever_goes_through_the_layers() {
         ("LAYER_bias", DType::F32, &[8]),
         ("LAYER", DType::Bf16, &[8, 8]),
         ("mlp.experts.w13_weight", DType::E4m3, &[2, 8, 8]),
-        ("mlp.experts.w2_packed", DType::I32, &[2, 8, 8]),
+        ("mlp.experts.w2_codes", DType::I32, &[2, 8, 8]),
         ("mlp.experts.down_proj.packed", DType::I32, &[2, 8, 8]),
         ("mlp.experts.down_proj_weight_scale", DType::F32, &[2]),
-        ("mlp.moe.up_proj_blocks", DType::U8, &[2, 8, 1, 16]),
+        ("mlp.mixer.up_proj_blocks", DType::U8, &[2, 8, 1, 16]),
         ("attn.in_proj_weight", DType::I8, &[8, 8]),
-        ("attn.o_proj._weight_qdata", DType::E4m3, &[8, 8]),
+        ("attn.o_proj._weight_data", DType::E4m3, &[8, 8]),
         ("attn.o_proj.weight.absmax", DType::F32, &[8]),
         ("attn.o_proj.W_q", DType::U8, &[8, 8]),
         ("attn.o_proj.B", DType::I32, &[8, 8]),
@@ -127,7 +127,7 @@ fn keys_that_change_the_arithmetic_are_refused() {
         (FP8, "act_group_size", json!(32)),
         (AWQ, "checkpoint_format", json!("marlin")),
         (AWQ, "extra_config", json!({"lm_head": {"bits": 4, "act_bits": 8}})),
-        ("modelopt-nvfp4", "pre_quant_scale", json!(true)),
+        ("modelopt-nvfp4", "has_zero_point", json!(true)),
     ] {
         assert_refused(Draft::of(name).set(path, value).open(), &[path.rsplit('.').next().unwrap(), "not supported"]);
     }
@@ -205,7 +205,7 @@ fn gptq_takes_from_its_side_file_what_the_config_dropped() {
 fn side_files_and_outer_configs_are_accounted_for_too() {
     for (name, file, side, word) in [
         (AWQ, "quantize_config.json", json!({"rotation": "hadamard"}), "rotation"),
-        ("modelopt-nvfp4", "hf_quant_config.json", json!({"quantization": {"pre_quant_scale": true}}), "pre_quant"),
+        ("modelopt-nvfp4", "hf_quant_config.json", json!({"quantization": {"lora_rank": 8}}), "lora_rank"),
         ("modelopt-nvfp4", "hf_quant_config.json", json!({"quantization": {"quant_algo": "FP8"}}), "json says"),
     ] {
         let draft = Draft::of(name);

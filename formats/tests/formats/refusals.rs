@@ -21,8 +21,8 @@ fn arithmetic_that_is_not_implemented_is_refused_by_name() {
         ("ct-w3-asym-g32", "config_groups.group_0.output_activations", json!({"num_bits": 8}), "output_activations"),
         ("gptq-w2-asym-g16-borrow", "pack_dtype", json!("int16"), "int16"),
         ("awq-w4-g64", "version", json!("gemv"), "gemv"),
-        ("fp8-block-ue8m0-ragged", "expert_dtype", json!("fp4"), "fp4"),
-        ("modelopt-nvfp4", "quant_algo", json!("NVFP4_AWQ"), "NVFP4_AWQ"),
+        ("fp8-block-ue8m0-ragged", "expert_dtype", json!("fp6"), "fp6"),
+        ("modelopt-nvfp4", "quant_algo", json!("NVFP4_SVD"), "NVFP4_SVD"),
     ] {
         let error = Draft::of(name).set(path, value).open().unwrap_err();
         assert!(matches!(error.cause(), Error::Unsupported(_)), "{error}");

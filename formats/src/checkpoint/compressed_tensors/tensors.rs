@@ -38,7 +38,7 @@ pub(super) fn read(module: &Module, group: &Group, dense_release: bool) -> Resul
     let scheme = WeightScheme { scale_type: scales.dtype, ..group.weights };
     let weights = QuantizedMatrix::new(scheme, [n, k], Source { codes, scales, zeros, globals }, g_idx.as_deref())?;
     let fixed = group.input.map(|input| static_input(module, input)).transpose()?.unwrap_or_default();
-    Ok(Quantized { weights, input: group.input, fixed })
+    Ok(Quantized { weights, input: group.input, fixed, factors: None })
 }
 
 fn word_count(codes: usize, bits: u32, packing: Packing) -> usize {
@@ -46,10 +46,12 @@ fn word_count(codes: usize, bits: u32, packing: Packing) -> usize {
 }
 
 fn words(module: &Module, bits: u32, dense_release: bool) -> Result<(StoredCodes, [usize; 2])> {
-    let (packed, stored) = module.matrix("weight_packed", Dtype::I32)?;
+    let (codes, [rows, _]) = module.codes("weight_packed", Dtype::I32, bits, Packing::Dense)?;
+    let stored = [rows, codes.line_bytes / 4];
     module.required("weight_shape")?;
     let [n, k] = match module.integers("weight_shape")?.unwrap_or_default()[..] {
         [n, k] if n > 0 && k > 0 => [n as usize, k as usize],
+        [_, n, k] if n > 0 && k > 0 && module.stack().is_some() => [n as usize, k as usize],
         ref other => {
             return Err(Error::Invalid(format!("weight_shape holds {:?}, not N and K", &other[..other.len().min(4)])));
         }
@@ -63,26 +65,26 @@ fn words(module: &Module, bits: u32, dense_release: bool) -> Result<(StoredCodes
         let expected = [n, word_count(k, bits, packings[0])];
         return Err(module.contradiction(
             "weight_packed",
-            &packed,
+            &module.required("weight_packed")?,
             format_args!("{expected:?} for {n} x {k} codes of {bits} bits"),
         ));
     };
-    Ok((StoredCodes::in_rows(packed.data, bits, packing, Along::K, 4 * stored[1]), [n, k]))
+    Ok((StoredCodes { packing, ..codes }, [n, k]))
 }
 
 fn plain(module: &Module, code: Code) -> Result<(StoredCodes, [usize; 2])> {
     let (dtype, packing) =
         if code == Code::E4M3 { (Dtype::F8_E4M3, Packing::Unsigned) } else { (Dtype::I8, Packing::Signed) };
-    let (weight, [n, k]) = module.matrix("weight", dtype)?;
-    Ok((StoredCodes::in_rows(weight.data, code.bits(), packing, Along::K, k), [n, k]))
+    module.codes("weight", dtype, code.bits(), packing)
 }
 
 fn stream(module: &Module, bits: u32) -> Result<(StoredCodes, [usize; 2])> {
-    let (packed, [n, bytes]) = module.matrix("weight_packed", Dtype::U8)?;
-    if !(8 * bytes).is_multiple_of(bits as usize) {
+    let (codes, shape) = module.codes("weight_packed", Dtype::U8, bits, Packing::Dense)?;
+    if !(8 * codes.line_bytes).is_multiple_of(bits as usize) {
+        let packed = module.required("weight_packed")?;
         return Err(module.contradiction("weight_packed", &packed, format_args!("rows of whole {bits}-bit codes")));
     }
-    Ok((StoredCodes::in_rows(packed.data, bits, Packing::Dense, Along::K, bytes), [n, 8 * bytes / bits as usize]))
+    Ok((codes, shape))
 }
 
 /// Zero points are signed bytes, or packed down each column in the packing of the codes.
