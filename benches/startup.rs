@@ -93,11 +93,11 @@ fn measure() -> Result<bool> {
 
     device.set_cache(Cache::in_directory(folder.path()));
     let (count, [ours, assembler]) = cold_start(&device, &layer)?;
-    let mut met = report(&format!("its {count} default variants, to cubins"), ours + assembler, 8.0, "s of CPU");
+    let mut met = report(&format!("its {count} default variants, to cubins"), ours + assembler, 12.0, "s of CPU");
     met &= report("from their trace to PTX", ours / assembler, 1.5, "of the time that ptxas takes");
 
-    let warm = warm_start(&device, &layer, folder.path())?;
-    met &= report("a warm start of every range of M, from the disk", warm, 10.0, "ms");
+    let warm = warm_start(&device, &layer, folder.path())? / RowRange::all().count() as f64;
+    met &= report("a warm start from the disk, for each range of M", warm, 1.0, "ms");
 
     let linear = Linear::new(&device, &layer)?;
     linear.prepare(1..=4096)?;

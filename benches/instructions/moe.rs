@@ -1,17 +1,13 @@
 //! The main loops of the MoE GEMMs, against the dense one with the same tiling. docs/moe.md has the table.
 
-use bittile::formats::{Activation, Expert, MoeBlock, Router};
 use bittile::kernels::moe::MoeTuning;
 use bittile::kernels::{GroupedLinear, Grouping, LinearPlan};
 use bittile::prelude::*;
 use bittile::tune::{Search, Tunable, first_that_fits};
 use bittile::{Family, LinearOptions, MoeOptions, RowRange};
 
-use crate::{Result, sass};
+use crate::{Result, models, sass};
 
-/// Name, scheme, and experts, H, I and top-k.
-const MODELS: [(&str, &str, [usize; 4]); 2] =
-    [("Qwen3-30B-A3B", "w=int4:g128,a=bf16", [128, 2048, 768, 8]), ("gpt-oss-20b", "MXFP4A16", [32, 2880, 2880, 4])];
 /// How much longer than the dense loop one that gathers may be.
 const MOST: f64 = 1.1;
 
@@ -19,7 +15,8 @@ const MOST: f64 = 1.1;
 pub fn table() -> Result<bool> {
     println!("\n| Model | Tokens | Tile | Dense | Indexed | `gate_up` | Checks |\n{}|", "|---".repeat(7));
     let mut met = true;
-    for (name, scheme, sizes) in MODELS {
+    // The blocks whose inputs are not quantized.
+    for (name, scheme, sizes) in models::BLOCKS.into_iter().skip(1) {
         for tokens in [1, 8, 16, 4096] {
             met &= row(name, scheme.parse()?, sizes, tokens)?;
         }
@@ -31,9 +28,7 @@ fn row(name: &str, scheme: Scheme, [experts, hidden, inner, top_k]: [usize; 4], 
     let device = Device::open("sim:h100")?;
     let (gpu, target) = (device.info(), device.info().target()?);
     let layer = |n, k| Layer::new(scheme, QuantizedMatrix::placeholder(scheme.weights, n, k)?);
-    let expert = Expert::new(layer(inner, hidden)?, layer(inner, hidden)?, layer(hidden, inner)?)?;
-    let router = Router::external(experts, hidden, top_k)?;
-    let block = MoeBlock::new(router, Activation::Silu, vec![expert; experts], None)?;
+    let block = models::block(scheme, [experts, hidden, inner, top_k])?;
     let jobs = MoeTuning::new(gpu, &block, MoeOptions::default(), [RowRange::of(tokens)])?;
     let job = jobs.iter().find(|job| job.size().rows == tokens).ok_or("no job has these tokens")?;
     let gate_up = |t| job.variants(t).remove(0).0;

@@ -54,7 +54,10 @@ pub struct Gpu {
     pub rates: Rates,
 }
 
-/// From data sheets, for one multiprocessor and one cycle. Two 8-bit products count as one of 16 bits.
+/// For one multiprocessor and one cycle. Two 8-bit products count as one of 16 bits.
+///
+/// Those of sm_80, sm_89 and sm_90 are what published timings sustain, as docs/performance.md says. The others come
+/// from data sheets.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rates {
@@ -105,7 +108,7 @@ const AMPERE: Gpu = Gpu {
     redux: true,
     full_mma: true,
     bf16_mma: true,
-    rates: rates(1024.0, 13.0),
+    rates: rates(798.0, 9.3),
     ..TURING
 };
 const AMPERE_SMALL: Gpu = Gpu {
@@ -116,8 +119,15 @@ const AMPERE_SMALL: Gpu = Gpu {
     rates: rates(512.0, 4.0),
     ..AMPERE
 };
-const ADA: Gpu =
-    Gpu { capability: 89, ptx: 78, fp8_mma: true, short_fp8_sums: true, fp8_convert: true, ..AMPERE_SMALL };
+const ADA: Gpu = Gpu {
+    capability: 89,
+    ptx: 78,
+    fp8_mma: true,
+    short_fp8_sums: true,
+    fp8_convert: true,
+    rates: rates(512.0, 2.4),
+    ..AMPERE_SMALL
+};
 const HOPPER: Gpu = Gpu {
     capability: 90,
     shared_kib_per_block: 227,
@@ -130,10 +140,10 @@ const HOPPER: Gpu = Gpu {
     int4_mma: false,
     wgmma: true,
     setmaxnreg: true,
-    rates: Rates { best_mma: 2048.0, ..rates(1280.0, 14.0) },
+    rates: Rates { best_mma: 1476.0, ..rates(920.0, 13.0) },
     ..ADA
 };
-const H200: Gpu = Gpu { model: Some("H200"), rates: Rates { memory: 20.0, ..HOPPER.rates }, ..HOPPER };
+const H200: Gpu = Gpu { model: Some("H200"), rates: Rates { memory: 18.6, ..HOPPER.rates }, ..HOPPER };
 const BLACKWELL: Gpu = Gpu {
     capability: 100,
     ptx: 86,
@@ -175,7 +185,7 @@ const GPUS: &[(u32, Gpu)] = &[
     (90, HOPPER),
     (90, H200),
     (90, Gpu { model: Some("GH200"), ..H200 }),
-    (90, Gpu { model: Some("H20"), rates: rates(512.0, 28.0), ..HOPPER }),
+    (90, Gpu { model: Some("H20"), rates: rates(457.0, 26.8), ..HOPPER }),
     (100, BLACKWELL),
     (120, BLACKWELL_SMALL),
     (120, geforce(BLACKWELL_SMALL)),

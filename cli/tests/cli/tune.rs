@@ -70,7 +70,7 @@ fn the_simulator_checks_and_models_and_a_second_run_compiles_nothing() {
     let first = host.json(&[&args]);
     assert_eq!((&first["basis"], &first["cached"]), (&"modelled".into(), &0.into()));
     let results = first["results"].as_array().unwrap();
-    assert_eq!(results.iter().map(|result| result["m"].as_u64().unwrap()).collect::<Vec<_>>(), [8, 128]);
+    assert_eq!(results.iter().map(|result| result["m"].as_u64().unwrap()).collect::<Vec<_>>(), [8, 104]);
     assert!(results.iter().all(|result| result["winner"]["basis"] == "modelled"), "{first:#}");
     let wider = Host::new(TestDriver::absent()).json(&[&["tune", "--candidates", "4"], &LAYER]);
     assert_eq!(wider["results"][0]["winner"]["tiling"], wider["results"][0]["default"], "{wider:#}");

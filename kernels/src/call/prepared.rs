@@ -10,6 +10,12 @@ use bittile::{Error, Result};
 pub(crate) trait Call: Copy + PartialEq + fmt::Display {
     /// The input's values and the output. Kernels for these also take better aligned ones.
     fn ends(&mut self) -> [&mut MatrixSpec; 2];
+
+    /// Whether this call's kernels also run `given`.
+    fn takes(mut self, mut given: Self) -> bool {
+        self.ends().into_iter().zip(given.ends()).for_each(|(own, given)| given.align = given.align.min(own.align));
+        self == given
+    }
 }
 
 /// Whether a kernel for matrices like `prepared` also takes one like `given`.
@@ -45,12 +51,7 @@ impl<C: Call, K> PreparedCalls<C, K> {
 
     /// Gives `launch` the best aligned kernels that serve `call`.
     pub fn launch(&self, call: C, launch: impl FnOnce(&K) -> Result<()>) -> Result<()> {
-        let is_served_by = |&own: &C| {
-            let (mut own, mut given) = (own, call);
-            own.ends().into_iter().zip(given.ends()).for_each(|(own, given)| given.align = given.align.min(own.align));
-            own == given
-        };
-        self.launch_any(call, is_served_by, launch)
+        self.launch_any(call, |own| own.takes(call), launch)
     }
 
     /// The same among those that `suit`, for a launch that needs only some of a call's kernels.

@@ -110,18 +110,16 @@ impl Linear {
     /// The workspace that every call prepared so far needs, with up to `rows` rows. It may be 0.
     pub fn workspace_bytes(&self, rows: usize) -> usize {
         self.prepared.most(|call, product| {
-            let range = call.rows.rows();
+            let range = call.rows.coarse().rows();
             if rows < *range.start() { 0 } else { workspace_bytes(product, rows.min(*range.end())) }
         })
     }
 
     /// The tiling of a GEMM that is prepared for `rows` rows.
     pub fn tiling(&self, rows: usize) -> Option<Tiling> {
-        self.prepared
-            .all()
-            .iter()
-            .find(|(call, _)| call.rows == RowRange::of(rows))
-            .map(|(_, product)| product.tiling())
+        let (all, rows) = (self.prepared.all(), RowRange::of(rows));
+        let near = all.iter().filter_map(|(call, product)| Some((call.distance_from(rows)?, product.tiling())));
+        near.min_by_key(|&(distance, _)| distance).map(|(_, tiling)| tiling)
     }
 
     /// Queues the layer on `stream`. It does not allocate, compile or wait, so a graph can capture it.
@@ -171,6 +169,8 @@ impl Linear {
         workspace: &Buffer,
     ) -> Result<()> {
         let Some(call) = self.plan.call(x, quantized, out)? else { return Ok(()) };
+        let call =
+            call.nearest(&self.prepared.all(), |product| workspace_bytes(product, out.rows()) <= workspace.len());
         self.prepared.launch(call, |product| self.launch_product(stream, product, x, out, workspace))
     }
 

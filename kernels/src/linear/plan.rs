@@ -60,6 +60,27 @@ impl Call for DenseCall {
     }
 }
 
+impl DenseCall {
+    /// How badly its kernels stand in for those of `rows`, unless they cannot.
+    pub fn distance_from(&self, rows: RowRange) -> Option<usize> {
+        rows.distance_to(*self.rows.rows().end())
+    }
+
+    /// The same call in the nearest range of M whose `prepared` kernels can run it, since a launch may not compile.
+    /// Those that `fit` come first: a workspace may have been sized before the nearest were prepared.
+    pub fn nearest<K>(self, prepared: &[(Self, K)], fit: impl Fn(&K) -> bool) -> Self {
+        let near = prepared.iter().filter_map(|(own, kernels)| Some((own.distance_from(self.rows)?, own, kernels)));
+        let able = near.filter(|(_, own, _)| own.takes(Self { rows: own.rows, ..self }));
+        let best = match able.clone().min_by_key(|able| able.0) {
+            Some((.., kernels)) if !fit(kernels) => {
+                able.min_by_key(|&(distance, _, kernels)| (!fit(kernels), distance))
+            }
+            nearest => nearest,
+        };
+        best.map_or(self, |(_, own, _)| Self { rows: own.rows, ..self })
+    }
+}
+
 impl fmt::Display for DenseCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "M of {}, {}", self.rows, describe_ends(self.x, self.out))

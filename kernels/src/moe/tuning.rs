@@ -49,8 +49,10 @@ impl MoeTuning {
     ) -> Result<Vec<Self>> {
         let plan = MoePlan::new(gpu, block, options)?;
         let shared = Arc::new(Shared { block: block.clone(), plan, fixture: Fixture::new() });
-        let steps = ranges.into_iter().flat_map(|range| shared.plan.rules.steps_for(&range.rows()));
-        let calls = steps.map(|&tokens| shared.plan.dense_call(tokens));
+        let mut steps = Vec::from_iter(ranges.into_iter().flat_map(|range| shared.plan.rules.steps_for(&range.rows())));
+        // Several ranges share a step.
+        steps.dedup();
+        let calls = steps.into_iter().map(|&tokens| shared.plan.dense_call(tokens));
         let all = || Which::all(shared.plan.pools.len());
         let searches = calls.flat_map(|call| all().zip(shared.plan.searches(&call).into_iter().flatten()));
         Ok(searches.map(|(which, search)| Self { search, which, shared: shared.clone() }).collect())

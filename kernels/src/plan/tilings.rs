@@ -1,25 +1,45 @@
 //! The tilings worth trying for a GEMM, ranked by the cost model. The first that compiles is the untuned default.
 
+use std::collections::BTreeSet;
+
+use bittile::planning::Outline;
 use bittile::{CostModel, Tiling, Workload};
 
-/// Rows, columns and warps of a block. Of two that the model rates alike, the earlier wins.
+/// Columns and warps of a block, after the most rows that they serve. Of two that the model rates alike, the earlier
+/// wins.
 #[rustfmt::skip]
-const BLOCKS: &[[i32; 3]] = &[
-    [8, 128, 4], [8, 128, 8], [8, 64, 4], [8, 64, 8], [8, 32, 4], [8, 32, 8], [8, 256, 8],
-    [16, 128, 4], [16, 128, 8], [16, 64, 4], [16, 64, 8], [16, 32, 4], [16, 32, 8], [16, 256, 8],
-    [32, 128, 4], [32, 128, 8], [32, 64, 4], [32, 64, 8], [32, 256, 8],
-    [64, 128, 4], [64, 256, 8], [64, 128, 8], [64, 64, 4],
-    [128, 256, 8], [128, 128, 4], [128, 128, 8],
-    [176, 256, 8], [256, 128, 8],
+const WIDTHS: [(i32, &[[i32; 2]]); 5] = [
+    (16, &[[128, 4], [128, 8], [64, 4], [64, 8], [32, 4], [32, 8], [256, 8]]),
+    (FEW_ROWS, &[[128, 4], [128, 8], [64, 4], [64, 8], [256, 8]]),
+    (128, &[[128, 4], [256, 8], [128, 8], [64, 4]]),
+    (176, &[[256, 8], [128, 8]]),
+    (TALLEST, &[[128, 8]]),
 ];
-const SPLITS: [i32; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16];
+/// Up to this height, tiles wait for memory and not for the tensor cores.
+const FEW_ROWS: i32 = 32;
+const TALLEST: i32 = 256;
+/// Heights are multiples of the first, and for 8-bit integers on `wgmma` of the second.
+const HEIGHT_STEPS: [u32; 2] = [8, 16];
+/// Past this many rows, a range of M is too wide for a height to be fitted to it.
+const MOST_ROWS_CUT_EVENLY: u32 = 512;
+const HEIGHTS_FOR_MANY_ROWS: [i32; 4] = [64, 128, 176, TALLEST];
+const MOST_ROWS_OF_TILES: u32 = 12;
+/// How many heights get all their lengths of a step and depths of the ring rated.
+const HEIGHTS_KEPT: usize = 3;
+/// The usual one comes first.
+const STAGES: [i32; 4] = [4, 3, 2, 6];
+const SPLITS: [i32; 13] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 16];
+/// What a tiling is charged for each way in which it is unusual.
+const DOUBT: f64 = 1.05;
+/// A tiling is charged its [`CostModel::unevenness`] beyond this, up to two doubts.
+const USUAL_UNEVENNESS: f64 = 1.2;
 
 /// How K may be cut across blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cuts {
     /// In any way.
     Any,
-    /// Only by stream-K, whose partial sums do not grow with M.
+    /// At most by stream-K, whose partial sums do not grow with M.
     Bounded,
     /// Batch-invariantly, in this many slices. `apart` allows each a block of its own.
     Invariant { slices: i32, apart: bool },
@@ -35,70 +55,109 @@ impl Cuts {
 
 /// The tilings that are expected to fit, the fastest first; if none is, all of them, the smallest first.
 pub(crate) fn ranked(model: &CostModel, work: Workload, cuts: Cuts) -> Vec<Tiling> {
-    let mut blocks: Vec<Tiling> = blocks(model, work, matches!(cuts, Cuts::Invariant { .. })).collect();
+    let mut heights = heights(work);
+    if heights.len() > HEIGHTS_KEPT && work.m <= MOST_ROWS_CUT_EVENLY {
+        // Rating every tiling of every height would slow each start down. The usual ones tell the heights apart.
+        let mut usual = blocks(model, work, cuts, &heights);
+        usual.retain(|&t| has_usual_size(&work, t) && t.stages <= STAGES[0] && t.stages > 2);
+        let best = rated(model, work, cuts, &usual);
+        heights.sort_by_cached_key(|&height| best.iter().position(|t| t.m == height).unwrap_or(usize::MAX));
+        heights.truncate(HEIGHTS_KEPT);
+    }
+    ranked_among(model, work, cuts, &heights)
+}
+
+/// As [`ranked`], for tiles of these heights alone.
+pub(crate) fn ranked_among(model: &CostModel, work: Workload, cuts: Cuts, heights: &[i32]) -> Vec<Tiling> {
+    let mut blocks = blocks(model, work, cuts, heights);
+    let rated = rated(model, work, cuts, &blocks);
+    if !rated.is_empty() {
+        return rated;
+    }
+    // A spill is better than a refusal. The compiler says which of them it can hold.
+    blocks.sort_by_cached_key(|&t| model.outline(&work, t).map(|outline| (outline.registers, outline.shared_bytes)));
+    blocks
+}
+
+/// Each of `blocks` with each of its schedules, if it is expected to fit, the fastest first.
+fn rated(model: &CostModel, work: Workload, cuts: Cuts, blocks: &[Tiling]) -> Vec<Tiling> {
     let mut rated = Vec::new();
-    for &block in &blocks {
+    for &block in blocks {
         // Keeping a total is all that a schedule changes in the outline.
         let outline_of = |tiling| model.outline(&cuts.applied(work, tiling), tiling);
         let Some(whole) = outline_of(block) else { continue };
-        for tiling in schedules(model, work, block, whole.resident_blocks, cuts) {
+        for tiling in schedules(model, work, block, &whole, cuts) {
             let is_apart = matches!(cuts, Cuts::Invariant { .. }) && tiling.split > 1;
             let Some(outline) = (if is_apart { outline_of(tiling) } else { Some(whole) }) else { continue };
             let needed = blocks_needed(model, work, tiling).min(outline.resident_blocks).max(1);
             let tiling = if tiling.persistent > 0 { tiling } else { tiling.blocks(needed as i32) };
             let cycles = model.cycles_with(&work, tiling, &outline);
-            rated.extend(cycles.map(|cycles| (cycles * doubt(&work, tiling), tiling)));
+            rated.extend(cycles.map(|cycles| (cycles * doubt(model, &work, tiling), tiling)));
         }
-    }
-    // A spill is better than a refusal. The compiler says which of them it can hold.
-    if rated.is_empty() {
-        blocks
-            .sort_by_cached_key(|&t| model.outline(&work, t).map(|outline| (outline.registers, outline.shared_bytes)));
-        return blocks;
     }
     rated.sort_by(|a, b| a.0.total_cmp(&b.0));
     rated.into_iter().map(|(_, tiling)| tiling).collect()
 }
 
 /// The model cannot tell a few percent apart. Within that, a tiling wins by being like those that other libraries have
-/// measured to be best: a ring of four, and per step 128 bytes of each row of activations, or for few rows at least
-/// 32 x 128 weights for each warp.
-fn doubt(work: &Workload, t: Tiling) -> f64 {
-    let usual_size = if t.m <= 32 { t.n * t.k >= 32 * 128 * t.warps } else { t.k as u32 * work.operand_bits == 1024 };
-    let unusual = [t.stages != 4, !usual_size];
-    1.05f64.powi(unusual.into_iter().filter(|&unusual| unusual).count() as i32)
+/// measured to be best, and by sharing the products evenly, whose cost is the model's surest term.
+fn doubt(model: &CostModel, work: &Workload, t: Tiling) -> f64 {
+    let unusual = [t.stages != STAGES[0], !has_usual_size(work, t)];
+    let uneven = if work.m > FEW_ROWS as u32 { model.unevenness(work, t) / USUAL_UNEVENNESS } else { 1.0 };
+    uneven.clamp(1.0, DOUBT * DOUBT) * DOUBT.powi(unusual.into_iter().filter(|&unusual| unusual).count() as i32)
+}
+
+/// A step has 128 bytes of each row of activations, or for few rows at least 32 x 128 weights for each warp.
+fn has_usual_size(work: &Workload, t: Tiling) -> bool {
+    if t.m <= FEW_ROWS { t.n * t.k >= 32 * 128 * t.warps } else { t.k as u32 * work.operand_bits == 1024 }
+}
+
+/// The heights that cut M into some number of even rows of tiles, the shortest first.
+fn heights(work: Workload) -> Vec<i32> {
+    let rows = work.m.max(1);
+    if rows > MOST_ROWS_CUT_EVENLY {
+        return HEIGHTS_FOR_MANY_ROWS.to_vec();
+    }
+    let steps = &HEIGHT_STEPS[..if work.operand_bits == 8 && rows > 16 { 2 } else { 1 }];
+    let counts = 1..=rows.div_ceil(FEW_ROWS as u32).min(MOST_ROWS_OF_TILES);
+    let even = counts.flat_map(|count| steps.iter().map(move |&step| rows.div_ceil(count).next_multiple_of(step)));
+    BTreeSet::from_iter(even.map(|height| height as i32).filter(|&height| height <= TALLEST)).into_iter().collect()
 }
 
 /// Tile sizes and ring depths that suit the shape.
-fn blocks(model: &CostModel, work: Workload, batch_invariant: bool) -> impl Iterator<Item = Tiling> {
-    let rows = work.m.max(8).next_power_of_two() as i32;
-    let sizes = BLOCKS.iter().filter(move |[m, ..]| (rows.min(64)..=rows).contains(m));
-    let tiles = sizes.flat_map(|&[m, n, warps]| [128, 64, 256, 512].map(|k| Tiling::new(m, n, k).warps(warps)));
-    let suits = move |t: &Tiling| {
+fn blocks(model: &CostModel, work: Workload, cuts: Cuts, heights: &[i32]) -> Vec<Tiling> {
+    let batch_invariant = matches!(cuts, Cuts::Invariant { .. });
+    let widths = |m: i32| WIDTHS.into_iter().find(|&(most, _)| m <= most).map_or(&[][..], |(_, widths)| widths);
+    let sizes = heights.iter().flat_map(|&m| widths(m).iter().map(move |&[n, warps]| [m, n, warps]));
+    let tiles = sizes.flat_map(|[m, n, warps]| [128, 64, 256, 512].map(|k| Tiling::new(m, n, k).warps(warps)));
+    let suits = |t: &Tiling| {
         // A row of activations in a stage is a whole cache line, where K has one.
         let long_enough = t.k as u32 * work.operand_bits >= 1024 || t.k as u32 >= work.k;
         let longest = if t.n <= 64 && !batch_invariant { 512 } else { 256 };
         let not_too_long = t.k == 64 || (t.k as u32) < 2 * work.k && t.k <= longest;
         // With few rows, the warps that N has no room for share K, at least 64 columns each.
-        let room_for_warps = t.m > 32 || t.n / 32 * (t.k / 64) >= t.warps;
+        let room_for_warps = t.m > FEW_ROWS || t.n / 32 * (t.k / 64) >= t.warps;
         long_enough && not_too_long && room_for_warps && (t.m <= 128 || model.mma(&work, *t).is_asynchronous())
     };
-    let tiles = tiles.map(move |t| t.batch_invariant(batch_invariant)).filter(suits);
-    tiles.flat_map(|t| [4, 3, 2, 6].map(|stages| t.stages(stages)))
+    let tiles = tiles.map(|t| t.batch_invariant(batch_invariant)).filter(suits);
+    tiles.flat_map(|t| STAGES.map(|stages| t.stages(stages))).collect()
 }
 
-fn schedules(model: &CostModel, work: Workload, t: Tiling, resident: u32, cuts: Cuts) -> Vec<Tiling> {
+fn schedules(model: &CostModel, work: Workload, t: Tiling, outline: &Outline, cuts: Cuts) -> Vec<Tiling> {
     let sms = model.multiprocessors() as i32;
     let steps = work.k.div_ceil(t.k as u32) as i32;
     // Splitting pays only while it fills multiprocessors that would be idle.
     let useful = |&split: &i32| split == 1 || split * 2 <= steps && work.tiles(t) * split as u64 <= 4 * sms as u64;
     let splits = SPLITS.into_iter().filter(useful).map(|split| t.split(split));
+    let grids = (1..=outline.resident_blocks.min(2) as i32).map(|blocks| t.blocks(blocks).persistent(blocks * sms));
     // Stream-K's prologue divides at run time, which few rows cannot pay for.
-    let streams =
-        (1..=resident.min(2) as i32).filter(|_| work.m > 32).map(|blocks| t.blocks(blocks).persistent(blocks * sms));
+    let streams = grids.filter(|_| work.m > FEW_ROWS as u32);
+    // Whole tiles in turn gain over a plain grid where a loader can run ahead into a next one.
+    let runs_ahead = |t: &Tiling| outline.loaders > 0 && work.tiles(*t) > t.persistent as u64;
+    let in_turn = streams.clone().filter(runs_ahead).map(|t| t.stream_k(false));
     match cuts {
-        Cuts::Any => splits.chain(streams).collect(),
-        Cuts::Bounded => [t].into_iter().chain(streams).collect(),
+        Cuts::Any => splits.chain(in_turn).chain(streams).collect(),
+        Cuts::Bounded => [t].into_iter().chain(in_turn).chain(streams).collect(),
         Cuts::Invariant { slices: slices @ 2.., apart: true } => vec![t, t.split(slices)],
         Cuts::Invariant { .. } => vec![t],
     }

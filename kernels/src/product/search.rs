@@ -112,16 +112,16 @@ impl ProductSearch {
         let is_sparse = height <= SHORT_TILE && load.most_tiles(height) > SPARSE * work.matrices as usize;
         let mut rated = Vec::new();
         let mut slowest = 0.0f64;
-        for wide in tilings::ranked(&self.model, work, self.cuts(height)).into_iter().filter(|t| t.m as u32 == height) {
+        for wide in tilings::ranked_among(&self.model, work, self.cuts(height), &[height as i32]) {
             let mut t = wide;
             t.n /= self.product.matrices();
             let keeps_mma = self.model.mma(&work, t) == self.model.mma(&work, wide);
-            if !keeps_mma || !self.admits(t) || t.persistent > 0 && t.m > TALLEST_PERSISTENT_TILE {
+            if !keeps_mma || !self.admits(t) || t.has_stream_k() && t.m > TALLEST_PERSISTENT_TILE {
                 continue;
             }
             slowest = slowest.max(self.busy_cycles(t).unwrap_or(f64::INFINITY));
             rated.push((slowest + self.idle_cycles(load, t), t));
-            if is_sparse && load.may_persist && t.split == 1 && !t.batch_invariant {
+            if is_sparse && load.may_persist && t.split == 1 && t.persistent == 0 && !t.batch_invariant {
                 let t = t.persistent(t.blocks * self.model.multiprocessors() as i32);
                 rated.extend(self.busy_cycles(t).map(|cycles| (cycles.max(slowest), t)));
             }
@@ -165,7 +165,7 @@ impl Search for ProductSearch {
                 let role = if up.is_some() { "gate+up" } else { "experts" };
                 let exact = if *tokens <= 8 { format!(" at M={tokens}") } else { String::new() };
                 let label = format!("{scheme} {role} {}x{n}x{k}{exact}{order}", stack.weights.experts);
-                Problem::new(&gemm, &mode, RowRange::of(*tokens), label)?.serving(served.clone())
+                Problem::new(&gemm, &mode, RowRange::of(*tokens).coarse(), label)?.serving(served.clone())
             }
         };
         Ok(problem.planned(self.plans.clone()))

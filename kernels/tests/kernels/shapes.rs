@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use bittile_formats::{DType, Layer, QuantizedMatrix, reference};
 use bittile_kernels::gemm::Schedule;
 use bittile_kernels::{Linear, LinearOptions, LinearPlan, RowRange};
-use bittile_runtime::{Buffer, Error, Stream, Tensor, Tiling};
+use bittile_runtime::{Buffer, CostModel, Error, Stream, Tensor, Tiling};
 use bittile_tools::verify;
 
 use crate::common::*;
@@ -42,19 +42,55 @@ fn random_schemes_shapes_and_tilings() {
 }
 
 #[test]
-fn one_packed_copy_and_a_few_variants_serve_every_number_of_rows() {
+fn one_packed_copy_serves_every_number_of_rows() {
     let layer = with_bias(random_layer(scheme("W4A16"), [136, 256], 1), 1);
     for gpu in ["a100", "h100"] {
         let device = device(gpu);
         let linear = Linear::new(&device, &layer).unwrap();
         linear.prepare(1..=1 << 30).unwrap();
         let tilings: HashSet<Tiling> = (1..=16384).map(|m| linear.tiling(m).unwrap()).collect();
-        assert!((3..=10).contains(&tilings.len()), "{gpu}: {tilings:?}");
-        for m in RowRange::all().map(|range| *range.rows().start()) {
+        assert!((3..=RowRange::all().count()).contains(&tilings.len()), "{gpu}: {tilings:?}");
+        for m in RowRange::all().map(|range| *range.rows().start()).step_by(effort(3, 1)) {
             assert!(verify::live(&linear, &layer, m, 7).unwrap().passed(), "{gpu}, M = {m}");
         }
         // Hopper's kernels each keep 16 bytes for their empty tensor maps.
-        assert!(device.memory_in_use() <= linear.weights().bytes() + 4 * 136 + 16 * 10, "{gpu}");
+        assert!(device.memory_in_use() <= linear.weights().bytes() + 4 * 136 + 16 * tilings.len(), "{gpu}");
+    }
+}
+
+#[test]
+fn a_kernel_runs_all_rows_between_the_same_powers_of_two_until_they_have_their_own() {
+    let (device, layer) = (device("h100"), random_layer(scheme("W4A16"), [136, 2048], 1));
+    let (linear, stream) = (Linear::new(&device, &layer).unwrap(), Stream::new(&device).unwrap());
+    linear.prepare(72..=72).unwrap();
+    let workspace = Buffer::new(&device, linear.workspace_bytes(128)).unwrap();
+    let run = |m: usize| {
+        let x = Vec::from_iter((0..m * 2048).map(|index| (index % 13) as f32 / 8.0 - 0.75));
+        let mut out = Tensor::new(&device, DType::F16, [m, 136])?;
+        linear.forward(&stream, &Tensor::from_f32(&device, DType::F16, [m, 2048], &x)?, &mut out, &workspace)?;
+        out.to_f32(&stream).map(|actual| assert_matches_reference(&layer, &x, &actual))
+    };
+    run(128).unwrap();
+    assert_eq!(linear.tiling(128), linear.tiling(72));
+    for m in [64, 129] {
+        assert!(matches!(run(m), Err(Error::NotPrepared { .. })), "{m}");
+    }
+    linear.prepare(128..=128).unwrap();
+    assert_eq!(linear.tiling(128), Some(linear.plan().untuned(RowRange::of(128)).unwrap().0));
+    run(128).unwrap();
+}
+
+#[test]
+fn defaults_share_the_products_evenly_at_middle_numbers_of_rows() {
+    let device = device("h100");
+    // Layers of Qwen2.5-7B and Gemma-2-9B, which the sweep of `make instructions` does not have.
+    for shape in [[4608, 3584], [3584, 18944], [28672, 3584]] {
+        let plan = LinearPlan::for_shape(device.info(), scheme("W4A16"), shape, LinearOptions::default()).unwrap();
+        let model = CostModel::new(device.info(), plan.arithmetic().target);
+        for m in [40, 72, 136, 200, 264, 392] {
+            let tiling = plan.candidates(RowRange::of(m))[0];
+            assert!(model.unevenness(&plan.workload_at(m), tiling) <= 1.3, "{m} x {shape:?}: {tiling}");
+        }
     }
 }
 

@@ -86,11 +86,19 @@ impl Contents {
     }
 
     /// One architecture has many product names. Any of its choices is correct, and the closest model's is taken.
-    pub fn choice(&self, gpu: &DeviceInfo, problem: &Problem) -> Option<&Choice> {
-        let serves = |choice: &&Choice| choice.sm == gpu.sm() && choice.rows.serves(problem.span);
-        let distance = |choice: &&Choice| {
-            (choice.multiprocessors.abs_diff(gpu.sm_count), choice.basis, choice.gpu != gpu.name, choice.rows.width())
+    ///
+    /// With `stand_ins`, a choice for another part of the problem's coarse range does where there is no better one.
+    pub fn choice(&self, gpu: &DeviceInfo, problem: &Problem, stand_ins: bool) -> Option<&Choice> {
+        let may_stand_in = stand_ins && problem.rows != problem.rows.coarse();
+        let rated = |choice: &Choice| {
+            let rows_apart = match choice.rows.serves(problem.span) {
+                true => 0,
+                false => problem.rows.distance_to(choice.rows.last).filter(|_| may_stand_in)?,
+            };
+            let size_apart = choice.multiprocessors.abs_diff(gpu.sm_count);
+            Some((rows_apart, size_apart, choice.basis, choice.gpu != gpu.name, choice.rows.width()))
         };
-        self.choices.get(&problem.subject)?.iter().filter(serves).min_by_key(distance)
+        let choices = self.choices.get(&problem.subject)?.iter().filter(|choice| choice.sm == gpu.sm());
+        choices.filter_map(|choice| Some((rated(choice)?, choice))).min_by_key(|rated| rated.0).map(|rated| rated.1)
     }
 }

@@ -306,7 +306,8 @@ impl Cache {
     }
 
     pub(crate) fn bundled_choice(&self, gpu: &DeviceInfo, problem: &Problem) -> Option<Tiling> {
-        Some(self.0.bundled.lock().choice(gpu, problem)?.tiling)
+        let stand_ins = !self.may_compile();
+        Some(self.0.bundled.lock().choice(gpu, problem, stand_ins)?.tiling)
     }
 
     /// Loads the driver's cubin where there is one, since assembling takes longer than all that comes before.

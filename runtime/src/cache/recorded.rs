@@ -68,7 +68,7 @@ impl<'a> Helpers<'a> {
         let (cache, mut helpers) = (device.cache(), Self::alone(device));
         for search in searches.into_iter().filter(|_| !cache.may_compile()) {
             let problem = search.problem()?;
-            if let Some(choice) = cache.0.bundled.lock().choice(device.info(), &problem) {
+            if let Some(choice) = cache.0.bundled.lock().choice(device.info(), &problem, true) {
                 helpers.recorded.extend(choice.helpers.clone());
             }
         }

@@ -6,8 +6,9 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 
 use super::{Cache, EntryKind, Key, Owners, format1};
+use crate::kernel::Identity;
 use crate::tune::{Basis, Problem, Record};
-use crate::{DeviceInfo, Result};
+use crate::{DeviceInfo, Result, Tiling};
 
 #[derive(Default)]
 pub(super) struct Records {
@@ -16,6 +17,8 @@ pub(super) struct Records {
     /// that cannot be computed.
     found: OnceLock<HashMap<String, Vec<Record>>>,
     tuned: Mutex<Owners>,
+    /// The cost model's picks so far. A model repeats a few shapes in every block, and each is ranked once.
+    defaults: Mutex<HashMap<(Identity, Key), Tiling>>,
 }
 
 impl Cache {
@@ -42,6 +45,14 @@ impl Cache {
             }
         }
         record
+    }
+
+    pub(crate) fn earlier_default(&self, gpu: &DeviceInfo, problem: &Problem) -> Option<Tiling> {
+        self.0.records.defaults.lock().get(&default_key(gpu, problem)).copied()
+    }
+
+    pub(crate) fn remember_default(&self, gpu: &DeviceInfo, problem: &Problem, tiling: Tiling) {
+        self.0.records.defaults.lock().insert(default_key(gpu, problem), tiling);
     }
 
     /// Two processes that save at the same instant can lose a trial, which is then only tried again.
@@ -82,4 +93,8 @@ impl Cache {
         });
         by_subject.get(subject).map_or(&[], Vec::as_slice)
     }
+}
+
+fn default_key(gpu: &DeviceInfo, problem: &Problem) -> (Identity, Key) {
+    (problem.kernel, Record::empty(gpu, problem, Basis::Modelled).key())
 }

@@ -54,6 +54,9 @@ pub(super) const CACHED_INSTRUCTIONS: f64 = 1024.0;
 /// What a loop loses for each further cacheful of instructions.
 pub(super) const CACHE_MISS_SLOWDOWN: f64 = 0.05;
 
+/// The part of the instructions outside its loop that a persistent block runs again for each piece.
+pub(super) const REPEATED_OUTSIDE_LOOP: f64 = 0.6;
+
 /// A kernel with more warps on a multiprocessor leaves no registers for the next one to start early.
 pub(super) const MOST_WARPS_BESIDE_ANOTHER: f64 = 8.0;
 
@@ -113,10 +116,10 @@ mod tests {
     #[test]
     fn hopper_models_have_their_own_bandwidth_and_tensor_rate() {
         for (name, rates) in [
-            ("NVIDIA H100 80GB HBM3", (2048.0, 14.0)),
-            ("NVIDIA H200", (2048.0, 20.0)),
-            ("NVIDIA H20", (512.0, 28.0)),
-            ("NVIDIA H20-3e", (512.0, 28.0)),
+            ("NVIDIA H100 80GB HBM3", (1476.0, 13.0)),
+            ("NVIDIA H200", (1476.0, 18.6)),
+            ("NVIDIA H20", (457.0, 26.8)),
+            ("NVIDIA H20-3e", (457.0, 26.8)),
         ] {
             let found = constants("h100", name);
             assert_eq!((found.warpgroup_rate, found.memory_rate), rates, "{name}");

@@ -119,7 +119,7 @@ impl CostModel {
         let CostConstants { latency, l2_rate, fetch_cycles, outside_loop, .. } = self.constants;
         let resident = Some(t.blocks as u32).filter(|&blocks| blocks <= outline.resident_blocks)?;
         let share = Share::of(work, t);
-        let on_busiest = (share.blocks / f64::from(self.multiprocessors)).ceil();
+        let on_busiest = self.on_busiest(&share);
         let together = on_busiest.min(resident.into());
         let waves = (on_busiest / together).ceil();
 
@@ -130,19 +130,37 @@ impl CostModel {
         let waiting = waves * share.trips * latency / in_flight;
         let main_loop = overlapped([working, waiting, self.memory_cycles(work)], LAUNCH_OVERLAP);
 
-        // Nothing overlaps the wait for the first stage, nor the store of the result.
+        // Nothing overlaps the store of a result, nor the wait for a block's first stage. A loader fetches the first
+        // stage of any later piece during the store before it.
         let outputs = f64::from(t.m.min(work.m as i32)) * f64::from(t.n);
-        let ends = waves * share.pieces * (latency + (work.fetched_bytes(t) + outputs * OUTPUT_BYTES) / l2_rate);
+        let cold_starts = if outline.loaders > 0 { 1.0 } else { share.pieces };
+        let filling = cold_starts * (latency + work.fetched_bytes(t) / l2_rate);
+        let ends = waves * (filling + share.pieces * outputs * OUTPUT_BYTES / l2_rate);
         let head_start = if self.starts_early(t, outline, together) { latency / 2.0 } else { 0.0 };
         // Storing, counting and loading are three trips to L2, one after the other.
         let partial_sums = (share.parts + 1.0) * outputs * PARTIAL_SUM_BYTES;
         let fix_up = if share.parts > 1.0 { 2.0 * latency + partial_sums / l2_rate } else { 0.0 };
         let first_trip = fetch_cycles * instructions / f64::from(t.warps);
-        let setting_up = on_busiest * share.pieces * f64::from(t.warps) * outside_loop / SCHEDULERS;
+        let set_ups = 1.0 + (share.pieces - 1.0) * REPEATED_OUTSIDE_LOOP;
+        let setting_up = on_busiest * set_ups * f64::from(t.warps) * outside_loop / SCHEDULERS;
 
         let total = main_loop + ends - head_start + fix_up + first_trip + setting_up;
         // Emulated products are slow, and need a newer driver.
         Some(if outline.emulated { EMULATION_SLOWDOWN * total } else { total })
+    }
+
+    /// The multiply-adds of the busiest multiprocessor, those on padding included, over an even share of the work's.
+    #[doc(hidden)]
+    pub fn unevenness(&self, work: &Workload, t: Tiling) -> f64 {
+        let share = Share::of(work, t);
+        let busiest = self.on_busiest(&share) * share.trips * [t.m, t.n, t.k].map(f64::from).iter().product::<f64>();
+        let all: f64 = [work.matrices, work.m, work.n, work.k].map(f64::from).iter().product();
+        busiest * f64::from(self.multiprocessors) / all.max(1.0)
+    }
+
+    /// The blocks that the busiest multiprocessor runs.
+    fn on_busiest(&self, share: &Share) -> f64 {
+        (share.blocks / f64::from(self.multiprocessors)).ceil()
     }
 
     /// Where two kernels fit side by side, one fills its ring while the one before it ends.

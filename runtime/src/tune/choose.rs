@@ -28,7 +28,10 @@ impl Cache {
         };
         let known =
             measured.ranking().into_iter().map(|(trial, _)| trial.tiling).chain(self.bundled_choice(gpu, &problem));
-        for tiling in known.filter(|&tiling| search.admits(tiling) && fault(tiling).is_none()) {
+        for tiling in known
+            .chain(self.earlier_default(gpu, &problem))
+            .filter(|&tiling| search.admits(tiling) && fault(tiling).is_none())
+        {
             match build(tiling) {
                 Err(error @ (Error::Compile(_) | Error::MissingVariant { .. })) => {
                     log::debug!("passing over {tiling}: {error}")
@@ -42,7 +45,11 @@ impl Cache {
             Some((tiling, reason)) if candidates.is_empty() => {
                 Err(Error::invalid(format!("tuning found every tiling of {} wrong; {tiling}: {reason}", problem.label)))
             }
-            _ => first_that_fits(candidates, build),
+            _ => {
+                let (tiling, built) = first_that_fits(candidates, |tiling| Ok((tiling, build(tiling)?)))?;
+                self.remember_default(gpu, &problem, tiling);
+                Ok(built)
+            }
         }
     }
 }

@@ -82,7 +82,7 @@ impl Search for KernelSearch {
     fn problem(&self) -> Result<Problem> {
         let Workload { n, k, .. } = self.work;
         let shape = if self.multiplies { format!("{n}x{k}") } else { n.to_string() };
-        Problem::new(&self.family, "", RowRange::of(self.rows), format!("{} {shape}", self.family.name()))
+        Problem::new(&self.family, "", RowRange::of(self.rows).coarse(), format!("{} {shape}", self.family.name()))
     }
 
     fn candidates(&self) -> Vec<Tiling> {
