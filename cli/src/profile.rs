@@ -16,6 +16,7 @@ pub fn describe(launch: &LaunchProfile) -> String {
     let row = |name: &str, count: u64| [name.to_owned(), count.to_string()];
     let mut rows = vec![row("warp instructions", counters.warp_instructions)];
     rows.extend(counters.instructions.iter().map(|(class, &count)| row(&format!("  {class}"), count)));
+    rows.extend((counters.tcgen05_mmas > 0).then(|| row("tcgen05 MMAs issued", counters.tcgen05_mmas)));
     rows.push(row("global bytes read", counters.global_bytes_read));
     rows.push(row("global bytes written", counters.global_bytes_written));
     rows.push(["sector efficiency".into(), format!("{:.1}%", 100.0 * counters.sector_efficiency())]);

@@ -21,6 +21,8 @@ pub struct Context<'a> {
     pub memory: &'a Memory,
     pub launches: Launches,
     pub launch_registers: Option<u32>,
+    /// The clusters that have started, or have been cancelled.
+    pub started: Mutex<u32>,
     /// An address in each page that was given a shadow.
     pub shadowed_pages: Mutex<Vec<u64>>,
     /// By global address. Holding this lock is also what makes an atomic indivisible.
@@ -49,6 +51,7 @@ impl<'a> Context<'a> {
             memory,
             launches,
             launch_registers: program.launch_registers(),
+            started: Mutex::default(),
             shadowed_pages: Mutex::default(),
             released: Mutex::default(),
         }

@@ -1,5 +1,6 @@
 //! How a kernel is launched, and the limits that the GPU and the kernel's own directives put on that.
 
+use crate::program::TENSOR_COLUMNS;
 use crate::{Entry, Error, Gpu, Result};
 
 macro_rules! require {
@@ -19,6 +20,7 @@ pub(crate) struct Placement {
     /// The blocks of a cluster, if the launch or the kernel asks for clusters.
     pub cluster: Option<[u32; 3]>,
     pub resident_clusters: u32,
+    pub blocks_per_sm: u32,
 }
 
 /// The shape and options of one launch.
@@ -115,9 +117,12 @@ impl Launch {
         let reserved = gpu.shared_bytes_per_sm - limit;
         let per_sm = (gpu.blocks_per_sm.min(gpu.threads_per_sm / threads))
             .min(gpu.shared_bytes_per_sm / (shared as u32 + reserved).max(1))
-            .min(Gpu::REGISTERS_PER_SM / registers.max(1));
+            .min(Gpu::REGISTERS_PER_SM / registers.max(1))
+            .min((TENSOR_COLUMNS as u32 / entry.program().tensor_columns.max(1)).max(1));
         let cluster = self.cluster_shape(gpu, entry)?;
         let size: u32 = cluster.iter().flatten().product();
+        let pairs_fit = entry.program().paired != Some(true) || size.is_multiple_of(2);
+        require!(pairs_fit, "the kernel has .cta_group::2, but a cluster of {size} is not made of pairs");
         let group = if size <= 2 { gpu.sm_count } else { SMS_PER_GROUP.min(gpu.sm_count) };
         let mut resident_clusters = gpu.sm_count / group * (group * per_sm / size);
         let resident = resident_clusters * size;
@@ -127,6 +132,6 @@ impl Launch {
         } else if let Some(most) = self.max_resident_blocks {
             resident_clusters = (most / size).clamp(1, resident_clusters);
         }
-        Ok(Placement { cluster, resident_clusters })
+        Ok(Placement { cluster, resident_clusters, blocks_per_sm: per_sm })
     }
 }

@@ -138,6 +138,12 @@ hazard_kinds! {
     PeerNotRunning = "peer_not_running",
     /// An instruction that reaches only the block's own shared memory was given an address in another block.
     AddressOfPeer = "address_of_peer",
+    /// Tensor or shared memory that a `tcgen05` instruction uses was touched before a wait or a commit that covers it.
+    Tcgen05NotAwaited = "tcgen05_not_awaited",
+    /// Two `tcgen05` instructions are synchronised, but with no `tcgen05.fence` before or after the synchronisation.
+    NoTcgen05Fence = "no_tcgen05_fence",
+    /// Tensor memory was allocated against the rules or never freed, or an MMA added to what nothing wrote.
+    TensorMemoryMisuse = "tensor_memory_misuse",
 }
 
 impl fmt::Display for HazardKind {
@@ -159,8 +165,10 @@ pub struct Profile {
     /// PTX instructions, counted once for each warp that reached them.
     pub warp_instructions: u64,
     /// The same by class: `integer`, `float`, `convert`, `move`, `control`, `warp`, `sync`, `global`, `shared`,
-    /// `memory` (parameter, local and generic accesses), `async_copy` and `mma`.
+    /// `memory` (parameter, local and generic accesses), `async_copy`, `tensor_memory` and `mma`.
     pub instructions: BTreeMap<&'static str, u64>,
+    /// `tcgen05.mma` operations that threads issued. One for a pair of blocks counts once.
+    pub tcgen05_mmas: u64,
     /// Bytes of global memory read, counting each byte once for each warp instruction that asks for it.
     pub global_bytes_read: u64,
     /// Bytes of global memory written, counted in the same way.

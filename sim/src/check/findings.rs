@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::context::Context;
 use crate::order::{Cause, Record};
-use crate::program::Op;
+use crate::program::{Op, Tcgen05};
 use crate::ptx::Space;
 use crate::{Hazard, HazardKind, Site};
 
@@ -74,8 +74,13 @@ impl Findings {
             _ if this.cluster != earlier.cluster => (GlobalRace, "is not ordered after"),
             _ if on_mbarrier => (MbarrierMisuse, "is not ordered after"),
             (_, Op::CpAsync(_)) => (CpAsyncNotAwaited, "is not ordered after a wait for"),
-            (_, Op::Bulk(_) | Op::StoreAsync(_)) => (BulkCopyNotAwaited, "is not ordered after a wait for"),
+            (_, Op::Bulk(_) | Op::StoreAsync(_) | Op::TryCancel { .. }) => {
+                (BulkCopyNotAwaited, "is not ordered after a wait for")
+            }
             (_, Op::Wgmma(_)) => (WgmmaNotAwaited, "is not ordered after a wait for"),
+            (_, Op::Tcgen05(op)) if !matches!(**op, Tcgen05::Allocate { .. }) => {
+                (Tcgen05NotAwaited, "is not ordered after a wait on a tcgen05.commit that covers")
+            }
             _ => (if space == Space::Shared { SharedRace } else { GlobalRace }, "is not ordered after"),
         };
         let [access, other] = [this, earlier].map(|record| cx.site(record.pc, record.cluster, record.thread()));

@@ -2,8 +2,10 @@
 
 mod findings;
 mod peers;
+mod tensor_memory;
 
 pub use findings::Findings;
+pub use tensor_memory::{Progress, Region, Usage};
 
 use crate::HazardKind;
 use crate::context::Context;
@@ -61,6 +63,7 @@ pub struct Checker<'a> {
     /// Empty when hazards are not looked for.
     pub shared: SharedShadow,
     visits: peers::Visits,
+    tensor: tensor_memory::TensorShadow,
 }
 
 impl<'a> Checker<'a> {
@@ -74,6 +77,7 @@ impl<'a> Checker<'a> {
             findings: Findings::default(),
             shared,
             visits: Default::default(),
+            tensor: Default::default(),
         }
     }
 
@@ -122,7 +126,21 @@ impl<'a> Checker<'a> {
         if let Some(line) = self.shared.0.get_mut(self.cx.shape.shared_index(address) / LINE) {
             let bytes = 0xff << (address as usize % LINE);
             line.mbarrier = if live { line.mbarrier | bytes } else { line.mbarrier & !bytes };
+            line.used_mbarrier &= !bytes;
         }
+    }
+
+    /// Notes that the mbarrier at a shared address has completed a phase.
+    pub fn mark_mbarrier_used(&mut self, address: u32) {
+        if let Some(line) = self.shared.0.get_mut(self.cx.shape.shared_index(address) / LINE) {
+            line.used_mbarrier |= 0xff << (address as usize % LINE);
+        }
+    }
+
+    /// Whether data has taken the place of the mbarrier that was initialised at a shared address.
+    pub fn is_overwritten(&self, address: u32) -> bool {
+        let line = self.shared.0.get(self.cx.shape.shared_index(address) / LINE);
+        line.is_some_and(|line| line.mbarrier >> (address as usize % LINE) & 0xff != 0xff)
     }
 
     /// Checks an access to one page of global memory. `stored` is what a plain store is about to write.
@@ -211,7 +229,10 @@ impl Lines<'_> {
                 let site = cx.site(access.at.pc, order.cluster, (32 * access.at.warp + first(cell.lanes)) as u32);
                 let detail =
                     || format!("the mbarrier at shared address {:#x} is accessed as data before its inval", address());
-                findings.add(false, HazardKind::MbarrierMisuse, site, None, detail);
+                // Gluon kernels reuse the memory of mbarriers that they are done with. A further use is a hazard.
+                let retires = access.write && line.mbarrier & cell.bytes & !line.used_mbarrier == 0;
+                findings.add(retires, HazardKind::MbarrierMisuse, site, None, detail);
+                line.mbarrier &= if retires { !cell.bytes } else { u16::MAX };
             }
             for view in views.iter().filter(|view| view.lanes & cell.lanes != 0) {
                 (probe.clock, probe.unchanged) = (&view.clock, unchanged);

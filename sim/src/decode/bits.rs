@@ -7,7 +7,22 @@ use crate::lanes::truth;
 use crate::program::{Op, Spread};
 use crate::ptx::Operand;
 
+/// `mov.b128`, whose operands are registers of 128 bits or pairs of 64.
+fn mov_quad(d: &mut Decoder) -> Result<Op, Refusal> {
+    let mut halves = |written| match (d.operands.first(), written) {
+        (Some(Operand::Vector(_)), true) => d.results(2, B64, Fit::Exact),
+        (Some(Operand::Vector(_)), false) => d.sources(2, B64, Fit::Exact),
+        _ => d.quad(written).map(Vec::from),
+    };
+    let (results, sources) = (halves(true)?, halves(false)?);
+    let copy = |(result, source)| alu(result, &[source], Spread::Bits(1), values(|[a]| a));
+    Ok(Op::Sequence(results.into_iter().zip(sources).map(copy).collect()))
+}
+
 pub fn mov(d: &mut Decoder) -> Result<Op, Refusal> {
+    if d.has("b128") {
+        return mov_quad(d);
+    }
     let ty = d.ty("pred b16 b32 b64 u16 u32 u64 s16 s32 s64 f32 f64")?;
     let part_of = |items: &[Operand]| match items.len() as u32 {
         count @ (1 | 2 | 4) if ty.kind == Kind::Bits && ty.bits >= 8 * count => Ok(Type::untyped(ty.bits / count)),

@@ -40,15 +40,16 @@ pub fn transfer(d: &mut Decoder) -> Result<Op, Refusal> {
     let (space, count) = (d.space(), vector_len(d));
     let non_coherent = d.opcode == "ldu" || (!store && space == Space::Global && d.has("nc"));
     while d.has("mmio") || d.has(CACHE_HINTS) {}
-    let ty = d.ty("b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64")?;
+    let quad = count == 1 && d.has("b128");
+    let ty = if quad { B64 } else { d.ty("b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64")? };
     let width = ty.bits as usize / 8;
     if width * count > if matches!(space, Space::Global | Space::Generic) { 32 } else { 16 } {
         return Err("the vector is too long".into());
     }
     let (address, values) = if store {
-        (d.address(space)?, d.sources(count, ty, Fit::OrWider)?)
+        (d.address(space)?, if quad { d.quad(false)?.into() } else { d.sources(count, ty, Fit::OrWider)? })
     } else {
-        let results = d.results(count, ty, Fit::OrWider)?;
+        let results = if quad { d.quad(true)?.into() } else { d.results(count, ty, Fit::OrWider)? };
         (d.address(space)?, results)
     };
     if store && matches!(address.space, Space::Param | Space::Const) {
@@ -57,6 +58,19 @@ pub fn transfer(d: &mut Decoder) -> Result<Op, Refusal> {
     cache_policy(d)?;
     let transfer = Transfer { address, values, width, signed: ty.signed(), ordering, non_coherent };
     Ok(if store { Op::Store(transfer) } else { Op::Load(transfer) })
+}
+
+/// `st.bulk`.
+pub fn zero(d: &mut Decoder) -> Result<Op, Refusal> {
+    d.need("bulk")?;
+    d.has("weak");
+    let space = if d.has("shared::cta") { Space::Shared } else { Space::Generic };
+    let address = d.address(space)?;
+    let size = if d.next_register_bits() == Some(64) { d.source(B64)?[0] } else { d.word()? };
+    match d.immediate()? {
+        0 => Ok(Op::Zero(address, size)),
+        value => Err(format!("only 0 can be stored, not {value}")),
+    }
 }
 
 /// The operation of an atomic or a reduction, if the type has it.

@@ -9,10 +9,12 @@ mod copy;
 mod float;
 mod flow;
 mod integer;
+mod launch_control;
 mod memory;
 mod operands;
 mod symbols;
 mod sync;
+mod tcgen05;
 mod tensor;
 mod types;
 mod video;
@@ -69,7 +71,8 @@ pub fn decode<'a>(source: &'a Source<'a>, kernel: &'a Kernel<'a>) -> Result<(Pro
     flow::rank(&mut code);
     let has_bulk_loads = code.iter().any(|instr| matches!(&instr.op, Op::Bulk(bulk) if bulk.mbarrier.is_some()));
     flow::watch_wgmma_registers(&mut code);
-    Ok((Program { code, has_bulk_loads, bounds: kernel.bounds, ..symbols.program }, params))
+    let (target, tensor_columns) = (source.target.name, tcgen05::largest_allocation(&code, &symbols.program.presets));
+    Ok((Program { code, has_bulk_loads, target, tensor_columns, bounds: kernel.bounds, ..symbols.program }, params))
 }
 
 /// Places the module's variables that the kernel names, then its own, whose addresses are returned in order.
@@ -208,6 +211,7 @@ fn family(decoder: &Decoder) -> Option<(&'static str, Family)> {
         "cvt" => ("convert", convert::convert),
         "cvta" | "isspacep" | "mapa" | "getctarank" => ("move", memory::address),
         "st" | "red" if named("async") => ("shared", memory::store_async),
+        "st" if named("bulk") => ("shared", memory::zero),
         "ld" | "ldu" | "st" => (memory_class, memory::transfer),
         "atom" | "red" => (memory_class, memory::atomic),
         "ldmatrix" | "stmatrix" => ("shared", memory::matrices),
@@ -224,6 +228,12 @@ fn family(decoder: &Decoder) -> Option<(&'static str, Family)> {
         "mma" => ("mma", tensor::mma),
         "wgmma" if named("mma_async") => ("mma", tensor::wgmma),
         "wgmma" => ("sync", tensor::wgmma_sync),
+        "tcgen05" => match decoder.modifiers.first().copied() {
+            Some("mma") => ("mma", tcgen05::tcgen05),
+            Some("ld" | "st" | "cp" | "shift") => ("tensor_memory", tcgen05::tcgen05),
+            _ => ("sync", tcgen05::tcgen05),
+        },
+        "clusterlaunchcontrol" => ("control", launch_control::launch_control),
         _ => return None,
     })
 }

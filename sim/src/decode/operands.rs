@@ -25,7 +25,7 @@ pub enum Fit {
 }
 
 fn check_fit(name: &str, declared: Type, wanted: Type, fit: Fit) -> Result<(), Refusal> {
-    if declared.bits == wanted.bits || (fit == Fit::OrWider && declared.bits > wanted.bits) {
+    if declared.bits == wanted.bits || (fit == Fit::OrWider && (wanted.bits..=64).contains(&declared.bits)) {
         return Ok(());
     }
     Err(format!("`{name}` is a .{} register, where .{} is needed", declared.name, wanted.name))
@@ -154,6 +154,18 @@ impl<'a> Decoder<'a, '_> {
     pub fn result(&mut self, ty: Type) -> Result<Reg, Refusal> {
         let operand = self.operand()?;
         self.result_of(operand, ty, Fit::Exact)
+    }
+
+    /// The lower and the upper half of a register of 128 bits.
+    pub fn quad(&mut self, written: bool) -> Result<[Reg; 2], Refusal> {
+        let register = match *self.operand()? {
+            Operand::Name(name, 0) => self.symbols.register(name).filter(|found| found.1.bits == 128),
+            _ => None,
+        };
+        let (low, _) = register.ok_or("expected a .b128 register")?;
+        let halves = [low, low.map(|slot| slot + 2)];
+        halves.into_iter().for_each(|half| self.mention(half, written));
+        Ok(halves)
     }
 
     /// A result of 32 bits or less and the optional predicate after its `|`.

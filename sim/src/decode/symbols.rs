@@ -104,7 +104,9 @@ impl<'a> Symbols<'a> {
             if let Some(&found) = self.scopes[depth].used.get(name) {
                 return Some(found);
             } else if let Some(ty) = self.scopes[depth].declared_type(name) {
-                let reg = [self.new_slot(), if ty.bits == 64 { self.new_slot() } else { ZERO }];
+                let reg = [self.new_slot(), if ty.bits >= 64 { self.new_slot() } else { ZERO }];
+                // The upper half of 128 bits has the next two slots.
+                self.program.slots += if ty.bits == 128 { 2 } else { 0 };
                 self.scopes[depth].used.insert(name, (reg, ty));
                 return Some((reg, ty));
             }

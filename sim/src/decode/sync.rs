@@ -168,7 +168,11 @@ pub fn collective(d: &mut Decoder) -> Result<Op, Refusal> {
             let (result, input) = (d.result(ty)?, d.predicate()?);
             (result, [input.slot, ZERO], CollectiveKind::Vote { mode, negated: input.negated })
         }
-        "redux" => (d.result(B32)?, d.source(B32)?, CollectiveKind::Reduce(lane_reduction(d)?)),
+        "redux" => (
+            d.result(B32)?,
+            d.source(B32)?,
+            CollectiveKind::Reduce(lane_reduction(d, "add min max and or xor", "b32 u32 s32 f32")?),
+        ),
         "match" => {
             let (all, ty) = (d.need("any all")? == "all", d.ty("b32 b64")?);
             (d.result_pair(B32)?, d.source(ty)?, CollectiveKind::Match { all })
@@ -190,8 +194,8 @@ pub fn collective(d: &mut Decoder) -> Result<Op, Refusal> {
     Ok(Op::Collective(Collective { kind, results, source, members }))
 }
 
-fn lane_reduction(d: &mut Decoder) -> Result<Combine, Refusal> {
-    let (operation, ty) = (d.need("add min max and or xor")?, d.ty("b32 u32 s32 f32")?);
+pub fn lane_reduction(d: &mut Decoder, operations: &str, types: &str) -> Result<Combine, Refusal> {
+    let (operation, ty) = (d.need(operations)?, d.ty(types)?);
     if ty.format().is_none() {
         return combine(operation, ty, false).ok_or_else(|| "the type lacks this operation".into());
     } else if !matches!(operation, "min" | "max") {

@@ -46,6 +46,7 @@ const TYPES: &[Type] = &[
     B16,
     B32,
     B64,
+    scalar("b128", 128, Kind::Bits),
     scalar("u8", 8, Kind::Unsigned),
     scalar("u16", 16, Kind::Unsigned),
     scalar("u32", 32, Kind::Unsigned),

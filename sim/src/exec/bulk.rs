@@ -77,7 +77,13 @@ impl<'a> Cluster<'a> {
             let io = Io::Read(&mut tile.data[range.clone()], &mut tile.undefined[range]);
             self.access_span(&reader, space, span, io)?;
         }
-        let scope = if bulk.reduction.is_some() { Scope::Cluster } else { Scope::Weak };
+        self.send_tile(at, tile, bulk.reduction.is_some(), receivers);
+        Ok(())
+    }
+
+    /// Puts a tile in flight to each of the blocks, with the number of the mbarrier that is credited for it.
+    pub fn send_tile(&mut self, at: At, tile: Tile, reduces: bool, receivers: &[(usize, usize)]) {
+        let scope = if reduces { Scope::Cluster } else { Scope::Weak };
         let tile = Arc::new(tile);
         for &(rank, index) in receivers {
             let agent = Agent::Mbarrier(index);
@@ -87,7 +93,6 @@ impl<'a> Cluster<'a> {
                 self.put_in_flight(at, index, Work::Load(tile.clone(), rank));
             }
         }
-        Ok(())
     }
 
     /// Writes the tile of the copy at `at` to the block of `rank`.
@@ -162,8 +167,10 @@ impl<'a> Cluster<'a> {
     /// At the end of the cluster: its shared memory goes to another, so no copy may still be using it.
     pub fn finish_bulk_copies(&mut self) {
         let in_flight = self.mbarriers.iter().flat_map(|mbarrier| &mbarrier.in_flight);
-        let mut abandoned: Vec<At> =
-            in_flight.filter(|flight| !matches!(flight.work, Work::Arrival)).map(|flight| flight.at).collect();
+        let mut abandoned: Vec<At> = in_flight
+            .filter(|flight| !matches!(flight.work, Work::Arrival | Work::Commit(_)))
+            .map(|flight| flight.at)
+            .collect();
         for warp in 0..self.warps.len() {
             let read = &self.check.order.own[self.check.order.group(Agent::BulkRead, warp)];
             let unread = self.warps[warp].bulk_stores.iter().filter(|store| store.time > read[first(store.at.lanes)]);

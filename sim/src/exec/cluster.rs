@@ -6,8 +6,10 @@ use super::counters::Counters;
 use super::operands::Operands;
 use super::registers::Registers;
 use super::state::barriers::{Barriers, MbarrierState};
+use super::state::tensor_memory::TensorMemory;
 use super::state::warp::{Flow, Warp};
 use super::state::warpgroups::Warpgroups;
+use super::tcgen05::Slab;
 use super::{Step, shuffled};
 use crate::bytes::Bytes;
 use crate::check::{Checker, SharedShadow};
@@ -41,7 +43,11 @@ pub struct Cluster<'a> {
     pub warpgroups: Warpgroups,
     /// By shared address.
     pub released: FxHashMap<u64, Released>,
+    /// By rank.
+    pub tensor_memory: Vec<TensorMemory>,
+    /// Room for the operands of a product.
     pub operands: Box<Operands>,
+    pub slabs: Vec<Slab>,
     pub check: Checker<'a>,
     pub counters: Option<Counters>,
     pub executed: u64,
@@ -79,7 +85,9 @@ impl<'a> Cluster<'a> {
             mbarriers: Vec::new(),
             warpgroups: Warpgroups::new(cx.shape, cx.launch_registers),
             released: FxHashMap::default(),
+            tensor_memory: (0..cx.shape.blocks).map(|_| TensorMemory::default()).collect(),
             operands: Box::default(),
+            slabs: Vec::new(),
             check: Checker::new(cx, index, shadow),
             counters: cx.launch.profile.then(|| Counters::new(program.code.len())),
             warps,
@@ -110,6 +118,7 @@ impl<'a> Cluster<'a> {
             if self.warps.iter().all(|warp| warp.live == 0) {
                 self.finish_bulk_copies();
                 self.check_warpgroups_finished();
+                self.check_tensor_memory_freed();
                 self.check.check_exits();
                 return Ok(Status::Finished);
             } else if self.progress != progress {
@@ -222,6 +231,9 @@ impl<'a> Cluster<'a> {
             Op::Mma(mma) => self.mma(at, mma)?,
             Op::Wgmma(wgmma) => self.wgmma(at, wgmma)?,
             Op::WgmmaFence => self.warps[at.warp].watch.fence(),
+            Op::Tcgen05(op) => return self.tcgen05(at, op),
+            Op::TryCancel { response, mbarrier, multicast } => self.try_cancel(at, response, mbarrier, *multicast)?,
+            Op::Zero(address, size) => self.zero(at, address, *size)?,
             Op::SetMaxRegisters { count, increase } => return Ok(self.set_max_registers(at, *count, *increase)),
             Op::GridWait => {
                 self.waited = true;

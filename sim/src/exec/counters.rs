@@ -21,6 +21,7 @@ struct PerInstruction {
 
 #[derive(Default)]
 pub struct Counters {
+    pub tcgen05_mmas: u64,
     instructions: Vec<PerInstruction>,
     /// Bytes read and written, by the start of the allocation.
     allocations: BTreeMap<u64, [u64; 2]>,
@@ -71,6 +72,7 @@ impl Counters {
     }
 
     pub fn add(&mut self, other: &Counters) {
+        self.tcgen05_mmas += other.tcgen05_mmas;
         self.instructions.resize(other.instructions.len(), PerInstruction::default());
         for (ours, theirs) in self.instructions.iter_mut().zip(&other.instructions) {
             ours.executions += theirs.executions;
@@ -85,7 +87,7 @@ impl Counters {
     }
 
     pub fn into_profile(self, program: &Program) -> Profile {
-        let mut profile = Profile::default();
+        let mut profile = Profile { tcgen05_mmas: self.tcgen05_mmas, ..Profile::default() };
         for (instr, counts) in program.code.iter().zip(self.instructions).filter(|(_, counts)| counts.executions > 0) {
             let PerInstruction { executions, bank_conflicts, global_bytes, global_sectors } = counts;
             profile.warp_instructions += executions;

@@ -24,7 +24,6 @@ pub struct Outcome {
 
 #[derive(Default)]
 struct Grid<'a> {
-    started: u32,
     resident: u32,
     parked: Vec<Cluster<'a>>,
     /// That of the lowest cluster, with its index.
@@ -39,11 +38,8 @@ pub fn run_grid<'a>(cx: &'a Context<'a>) -> Result<Outcome> {
     let shared = Mutex::new(Grid::default());
     let next_cluster = || {
         let mut grid = lock(&shared);
-        (grid.fault.is_none() && grid.started < clusters && grid.resident < cx.placement.resident_clusters).then(|| {
-            grid.resident += 1;
-            grid.started += 1;
-            shuffled(grid.started - 1, clusters, cx.launch.seed)
-        })
+        let has_room = grid.fault.is_none() && grid.resident < cx.placement.resident_clusters;
+        has_room.then(|| claim_cluster(cx)).flatten().inspect(|_| grid.resident += 1)
     };
     let work = || {
         let mut shadow = SharedShadow::default();
@@ -63,10 +59,19 @@ pub fn run_grid<'a>(cx: &'a Context<'a>) -> Result<Outcome> {
         });
         let mut grid = lock(&shared);
         grid.resume_parked();
-        if grid.fault.is_some() || (grid.resident == 0 && grid.started == clusters) {
+        if grid.fault.is_some() || (grid.resident == 0 && *lock(&cx.started) == clusters) {
             return std::mem::take(&mut *grid).finish(cx);
         }
     }
+}
+
+/// The next cluster that has not started, for the caller to run or to cancel.
+pub fn claim_cluster(cx: &Context) -> Option<u32> {
+    let (clusters, mut started) = (cx.clusters().iter().product(), lock(&cx.started));
+    (*started < clusters).then(|| {
+        *started += 1;
+        shuffled(*started - 1, clusters, cx.launch.seed)
+    })
 }
 
 fn host_threads() -> usize {

@@ -76,7 +76,9 @@ impl Cluster<'_> {
     pub fn touch_mbarrier_as(&mut self, access: &Access, index: usize) -> bool {
         let MbarrierState { address, live, .. } = self.mbarriers[index];
         let at = access.at;
-        if live {
+        if live && self.check.is_overwritten(address) {
+            self.check.report(MbarrierMisuse, at, None, "this mbarrier has been overwritten with data");
+        } else if live {
             let access = Access { scope: Scope::Block, on_mbarrier: true, ..*access };
             self.check.shared(&access, Span::joint(address.into(), 8, at.lanes), |_, _| false);
         } else {
@@ -87,7 +89,8 @@ impl Cluster<'_> {
 
     fn set_live(&mut self, at: At, index: usize, live: bool) {
         let mbarrier = &mut self.mbarriers[index];
-        if std::mem::replace(&mut mbarrier.live, live) == live {
+        let was_live = std::mem::replace(&mut mbarrier.live, live) && !self.check.is_overwritten(mbarrier.address);
+        if was_live == live {
             let detail = if live {
                 "this mbarrier is initialised again before its inval"
             } else {
@@ -176,6 +179,7 @@ impl Cluster<'_> {
         }
         (mbarrier.phase, mbarrier.pending) = (mbarrier.phase + 1, mbarrier.expected);
         mbarrier.completed.join(&mbarrier.arrived);
+        self.check.mark_mbarrier_used(mbarrier.address);
         self.progress += 1;
     }
 
@@ -184,7 +188,7 @@ impl Cluster<'_> {
         self.mbarriers[index].in_flight.push_back(InFlight { at, time, phases, work });
     }
 
-    /// Completes work. It publishes the copied bytes, and nothing else that its issuer wrote.
+    /// Completes work. A copy publishes the copied bytes, and nothing else that its issuer wrote.
     fn complete(&mut self, index: usize, InFlight { at, time, phases, work }: InFlight) {
         let (mbarrier, shape) = (&mut self.mbarriers[index], self.cx.shape);
         let (home, issuer) = (rank_of(mbarrier.address.into()), shape.rank(at.warp));
@@ -194,6 +198,11 @@ impl Cluster<'_> {
                 mbarrier.arrived.local.seen.raise(group, at.lanes, &[time; 32]);
                 self.land_copies(at, &[time; 32]);
                 return self.count_arrivals(at, index, at.lanes.count_ones().into(), &phases);
+            }
+            Work::Commit(known) => {
+                mbarrier.arrived.join(&known);
+                mbarrier.arrived.local.seen.raise(self.check.order.group(Agent::Mma, at.warp), at.lanes, &[time; 32]);
+                return self.count_arrivals(at, index, 1, &phases);
             }
             Work::Load(tile, rank) => {
                 let bytes = tile.data.len();

@@ -35,7 +35,7 @@ fn fill_planes<const N: usize>(planes: &mut [[f32; N]; 8], words: &[u32; N], bit
     }
 }
 
-fn decode<const N: usize>(planes: &mut [[f32; N]; 8], words: &[u32; N], element: Element) {
+pub fn decode<const N: usize>(planes: &mut [[f32; N]; 8], words: &[u32; N], element: Element) {
     let (bits, unused) = (element.bits(), 32 - element.bits());
     vectorized(
         #[inline(always)]

@@ -62,6 +62,12 @@ impl Registers {
         self.set(reg[1], &tabulate(|lane| (values[lane] >> 32) as u32), lanes);
     }
 
+    /// Makes a slot uninitialised again. It then reads as a NaN.
+    pub fn forget(&mut self, slot: Slot) {
+        let slot = slot as usize;
+        (self.values[slot], self.undefined[slot], self.details[slot]) = ([ALL; 32], ALL, None);
+    }
+
     /// Says which bits are uninitialised in `lanes`.
     pub fn spoil(&mut self, slot: Slot, bits: &Lanes, lanes: u32) {
         let slot = slot as usize;

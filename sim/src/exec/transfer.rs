@@ -3,13 +3,13 @@
 use super::Step;
 use super::cluster::Cluster;
 use super::registers::Registers;
-use super::staging::{Staging, spans};
+use super::staging::{Io, Staging, spans};
 use super::state::warp::Flow;
 use crate::bytes::any_set;
 use crate::check::Access;
-use crate::lanes::{ALL, At, Lanes, tabulate};
-use crate::order::Agent;
-use crate::program::{Matrices, MatrixLayout, Reg, SINK, Scope, Transfer};
+use crate::lanes::{ALL, At, Lanes, each, tabulate};
+use crate::order::{Agent, Span};
+use crate::program::{Address, Matrices, MatrixLayout, Reg, SINK, Scope, Slot, Transfer};
 use crate::ptx::Space;
 
 /// The part of each lane's `stride` bytes that starts at `offset`, widened to a word.
@@ -73,7 +73,7 @@ pub fn transpose(matrix: &Lanes) -> Lanes {
 }
 
 /// Widens the 16 elements at the start of each row to a byte each.
-fn widen_rows(bytes: &mut [u8], bits: u32) {
+pub fn widen_rows(bytes: &mut [u8], bits: u32) {
     for row in bytes.as_chunks_mut::<16>().0 {
         let packed = u128::from_le_bytes(*row);
         *row = tabulate(|i| (packed >> (i as u32 * bits)) as u8 & !(u8::MAX << bits));
@@ -137,6 +137,21 @@ impl Cluster<'_> {
             );
         }
         self.strong(at, store, &addresses, None, Some((&mut staging, &|_, _, _| {})))
+    }
+
+    pub fn zero(&mut self, at: At, address: &Address, size: Slot) -> Step {
+        let (addresses, sizes) = (self.shared_addresses(at, address)?, self.control(at, size));
+        for lane in each(at.lanes) {
+            let (at, span) = (at.lane(lane), Span::joint(addresses[lane], sizes[lane] as usize, 1 << lane));
+            self.check_aligned(at, Space::Shared, span.address, 8)?;
+            self.shared_offset(at, span)?;
+            if !span.len.is_multiple_of(8) {
+                return self.illegal(at, format!("the size {} is not a multiple of 8", span.len));
+            }
+            let zeros = vec![0; span.len];
+            self.access_span(&Access::write(at, Agent::Thread), Space::Shared, span, Io::Write(&zeros, &zeros))?;
+        }
+        Ok(())
     }
 
     /// Each row counts as an access by the lane that gives its address.

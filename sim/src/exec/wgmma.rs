@@ -3,6 +3,7 @@
 
 use super::Step;
 use super::cluster::Cluster;
+use super::descriptor::Descriptor;
 use super::mma::{Spoiled, accumulate, row_words};
 use super::operands::{ColumnWords, RowWords};
 use crate::HazardKind;
@@ -11,41 +12,25 @@ use crate::lanes::{At, each, first, tabulate};
 use crate::order::{Agent, LINE};
 use crate::program::{Reg, Wgmma};
 use crate::shape::in_block;
-use crate::swizzle::Swizzle;
 
-/// A matrix in shared memory, as a descriptor gives it. Offsets are in bytes.
-struct Descriptor {
-    start: u32,
-    leading: u32,
-    stride: u32,
-    /// What the pattern's start is offset by.
-    base: u32,
-    /// The swizzle width, or 16 for none.
-    width: u32,
+/// An operand in shared memory.
+struct Matrix {
+    descriptor: Descriptor,
     transposed: bool,
 }
 
-impl Descriptor {
-    fn new(bits: u64, transposed: bool) -> Descriptor {
-        let [start, leading, stride] = [0, 16, 32].map(|shift| ((bits >> shift) as u32 & 0x3fff) << 4);
-        let (base, width) = (((bits >> 49) as u32 & 7) << 7, [16, 128, 64, 32][(bits >> 62) as usize]);
-        Descriptor { start, leading, stride, base, width, transposed }
+impl Matrix {
+    fn new(bits: u64, transposed: bool) -> Matrix {
+        Matrix { descriptor: Descriptor::of_wgmma(bits), transposed }
     }
 
     /// The addresses of the 16 lines that hold rows `8 * group` to `8 * group + 7`, 32 bytes of k each. A K-major line
     /// is half a row; a transposed one has all eight rows at one k.
     fn lines(&self, group: u32) -> [u32; 16] {
-        let Descriptor { start, leading, stride, base, width, transposed } = *self;
-        tabulate(|line| {
-            let line = line as u32;
-            let offset = match (transposed, width) {
-                (false, 16) => group * stride + line / 2 * 16 + line % 2 * leading,
-                (false, _) => group * stride + line / 2 * width + line % 2 * 16,
-                (true, 16) => group * stride + line % 8 * 16 + line / 8 * leading,
-                (true, _) => 16 * group / width * leading + 16 * group % width + line % 8 * width + line / 8 * stride,
-            };
-            Swizzle::of_width(width).apply((start + offset).wrapping_sub(base)).wrapping_add(base)
-        })
+        match self.transposed {
+            true => tabulate(|k| self.descriptor.mn_major(group, k as u32)),
+            false => tabulate(|line| self.descriptor.k_major(8 * group + line as u32 / 2, line as u32 % 2)),
+        }
     }
 
     /// The words of eight rows, from the bytes of their lines.
@@ -65,9 +50,9 @@ impl Cluster<'_> {
         self.keep_in_step(at, [a, b, (u64::from(at.pc) << 1) | u64::from(keep_d)]);
         self.watch_wgmma(at, wgmma);
         self.warps[at.warp].products.push(self.check.order.now);
-        let (rows, spoiled_rows) = self.read_rows(at, wgmma, &Descriptor::new(a, wgmma.transposed[0]))?;
+        let (rows, spoiled_rows) = self.read_rows(at, wgmma, &Matrix::new(a, wgmma.transposed[0]))?;
         self.operands.load_rows(&rows, wgmma.elements[0]);
-        let b = Descriptor::new(b, wgmma.transposed[1]);
+        let b = Matrix::new(b, wgmma.transposed[1]);
         for (group, regs) in (0..).zip(wgmma.d.chunks(8 * wgmma.d.len() / wgmma.columns)) {
             let (columns, spoiled_columns) = self.read_eight(at, &b, group)?;
             let mut sums = self.operands.multiply(&columns, wgmma.elements[1], 0..8, false);
@@ -90,7 +75,7 @@ impl Cluster<'_> {
     }
 
     /// This warp's 16 rows of A, and the mask of those with uninitialised data.
-    fn read_rows(&mut self, at: At, wgmma: &Wgmma, a: &Descriptor) -> Step<(RowWords, u32)> {
+    fn read_rows(&mut self, at: At, wgmma: &Wgmma, a: &Matrix) -> Step<(RowWords, u32)> {
         if !wgmma.a_registers.is_empty() {
             let (registers, regs) = (&self.warps[at.warp].registers, &wgmma.a_registers);
             let spoiled = match registers.any_undefined(regs) {
@@ -105,7 +90,7 @@ impl Cluster<'_> {
     }
 
     /// Eight rows of a matrix in shared memory, and the mask of those with uninitialised data.
-    fn read_eight(&mut self, at: At, matrix: &Descriptor, group: u32) -> Step<(ColumnWords, u32)> {
+    fn read_eight(&mut self, at: At, matrix: &Matrix, group: u32) -> Step<(ColumnWords, u32)> {
         let rank = self.cx.shape.rank(at.warp);
         let lines = matrix.lines(group).map(|line| in_block(line.into(), rank) as u32);
         self.check_lines(at, &lines)?;

@@ -32,6 +32,8 @@ pub enum Event {
     Warp(usize),
     /// The completed phases of an mbarrier.
     Mbarrier(usize),
+    /// How far some accesses to tensor memory have got. Their checks give out the numbers.
+    Tensor(usize),
 }
 
 /// Lanes of a warp that know the same. A warp that acts as one has a single view.
@@ -76,7 +78,8 @@ impl Order {
         match event {
             Event::Start(rank) => rank,
             Event::Warp(warp) => self.shape.blocks + warp,
-            Event::Mbarrier(index) => self.shape.blocks + self.views.len() + index,
+            Event::Mbarrier(index) => self.shape.blocks + self.views.len() + 2 * index,
+            Event::Tensor(index) => self.shape.blocks + self.views.len() + 2 * index + 1,
         }
     }
 

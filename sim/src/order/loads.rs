@@ -7,7 +7,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::program::{Instr, Op, Slot};
+use crate::program::{Instr, Op, Slot, Tcgen05};
 use crate::ptx::Space;
 
 /// Where a value comes from.
@@ -54,6 +54,7 @@ impl Loads {
             Op::Nothing | Op::Alu(_) | Op::Sequence(_) | Op::Mma(_) | Op::Collective(_) | Op::Load(_) => {
                 self.compute(instr, None)
             }
+            Op::Tcgen05(op) if matches!(**op, Tcgen05::Load(_)) => self.compute(instr, None),
             Op::ProxyFence { shared: true, .. }
             | Op::Fence(_)
             | Op::Barrier(_)

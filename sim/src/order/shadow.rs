@@ -188,6 +188,8 @@ pub struct Line {
     reads_end: u32,
     /// The bytes that belong to a live mbarrier.
     pub mbarrier: u16,
+    /// Those of them whose mbarrier has completed a phase.
+    pub used_mbarrier: u16,
     /// Whether an access was strong for its block or cluster alone.
     has_near_scope: bool,
 }
@@ -198,7 +200,7 @@ const RECENT: usize = 64;
 impl Line {
     pub fn clear(&mut self) {
         self.records.clear();
-        (self.writes_end, self.reads_end, self.mbarrier) = (0, 0, 0);
+        (self.writes_end, self.reads_end, self.mbarrier, self.used_mbarrier) = (0, 0, 0, 0);
     }
 
     /// Reports the conflicts of a new access, and remembers it.

@@ -17,7 +17,7 @@ const TARGETS: &[(&str, u32)] = &[
     ("sm_72", 61), ("sm_75", 63), ("sm_80", 70), ("sm_86", 71), ("sm_87", 74), ("sm_89", 78), ("sm_90", 78),
     ("sm_90a", 80), ("sm_100", 86), ("sm_100a", 86), ("sm_100f", 88), ("sm_103", 88), ("sm_103a", 88),
     ("sm_103f", 88), ("sm_120", 87), ("sm_120a", 87), ("sm_120f", 88), ("sm_121", 88), ("sm_121a", 88),
-    ("sm_121f", 88),
+    ("sm_121f", 88), ("sm_88", 90), ("sm_110", 90), ("sm_110a", 90), ("sm_110f", 90),
 ];
 
 impl Target {
@@ -56,8 +56,10 @@ enum Needs {
     Sm(u32),
     /// An `a` or `f` target in this range, and how to say so.
     Specific(RangeInclusive<u32>, &'static str),
+    /// One of these targets.
+    Only(&'static [&'static str]),
 }
-use Needs::{Sm, Specific};
+use Needs::{Only, Sm, Specific};
 
 const HOPPER: Needs = Specific(90..=90, "sm_90a");
 const FROM_HOPPER: Needs = Specific(90..=129, "an `a` or `f` target from sm_90 on");
@@ -81,6 +83,17 @@ const RULES: &[(&str, Needs, u32)] = &[
     ("mma kind::f8f6f4|block_scale", SM_120, 87),
     ("wgmma", HOPPER, 80),
     ("wgmma s8 u8", HOPPER, 84),
+    ("tcgen05", TENSOR_MEMORY, 86),
+    ("tcgen05 kind::i8", Only(&["sm_100a", "sm_110a"]), 86),
+    ("tcgen05 kind::mxf4nvf4", TENSOR_MEMORY, 87),
+    ("tcgen05 scale_vec::1X|scale_vec::2X|scale_vec::4X", Only(&["sm_100a", "sm_103a", "sm_110a"]), 86),
+    ("tcgen05 block16|block32", TENSOR_MEMORY, 88),
+    ("tcgen05 shift", Only(&["sm_100a", "sm_103a", "sm_110a"]), 86),
+    ("tcgen05 red", Specific(103..=119, "an `a` or `f` target of sm_103 or sm_110"), 88),
+    ("clusterlaunchcontrol", Sm(100), 86),
+    ("clusterlaunchcontrol multicast::cluster::all", BLACKWELL, 86),
+    ("st bulk", Sm(100), 86),
+    ("ld|st|mov b128", Sm(70), 83),
     ("setmaxnreg", FROM_HOPPER, 80),
     ("* bf16|bf16x2|tf32", Sm(80), 70),
     ("add|sub|mul|setp|set|tanh|ex2|atom|red bf16|bf16x2", Sm(90), 78),
@@ -155,6 +168,7 @@ pub fn check_available(words: &[&str], target: Target, version: (u32, u32)) -> R
             Specific(range, name) if !range.contains(&target.sm) || !target.name.ends_with(['a', 'f']) => {
                 name.to_string()
             }
+            Only(names) if !names.contains(&target.name) => names.join(" or "),
             _ => {
                 needed_version = needed_version.max(*since);
                 continue;

@@ -8,11 +8,6 @@ use crate::case::Case;
 fn every_case_matches_under_several_schedules() {
     let mut problems = Vec::new();
     for case in Case::all() {
-        if case.name.contains("sm100") {
-            let error = case.run(&case.ptx, |_| {}).err().unwrap().to_string();
-            assert!(error.contains("unknown or not simulated"), "{error}");
-            continue;
-        }
         for (seed, hazards) in [(0, true), (1, true), (2, true), (3, false)] {
             let outcome = match case.run(&case.ptx, |launch| (launch.seed, launch.hazards) = (seed, hazards)) {
                 Ok(outcome) => outcome,

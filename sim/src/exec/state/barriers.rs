@@ -63,6 +63,8 @@ pub struct InFlight {
 pub enum Work {
     /// The arrival that follows the lanes' `cp.async`.
     Arrival,
+    /// The arrival that follows a thread's `tcgen05` operations. It passes on what the thread knew.
+    Commit(Box<Clock>),
     /// A tile that lands in the block of this rank.
     Load(Arc<Tile>, usize),
     /// This many bytes, which are in place already.

@@ -2,5 +2,6 @@
 
 pub mod barriers;
 pub mod copies;
+pub mod tensor_memory;
 pub mod warp;
 pub mod warpgroups;

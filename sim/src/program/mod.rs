@@ -1,5 +1,9 @@
 //! A decoded kernel: every name is resolved and every modifier is read, so that running it parses nothing.
 
+mod tcgen05;
+
+pub use tcgen05::*;
+
 use crate::lanes::Lanes;
 use crate::number::Format;
 use crate::ptx::{Bounds, Space};
@@ -60,6 +64,11 @@ pub struct Program {
     pub dynamic_shared_start: u32,
     /// Whether bulk copies write its shared memory.
     pub has_bulk_loads: bool,
+    pub target: &'static str,
+    /// Whether its `tcgen05` instructions work on pairs of blocks, if it has any that say.
+    pub paired: Option<bool>,
+    /// The columns of tensor memory that a block is known to take.
+    pub tensor_columns: u32,
 }
 
 impl Program {
@@ -178,6 +187,14 @@ pub enum Op {
     Mma(Box<Mma>),
     Wgmma(Box<Wgmma>),
     WgmmaFence,
+    Tcgen05(Box<Tcgen05>),
+    TryCancel {
+        response: Address,
+        mbarrier: Address,
+        multicast: bool,
+    },
+    /// `st.bulk`, which writes this many zero bytes.
+    Zero(Address, Slot),
     SetMaxRegisters {
         count: u32,
         increase: bool,
