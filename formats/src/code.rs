@@ -51,7 +51,26 @@ pub const NF4: Codebook = Codebook::new([
     1.0,
 ]);
 
+/// The table of GGUF's `IQ4_NL` and `IQ4_XS`, from ggml.
+pub const IQ4_NL: Codebook = Codebook::new([
+    -127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0,
+]);
+
+/// What bitsandbytes calls FP4. It is not e2m1: its smallest step is 1/192 of its largest value.
+pub const BNB_FP4: Codebook = {
+    let twelfths = [0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0];
+    let (mut values, mut i) = ([0.0; 16], 1);
+    while i < 8 {
+        (values[i], values[8 + i]) = (twelfths[i] / 12.0, -twelfths[i] / 12.0);
+        i += 1;
+    }
+    Codebook::new(values)
+};
+
 impl Codebook {
+    /// The tables that have a name in a scheme's text.
+    pub(crate) const NAMED: [(&str, Codebook); 3] = [("nf4", NF4), ("iq4_nl", IQ4_NL), ("bnb_fp4", BNB_FP4)];
+
     /// A table in which code `i` means `values[i]`.
     pub const fn new(values: [f32; 16]) -> Self {
         let mut bits = [0; 16];
@@ -184,15 +203,17 @@ impl fmt::Display for Code {
         match self {
             Code::Int { bits } => write!(f, "int{bits}"),
             Code::Float { exponent, mantissa } => write!(f, "e{exponent}m{mantissa}"),
-            Code::Codebook(table) => write!(f, "{table}"),
+            Code::Codebook(table) => fmt::Display::fmt(table, f),
         }
     }
 }
 
+/// The alternate form, `{:#}`, is for stored keys: it names NF4 alone, however many tables come to have a name.
 impl fmt::Display for Codebook {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if *self == NF4 {
-            return f.write_str("nf4");
+        let named = Self::NAMED.iter().find(|(_, table)| table == self && (*self == NF4 || !f.alternate()));
+        if let Some((name, _)) = named {
+            return f.write_str(name);
         }
         write!(f, "lut[{}]", self.values().map(|value| value.to_string()).join("/"))
     }

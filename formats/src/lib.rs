@@ -21,7 +21,7 @@ mod tensor;
 mod tensor_file;
 
 pub use checkpoint::{Checkpoint, Format};
-pub use code::{Code, Codebook, NF4};
+pub use code::{BNB_FP4, Code, Codebook, IQ4_NL, NF4};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use fused::{FusedLayer, Gating, Residual, RmsNorm};
@@ -39,7 +39,9 @@ pub use pool::in_pool;
 pub use rotation::Rotation;
 #[doc(hidden)]
 pub use rotation::RotationParts;
-pub use scheme::{Granularity, InputGranularity, InputScheme, Rounding, ScaleLayout, Scheme, WeightScheme};
+pub use scheme::{
+    Granularity, InputGranularity, InputScheme, Multipliers, Rounding, ScaleLayout, Scheme, WeightScheme,
+};
 pub use tensor::HostTensor;
 pub use tensor_file::TensorFile;
 #[doc(hidden)]

@@ -47,7 +47,7 @@ impl Spelled for Rule {
 
 /// The name of a layer's [`Plan`](crate::Plan) in a bundle.
 pub(crate) fn layer_plan(scheme: Scheme, [n, k]: [usize; 2]) -> String {
-    format!("{scheme} {n}x{k}")
+    format!("{scheme:#} {n}x{k}")
 }
 
 /// The name of the rules for numbers of tokens, of experts whose first projection is such a layer.
@@ -81,8 +81,8 @@ pub(crate) fn experts_mode(
     context: &str,
 ) -> String {
     let role = if up.is_some() { "gate+up" } else { "experts" };
-    let up = up.map(|up| format!(" up {up}")).unwrap_or_default();
-    format!("{scheme} {role} {experts}x{n}x{k}{}{up} {context}", order(batch_invariant))
+    let up = up.map(|up| format!(" up {up:#}")).unwrap_or_default();
+    format!("{scheme:#} {role} {experts}x{n}x{k}{}{up} {context}", order(batch_invariant))
 }
 
 /// The type that the problem of a block's down projection names as its output.

@@ -144,6 +144,36 @@ fn codes_zeros_and_scales_decode_to_the_checkpoints_weights() {
     });
 }
 
+/// The same for weights with offsets or multipliers.
+#[quant_kernel(grid = [w.rows().div_ceil(32), w.cols().div_ceil(64)])]
+fn decode_compound(w: Weights, by_hand: MatrixMut<f32>, built_in: MatrixMut<f32>) {
+    let at = [block_id(0) * 32, block_id(1) * 64];
+    let tile = w.load(at, [32, 64]);
+    let codes = if w.spec().layout.offsets { tile.codes() } else { tile.codes() - tile.zeros() };
+    by_hand.store(at, codes.cast::<f32>() * tile.scales() + tile.offsets());
+    built_in.store(at, Scaled::from(tile).dequantize());
+}
+
+#[test]
+fn offsets_and_multipliers_reach_a_users_kernel() {
+    on_each_gpu(|gpu| {
+        for scheme in ["Q4_1", "Q2_K", "Q4_K", "Q6_K"] {
+            let (matrix, shape) = (random_weights(scheme, 40, 288, 1), [40, 288]);
+            let (w, expected) =
+                (DeviceWeights::new(&gpu.device, &matrix, DType::F16).unwrap(), matrix.dequantize().unwrap());
+            let (mut by_hand, mut built_in) = (gpu.poisoned(DType::F32, shape), gpu.poisoned(DType::F32, shape));
+            let kernel = decode_compound::prepare(&gpu.device, &w, &by_hand, &built_in).unwrap();
+            kernel.launch(&gpu.stream, &w, &mut by_hand, &mut built_in).unwrap();
+            gpu.expect(&by_hand, |row, col| expected[row * 288 + col]);
+            gpu.expect_within(&built_in, 1e-3, |row, col| expected[row * 288 + col]);
+            if matrix.scheme().offset {
+                let refusal = decode::prepare(&gpu.device, &w, &by_hand, &built_in).unwrap_err().to_string();
+                assert!(refusal.contains("offsets, not zero points"), "{refusal}");
+            }
+        }
+    });
+}
+
 #[quant_kernel(grid = [1])]
 fn write_activations(values: Matrix<i8>, scales: Matrix<f32>, out: ActivationsMut) {
     out.store_values([0, 0], values.load([0, 0], [16, 256]).cast_to(DType::I8));

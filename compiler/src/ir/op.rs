@@ -53,6 +53,14 @@ pub(crate) enum Reindex {
     Unpair,
 }
 
+/// An integer in some bits of an element, which is worth those bits less `zero`. It lies within one byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct BitField {
+    pub at: u32,
+    pub bits: u32,
+    pub zero: u32,
+}
+
 /// Where along one axis a tile lies in a view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Position {
@@ -125,7 +133,12 @@ pub(crate) enum Op {
     Select(Value, Value, Value),
     /// To the nearest value, ties to even; integers and floats under 16 bits saturate.
     Cast(Value),
+    /// To a narrower type, it keeps the low bits.
     Bitcast(Value),
+    /// `a * b + c` in a float type, rounded once.
+    Fma([Value; 3]),
+    /// The integer in each element of 8 or 16 bits, as f16.
+    Unpack(BitField, Value),
     Reindex(Reindex, Value),
     /// An entry of a table of up to 32 f32, given by their bits.
     Lookup(Vec<u32>, Value),
@@ -168,6 +181,8 @@ impl Op {
             Self::Unary(_, x) | Self::Cast(x) | Self::Bitcast(x) | Self::Reindex(_, x) | Self::Lookup(_, x) => vec![*x],
             Self::Codes(_, x) | Self::Result(x, _) | Self::Reduce(_, x) | Self::Scan(_, x) | Self::If(x, _) => vec![*x],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => vec![*a, *b],
+            Self::Fma(terms) => terms.to_vec(),
+            Self::Unpack(_, x) => vec![*x],
             Self::Select(condition, a, b) => vec![*condition, *a, *b],
             Self::Decode(_, words, zeros) => std::iter::once(*words).chain(*zeros).collect(),
             Self::Load(access) | Self::LoadPinned(access) => access.operands(),
@@ -191,6 +206,7 @@ impl Op {
     pub fn is_elementwise(&self) -> bool {
         use Op::*;
         matches!(self, Unary(..) | Binary(..) | Compare(..) | Select(..) | Cast(_) | Bitcast(_) | Lookup(..))
+            || matches!(self, Fma(_) | Unpack(..))
     }
 
     /// Whether any thread can compute any element at any time, given the operands.

@@ -138,6 +138,8 @@ fn describe(op: &Op, ty: Type) -> String {
         Op::Select(..) => format!("select {operands}"),
         Op::Cast(_) => format!("cast {operands}"),
         Op::Bitcast(_) => format!("bitcast {operands}"),
+        Op::Fma(_) => format!("fma {operands}"),
+        Op::Unpack(field, _) => format!("unpack {} bits at {} of {operands} less {}", field.bits, field.at, field.zero),
         Op::Lookup(table, _) => format!("lookup {operands} in {table:x?}"),
         Op::Codes(layout, _) => format!("codes {operands} as {}", packing(layout)),
         Op::Decode(layout, ..) => format!("decode {operands} as {}", packing(layout)),

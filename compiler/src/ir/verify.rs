@@ -49,6 +49,7 @@ impl Kernel {
         };
         match &self[value].op {
             Op::Binary(_, a, b) | Op::Select(_, a, b) => self[*a].ty == ty && self[*b].ty == ty,
+            Op::Fma(terms) => terms.iter().all(|&term| self[term].ty == ty),
             Op::Compare(_, a, b) => self[*a].ty == self[*b].ty && self.shape(*a) == ty.shape,
             op if op.is_elementwise() => op.operands().iter().all(|&x| self.shape(x) == ty.shape),
             Op::Reindex(Reindex::Transpose, x) => self.shape(*x) == [ty.shape[1], ty.shape[0]],

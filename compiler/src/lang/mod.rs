@@ -5,6 +5,7 @@
 
 mod activations;
 mod cluster;
+mod compound;
 pub(crate) mod control;
 mod dot;
 mod element;

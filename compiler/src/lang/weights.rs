@@ -3,6 +3,7 @@
 use bittile_formats::{Code, DType, PackedLayout};
 use serde::{Deserialize, Serialize};
 
+use super::compound::Compound;
 use super::dot::{Edge, Scaled};
 use super::matrix::Window;
 use super::tracer::{Tracer, size, with};
@@ -51,7 +52,7 @@ impl Param for Weights {
             if !target.decodes(layout.code, layout.zero_points, layout.operand) {
                 t.fail(format!("`{name}` is {} packed for {}, which {target} lacks", layout.code, layout.operand), "");
             }
-            let mut parts = ["codes", "scales", "zeros", "row_scales"].into_iter();
+            let mut parts = layout.array_names().into_iter();
             let arrays = layout.arrays(spec.n as usize, spec.k as usize).map(|array| {
                 let (name, array) = (format!("{name}.{}", parts.next()?), array?);
                 let sizes =
@@ -117,12 +118,17 @@ impl Weights {
             let words = t.load(codes, [unit, first_word], [shape[1] / UNIT, shape[0] / PANEL * words_per_panel]);
             let start = t.kernel[at[1]].facts;
             let inside = start.low >= 0 && start.high + i64::from(shape[1]) <= self.spec.k.into();
+            let span = layout.multipliers.map(|levels| levels.span).or(group);
+            let scales = scales.map(|scales| load_per_group(t, scales, at, shape, span, per_panel));
+            let zeros = zeros.map(|zeros| load_per_group(t, zeros, at, shape, group, false));
+            let compound = scales.zip(zeros).filter(|_| layout.is_compound());
             WeightTile {
                 layout,
                 shape,
                 words,
-                scales: scales.map(|scales| load_per_group(t, scales, at, shape, group, per_panel)),
-                zeros: zeros.map(|zeros| load_per_group(t, zeros, at, shape, group, false)),
+                scales: scales.filter(|_| compound.is_none()),
+                zeros: zeros.filter(|_| compound.is_none()),
+                compound: compound.map(|(second, third)| Compound::new(t, layout, [second, third])),
                 row_scales: row_scales.map(|scales| {
                     let at = [t.int(0), at[0]];
                     let row = t.load(scales, at, [1, shape[0]]);
@@ -186,6 +192,8 @@ pub struct WeightTile {
     words: Value,
     scales: Option<Value>,
     zeros: Option<Value>,
+    /// Stands in for those two where there are offsets or multipliers.
+    compound: Option<Compound>,
     row_scales: Option<Value>,
     edge: Edge,
 }
@@ -198,9 +206,13 @@ impl WeightTile {
     }
 
     /// The code that means zero, for each weight. Without stored zero points that is `2^(bits - 1)` for integers.
+    /// Weights with [offsets](Self::offsets) have no such code.
     #[track_caller]
     pub fn zeros(&self) -> Tile<i32> {
         Tile::build(|t| {
+            if self.layout.offsets {
+                t.fail("these weights have offsets, not zero points", "a weight is `codes() * scales() + offsets()`");
+            }
             let zeros = match (self.zeros, self.layout.code) {
                 (Some(zeros), _) => t.cast(zeros, DType::I32),
                 (None, Code::Int { bits }) => t.int(1 << (bits - 1)),
@@ -214,10 +226,22 @@ impl WeightTile {
     #[track_caller]
     pub fn scales(&self) -> Tile<f32> {
         Tile::build(|t| {
-            let levels = [self.scales, self.row_scales].map(|level| level.map(|scales| t.cast(scales, DType::F32)));
+            let scales = self.compound.map(|compound| compound.scales(t, DType::F32)).or(self.scales);
+            let levels = [scales, self.row_scales].map(|level| level.map(|scales| t.cast(scales, DType::F32)));
             let product = super::dot::product(t, levels).unwrap_or_else(|| t.float(1.0, DType::F32));
             let scales = t.repeat(product, self.shape);
             self.edge.mask(t, scales, 1)
+        })
+    }
+
+    /// What is added to each scaled code, in a scheme with offsets. It is zero in any other, and outside the matrix.
+    #[track_caller]
+    pub fn offsets(&self) -> Tile<f32> {
+        Tile::build(|t| {
+            let offsets = self.compound.and_then(|compound| compound.offsets(t, DType::F32));
+            let offsets = offsets.unwrap_or_else(|| t.float(0.0, DType::F32));
+            let offsets = t.repeat(offsets, self.shape);
+            self.edge.mask(t, offsets, 1)
         })
     }
 
@@ -235,10 +259,12 @@ impl From<WeightTile> for Scaled {
         let values = match layout.code {
             Code::Codebook(codebook) => tile.codes().lookup(&codebook.values()).cast_to(layout.operand).value,
             _ => with(|t| {
-                let zeros = tile.zeros.map(|zeros| t.repeat(zeros, tile.shape));
+                let zeros = tile.compound.and_then(|compound| compound.zero(t)).or(tile.zeros);
+                let zeros = zeros.map(|zeros| t.repeat(zeros, tile.shape));
                 t.pure(Op::Decode(layout, tile.words, zeros), layout.operand, tile.shape)
             }),
         };
+        let values = with(|t| tile.compound.map_or(values, |compound| compound.apply(t, values)));
         Self {
             scales: tile.scales,
             outer: tile.row_scales,

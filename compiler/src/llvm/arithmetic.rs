@@ -30,6 +30,7 @@ impl<'c> Emitter<'c, '_> {
             Op::Float(op, dtype) => self.floating(op, self.pair(args[0], dtype)?, self.pair(args[1], dtype)?),
             Op::Unary(op) => self.unary(op, float, args),
             Op::Fma => self.one("fma", &[float], args),
+            Op::PairFma(dtype) => self.one("fma", &[self.pair_type(dtype).into()], args),
             Op::Compare(op, dtype) => self.compare(op, dtype, args[0], args[1]),
             Op::Select => Ok(b.build_select(self.truth(args[0])?, args[1], args[2], "")?.into_int_value()),
             Op::Logic(table) => {

@@ -5,7 +5,7 @@ use bittile_formats::DType;
 use super::fields::{whole, words};
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{self, Binary, Compare, Value};
+use crate::ir::{self, Binary, BitField, Compare, Value};
 use crate::layout::Layout;
 use crate::thread::{Builder, Op, Reg};
 
@@ -13,6 +13,27 @@ impl Builder {
     /// `a op b` on words of `dtype`.
     pub(super) fn arithmetic(&mut self, op: Binary, dtype: DType, a: Reg, b: Reg) -> Reg {
         self.pure(if dtype.is_float() { Op::Float(op, dtype) } else { Op::Integer(op) }, &[a, b])
+    }
+
+    /// The `field` of two elements of `bits` each, as a pair of f16. It goes into the mantissa of the power of two in
+    /// which its lowest bit is worth 1, and that power is subtracted with the zero.
+    fn unpack_pair(&mut self, mut pair: [Field; 2], bits: u32, field: BitField) -> Reg {
+        if pair[0].word != pair[1].word {
+            let word = self.pack(&pair, bits)[0];
+            pair = [0, 1].map(|slot| Field { word, slot });
+        }
+        let (shift, [low, high]) = (field.at % 8, pair.map(|element| (element.slot * bits + field.at) / 8));
+        let (power, spread) = ((25 - shift) << 10, Op::Permute((0x5050 | low | high << 8) as u16));
+        let powers = self.constant(power * 0x1_0001);
+        let raised = if field.bits == 8 {
+            self.pure(spread, &[pair[0].word, powers])
+        } else {
+            let none = self.constant(0);
+            let bytes = self.pure(spread, &[pair[0].word, none]);
+            self.mask_or(bytes, (((1 << field.bits) - 1) << shift) * 0x1_0001, powers)
+        };
+        let zeros = self.constant((power + (field.zero << shift)) * 0x1_0001);
+        self.arithmetic(Binary::Sub, DType::F16, raised, zeros)
     }
 }
 
@@ -33,6 +54,16 @@ impl Lowerer<'_> {
                 let results: Vec<Reg> =
                     left.into_iter().zip(right).map(|(a, b)| self.b.arithmetic(op, dtype, a, b)).collect();
                 Field::all(&results, dtype.bits(), layout.registers.len())
+            }
+            ir::Op::Fma(_) => {
+                let [a, b, c] = [0, 1, 2].map(|term| self.b.pack(&inputs[term], dtype.bits()));
+                let op = if dtype == DType::F32 { Op::Fma } else { Op::PairFma(dtype) };
+                let results: Vec<Reg> = (0..a.len()).map(|at| self.b.pure(op, &[a[at], b[at], c[at]])).collect();
+                Field::all(&results, dtype.bits(), layout.registers.len())
+            }
+            ir::Op::Unpack(field, _) => {
+                let pair = |pair: &[Field]| self.b.unpack_pair([pair[0], pair[pair.len() - 1]], from.bits(), field);
+                Field::all(&inputs[0].chunks(2).map(pair).collect::<Vec<_>>(), 16, layout.registers.len())
             }
             ir::Op::Select(..) => whole((0..layout.registers.len()).map(|index| {
                 let [yes, no] = [1, 2].map(|side| self.b.pack(&[inputs[side][index]], dtype.bits())[0]);

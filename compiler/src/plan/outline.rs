@@ -160,7 +160,8 @@ impl Gemm {
             token_zeros: has_zeros.then(|| group(tokens.map_or(k, |group| group.size), DType::I32)),
             weights: self.packing().and_then(|w| w.groups).map(|groups| group(groups.size, groups.dtype)),
         };
-        let on_weights = scales.go_on_weights(self.packing().map(|w| w.code), tiling.m as u32, tiling.batch_invariant);
+        let on_weights = self.packing().is_some_and(|w| w.is_compound())
+            || scales.go_on_weights(self.packing().map(|w| w.code), tiling.m as u32, tiling.batch_invariant);
         let own = self.scales_sums_every.map(|size| group(size.max(1), DType::F32));
         scales.weights = scales.weights.filter(|_| !on_weights).or(own);
         (scales, on_weights)

@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | Per tensor, channel or token | On the finished sum | `passes::sink_scales` |
 //! | Per group, if [`Scales::go_on_weights`] | On the decoded weights | `lang::dot` |
+//! | With offsets or multipliers | On the decoded weights | `lang::compound` |
 //! | Per group, where the MMA takes scales | Into the MMA | `lower::mma`, for [`Scaling::InMma`] |
 //! | Any other per group | On the group's sum, in f32 | `lower::mma`, for [`Scaling::PerRun`] |
 

@@ -107,6 +107,8 @@ pub(crate) enum Op {
     Unary(Unary),
     /// `a * b + c` in f32.
     Fma,
+    /// The same on pairs of a 16-bit type.
+    PairFma(DType),
     Compare(Compare, DType),
     Select,
     /// Any function of three words, bit by bit, given by its truth table.
@@ -212,7 +214,7 @@ impl Op {
             WgmmaFence(registers) | WgmmaWait { registers, .. } => registers,
             Constant(_) | ThreadId | BlockId(_) | Parameter(_) | SharedBase | Integer(_) | Float(..) | Unary(_) => 1,
             Fma | Compare(..) | Select | Logic(_) | Permute(_) | Halves(_) | Convert(_) | Advance | ShuffleXor(_) => 1,
-            Shuffle | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
+            Shuffle | PairFma(_) | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
             Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,
             Cluster(self::Cluster::Load { bytes, .. }) => bytes.div_ceil(4),
             PrefetchMaps | Cluster(_) => 0,

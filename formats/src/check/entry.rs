@@ -69,7 +69,9 @@ impl Entry {
     pub(super) fn steps(&self, piece: Range<usize>) -> Result<Vec<f64>> {
         let Entry::Quantized(matrix) = self else { return Ok(vec![0.0; piece.len()]) };
         let spacing = spacings(matrix.scheme().code);
-        Ok(widen(matrix.map_weights(rows(matrix, piece), |code, _, scale| spacing[usize::from(code)] * scale.abs())?))
+        Ok(widen(
+            matrix.map_weights(rows(matrix, piece), |code, group| spacing[usize::from(code)] * group.scale.abs())?,
+        ))
     }
 }
 

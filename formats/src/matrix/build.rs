@@ -2,14 +2,16 @@
 
 use bytes::Bytes;
 
+use super::compound::Levels;
 use super::storage::{Along, Packing, StoredCodes, StoredScales};
-use super::{GlobalScale, Part, QuantizedMatrix, Select, Source};
+use super::{Compound, GlobalScale, Part, QuantizedMatrix, Source};
 use crate::error::ensure;
 use crate::{Code, Error, HostTensor, Result, WeightScheme};
 
 /// Collects the tensors of a [`QuantizedMatrix`]. [`MatrixBuilder::build`] checks them all.
 ///
-/// Scales and zero points are row-major, in the shape of [`Granularity::scale_shape`](crate::Granularity::scale_shape).
+/// Scales, offsets, zero points and multipliers are row-major, in the shape of
+/// [`Granularity::scale_shape`](crate::Granularity::scale_shape). With multipliers, there is one scale and offset per span.
 ///
 /// ```
 /// use bittile_formats::{QuantizedMatrix, Scheme};
@@ -25,7 +27,8 @@ pub struct MatrixBuilder {
     pub(crate) scheme: WeightScheme,
     pub(crate) shape: [usize; 2],
     codes: Option<(Packing, Bytes)>,
-    scales: Vec<f32>,
+    pub(super) scales: Levels,
+    pub(super) offsets: Levels,
     zeros: Vec<u8>,
     g_idx: Option<Vec<i32>>,
     globals: Vec<GlobalScale>,
@@ -45,7 +48,19 @@ impl MatrixBuilder {
 
     /// Scales, which the scheme's scale type must hold exactly.
     pub fn scales(self, scales: Vec<f32>) -> Self {
-        Self { scales, ..self }
+        Self { scales: Levels { floats: scales, ..self.scales }, ..self }
+    }
+
+    /// Offsets, for a scheme that has them. Its scale type must hold them exactly.
+    pub fn offsets(self, offsets: Vec<f32>) -> Self {
+        Self { offsets: Levels { floats: offsets, ..self.offsets }, ..self }
+    }
+
+    /// Each group's multiplier of its scale and of its offset, for a scheme that has them. Without offsets, the second
+    /// are empty.
+    pub fn multipliers(mut self, of_scales: Vec<i16>, of_offsets: Vec<i16>) -> Self {
+        (self.scales.multipliers, self.offsets.multipliers) = (of_scales, of_offsets);
+        self
     }
 
     /// Unsigned zero points, for a scheme that has them.
@@ -65,7 +80,7 @@ impl MatrixBuilder {
 
     /// The matrix, if all tensors fit the scheme and the shape.
     pub fn build(self) -> Result<QuantizedMatrix> {
-        let Self { scheme, shape: [rows, cols], codes, scales, zeros, g_idx, globals } = self;
+        let Self { scheme, shape: [rows, cols], codes, scales, offsets, zeros, g_idx, globals } = self;
         scheme.validate()?;
         QuantizedMatrix::check_shape(rows, cols)?;
         let bits = scheme.code.bits();
@@ -73,17 +88,11 @@ impl MatrixBuilder {
         let codes = stored_codes("codes", codes, bits, packing, [rows, cols])?;
 
         let [scale_rows, groups] = scheme.granularity.scale_shape(rows, cols);
-        let dtype = scheme.scale_type;
-        ensure!(
-            scales.len() == scale_rows * groups,
-            "{scheme} needs {scale_rows} x {groups} scales, not {}",
-            scales.len()
-        );
-        if let Some(scale) = scales.iter().find(|&&scale| dtype.round(scale) != scale && !scale.is_nan()) {
-            return Err(Error::Invalid(format!("the scale {scale} is not an {dtype} value")));
-        }
-        let scales = HostTensor::from_f32(dtype, &[scale_rows, groups], &scales)?;
-        let scales = StoredScales::row_major(scales.shared_bytes(), dtype, groups);
+        let (scales, of_scales) = scales.stored("scale", scheme, [scale_rows, groups])?;
+        ensure!(scheme.offset || offsets == Levels::default(), "{scheme} has no offsets");
+        let offsets = scheme.offset.then(|| offsets.stored("offset", scheme, [scale_rows, groups])).transpose()?;
+        let (offsets, of_offsets) = offsets.unzip();
+        let compound = Compound::new(scheme, offsets, [of_scales, of_offsets.flatten()]);
 
         ensure!(scheme.zero_point || zeros.is_empty(), "{scheme} has no zero points");
         let stored_zeros = || stored_codes("zero points", zeros.into(), bits, Packing::Unsigned, [scale_rows, groups]);
@@ -95,7 +104,8 @@ impl MatrixBuilder {
             !scheme.global_scale || count == 1 || count == rows,
             "{scheme} needs 1 or {rows} global scales, not {count}"
         );
-        QuantizedMatrix::new(scheme, [rows, cols], Source { codes, scales, zeros, globals }, g_idx.as_deref())
+        let source = Source { codes, scales, zeros, globals };
+        QuantizedMatrix::compound(scheme, [rows, cols], source, compound, g_idx.as_deref())
     }
 }
 
@@ -125,8 +135,8 @@ fn stored_codes(
 impl QuantizedMatrix {
     /// Starts a `rows` × `cols` matrix from its codes, scales and zero points.
     pub fn builder(scheme: WeightScheme, rows: usize, cols: usize) -> MatrixBuilder {
-        let (scales, zeros, globals) = Default::default();
-        MatrixBuilder { scheme, shape: [rows, cols], codes: None, scales, zeros, g_idx: None, globals }
+        let (scales, offsets, zeros, globals) = Default::default();
+        MatrixBuilder { scheme, shape: [rows, cols], codes: None, scales, offsets, zeros, g_idx: None, globals }
     }
 
     /// A matrix of all-zero bits that takes the memory of one row, for planning and compiling without weights.
@@ -137,13 +147,16 @@ impl QuantizedMatrix {
         let bytes = Bytes::from(vec![0; cols.max(4)]);
         let codes = StoredCodes::in_rows(bytes.clone(), scheme.code.bits(), Packing::Unsigned, Along::K, cols);
         let codes = StoredCodes { line_stride: 0, ..codes };
+        let scales = StoredScales { bytes, dtype: scheme.scale_type, row_stride: 0, group_stride: 0 };
+        let multipliers = [true, scheme.offset].map(|has| (has && scheme.multipliers.is_some()).then(|| codes.clone()));
+        let compound = Compound::new(scheme, scheme.offset.then(|| scales.clone()), multipliers);
         let source = Source {
-            scales: StoredScales { bytes, dtype: scheme.scale_type, row_stride: 0, group_stride: 0 },
+            scales,
             zeros: scheme.zero_point.then(|| codes.clone()),
             globals: scheme.global_scale.then_some(GlobalScale::Multiply(1.0)).into_iter().collect(),
             codes,
         };
-        Self::new(scheme, [rows, cols], source, None)
+        Self::compound(scheme, [rows, cols], source, compound, None)
     }
 
     /// Seeded random weights for tests, tuning and scrambling: every finite code is as likely as any other, scales
@@ -164,11 +177,11 @@ impl QuantizedMatrix {
         let top = if scheme.global_scale { 64.0 } else { target };
         // Where the scale type cannot reach the target, its smallest values will do.
         let top = top.max(4.0 * scheme.scale_type.decode(1));
-        let scales = (0..count).map(|_| scheme.scale_type.round(top * (0.25 + 0.75 * rng.f32()))).collect();
+        let scales: Vec<f32> = (0..count).map(|_| scheme.scale_type.round(top * (0.25 + 0.75 * rng.f32()))).collect();
         let zeros = (0..if scheme.zero_point { count } else { 0 }).map(|_| rng.u8(..) >> (8 - code.bits())).collect();
         let global = scheme.global_scale.then(|| GlobalScale::Multiply(target / top * (0.5 + 0.5 * rng.f32())));
-        let builder =
-            Self::builder(scheme, rows, cols).scales(scales).zeros(zeros).global_scales(Vec::from_iter(global));
+        let builder = Self::builder(scheme, rows, cols).zeros(zeros).global_scales(Vec::from_iter(global));
+        let builder = if scheme.is_compound() { builder.around(scales, &mut rng) } else { builder.scales(scales) };
         MatrixBuilder { codes: Some((Packing::Dense, codes.into())), ..builder }.build()
     }
 
@@ -182,8 +195,8 @@ impl QuantizedMatrix {
         let cols = self.cols.max((self.group_count - 1) * group + 1);
         let scramble = |(seed, part): (u64, &Part)| {
             let first = part.first % block;
-            let source = Self::random(self.scheme, first + part.rows.len(), cols, seed)?.parts.remove(0).source;
-            Ok(Part { source, rows: part.rows.clone(), first, step: 1, cols: Select::From(0), groups: Select::From(0) })
+            let noise = Self::random(self.scheme, first + part.rows.len(), cols, seed)?.parts.remove(0);
+            Ok(Part { rows: part.rows.clone(), first, ..noise })
         };
         let mut rng = fastrand::Rng::with_seed(seed);
         let seeds = std::iter::repeat_with(|| rng.u64(..));

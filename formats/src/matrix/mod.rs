@@ -4,6 +4,7 @@
 //! usually borrowed from a memory map. Slicing, fusing and reordering only edit the selections.
 
 mod build;
+mod compound;
 mod outline;
 mod quantize;
 mod read;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 pub use build::MatrixBuilder;
+pub(crate) use compound::{Compound, Term};
 pub use regularize::Regularized;
 use storage::{StoredCodes, StoredScales};
 
@@ -88,6 +90,16 @@ pub(crate) struct Source {
     pub globals: Vec<GlobalScale>,
 }
 
+/// What turns the values of one group's codes into weights.
+#[derive(Clone, Copy)]
+pub(crate) struct Factors {
+    /// Turns the default zero into the group's own.
+    pub shift: f32,
+    /// All levels multiplied.
+    pub scale: f32,
+    pub offset: f32,
+}
+
 /// Maps a matrix's columns or groups to those of a source.
 #[derive(Clone, Debug)]
 enum Select {
@@ -109,6 +121,7 @@ impl Select {
 #[derive(Clone, Debug)]
 struct Part {
     source: Arc<Source>,
+    compound: Arc<Compound>,
     /// The matrix's rows that this part holds.
     rows: Range<usize>,
     /// The source row of the first of them, and the distance to the next.
@@ -127,6 +140,7 @@ impl Part {
 /// One quantized weight of N rows (outputs) by K columns (inputs). Cloning is cheap.
 ///
 /// `W[n, k] = (value(code[n, k]) - zero[n, g]) × global[n].apply(scale[n, g])`, where `g` is the group of column `k`.
+/// With offsets, `W[n, k] = code[n, k] × scale[n, g] + offset[n, g]`.
 #[derive(Clone, Debug)]
 pub struct QuantizedMatrix {
     scheme: WeightScheme,
@@ -151,13 +165,20 @@ impl QuantizedMatrix {
     }
 
     /// A whole stored weight, whose tensors the caller has checked against the shape.
-    pub(crate) fn new(
+    pub(crate) fn new(scheme: WeightScheme, shape: [usize; 2], source: Source, g_idx: Option<&[i32]>) -> Result<Self> {
+        Self::compound(scheme, shape, source, Compound::default(), g_idx)
+    }
+
+    /// As [`QuantizedMatrix::new`], for a scheme with offsets or multipliers.
+    pub(crate) fn compound(
         scheme: WeightScheme,
         [rows, cols]: [usize; 2],
         source: Source,
+        compound: Compound,
         g_idx: Option<&[i32]>,
     ) -> Result<Self> {
         scheme.validate()?;
+        ensure!(compound.fits(scheme), "the stored offsets and multipliers are not those of {scheme}");
         Self::check_shape(rows, cols)?;
         let [_, group_count] = scheme.granularity.scale_shape(rows, cols);
         let mut groups = match scheme.granularity.cols() {
@@ -176,8 +197,8 @@ impl QuantizedMatrix {
                 groups = ColumnGroups::Listed(g_idx.iter().map(|&group| group as u32).collect());
             }
         }
-        let (source, all) = (Arc::new(source), Select::From(0));
-        let parts = vec![Part { source, rows: 0..rows, first: 0, step: 1, cols: all.clone(), groups: all }];
+        let (source, compound, all) = (Arc::new(source), Arc::new(compound), Select::From(0));
+        let parts = vec![Part { source, compound, rows: 0..rows, first: 0, step: 1, cols: all.clone(), groups: all }];
         Ok(QuantizedMatrix { scheme, cols, groups, group_count, parts })
     }
 
@@ -186,11 +207,12 @@ impl QuantizedMatrix {
         self.scheme
     }
 
-    /// The same weights with their scales widened, exactly, to f32. Nothing is read.
+    /// The same weights with their scales widened, exactly, to f32. Nothing is read. Scales with multipliers stay f16.
     #[must_use]
     #[doc(hidden)]
     pub fn with_f32_scales(&self) -> Self {
-        QuantizedMatrix { scheme: WeightScheme { scale_type: DType::F32, ..self.scheme }, ..self.clone() }
+        let scale_type = if self.scheme.multipliers.is_some() { self.scheme.scale_type } else { DType::F32 };
+        QuantizedMatrix { scheme: WeightScheme { scale_type, ..self.scheme }, ..self.clone() }
     }
 
     /// N, the number of outputs.
@@ -238,12 +260,27 @@ impl QuantizedMatrix {
         HostTensor::new(DType::I32, &[self.rows(), words], bytes)
     }
 
-    /// The scale of each group of each of `rows`, row-major, without the global scale. Exact.
+    /// The scale of each group of each of `rows`, row-major, with its multiplier but without the global scale. Exact.
     pub fn scales(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        self.per_group(Term::Scale, rows)
+    }
+
+    /// The offset of each group of each of `rows`, row-major, if the scheme has them. Exact.
+    pub fn offsets(&self, rows: Range<usize>) -> Result<Option<Vec<f32>>> {
+        self.scheme.offset.then(|| self.per_group(Term::Offset, rows)).transpose()
+    }
+
+    fn per_group(&self, term: Term, rows: Range<usize>) -> Result<Vec<f32>> {
         self.check_rows(&rows)?;
-        let (count, bits) = (rows.len(), self.read_scales(rows, 0..self.group_count));
+        let (count, bits) = (rows.len(), self.read_floats(term, rows.clone(), 0..self.group_count));
         let of_row = |row| bits[row..].iter().step_by(count).map(|&bits| self.scheme.scale_type.decode(bits));
-        Ok((0..count).flat_map(of_row).collect())
+        let mut values: Vec<f32> = (0..count).flat_map(of_row).collect();
+        if let Some(levels) = self.scheme.multipliers {
+            for (value, stored) in values.iter_mut().zip(self.read_multipliers(term, rows, 0..self.group_count)?) {
+                *value *= f32::from(stored) - f32::from(levels.zero());
+            }
+        }
+        Ok(values)
     }
 
     /// The unsigned zero point of each group of each of `rows`, if the scheme has them.
@@ -265,14 +302,16 @@ impl QuantizedMatrix {
     /// Some rows of [`QuantizedMatrix::dequantize`].
     pub fn dequantize_rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
         let values: [f32; 256] = std::array::from_fn(|code| self.scheme.code.value(code as u8));
-        self.map_weights(rows, |code, shift, scale| (values[usize::from(code)] + shift) * scale)
+        self.map_weights(rows, |code, Factors { shift, scale, offset }| {
+            (values[usize::from(code)] + shift) * scale + offset
+        })
     }
 
-    /// `weight(code, shift, scale)` for each element, where `shift` turns the default zero into the stored one.
+    /// `weight(code, factors)` for each element.
     pub(crate) fn map_weights(
         &self,
         rows: Range<usize>,
-        weight: impl Fn(u8, f32, f32) -> f32 + Sync,
+        weight: impl Fn(u8, Factors) -> f32 + Sync,
     ) -> Result<Vec<f32>> {
         self.check_rows(&rows)?;
         let group_of: Vec<usize> = (0..self.cols).map(|col| self.groups.of(col)).collect();
@@ -285,7 +324,7 @@ impl QuantizedMatrix {
                 let inputs = codes.chunks(self.cols).zip(factors.chunks(self.group_count));
                 for (out, (codes, factors)) in out.chunks_mut(self.cols).zip(inputs) {
                     for ((out, &code), &group) in out.iter_mut().zip(codes).zip(&group_of) {
-                        *out = weight(code, factors[group].0, factors[group].1);
+                        *out = weight(code, factors[group]);
                     }
                 }
                 Ok::<_, crate::Error>(())
@@ -294,15 +333,19 @@ impl QuantizedMatrix {
         Ok(out)
     }
 
-    /// The shift and the effective scale of each group of `rows`.
-    fn factors(&self, rows: Range<usize>) -> Result<Vec<(f32, f32)>> {
+    /// Of each group of `rows`.
+    fn factors(&self, rows: Range<usize>) -> Result<Vec<Factors>> {
         // Adding -0.0 changes nothing, not even the sign of a zero.
-        let mut factors: Vec<(f32, f32)> = self.scales(rows.clone())?.into_iter().map(|scale| (-0.0, scale)).collect();
+        let plain = |scale| Factors { shift: -0.0, scale, offset: -0.0 };
+        let mut factors: Vec<Factors> = self.scales(rows.clone())?.into_iter().map(plain).collect();
+        for (factor, offset) in factors.iter_mut().zip(self.offsets(rows.clone())?.unwrap_or_default()) {
+            (factor.shift, factor.offset) = (-self.scheme.code.value(0), offset);
+        }
         for (factor, zero) in factors.iter_mut().zip(self.zeros(rows.clone())?.unwrap_or_default()) {
-            factor.0 = -self.scheme.code.value(zero);
+            factor.shift = -self.scheme.code.value(zero);
         }
         for (row, global) in factors.chunks_mut(self.group_count).zip(self.read_globals(rows)) {
-            row.iter_mut().for_each(|factor| factor.1 = global.apply(factor.1));
+            row.iter_mut().for_each(|factor| factor.scale = global.apply(factor.scale));
         }
         Ok(factors)
     }

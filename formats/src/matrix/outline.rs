@@ -20,7 +20,7 @@ impl QuantizedMatrix {
             group_sizes.sort_unstable();
         }
         let origin = if let ColumnGroups::Uniform { origin, .. } = self.groups { origin } else { 0 };
-        let groups = (origin, self.boundaries().trailing_zeros(), group_sizes);
+        let groups = (origin, self.boundaries().trailing_zeros(), group_sizes, self.shared_span());
         (self.scheme, [self.rows(), self.cols], groups, self.rows_share_scales(PackedLayout::PANEL as usize))
     }
 

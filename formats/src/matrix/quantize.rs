@@ -2,7 +2,8 @@
 
 use rayon::prelude::*;
 
-use super::{GlobalScale, QuantizedMatrix};
+use super::compound::Levels;
+use super::{GlobalScale, MatrixBuilder, QuantizedMatrix};
 use crate::error::ensure;
 use crate::{Code, DType, Result, WeightScheme, in_pool};
 
@@ -23,6 +24,10 @@ impl QuantizedMatrix {
         let width = scheme.granularity.cols().map_or(cols, |width| cols.min(width as usize));
         let ranges: Vec<(f32, f32)> =
             in_pool(|| values.par_chunks(height * cols).flat_map_iter(|band| ranges(band, cols, width)).collect());
+
+        if scheme.is_compound() {
+            return Self::builder(scheme, rows, cols).spanning(&ranges)?.nearest_codes(values).build();
+        }
 
         let ideal: Vec<f32> = ranges.iter().map(|&range| ideal_scale(scheme, range)).collect();
         let largest = ideal.iter().copied().fold(0.0, f32::max);
@@ -58,6 +63,41 @@ impl QuantizedMatrix {
     }
 }
 
+impl MatrixBuilder {
+    /// The offsets and scales of a compound scheme that cover each group's range.
+    fn spanning(mut self, ranges: &[(f32, f32)]) -> Result<Self> {
+        let (scheme, groups) = (self.scheme, self.groups());
+        let mut ideal: Vec<f32> = ranges.iter().map(|&range| ideal_scale(scheme, range)).collect();
+        if scheme.offset {
+            self.offsets = Levels::covering(scheme, groups, &ranges.iter().map(|range| -range.0).collect::<Vec<_>>());
+            self.offsets.floats.iter_mut().for_each(|offset| *offset = -*offset);
+            let (offsets, levels) = (self.offsets.values(scheme, groups), ((1u32 << scheme.code.bits()) - 1) as f32);
+            ideal = ranges.iter().zip(offsets).map(|(&(_, max), offset)| max / levels - offset / levels).collect();
+        }
+        self.scales = Levels::covering(scheme, groups, &ideal);
+        let saturates = |float: &f32| float.abs() >= scheme.scale_type.max_value();
+        ensure!(
+            !self.scales.floats.iter().chain(&self.offsets.floats).any(saturates),
+            "the weights need a scale or an offset that {} cannot hold",
+            scheme.scale_type
+        );
+        Ok(self)
+    }
+
+    /// The codes nearest to `values`, under the scales and offsets of a compound scheme.
+    fn nearest_codes(self, values: &[f32]) -> Self {
+        let (scheme, cols, groups) = (self.scheme, self.shape[1], self.groups());
+        let width = scheme.granularity.cols().map_or(cols, |width| width as usize);
+        let (scales, offsets) = (self.scales.values(scheme, groups), self.offsets.values(scheme, groups));
+        let shift = if scheme.offset { scheme.code.value(0) } else { 0.0 };
+        let code = |(at, value): (usize, &f32)| {
+            let group = at / cols * groups + at % cols / width;
+            scheme.code.nearest((value - offsets.get(group).unwrap_or(&0.0)) / scales[group] + shift)
+        };
+        self.codes(in_pool(|| values.par_iter().enumerate().map(code).collect()))
+    }
+}
+
 /// The least and the greatest value of each group of a band of rows, widened to include 0.
 fn ranges(band: &[f32], cols: usize, width: usize) -> Vec<(f32, f32)> {
     let mut ranges = vec![(0.0f32, 0.0f32); cols.div_ceil(width)];
@@ -79,7 +119,7 @@ fn ideal_scale(scheme: WeightScheme, (min, max): (f32, f32)) -> f32 {
 }
 
 /// The least positive value of `dtype` that is not below `scale`, or its largest.
-fn round_up(dtype: DType, scale: f32) -> f32 {
+pub(super) fn round_up(dtype: DType, scale: f32) -> f32 {
     let scale = scale.clamp(f32::MIN_POSITIVE, dtype.max_value());
     let nearest = dtype.encode(scale);
     dtype.decode(nearest + u32::from(dtype.decode(nearest) < scale))

@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 
+use super::storage::StoredCodes;
 use super::transpose::{self, Column, SIDE};
-use super::{GlobalScale, Part, QuantizedMatrix, Select};
+use super::{GlobalScale, Part, QuantizedMatrix, Select, Term};
 use crate::{Code, Result};
 
 /// The smallest range that holds all of `indices`.
@@ -130,17 +131,28 @@ impl QuantizedMatrix {
         Ok(())
     }
 
-    /// The bits of the scales of `groups` in `rows`, group by group.
-    pub(crate) fn read_scales(&self, rows: Range<usize>, groups: Range<usize>) -> Vec<u32> {
+    /// The bits of the stored scales or offsets of `groups` in `rows`, group by group, without their multipliers.
+    pub(crate) fn read_floats(
+        &self,
+        term: Term,
+        rows: Range<usize>,
+        groups: impl ExactSizeIterator<Item = usize> + Clone,
+    ) -> Vec<u32> {
         let mut out = vec![0; rows.len() * groups.len()];
         for (part, own) in self.parts_in(rows.clone()) {
-            let groups: Vec<usize> = groups.clone().filter_map(|group| part.groups.get(group)).collect();
+            let scales = if term == Term::Scale { Some(&part.source.scales) } else { part.compound.offsets.as_ref() };
+            let Some(scales) = scales else { continue };
+            let groups: Vec<usize> = groups.clone().filter_map(|group| part.stored_float(group)).collect();
             let scale_rows: Vec<usize> = own.clone().map(|row| self.scale_row(part, row)).collect();
-            let (scales, out) = (&part.source.scales, &mut out[own.start - rows.start..]);
+            let out = &mut out[own.start - rows.start..];
             scales.read(&scale_rows, &groups, out, rows.len());
+            let negated = term == Term::Offset && part.compound.negated_offsets;
+            let sign = u32::from(negated) << (scales.dtype.bits() - 1);
+            let written = out.chunks_mut(rows.len()).flat_map(|group| &mut group[..own.len()]);
             if scales.dtype != self.scheme.scale_type {
-                let written = out.chunks_mut(rows.len()).flat_map(|group| &mut group[..own.len()]);
-                written.for_each(|bits| *bits = scales.dtype.decode(*bits).to_bits());
+                written.for_each(|bits| *bits = scales.dtype.decode(*bits ^ sign).to_bits());
+            } else if negated {
+                written.for_each(|bits| *bits ^= sign);
             }
         }
         out
@@ -148,14 +160,28 @@ impl QuantizedMatrix {
 
     /// The zero points of `groups` in `rows`, row-major. Empty without zero points.
     pub(crate) fn read_zeros(&self, rows: Range<usize>, groups: Range<usize>) -> Result<Vec<u8>> {
+        self.read_integers(|part| part.source.zeros.as_ref(), rows, groups)
+    }
+
+    /// The same for the unsigned multipliers of scales or of offsets.
+    pub(crate) fn read_multipliers(&self, term: Term, rows: Range<usize>, groups: Range<usize>) -> Result<Vec<u8>> {
+        self.read_integers(|part| part.compound.multipliers[term as usize].as_ref(), rows, groups)
+    }
+
+    fn read_integers(
+        &self,
+        of: impl Fn(&Part) -> Option<&StoredCodes>,
+        rows: Range<usize>,
+        groups: Range<usize>,
+    ) -> Result<Vec<u8>> {
         let mut out = Vec::with_capacity(rows.len() * groups.len());
         for (part, rows) in self.parts_in(rows) {
-            let Some(zeros) = &part.source.zeros else { continue };
+            let Some(integers) = of(part) else { continue };
             let groups: Vec<usize> = groups.clone().filter_map(|group| part.groups.get(group)).collect();
             let span = extent(groups.iter().copied());
             let scale_rows = self.scale_row(part, rows.start)..self.scale_row(part, rows.end - 1) + 1;
             let mut stored = vec![0; scale_rows.len() * span.len()];
-            zeros.read(scale_rows.clone(), span.clone(), &mut stored, span.len())?;
+            integers.read(scale_rows.clone(), span.clone(), &mut stored, span.len())?;
             for row in rows {
                 let stored = &stored[(self.scale_row(part, row) - scale_rows.start) * span.len()..];
                 out.extend(groups.iter().map(|group| stored[group - span.start]));

@@ -3,7 +3,7 @@
 
 use super::{ColumnGroups, Part, QuantizedMatrix};
 use crate::error::ensure;
-use crate::{Granularity, Result, WeightScheme};
+use crate::{Granularity, Multipliers, Result, WeightScheme};
 
 /// A matrix whose groups a kernel can take, and how its columns relate to the original's.
 #[derive(Clone, Debug)]
@@ -20,7 +20,7 @@ impl QuantizedMatrix {
     /// Makes groups uniform powers of two of at least `minimum` columns, itself a power of two from 16 up.
     ///
     /// Where a large enough power of two divides every group boundary, scales are only repeated. Otherwise columns
-    /// are sorted by group, and each group is padded with columns that decode to zero.
+    /// are sorted by group, and each group is padded with columns that decode to zero where a code does.
     #[doc(hidden)]
     pub fn regularize(&self, minimum: u32) -> Result<Regularized> {
         Ok(Self::regularize_alike(std::slice::from_ref(self), minimum)?.remove(0))
@@ -135,13 +135,14 @@ impl QuantizedMatrix {
             Granularity::Block { rows, .. } => Granularity::Block { rows, cols: size as u32 },
             _ => Granularity::Group(size as u32),
         };
+        let multipliers = self.scheme.multipliers.map(|own| Multipliers { span: own.span.max(size as u32), ..own });
         let regroup = |part: &Part| Part {
             cols: columns.map_or_else(|| part.cols.clone(), |columns| part.cols.pick(columns)),
             groups: part.groups.pick(groups),
             ..part.clone()
         };
         QuantizedMatrix {
-            scheme: WeightScheme { granularity, ..self.scheme },
+            scheme: WeightScheme { granularity, multipliers, ..self.scheme },
             cols: columns.map_or(self.cols, <[i32]>::len),
             groups: ColumnGroups::Uniform { size, origin: 0 },
             group_count: groups.len(),

@@ -11,11 +11,19 @@
 //!
 //! A weight is `(value(code) - zero) * group scale * row scale`. Padding in N and K holds codes that decode to zero
 //! where the code type has a zero; scales of padding rows are zero bits.
+//!
+//! Offsets and multipliers take the place of zero points. Their columns are paired too.
+//!
+//! | With | The second array holds | The third holds, for each group |
+//! |---|---|---|
+//! | offsets | group scales | the offset, in the scales' type |
+//! | multipliers | an f16 scale for each span | the unsigned multiplier, in a byte |
+//! | both | a word for each span: the scale below the offset | the scale's multiplier below the offset's, in 4 or 8 bits each |
 
 use serde::{Deserialize, Serialize};
 
 use super::Placement;
-use crate::{Code, DType};
+use crate::{Code, DType, Multipliers};
 
 /// Scales that change along K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -43,6 +51,12 @@ pub struct PackedLayout {
     pub zero_points: bool,
     /// Whether there is an f32 scale per row: the product of tensor, channel and global scales.
     pub row_scales: bool,
+    /// Whether each group has a float offset.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub offsets: bool,
+    /// The second level of scale. Its span is shorter than the scheme's where a shard starts inside one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub multipliers: Option<Multipliers>,
 }
 
 /// The shape of one array of one matrix. Rows follow each other directly and start on 16 bytes.
@@ -82,6 +96,29 @@ impl PackedLayout {
         Placement::new(self.code, self.operand, self.zero_points)
     }
 
+    /// Whether it has offsets or multipliers. Such weights are decoded whole, and leave no scale for the sums.
+    #[doc(hidden)]
+    pub fn is_compound(&self) -> bool {
+        self.offsets || self.multipliers.is_some()
+    }
+
+    /// The bits that each multiplier takes in its array.
+    #[doc(hidden)]
+    pub fn multiplier_bits(&self) -> u32 {
+        if self.offsets && self.multipliers.is_some_and(|levels| levels.bits <= 4) { 4 } else { 8 }
+    }
+
+    /// The names of the [arrays](Self::arrays).
+    #[doc(hidden)]
+    pub fn array_names(&self) -> [&'static str; 4] {
+        let third = match (self.multipliers, self.offsets) {
+            (Some(_), _) => "multipliers",
+            (None, true) => "offsets",
+            (None, false) => "zeros",
+        };
+        ["codes", "scales", third, "row_scales"]
+    }
+
     /// The codes, group scales, zero points and row scales of an `n` x `k` matrix, where the layout has them.
     #[doc(hidden)]
     pub fn arrays(&self, n: usize, k: usize) -> [Option<PackedArray>; 4] {
@@ -93,10 +130,23 @@ impl PackedLayout {
             rows,
             cols: cols.next_multiple_of(128 / dtype.bits() as usize),
         };
+        let scales = self.groups.map(|scales| match self.multipliers {
+            Some(Multipliers { span, .. }) => {
+                array(if self.offsets { DType::I32 } else { scales.dtype }, k.div_ceil(span as usize), padded)
+            }
+            None => array(scales.dtype, groups, if scales.per_panel { panels } else { padded }),
+        });
+        let third = match (self.multipliers, self.offsets) {
+            (None, false) => self.zero_points.then_some(DType::U8),
+            (None, true) => self.groups.map(|scales| scales.dtype),
+            // f16 stands for any two bytes.
+            (Some(_), true) if self.multiplier_bits() == 8 => Some(DType::F16),
+            (Some(_), _) => Some(DType::U8),
+        };
         [
             Some(array(DType::I32, k.div_ceil(Self::UNIT as usize), panels * 32 * self.code.bits() as usize)),
-            self.groups.map(|scales| array(scales.dtype, groups, if scales.per_panel { panels } else { padded })),
-            self.zero_points.then(|| array(DType::U8, groups, padded)),
+            scales,
+            third.map(|dtype| array(dtype, groups, padded)),
             self.row_scales.then(|| array(DType::F32, 1, padded)),
         ]
     }

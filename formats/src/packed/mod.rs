@@ -1,5 +1,6 @@
 //! The form in which weights lie on a device, and the host code that converts to and from it.
 
+mod compound;
 mod layout;
 mod pack;
 mod placement;

@@ -7,7 +7,8 @@ use rayon::prelude::*;
 use super::shuffle::{PANEL, Shuffle, UNIT};
 use super::{GroupScales, PackedArray, PackedLayout, paired};
 use crate::error::ensure;
-use crate::{Code, ColumnGroups, DType, Error, QuantizedMatrix, Result, in_pool};
+use crate::matrix::Term;
+use crate::{Code, ColumnGroups, DType, Error, Multipliers, QuantizedMatrix, Result, in_pool};
 
 /// Rows and units of codes in one task. Either way they fit in the second-level cache, and the checkpoint is read in
 /// long runs: along K where it is row-major, and otherwise along N.
@@ -29,13 +30,13 @@ pub struct PackedChunk<'a> {
 }
 
 /// The part of a packed array that one task fills.
-struct Tile<'a> {
+pub(super) struct Tile<'a> {
     /// Rows of the matrix. The last tile's may end inside a panel.
-    rows: Range<usize>,
-    /// Rows of the array: units or groups.
-    steps: Range<usize>,
+    pub rows: Range<usize>,
+    /// Rows of the array: units, groups or spans.
+    pub steps: Range<usize>,
     /// The bytes of each step that belong to these rows.
-    out: Vec<&'a mut [u8]>,
+    pub out: Vec<&'a mut [u8]>,
 }
 
 impl PackedLayout {
@@ -58,7 +59,9 @@ impl PackedLayout {
             _ => return Err(Error::Invalid(format!("the groups of this {scheme} matrix must be regularized first"))),
         };
         let row_scales = groups.is_none() || scheme.global_scale;
-        let layout = PackedLayout { code: scheme.code, operand, groups, zero_points: scheme.zero_point, row_scales };
+        let (code, zero_points, offsets) = (scheme.code, scheme.zero_point, scheme.offset);
+        let multipliers = scheme.multipliers.map(|own| Multipliers { span: matrix.shared_span(), ..own });
+        let layout = PackedLayout { code, operand, groups, zero_points, row_scales, offsets, multipliers };
         layout.check()?;
         Ok(layout)
     }
@@ -68,7 +71,11 @@ impl PackedLayout {
         let PackedLayout { code, operand, .. } = *self;
         let granularity = crate::Granularity::Group(self.groups.map_or(16, |groups| groups.size));
         let scheme = crate::WeightScheme::new(code, granularity, self.groups.map_or(DType::F32, |groups| groups.dtype));
-        crate::WeightScheme { zero_point: self.zero_points, ..scheme }.validate()?;
+        let (zero_point, offset, multipliers) = (self.zero_points, self.offsets, self.multipliers);
+        crate::WeightScheme { zero_point, offset, multipliers, ..scheme }.validate()?;
+        if self.is_compound() && (operand.bits() != 16 || self.groups.is_none() || self.row_scales) {
+            return Err(Error::Unsupported(format!("packing offsets or multipliers for {operand} operands")));
+        }
         let float_fields = match operand {
             DType::F16 => Some((5, 10)),
             DType::Bf16 => Some((8, 7)),
@@ -88,7 +95,7 @@ impl PackedLayout {
 
     /// Packs `matrix` and hands every byte of every array to `sink` once, in order.
     ///
-    /// The layout must be the matrix's own, except that scales which could be stored per panel may be stored per row.
+    /// The layout must be the matrix's own, except that scales may be stored more often than they change.
     /// NaN or infinite codes and scales are refused. `sink` may have been called before such an error: to keep old
     /// weights intact, run [`PackedLayout::check_values`] first.
     #[doc(hidden)]
@@ -141,16 +148,26 @@ impl PackedLayout {
 
     fn check_matrix(&self, matrix: &QuantizedMatrix) -> Result<()> {
         let own = Self::for_matrix(matrix, self.operand)?;
-        let per_row =
-            PackedLayout { groups: own.groups.map(|groups| GroupScales { per_panel: false, ..groups }), ..own };
-        ensure!(*self == own || *self == per_row, "weights with the layout {own:?} cannot be packed as {self:?}");
+        ensure!(self.shared_with(own) == Some(*self), "weights with the layout {own:?} cannot be packed as {self:?}");
         Ok(())
+    }
+
+    /// The layout that serves the matrices of both, if they differ only in how often their scales are stored.
+    #[doc(hidden)]
+    pub fn shared_with(mut self, mut other: Self) -> Option<Self> {
+        if let (Some(a), Some(b)) = (&mut self.groups, &mut other.groups) {
+            [a.per_panel, b.per_panel] = [a.per_panel && b.per_panel; 2];
+        }
+        if let (Some(a), Some(b)) = (&mut self.multipliers, &mut other.multipliers) {
+            [a.span, b.span] = [a.span.min(b.span); 2];
+        }
+        (self == other).then_some(self)
     }
 }
 
-struct Packer<'a> {
-    layout: &'a PackedLayout,
-    matrix: &'a QuantizedMatrix,
+pub(super) struct Packer<'a> {
+    pub layout: &'a PackedLayout,
+    pub matrix: &'a QuantizedMatrix,
     shuffle: Shuffle,
 }
 
@@ -169,6 +186,9 @@ impl Packer<'_> {
         };
         let (panel_bytes, [tile_rows, tile_steps], fill): (_, _, fn(&Self, Tile) -> Result<()>) = match index {
             0 => (self.shuffle.unit_bytes(), code_tile, Self::codes),
+            1 if self.layout.is_compound() => (PANEL * element, SCALE_TILE, Self::compound_scales),
+            2 if self.layout.multipliers.is_some() => (PANEL * element, SCALE_TILE, Self::multipliers),
+            2 if self.layout.offsets => (PANEL * element, SCALE_TILE, Self::offsets),
             1 => (if self.per_panel() { element } else { PANEL * element }, SCALE_TILE, Self::group_scales),
             2 => (PANEL, SCALE_TILE, Self::zeros),
             _ => (PANEL * element, SCALE_TILE, Self::row_scales),
@@ -230,16 +250,21 @@ impl Packer<'_> {
     }
 
     fn group_scales(&self, tile: Tile) -> Result<()> {
-        let scales = self.matrix.read_scales(tile.rows.clone(), tile.steps.clone());
+        let scales = self.matrix.read_floats(Term::Scale, tile.rows.clone(), tile.steps.clone());
         self.check_scales(&scales, &tile)?;
-        for (out, scales) in tile.out.into_iter().zip(scales.chunks(tile.rows.len())) {
-            match self.matrix.scheme().scale_type.bits() {
+        self.place(&scales, self.matrix.scheme().scale_type.bits(), tile);
+        Ok(())
+    }
+
+    /// Writes elements of `bits`, which come step by step.
+    pub fn place(&self, elements: &[u32], bits: u32, tile: Tile) {
+        for (out, scales) in tile.out.into_iter().zip(elements.chunks(tile.rows.len())) {
+            match bits {
                 8 => self.place_scales(scales, out, |bits| [bits as u8]),
                 16 => self.place_scales(scales, out, |bits| (bits as u16).to_le_bytes()),
                 _ => self.place_scales(scales, out, u32::to_le_bytes),
             }
         }
-        Ok(())
     }
 
     /// Writes one group's scale of each row, or of each panel.

@@ -30,6 +30,12 @@ impl PackedLayout {
         let group_count = self.groups.map_or(1, |groups| k.div_ceil(groups.size as usize));
         let row_scales: Vec<f32> = row_scales.as_chunks().0.iter().take(n).map(|x| f32::from_le_bytes(*x)).collect();
 
+        let unsigned = |bytes: Vec<u8>, len| StoredCodes::in_rows(bytes.into(), bits, Packing::Unsigned, Along::K, len);
+        let codes = unsigned(self.unpack_codes(n, k, codes), k.next_multiple_of(UNIT));
+        if let Some(groups) = self.groups.filter(|_| self.is_compound()) {
+            return self.unpack_compound([n, k], groups, codes, [group_scales, zeros]);
+        }
+
         let (granularity, scales, globals) = match self.groups {
             Some(groups) => {
                 let column = if groups.per_panel { |row| row / PANEL } else { paired };
@@ -43,7 +49,6 @@ impl PackedLayout {
                 (Granularity::Channel, StoredScales::row_major(scales, DType::F32, 1), Vec::new())
             }
         };
-        let unsigned = |bytes: Vec<u8>, len| StoredCodes::in_rows(bytes.into(), bits, Packing::Unsigned, Along::K, len);
         ensure!(
             zeros.iter().all(|&zero| u32::from(zero) >> bits == 0),
             "a packed zero point does not fit in {bits} bits"
@@ -54,7 +59,6 @@ impl PackedLayout {
             global_scale: !globals.is_empty(),
             ..WeightScheme::new(self.code, granularity, scales.dtype)
         };
-        let codes = unsigned(self.unpack_codes(n, k, codes), k.next_multiple_of(UNIT));
         QuantizedMatrix::new(scheme, [n, k], Source { codes, scales, zeros, globals }, None)
     }
 
@@ -76,7 +80,7 @@ impl PackedLayout {
 }
 
 /// A `[groups][column(row)]` array as `[rows][groups]`.
-fn by_row(array: &[u8], element: usize, rows: usize, groups: usize, column: fn(usize) -> usize) -> Vec<u8> {
+pub(super) fn by_row(array: &[u8], element: usize, rows: usize, groups: usize, column: fn(usize) -> usize) -> Vec<u8> {
     let of_row =
         |row| array.chunks(array.len() / groups).flat_map(move |group| &group[column(row) * element..][..element]);
     (0..rows).flat_map(of_row).copied().collect()

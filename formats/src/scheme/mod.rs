@@ -54,7 +54,39 @@ impl Granularity {
     }
 }
 
-/// How weights are quantized: `W[n, k] = (value(code) - zero) × scale × global`.
+/// Two levels of scale, as in GGUF's K-quants. Each `span` columns of a row share one f16 scale, and a group's scale is
+/// that times a small integer of its own. Offsets have the same two levels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Multipliers {
+    /// The width of each integer, from 2 to 8.
+    pub bits: u8,
+    /// Whether they start at `-2^(bits - 1)`, and not at 0.
+    pub signed: bool,
+    /// The columns that share the f16 scale: a power of two, and whole groups.
+    pub span: u32,
+}
+
+impl Multipliers {
+    /// Integers of `bits` that multiply one scale for each `span` columns.
+    pub const fn new(bits: u8, signed: bool, span: u32) -> Self {
+        Multipliers { bits, signed, span }
+    }
+
+    /// They are held unsigned, like codes. This is the one that means zero.
+    #[doc(hidden)]
+    pub const fn zero(self) -> u8 {
+        (self.signed as u8) << (self.bits - 1)
+    }
+
+    /// The largest, which for signed ones is one short of the largest magnitude.
+    pub(crate) const fn highest(self) -> u8 {
+        (u8::MAX >> (8 - self.bits)) - self.zero()
+    }
+}
+
+/// How weights are quantized: `W[n, k] = (value(code) - zero) × scale × global`, or with offsets
+/// `W[n, k] = code × scale + offset`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct WeightScheme {
@@ -68,12 +100,31 @@ pub struct WeightScheme {
     pub zero_point: bool,
     /// Whether a second, f32 scale applies to whole rows, as in NVFP4.
     pub global_scale: bool,
+    /// Whether each scale comes with a float offset of the same type, as in MLX. Integer codes in groups only, which
+    /// then count from 0.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub offset: bool,
+    /// The integers that make each group's scale from a scale that several groups share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub multipliers: Option<Multipliers>,
 }
 
 impl WeightScheme {
-    /// A scheme without zero points or a global scale.
+    /// A scheme with one level of scale, and neither zero points nor offsets.
     pub const fn new(code: Code, granularity: Granularity, scale_type: DType) -> Self {
-        WeightScheme { code, granularity, scale_type, zero_point: false, global_scale: false }
+        let (zero_point, global_scale, offset, multipliers) = (false, false, false, None);
+        WeightScheme { code, granularity, scale_type, zero_point, global_scale, offset, multipliers }
+    }
+
+    /// Whether it has offsets or multipliers. Such weights are decoded whole, to 16-bit operands.
+    #[doc(hidden)]
+    pub const fn is_compound(&self) -> bool {
+        self.offset || self.multipliers.is_some()
+    }
+
+    /// How many neighbouring groups of a row share one stored scale.
+    pub(crate) fn groups_per_span(&self) -> usize {
+        self.multipliers.zip(self.granularity.cols()).map_or(1, |(levels, size)| (levels.span / size) as usize)
     }
 }
 

@@ -24,8 +24,29 @@ const NAMED: &[(&str, &str)] = &[
     ("NF4", "w=nf4:g64,a=bf16"),
 ];
 
+/// GGUF's types, which parse like presets. Its MXFP4 is `MXFP4A16`.
+const GGUF: &[(&str, &str)] = &[
+    ("Q4_0", "int4:g32"),
+    ("Q4_1", "int4:g32:offset"),
+    ("Q5_0", "int5:g32"),
+    ("Q5_1", "int5:g32:offset"),
+    ("Q8_0", "int8:g32"),
+    ("Q2_K", "int2:g16:offset:u4x256"),
+    ("Q3_K", "int3:g16:i6x256"),
+    ("Q4_K", "int4:g32:offset:u6x256"),
+    ("Q5_K", "int5:g32:offset:u6x256"),
+    ("Q6_K", "int6:g16:i8x256"),
+    ("IQ4_NL", "iq4_nl:g32"),
+    ("IQ4_XS", "iq4_nl:g32:i6x256"),
+];
+
+/// Every name that stands for a scheme, and its text.
+pub(super) fn all_names() -> impl Iterator<Item = (String, String)> {
+    spelled_out().chain(GGUF.iter().map(|&(name, weights)| (name.to_owned(), format!("w={weights}:f16,a=f16"))))
+}
+
 /// Each preset's name and text.
-pub(super) fn spelled_out() -> impl Iterator<Item = (String, String)> {
+fn spelled_out() -> impl Iterator<Item = (String, String)> {
     let weight_only = (1..=8).map(|w| (format!("W{w}A16"), format!("w=int{w}:g128,a=f16")));
     let integer = |a: u8, widest: u8| {
         (2..=widest).map(move |w| (format!("W{w}A{a}"), format!("w=int{w}:g128,a=int{a}:token,out=bf16")))

@@ -1,14 +1,17 @@
 //! A scheme as text. Printing and parsing are inverses for every valid scheme.
 //!
 //! ```text
-//! w=CODE[:GRANULARITY][:zp][:SCALE_TYPE][:global] , a=TYPE[:GRANULARITY][:static][:zp][:ROUNDING] [, dtype=T] [, out=T]
+//! w=CODE[:GRANULARITY][:zp|:offset][:MULTIPLIERS][:SCALE_TYPE][:global],
+//! a=TYPE[:GRANULARITY][:static][:zp][:ROUNDING] [, dtype=T] [, out=T]
 //! ```
 
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Granularity, InputGranularity, InputScheme, Rounding, ScaleLayout, Scheme, WeightScheme, presets};
-use crate::{Code, Codebook, DType, Error, NF4, Result};
+use super::{
+    Granularity, InputGranularity, InputScheme, Multipliers, Rounding, ScaleLayout, Scheme, WeightScheme, presets,
+};
+use crate::{Code, Codebook, DType, Error, Result};
 
 impl fmt::Display for Granularity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -18,6 +21,12 @@ impl fmt::Display for Granularity {
             Granularity::Group(size) => write!(f, "g{size}"),
             Granularity::Block { rows, cols } => write!(f, "b{rows}x{cols}"),
         }
+    }
+}
+
+impl fmt::Display for Multipliers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}x{}", if self.signed { 'i' } else { 'u' }, self.bits, self.span)
     }
 }
 
@@ -60,18 +69,21 @@ fn flag(set: bool, text: &str) -> &str {
 }
 
 impl WeightScheme {
-    /// The text, which leaves out the scale type if it is `implied`.
-    fn spell(&self, implied: Option<DType>) -> String {
+    /// The text, which leaves out the scale type if it is `implied`. A codebook is spelled as `f` asks.
+    fn spell(&self, implied: Option<DType>, f: &fmt::Formatter<'_>) -> String {
+        let code = if f.alternate() { format!("{:#}", self.code) } else { self.code.to_string() };
+        let offset = flag(self.offset, ":offset");
+        let multipliers = self.multipliers.map(|levels| format!(":{levels}")).unwrap_or_default();
         let scale_type = format!(":{}", self.scale_type);
         let scale_type = flag(implied != Some(self.scale_type), &scale_type);
         let (zero_point, global) = (flag(self.zero_point, ":zp"), flag(self.global_scale, ":global"));
-        format!("{}:{}{zero_point}{scale_type}{global}", self.code, self.granularity)
+        format!("{code}:{}{zero_point}{offset}{multipliers}{scale_type}{global}", self.granularity)
     }
 }
 
 impl fmt::Display for WeightScheme {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.spell(None))
+        f.pad(&self.spell(None, f))
     }
 }
 
@@ -88,7 +100,7 @@ impl fmt::Display for InputScheme {
 impl fmt::Display for Scheme {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Scheme { weights, input, dtype, out } = *self;
-        let weights = weights.spell(Some(dtype));
+        let weights = weights.spell(Some(dtype), f);
         f.pad(&match input {
             None if out == dtype => format!("w={weights},a={dtype}"),
             None => format!("w={weights},a={dtype},out={out}"),
@@ -157,8 +169,8 @@ fn with_preset_expanded(text: &str) -> Result<String> {
         return Ok(text);
     }
     let name = parts.remove(0).replace('-', "_");
-    let Some((_, preset)) = presets::spelled_out().find(|(preset, _)| preset.eq_ignore_ascii_case(&name)) else {
-        let names: Vec<String> = presets::spelled_out().map(|(name, _)| name).collect();
+    let Some((_, preset)) = presets::all_names().find(|(preset, _)| preset.eq_ignore_ascii_case(&name)) else {
+        let names: Vec<String> = presets::all_names().map(|(name, _)| name).collect();
         return Err(Error::Scheme(format!(
             "{name:?} is no preset; spell the scheme out, as in w=int4:g128,a=f16, or use one of {}",
             names.join(", ")
@@ -183,16 +195,16 @@ impl FromStr for Code {
             let values = text.strip_prefix("lut[")?.strip_suffix(']')?.split('/').map(|value| value.parse().ok());
             Some(Code::Codebook(Codebook::new(values.collect::<Option<Vec<f32>>>()?.try_into().ok()?)))
         };
+        let named = || Codebook::NAMED.iter().find(|(name, _)| *name == text).map(|&(_, table)| Code::Codebook(table));
         let code = match text.as_str() {
-            "nf4" => Some(Code::Codebook(NF4)),
             "fp8" => Some(Code::E4M3),
             "fp4" => Some(Code::E2M1),
-            _ => int().or_else(float).or_else(table),
+            _ => int().or_else(float).or_else(named).or_else(table),
         };
         let code = code.ok_or_else(|| {
             Error::Scheme(format!(
                 "{text:?} is no weight type; use int1 to int8, a float such as e2m1 or e4m3, nf4, \
-                 or lut[v0/v1/.../v15]"
+                 iq4_nl, bnb_fp4 or lut[v0/v1/.../v15]"
             ))
         })?;
         WeightScheme::new(code, Granularity::Tensor, DType::F32).validate()?;
@@ -212,19 +224,30 @@ fn parse_granularity(text: &str) -> Option<Granularity> {
     }
 }
 
+fn parse_multipliers(text: &str) -> Option<Multipliers> {
+    let (bits, span) = text.strip_prefix(['u', 'i'])?.split_once('x')?;
+    Some(Multipliers::new(bits.parse().ok()?, text.starts_with('i'), span.parse().ok()?))
+}
+
 fn parse_weights(text: &str, model: DType) -> Result<WeightScheme> {
     let mut options = text.split(':');
     let mut scheme = WeightScheme::new(options.next().unwrap_or("").parse()?, Granularity::Channel, model);
     let (mut granularity, mut scale_type) = (None, None);
     for option in options {
+        if let Some(levels) = parse_multipliers(option) {
+            set_once(&mut scheme.multipliers, levels, "the kind of multipliers")?;
+            continue;
+        }
         match (option, parse_granularity(option), option.parse::<DType>()) {
+            ("offset", ..) => scheme.offset = true,
             ("zp", ..) => scheme.zero_point = true,
             ("global", ..) => scheme.global_scale = true,
             (_, Some(parsed), _) => set_once(&mut granularity, parsed, "the weights' granularity")?,
             (_, _, Ok(parsed)) => set_once(&mut scale_type, parsed, "the scale type")?,
             _ => {
                 return Err(Error::Scheme(format!(
-                    "{option:?} in w={text} is none of tensor, channel, gN, bRxC, zp, global or a scale type"
+                    "{option:?} in w={text} is none of tensor, channel, gN, bRxC, zp, offset, global, multipliers such as \
+                     u6x256, or a scale type"
                 )));
             }
         }

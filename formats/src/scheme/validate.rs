@@ -1,6 +1,6 @@
 //! Which combinations of a scheme's fields have a meaning. Whether a GPU can run one is the planner's question.
 
-use super::{InputGranularity, InputScheme, Rounding, Scheme, WeightScheme};
+use super::{Granularity, InputGranularity, InputScheme, Rounding, Scheme, WeightScheme};
 use crate::{Code, DType, Error, Result};
 
 fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
@@ -42,6 +42,28 @@ impl WeightScheme {
         })?;
         require(!self.zero_point || matches!(code, Code::Int { .. }), || {
             format!("only integer weights have zero points, not {code}")
+        })?;
+        if self.is_compound() { self.validate_compound() } else { Ok(()) }
+    }
+
+    fn validate_compound(&self) -> Result<()> {
+        let Granularity::Group(size) = self.granularity else {
+            return Err(Error::Scheme(format!("{self}: offsets and multipliers need groups along K, such as g32")));
+        };
+        require(!self.zero_point && !self.global_scale, || {
+            format!("{self}: offsets and multipliers go with neither zero points nor a global scale")
+        })?;
+        require(!self.offset || matches!(self.code, Code::Int { .. }), || {
+            format!("only integer weights have offsets, not {}", self.code)
+        })?;
+        require(self.scale_type.bits() >= 16, || format!("{self}: offsets and multipliers need 16 bits or more"))?;
+        let Some(levels) = self.multipliers else { return Ok(()) };
+        require(!matches!(self.code, Code::Float { .. }) && self.scale_type == DType::F16, || {
+            format!("{self}: multipliers are for integers and codebooks with f16 scales (add :f16)")
+        })?;
+        require((2..=8).contains(&levels.bits), || format!("{self}: multipliers have 2 to 8 bits"))?;
+        require(size >= 16 && size.is_power_of_two() && levels.span >= size && levels.span.is_power_of_two(), || {
+            format!("{self}: groups with multipliers are a power of two from 16 up, and so is their longer span")
         })
     }
 }

@@ -3,6 +3,7 @@
 
 mod accounting;
 mod checker;
+mod compound;
 mod configs;
 mod field;
 mod layouts;

@@ -9,7 +9,7 @@ const PACKING: u32 = 1;
 
 /// `None` where that release refused the scheme.
 pub(super) fn plan(scheme: &Scheme, sm: u32, k: usize) -> Option<Decisions> {
-    if sm < 80 && [scheme.dtype, scheme.out].contains(&DType::Bf16) {
+    if scheme.weights.is_compound() || sm < 80 && [scheme.dtype, scheme.out].contains(&DType::Bf16) {
         return None;
     }
     let decodes = |operand: &DType| multiplies(sm, *operand) && holds(scheme, *operand);

@@ -112,7 +112,9 @@ impl Plan {
             code => code.max_magnitude(),
         };
         let in_f16 = self.operand == DType::F16 && weights.scale_type == DType::F16;
-        (in_f16 && weights.granularity.cols().is_some()).then(|| DType::F16.max_value() / largest_code)
+        // Compound weights are never scaled as sums, so the packer refuses those that could overflow.
+        (in_f16 && weights.granularity.cols().is_some() && !weights.is_compound())
+            .then(|| DType::F16.max_value() / largest_code)
     }
 }
 
@@ -128,7 +130,8 @@ fn holds(target: Target, scheme: &Scheme, operand: DType) -> bool {
     let table_fits = !matches!(code, Code::Codebook(_))
         || operand != DType::F16
         || (1.0 / 1024.0..=DType::F16.max_value()).contains(&code.max_magnitude());
-    table_fits && target.decodes(code, scheme.weights.zero_point, operand)
+    let is_wide_enough = !scheme.weights.is_compound() || operand.bits() == 16;
+    table_fits && is_wide_enough && target.decodes(code, scheme.weights.zero_point, operand)
 }
 
 /// The narrowest type of under 16 bits in which this GPU can multiply the quantized input by the weights.

@@ -8,6 +8,7 @@ mod checkpoints;
 mod choices;
 mod clusters;
 mod common;
+mod compound;
 mod determinism;
 mod hazards;
 mod launches;

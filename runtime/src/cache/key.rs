@@ -74,13 +74,19 @@ fn activations(&ActivationsSpec { values, groups, row_scales, zero_points, .. }:
 }
 
 fn weights(&WeightsSpec { layout, n, k, experts, .. }: &WeightsSpec, packing: u32) -> String {
-    let PackedLayout { code, operand, groups, zero_points, row_scales, .. } = layout;
+    let PackedLayout { code, operand, groups, zero_points, row_scales, offsets, multipliers, .. } = layout;
     let scales =
         |GroupScales { size, dtype, per_panel, .. }| format!(" groups={size}/{dtype}{}", flag(per_panel, "/panel"));
     let groups = groups.map(scales).unwrap_or_default();
-    let flags = [flag(row_scales, " row_scales"), flag(zero_points, " zero_points")].concat();
+    let levels = multipliers.map(|levels| format!(" multipliers={levels}")).unwrap_or_default();
+    let flags =
+        [flag(row_scales, " row_scales"), flag(zero_points, " zero_points"), flag(offsets, " offsets"), &levels];
+    let flags = flags.concat();
     let version = format!(" packing={packing}");
-    format!("weights {code} as {operand} {experts}x{n}x{k}{groups}{flags}{}", flag(packing != FIRST_PACKING, &version))
+    format!(
+        "weights {code:#} as {operand} {experts}x{n}x{k}{groups}{flags}{}",
+        flag(packing != FIRST_PACKING, &version)
+    )
 }
 
 fn layout_name(layout: ScaleLayout) -> &'static str {

@@ -11,9 +11,6 @@ use crate::{Buffer, Device, Error, Result, Stream};
 /// The smallest group that a kernel reads: one step of a 16-bit MMA.
 const SMALLEST_GROUP: u32 = 16;
 
-/// The names of [`PackedLayout::arrays`].
-const ARRAYS: [&str; 4] = ["codes", "scales", "zeros", "row_scales"];
-
 /// What a kernel takes as `Weights`: one N x K matrix or a stack of experts, packed. Clones share the memory.
 #[derive(Clone, Debug)]
 pub struct DeviceWeights {
@@ -71,7 +68,7 @@ impl DeviceWeights {
         mut buffer: impl FnMut(&'static str, usize) -> Result<Buffer>,
     ) -> Result<Self> {
         let mut buffers = [const { None }; 4];
-        for ((own, name), bytes) in buffers.iter_mut().zip(ARRAYS).zip(bytes_per_expert(&spec)) {
+        for ((own, name), bytes) in buffers.iter_mut().zip(spec.layout.array_names()).zip(bytes_per_expert(&spec)) {
             let Some(bytes) = bytes.map(|bytes| bytes.saturating_mul(spec.experts as usize)) else { continue };
             own.insert(buffer(name, bytes)?).expect_inside(0, bytes)?;
         }
@@ -212,9 +209,8 @@ fn spec_of_regular(experts: &[QuantizedMatrix], operand: DType) -> Result<Weight
     expect_shape(experts, [first.rows(), first.cols()])?;
     let mut layout = PackedLayout::for_matrix(first, operand)?;
     for expert in &experts[1..] {
-        if let (Some(groups), Some(own)) = (&mut layout.groups, PackedLayout::for_matrix(expert, operand)?.groups) {
-            groups.per_panel &= own.per_panel;
-        }
+        // Packing refuses an expert of another layout.
+        layout = layout.shared_with(PackedLayout::for_matrix(expert, operand)?).unwrap_or(layout);
     }
     Ok(WeightsSpec::new(layout, first.rows() as u32, first.cols() as u32, experts.len() as u32))
 }

@@ -100,6 +100,9 @@ impl CheckpointTensors {
             (CheckpointLayout::Awq, code) => code == Code::Int { bits: 4 },
             (_, code) => matches!(code, Code::Int { .. }),
         };
+        if scheme.is_compound() {
+            return Err(invalid(format!("the {:?} layout does not hold {scheme} weights", self.layout)));
+        }
         if !holds {
             return Err(invalid(format!("the {:?} layout does not hold {} weights", self.layout, scheme.code)));
         }
