@@ -4,7 +4,7 @@
 //! warp and instruction, and the left side (tokens) its B operand, 8 rows of M at a time. `mma.sync` and `wgmma`
 //! then share every register layout.
 
-use super::{Coord, LANE_BITS, Layout};
+use super::{Coord, LANE_BITS, Layout, Parts};
 use crate::pins::MmaKind;
 
 /// What one warp's instruction covers of the product: a *block* of rows of M, and a *panel* of columns of N.
@@ -45,6 +45,8 @@ pub(crate) enum Scaling {
 pub(crate) struct MmaPlan {
     pub kind: MmaKind,
     pub scaling: Scaling,
+    /// How each run is cut up, if it is.
+    pub parts: Option<Parts>,
     /// The product's M, N and K.
     pub size: [u32; 3],
     /// Warps along M, N and K. Any others repeat the work.

@@ -5,9 +5,11 @@
 //! bit, so their sum is also their XOR, and a map on coordinate bits is a map on layouts.
 
 mod mma;
+mod parts;
 mod shared;
 
 pub(crate) use mma::{MMA_COLUMNS, MMA_ROWS, MmaPlan, Scaling, fragment_lanes};
+pub(crate) use parts::{Part, Parts};
 pub(crate) use shared::{Extent, SharedLayout};
 
 use crate::ir::{Reindex, Shape};

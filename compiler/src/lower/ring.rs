@@ -241,6 +241,19 @@ impl Lowerer<'_> {
         })
     }
 
+    /// Runs `fetch` so that it shares no load of `buffers` with what comes before or after it.
+    pub(super) fn loading_anew<T>(&mut self, buffers: &[BufferId], fetch: impl FnOnce(&mut Self) -> T) -> T {
+        let open: Vec<Option<Reg>> = self.rings.iter().map(|ring| ring.open).collect();
+        for ring in buffers.iter().filter_map(|&buffer| self.schedule[buffer].ring) {
+            self.ring(ring).open = open[ring.0 as usize].map(|slot| self.b.effect(Op::Pin, &[slot])[0]);
+        }
+        self.pulled.push(Default::default());
+        let fetched = fetch(self);
+        self.pulled.pop();
+        self.rings.iter_mut().zip(open).for_each(|(ring, open)| ring.open = open);
+        fetched
+    }
+
     /// Runs `fetch` with its loads taken from `buffer`, which `preload` fills a trip earlier.
     pub(super) fn fetch_from<T>(&mut self, buffer: BufferId, fetch: impl FnOnce(&mut Self) -> T) -> T {
         let ring = self.schedule.preloaded_from(buffer);

@@ -62,6 +62,7 @@ impl Lowerer<'_> {
 
             Op::Multiply(id) => return Err(self.error(format!("internal compiler error: {id} is whole"))),
             Op::Begin(id) => self.begin_dot(id)?,
+            Op::Part(id, part) => self.turn_to_part(id, part),
             Op::Fetch { dot: id, k, preloaded } => self.fetch(id, k, preloaded)?,
             Op::FetchScales(id, k) => self.fetch_scales(id, k)?,
             Op::SumWeights(id, k) => self.sum_weights(id, k),

@@ -46,7 +46,8 @@ pub(super) fn spread(kind: MmaKind, tiling: Tiling, size: [u32; 3], operand: DTy
         MmaKind::Sync => warps_along_axes(count, size, is_running_sum && !tiling.batch_invariant),
         MmaKind::Wgmma => [1, count, 1],
     };
-    MmaPlan { kind, scaling: Scaling::None, size, warps, warp_bits: count.ilog2(), per_word: 32 / operand.bits() }
+    let (warp_bits, per_word) = (count.ilog2(), 32 / operand.bits());
+    MmaPlan { kind, scaling: Scaling::None, parts: None, size, warps, warp_bits, per_word }
 }
 
 /// Warps along M, N and K. N comes first, because warps that share columns would each decode the same weights;

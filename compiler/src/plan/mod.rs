@@ -7,6 +7,7 @@
 //! | `copies` | Each of those loads' layout, engine and role |
 //! | `sharing` | Which of them the blocks of a cluster load only once |
 //! | `dots`, `scales` | How a dot is spread over the warps, and where its scales are applied |
+//! | `parts` | Whether one set of scratch sums serves several parts of a dot |
 //! | `registers`, `memory` | What that takes of a multiprocessor |
 //! | `layouts` | Which thread holds which element of each value |
 //!
@@ -19,6 +20,7 @@ mod layouts;
 mod loops;
 pub(crate) mod memory;
 mod outline;
+mod parts;
 mod registers;
 pub(crate) mod scales;
 pub(crate) mod sharing;
@@ -50,8 +52,8 @@ impl Plan {
         let found = loops::find(kernel)?;
         let choices = choices::make(kernel, &found)?;
         let loops = copies::plan(kernel, &found, &choices)?;
-        let dots = dots::plan(kernel, &choices)?;
-        let registers = registers::plan(kernel, &loops, &dots, choices.loaders)?;
+        let mut dots = dots::plan(kernel, &choices)?;
+        let registers = registers::plan(kernel, &loops, &mut dots, choices.loaders)?;
         let mut plan = Self { loops, dots, registers, homes: FxHashMap::default(), operands: FxHashMap::default() };
         layouts::assign(kernel, &mut plan)?;
         Ok(plan)

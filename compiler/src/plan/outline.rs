@@ -3,7 +3,8 @@
 use bittile_formats::{DType, PackedLayout, ScaleLayout};
 
 use super::memory::{self, mbarrier_bytes, pack_slot};
-use super::registers::{self, Extras};
+use super::parts::{self, PerToken};
+use super::registers::{self, Extras, Registers};
 use super::scales::{self, Group, LONGEST_INTEGER_SUM, Scales};
 use super::{choices, dots};
 use crate::ir::LARGEST_TILE;
@@ -118,11 +119,18 @@ impl Gemm {
         // The last loader has the activations.
         let engines = [engine, if self.gathers { engine.min(Engine::CpAsync) } else { engine }];
         let engines = &engines[engines.len() - loaders as usize..];
-        let estimate = registers::estimate(&[&plan]);
-        let expected = registers::expected(&plan, extras);
+        let per_token = PerToken { scales: scales.tokens.is_some(), zero_points: scales.token_zeros.is_some() };
+        let needs = |tiling: Tiling| {
+            let mut alone = [plan.clone()];
+            parts::choose(&mut alone, per_token, Registers::room(target, tiling, engines));
+            (registers::estimate(&alone), registers::expected(&alone[0], extras))
+        };
         let fits = |&blocks: &u32| {
-            memory::fits(target, shared_bytes, blocks)
-                && registers::fit(target, tiling.blocks(blocks as i32), engines, estimate, expected)
+            let tiling = tiling.blocks(blocks as i32);
+            memory::fits(target, shared_bytes, blocks) && {
+                let (estimate, expected) = needs(tiling);
+                registers::fit(target, tiling, engines, estimate, expected)
+            }
         };
 
         let has_both_scales = scales.tokens.is_some() && scales.weights.is_some();
@@ -137,7 +145,7 @@ impl Gemm {
             scales_weights,
             promotes_every: if let Scaling::PerRun(run) = plan.scaling { Some(run) } else { None },
             promotion_instructions: 1 + u32::from(has_both_scales || self.operand.bits() < 16),
-            registers: estimate,
+            registers: needs(tiling).0,
             shared_bytes,
             resident_blocks: (1..=MOST_RESIDENT_BLOCKS).take_while(fits).count() as u32,
         })

@@ -5,9 +5,10 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::StagedLoop;
+use super::parts::{self, PerToken};
 use crate::error::Result;
 use crate::gpus::REGISTERS_PER_SM;
-use crate::ir::{Kernel, Value};
+use crate::ir::{Kernel, Op, Value};
 use crate::layout::{LANES, MmaPlan, Scaling, WARPGROUP_WARPS};
 use crate::pins::{Engine, MmaKind};
 use crate::{Target, Tiling};
@@ -86,6 +87,11 @@ impl Registers {
         registers
     }
 
+    /// The most that a computing thread can get.
+    pub(super) fn room(target: Target, tiling: Tiling, loaders: &[Engine]) -> u32 {
+        Self::share(target, tiling, loaders, MOST_AT_LAUNCH).available()
+    }
+
     /// What a computing thread has.
     pub fn available(&self) -> u32 {
         self.roles[0].registers
@@ -108,8 +114,12 @@ impl Registers {
 }
 
 /// Dots of one region keep all their accumulators at once, and take turns with operands and the sums of a run.
-pub(super) fn estimate(together: &[&MmaPlan]) -> u32 {
-    let passing = |plan: &&MmaPlan| {
+pub(super) fn estimate(together: &[MmaPlan]) -> u32 {
+    let passing = |plan: &MmaPlan| {
+        if let (Some(parts), Scaling::PerRun(run)) = (plan.parts, plan.scaling) {
+            // A panel keeps its weights for the whole run.
+            return plan.part(0).sum_words() + plan.weight_words() / parts.panels * run / plan.step();
+        }
         let tokens = if plan.kind == MmaKind::Sync { plan.token_words() } else { 0 };
         let run = if matches!(plan.scaling, Scaling::PerRun(_)) { plan.sum_words() } else { 0 };
         2 * (tokens + plan.weight_words()) + run
@@ -131,11 +141,14 @@ pub(super) struct Extras {
 /// What the assembler is seen to take for a whole GEMM when it has the room. It needs no more than `estimate`, but
 /// between the two it may spill, so defaults stay clear of this.
 pub(super) fn expected(plan: &MmaPlan, extras: Extras) -> u32 {
-    let sets = 1 + u32::from(matches!(plan.scaling, Scaling::PerRun(_))) + u32::from(extras.keeps_total);
+    let has_second_set = matches!(plan.scaling, Scaling::PerRun(_)) && plan.parts.is_none();
+    let sets = 1 + u32::from(has_second_set) + u32::from(extras.keeps_total);
     // A zero point is held in three parts. A thread has sums of a quarter of the rows.
     let per_row = u32::from(extras.row_scales) + 3 * u32::from(extras.zero_points);
     let staging = extras.staged_bytes / (STAGED_BYTES_PER_REGISTER << plan.warp_bits);
-    sets * plan.sum_words() + per_row * plan.size[0] / 4 + staging + WORKING
+    let whole = sets * plan.sum_words() + per_row * plan.size[0] / 4 + staging + WORKING;
+    // Nothing of a part is loaded ahead, and the epilogue has its scratch sums.
+    if plan.parts.is_some() { whole.max(estimate(std::slice::from_ref(plan))) } else { whole }
 }
 
 /// Whether each of the tiling's blocks has room for `expected` registers in its computing threads. A loader that
@@ -149,19 +162,17 @@ pub(super) fn fit(target: Target, tiling: Tiling, loaders: &[Engine], estimate: 
 pub(super) fn plan(
     kernel: &Kernel,
     loops: &[StagedLoop],
-    dots: &FxHashMap<Value, MmaPlan>,
+    dots: &mut FxHashMap<Value, MmaPlan>,
     loaders: u32,
 ) -> Result<Registers> {
-    let need = |dot: Value| {
-        let together: Vec<&MmaPlan> = kernel[kernel[dot].region].body.iter().filter_map(|v| dots.get(v)).collect();
-        (dot, estimate(&together))
-    };
-    let needs: Vec<_> = kernel.pinned(Kernel::ROOT).into_iter().filter(|v| dots.contains_key(v)).map(need).collect();
     let simplest_engine = |role: u32| {
         let own = loops.iter().flat_map(|staged| &staged.tiles).filter(|tile| tile.role == role);
         own.map(|tile| tile.engine).min().unwrap_or(Engine::Tma)
     };
     let engines: Vec<Engine> = (1..=loaders).map(simplest_engine).collect();
+    let room = Registers::room(kernel.target, kernel.tiling, &engines);
+    let all: Vec<Value> = kernel.pinned(Kernel::ROOT).into_iter().filter(|v| dots.contains_key(v)).collect();
+    let needs: Vec<_> = all.into_iter().map(|dot| (dot, fit_region(kernel, dot, dots, room))).collect();
     let most = needs.iter().map(|&(_, need)| need).fold(BOOKKEEPING, u32::max);
     let registers = Registers::share(kernel.target, kernel.tiling, &engines, most);
 
@@ -173,4 +184,20 @@ pub(super) fn plan(
         }
         None => Ok(registers),
     }
+}
+
+/// Cuts the dots of `dot`'s region into parts if `room` asks for that, and gives what they then need.
+fn fit_region(kernel: &Kernel, dot: Value, dots: &mut FxHashMap<Value, MmaPlan>, room: u32) -> u32 {
+    let body = kernel[kernel[dot].region].body.iter();
+    let (values, mut together): (Vec<Value>, Vec<MmaPlan>) =
+        body.filter_map(|value| Some((*value, dots.get(value)?.clone()))).unzip();
+    let any = |has: fn(&Op) -> bool| values.iter().any(|&value| has(&kernel[value].op));
+    let per_token = PerToken {
+        scales: any(|op| matches!(op, Op::Dot(dot) if dot.a_scales.is_some())),
+        zero_points: any(|op| matches!(op, Op::Dot(dot) if dot.a_zeros.is_some())),
+    };
+    parts::choose(&mut together, per_token, room);
+    let need = estimate(&together);
+    dots.extend(values.into_iter().zip(together));
+    need
 }

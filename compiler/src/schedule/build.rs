@@ -118,6 +118,7 @@ impl Builder<'_> {
             step: plan.step(),
             depth: plan.depth(),
             run,
+            parts: plan.parts,
             in_flight: self.plan.registers.steps_in_flight(plan),
             zero_points: dot.a_zeros.is_some(),
             direct,

@@ -18,7 +18,7 @@ use std::ops::{Index, IndexMut};
 pub(crate) use self::op::{Body, Op, Origin, Threads};
 use crate::error::{Diagnostic, Result};
 use crate::ir::{Kernel, Value};
-use crate::layout::Extent;
+use crate::layout::{Extent, Parts};
 use crate::pins::{Engine, MmaKind};
 use crate::plan::{Plan, Role};
 
@@ -115,6 +115,8 @@ pub(crate) struct Dot {
     pub depth: u32,
     /// Every how many columns the sums are promoted, if they are.
     pub run: Option<u32>,
+    /// The parts that take turns in each run, if there are any.
+    pub parts: Option<Parts>,
     /// How many steps' operands fit the registers at once.
     pub in_flight: u32,
     /// Whether the left side has zero points, which need the sums of the weights.

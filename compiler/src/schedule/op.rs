@@ -96,6 +96,8 @@ pub(crate) enum Op {
     Multiply(DotId),
     /// Takes the accumulator, and any operand that has to move between threads.
     Begin(DotId),
+    /// The dot's operations from here on concern this part of it.
+    Part(DotId, u32),
     /// Loads and decodes the operands of the step at column `k`, unless the loads are in `preloaded` already.
     Fetch {
         dot: DotId,
@@ -184,6 +186,8 @@ impl Schedule {
             Op::Begin(dot) => self[dot].inputs.clone(),
             Op::Fetch { dot, .. } => self[dot].operands.clone(),
             Op::FetchScales(dot, _) => self[dot].scales.clone(),
+            // A part's scales are loaded as they are used.
+            Op::Promote(dot) if self[dot].parts.is_some() => self[dot].scales.clone(),
             Op::Mma(dot, _) | Op::WaitMmas(dot, _) => self[dot].direct.into_iter().collect(),
             _ => vec![],
         }

@@ -76,6 +76,9 @@ impl Display for Dot {
             self.depth,
             optional("run", self.run)
         )?;
+        if let Some(parts) = self.parts {
+            write!(f, " parts {} by {}", parts.panels, parts.along_m)?;
+        }
         write!(f, " in_flight {}{}", self.in_flight, flag("zero_points", self.zero_points))?;
         write!(f, " into {}{}", self.accumulator, optional("direct", self.direct))?;
         write!(
@@ -137,6 +140,7 @@ fn head(op: &Op) -> String {
         Op::Release(ring) => format!("release {ring}"),
         Op::Multiply(dot) => format!("multiply {dot}"),
         Op::Begin(dot) => format!("begin {dot}"),
+        Op::Part(dot, part) => format!("part {dot} {part}"),
         Op::Fetch { dot, k, preloaded } => format!("fetch {dot} {k}{}", optional("from", *preloaded)),
         Op::FetchScales(dot, k) => format!("fetch_scales {dot} {k}"),
         Op::SumWeights(dot, k) => format!("sum_weights {dot} {k}"),

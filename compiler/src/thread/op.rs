@@ -183,7 +183,7 @@ pub(crate) enum Op {
 
     /// Passes this many registers through, so that their earlier writes stay before it.
     WgmmaFence(u32),
-    /// A, the two halves of B's descriptor, and with `accumulates` the sums.
+    /// A, the two halves of B's descriptor, and with `accumulates` the sums. Without, any registers to overwrite.
     Wgmma {
         mma: Mma,
         accumulates: bool,

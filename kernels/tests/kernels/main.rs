@@ -16,6 +16,7 @@ mod moe;
 mod mutants;
 mod not_finite;
 mod numerics;
+mod parts;
 mod planner;
 mod production;
 mod quantizer;

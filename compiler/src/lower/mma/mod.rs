@@ -12,7 +12,7 @@ use super::Lowerer;
 use super::fields::{whole, words};
 use crate::error::Result;
 use crate::ir::{self, Dot};
-use crate::layout::{MmaPlan, Scaling};
+use crate::layout::{MmaPlan, Part, Scaling};
 use crate::pins::MmaKind;
 use crate::schedule::{BufferId, DotId, Token};
 use crate::thread::Reg;
@@ -44,8 +44,12 @@ pub(super) struct Multiplying {
     accumulator: Vec<Reg>,
     /// What the instructions of this run have added up. The first of a run that is promoted starts from nothing.
     run: Option<Vec<Reg>>,
-    /// By the step's first column.
-    fetched: FxHashMap<u32, Operands>,
+    part: u32,
+    /// The sums of the last part that was promoted. Only by naming them again does the next keep the assembler from
+    /// starting it early, in a second set of registers.
+    scratch: Vec<Reg>,
+    /// By the part, and the step's first column.
+    fetched: FxHashMap<(u32, u32), Operands>,
     scales: RunScales,
     /// Each output's sum of weights over this run, where the tokens have zero points.
     weight_sums: Option<Vec<Reg>>,
@@ -65,11 +69,23 @@ impl<'k> Lowerer<'k> {
         self.dots.entry(id).or_default()
     }
 
+    fn part(&mut self, id: DotId) -> Part {
+        self.form(id).plan.part(self.multiplying(id).part)
+    }
+
+    pub(super) fn turn_to_part(&mut self, id: DotId, part: u32) {
+        self.multiplying(id).part = part;
+    }
+
     pub(super) fn begin_dot(&mut self, id: DotId) -> Result<()> {
         let Form { dot, plan, .. } = self.form(id);
         let accumulator = words(&self.pull(dot.acc, &plan.sums())?);
         let run = self.schedule[id].run.is_none().then(|| accumulator.clone());
-        self.dots.insert(id, Multiplying { accumulator, run, ..Multiplying::default() });
+        let region = |id: DotId| self.kernel[self.schedule[id].value].region;
+        let before = id.0.checked_sub(1).map(DotId).filter(|&before| region(before) == region(id));
+        let scratch = before.filter(|_| plan.parts.is_some()).map(|before| self.multiplying(before).scratch.clone());
+        let scratch = scratch.unwrap_or_default();
+        self.dots.insert(id, Multiplying { accumulator, run, scratch, ..Multiplying::default() });
 
         // An operand that has a home of its own goes through shared memory once, and not once per step.
         let steps: Vec<u32> = (0..plan.depth()).step_by(plan.step() as usize).collect();
@@ -84,24 +100,27 @@ impl<'k> Lowerer<'k> {
     }
 
     pub(super) fn end_dot(&mut self, id: DotId) {
-        let Multiplying { accumulator, run, .. } = std::mem::take(self.multiplying(id));
+        let Multiplying { accumulator, run, scratch, .. } = std::mem::take(self.multiplying(id));
+        self.multiplying(id).scratch = scratch;
         self.bind(self.schedule[id].value, &self.form(id).plan.sums(), &whole(run.unwrap_or(accumulator)));
     }
 
     pub(super) fn fetch(&mut self, id: DotId, k: u32, preloaded: Option<BufferId>) -> Result<()> {
-        let form = self.form(id);
+        let (form, part) = (self.form(id), self.part(id));
         let operands = match preloaded {
-            Some(buffer) => self.fetch_from(buffer, |this| this.operands(form, k)),
-            None => self.operands(form, k),
+            Some(buffer) => self.fetch_from(buffer, |this| this.operands(form, &part, k)),
+            None => self.operands(form, &part, k),
         }?;
-        self.multiplying(id).fetched.insert(k, operands);
+        let state = self.multiplying(id);
+        state.fetched.insert((state.part, k), operands);
         Ok(())
     }
 
     pub(super) fn issue(&mut self, id: DotId, k: u32) {
         let form = self.form(id);
         let state = self.multiplying(id);
-        let operands = state.fetched.remove(&k).expect("a verified schedule fetches a step before it issues it");
+        let operands =
+            state.fetched.remove(&(state.part, k)).expect("a verified schedule fetches a step before it issues it");
         let run = state.run.take();
         let run = match form.plan.kind {
             MmaKind::Sync => self.mma_sync_step(form, &operands, run),
@@ -110,9 +129,9 @@ impl<'k> Lowerer<'k> {
         self.multiplying(id).run = Some(run);
     }
 
-    fn operands(&mut self, form: Form, k: u32) -> Result<Operands> {
+    fn operands(&mut self, form: Form, part: &Part, k: u32) -> Result<Operands> {
         let Form { dot, plan, operands: [operand, _], .. } = form;
-        let weights = self.pull(dot.b, &plan.weights(k))?;
+        let weights = self.pull(dot.b, &part.of_panels(&plan.weights(k)))?;
         let mut tokens = Vec::new();
         if plan.kind == MmaKind::Sync {
             // With a single block of tokens, two steps fill one `ldmatrix`.

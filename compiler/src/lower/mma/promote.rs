@@ -29,16 +29,26 @@ pub(super) struct RunScales {
 
 impl Lowerer<'_> {
     pub(in crate::lower) fn fetch_scales(&mut self, id: DotId, k: u32) -> Result<()> {
-        let Form { dot, plan, .. } = self.form(id);
+        let declared = &self.schedule[id];
+        if declared.parts.is_some() {
+            // Keeping a scale for the next part that needs it would take the registers that parts are meant to save.
+            self.loading_anew(&declared.scales, |this| this.load_scales(id, k))
+        } else {
+            self.load_scales(id, k)
+        }
+    }
+
+    fn load_scales(&mut self, id: DotId, k: u32) -> Result<()> {
+        let (Form { dot, plan, .. }, own) = (self.form(id), self.part(id));
         let mut fetch = |part: Option<Value>, of: Value, layout: Layout, dtype: DType| -> Result<Option<Vec<Reg>>> {
             let Some(part) = part else { return Ok(None) };
             let fields = self.pull(part, &layout.coarsened(self.kernel.shape(of), self.kernel.shape(part)))?;
             Ok(Some(words(&self.cast(&fields, self.kernel.dtype(part), dtype))))
         };
         let scales = RunScales {
-            tokens: fetch(dot.a_scales, dot.a, plan.per_token(k), DType::F32)?,
-            outputs: fetch(dot.b_scales, dot.b, plan.per_output(k), DType::F32)?,
-            zeros: fetch(dot.a_zeros, dot.a, plan.per_token(k), DType::I32)?,
+            tokens: fetch(dot.a_scales, dot.a, own.of_blocks(&plan.per_token(k)), DType::F32)?,
+            outputs: fetch(dot.b_scales, dot.b, own.of_panels(&plan.per_output(k)), DType::F32)?,
+            zeros: fetch(dot.a_zeros, dot.a, own.of_blocks(&plan.per_token(k)), DType::I32)?,
         };
         self.multiplying(id).scales = scales;
         Ok(())
@@ -50,7 +60,7 @@ impl Lowerer<'_> {
         let zero = self.b.constant(0);
         let ones = self.b.constant(u32::MAX / ((1 << form.operands[1].bits()) - 1));
         let state = self.multiplying(id);
-        let weights = state.fetched[&k].weights.clone();
+        let weights = state.fetched[&(state.part, k)].weights.clone();
         let mut sums = state.weight_sums.take().unwrap_or_else(|| vec![zero; weights.len()]);
         for (weights, sums) in weights.chunks(4).zip(sums.chunks_mut(4)) {
             self.mma(form, weights, &[ones; 2], sums, None);
@@ -59,14 +69,18 @@ impl Lowerer<'_> {
     }
 
     pub(in crate::lower) fn promote(&mut self, id: DotId) {
-        let form = self.form(id);
-        let blocks = form.plan.token_blocks().len();
+        let (form, own) = (self.form(id), self.part(id));
+        let blocks = own.blocks.len();
         let (b, state) = (&mut self.b, self.dots.entry(id).or_default());
         let (scales, weight_sums) = (&state.scales, state.weight_sums.take());
         let run = state.run.take().expect("a run has at least one step");
-        for (index, (sum, mut part)) in state.accumulator.iter_mut().zip(run).enumerate() {
+        if form.plan.parts.is_some() {
+            state.scratch.splice(..run.len().min(state.scratch.len()), run.iter().copied());
+        }
+        for (index, mut part) in run.into_iter().enumerate() {
             // Each instruction has four sums: two tokens by two outputs.
             let (panel, block) = (index / 4 / blocks, index / 4 % blocks);
+            let sum = &mut state.accumulator[own.in_accumulator(panel, block) + index % 4];
             let token = 2 * block + index % 2;
             let output = 2 * panel + index / 2 % 2;
             if starts_as_float(form) {

@@ -2,7 +2,7 @@
 
 use super::Operands;
 use crate::ir::Binary;
-use crate::layout::{MMA_COLUMNS, WARPGROUP_WARPS};
+use crate::layout::{Coord, MMA_COLUMNS, WARPGROUP_WARPS};
 use crate::lower::Lowerer;
 use crate::schedule::{BufferId, DotId, Token};
 use crate::thread::{Mma, Op, Reg};
@@ -20,8 +20,10 @@ impl Lowerer<'_> {
         let (form, declared) = (self.form(id), &self.schedule[id]);
         let starts_run = k.is_multiple_of(declared.run.unwrap_or(declared.depth));
         let accumulates = run.is_some();
-        let mut run = run.unwrap_or_default();
-        let descriptor = self.descriptor(declared.direct.expect("`wgmma` reads its tokens from a ring"), k);
+        let (rows, words) = (self.part(id).rows(), self.part(id).sum_words() as usize);
+        let mut run = run.unwrap_or_else(|| self.multiplying(id).scratch.get(..words).unwrap_or_default().to_vec());
+        let tokens = declared.direct.expect("`wgmma` reads its tokens from a ring");
+        let descriptor = self.descriptor(tokens, [rows.start, k]);
 
         // The fence covers the registers that other instructions have written since the last step.
         let written = [&now.weights[..], if starts_run { &run } else { &[] }].concat();
@@ -29,7 +31,7 @@ impl Lowerer<'_> {
         if starts_run {
             run = weights.split_off(now.weights.len());
         }
-        let rows = form.plan.size[0];
+        let rows = rows.end - rows.start;
         let shape = [WARPGROUP_WARPS * MMA_COLUMNS, rows, form.plan.step()];
         let mma = Mma { shape, operands: form.operands, scales: None };
         let mut earlier = run.chunks(rows as usize / 2);
@@ -41,14 +43,14 @@ impl Lowerer<'_> {
         sums
     }
 
-    /// The two halves of the descriptor of a buffer, from column `k` on.
-    fn descriptor(&mut self, buffer: BufferId, k: u32) -> [Reg; 2] {
+    /// The two halves of the descriptor of a buffer, from a row and a column on.
+    fn descriptor(&mut self, buffer: BufferId, first: Coord) -> [Reg; 2] {
         let layout = self.tile_of(buffer).layout;
         let (slot, offset) = self.open_buffer(buffer);
         let in_block = self.b.with(Binary::And, slot, (1 << ADDRESS_BITS) - 1);
         let start = self.b.with(Binary::ShrUnsigned, in_block, UNIT_BYTES.ilog2());
         // A swizzled tile has no use for the leading offset. The stride is that of 8 rows.
-        let low = (offset + layout.linear([0, k])) / UNIT_BYTES + (1 << LEADING_OFFSET_AT);
+        let low = (offset + layout.linear(first)) / UNIT_BYTES + (1 << LEADING_OFFSET_AT);
         let stride = 8 * layout.swizzle / UNIT_BYTES;
         // 1, 2 and 3 stand for 128, 64 and 32 bytes.
         let swizzle = 8 - layout.swizzle.ilog2();

@@ -1,6 +1,7 @@
 //! Cuts each dot into instruction steps along K, fetching each step's operands while the one before runs.
 //! Leaves no `Multiply` behind.
 
+use crate::layout::Parts;
 use crate::pins::MmaKind;
 use crate::schedule::op::edit_bodies;
 use crate::schedule::{Body, Dot, DotId, Op, Refusal, Schedule, Token};
@@ -11,7 +12,7 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
     edit_bodies(body, &mut |body| {
         for op in std::mem::take(body) {
             match op {
-                Op::Multiply(id) => Slicer { id, dot: &dots[id.0 as usize], body, tokens: &mut tokens }.all(),
+                Op::Multiply(id) => Slicer { id, dot: &dots[id.0 as usize], body, tokens: &mut tokens, part: 0 }.all(),
                 other => body.push(other),
             }
         }
@@ -25,19 +26,62 @@ struct Slicer<'a> {
     body: &'a mut Body,
     /// How many have been given out.
     tokens: &'a mut u32,
+    /// The part that the operations so far have turned to.
+    part: u32,
 }
 
 impl Slicer<'_> {
     fn all(&mut self) {
-        let Dot { depth, run, .. } = *self.dot;
         self.body.push(Op::Begin(self.id));
         self.fetch(0);
+        match self.dot.run.zip(self.dot.parts) {
+            Some((run, parts)) => self.in_parts(run, parts),
+            None => self.whole(),
+        }
+        self.body.push(Op::End(self.id));
+    }
+
+    /// Each part of each run is one group, and is promoted before the next takes over its scratch sums.
+    fn in_parts(&mut self, run: u32, parts: Parts) {
+        let (id, &Dot { step, depth, .. }) = (self.id, self.dot);
+        let starts = (0..depth).step_by(run as usize);
+        let mut turns = starts.flat_map(|start| (0..parts.count()).map(move |part| (start, part))).peekable();
+        while let Some((start, part)) = turns.next() {
+            self.turn_to(part);
+            self.body.push(Op::Mma(id, start));
+            for k in (start + step..start + run).step_by(step as usize) {
+                self.fetch(k);
+                self.body.push(Op::Mma(id, k));
+            }
+            self.commit();
+            if let Some(&(start, next)) = turns.peek() {
+                self.turn_to(next);
+                self.fetch(start);
+                self.turn_to(part);
+            }
+            self.wait(0);
+            self.body.extend([Op::FetchScales(id, start), Op::Promote(id)]);
+        }
+    }
+
+    fn commit(&mut self) {
+        self.body.push(Op::CommitMmas(self.id, Token(*self.tokens)));
+        *self.tokens += 1;
+    }
+
+    fn turn_to(&mut self, part: u32) {
+        if std::mem::replace(&mut self.part, part) != part {
+            self.body.push(Op::Part(self.id, part));
+        }
+    }
+
+    fn whole(&mut self) {
+        let Dot { depth, run, .. } = *self.dot;
         for start in (0..depth).step_by(run.unwrap_or(depth) as usize) {
             self.body.extend(run.map(|_| Op::FetchScales(self.id, start)));
             self.one_run(start, run.unwrap_or(depth));
             self.body.extend(run.map(|_| Op::Promote(self.id)));
         }
-        self.body.push(Op::End(self.id));
     }
 
     fn fetch(&mut self, k: u32) {
@@ -72,8 +116,7 @@ impl Slicer<'_> {
         let Dot { step, depth, in_flight, .. } = *self.dot;
         let has_other_runs = steps * step < depth;
         if steps + u32::from(has_other_runs) > in_flight || started == steps {
-            self.body.push(Op::CommitMmas(self.id, Token(*self.tokens)));
-            *self.tokens += 1;
+            self.commit();
         }
         if next < depth && started >= in_flight {
             self.wait(in_flight - 1);

@@ -86,6 +86,17 @@ mod slicing {
     }
 
     #[test]
+    fn a_part_is_promoted_before_the_next_is_multiplied() {
+        slices(
+            "wgmma step 32 depth 64 run 64 parts 2 by 1 in_flight 2 into buf2 direct buf0",
+            "begin dot0  fetch dot0 0  mma dot0 0  fetch dot0 32  mma dot0 32  commit_mmas dot0 token0
+             part dot0 1  fetch dot0 0  part dot0 0  wait_mmas dot0 token0  fetch_scales dot0 0  promote dot0
+             part dot0 1  mma dot0 0  fetch dot0 32  mma dot0 32  commit_mmas dot0 token1
+             wait_mmas dot0 token1  fetch_scales dot0 0  promote dot0  end dot0",
+        );
+    }
+
+    #[test]
     fn a_fetch_waits_for_the_step_whose_registers_it_takes() {
         slices(
             "wgmma step 16 depth 48 in_flight 2 into buf2 direct buf0",

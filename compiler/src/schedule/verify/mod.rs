@@ -41,7 +41,11 @@ enum Reading {
 /// A dot between its `Begin` and its `End`.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Running {
-    fetched: BTreeSet<u32>,
+    part: u32,
+    /// By part and column.
+    fetched: BTreeSet<(u32, u32)>,
+    /// The part that has the scratch sums.
+    summing: Option<u32>,
     /// Whether MMAs have been issued since the last commit.
     uncommitted: bool,
     pending: BTreeSet<Token>,
@@ -233,11 +237,21 @@ impl Walk<'_> {
             Op::Begin(id) => {
                 require(self.state.dots.insert(id, Running::default()).is_none(), || format!("{id} begins twice"))?;
             }
-            Op::Fetch { dot, k, .. } => _ = self.dot(dot)?.fetched.insert(k),
+            Op::Part(id, part) => {
+                let exists = self.schedule[id].parts.is_some_and(|parts| part < parts.count());
+                require(exists, || format!("{id} has no part {part}"))?;
+                self.dot(id)?.part = part;
+            }
+            Op::Fetch { dot, k, .. } => {
+                let running = self.dot(dot)?;
+                running.fetched.insert((running.part, k));
+            }
             Op::Mma(id, k) => {
                 let is_asynchronous = self.schedule[id].kind.is_asynchronous();
                 let running = self.dot(id)?;
-                require(running.fetched.remove(&k), || format!("{id} has no operands for column {k}"))?;
+                let part = running.part;
+                require(running.fetched.remove(&(part, k)), || format!("{id} has no operands for column {k}"))?;
+                require(*running.summing.get_or_insert(part) == part, || format!("two parts of {id} mix their sums"))?;
                 running.uncommitted = is_asynchronous;
             }
             Op::CommitMmas(id, token) => {
@@ -252,6 +266,8 @@ impl Walk<'_> {
             }
             Op::Promote(id) | Op::End(id) => {
                 require(!self.dot(id)?.is_in_flight(), || format!("the sums of {id} are used before their wait"))?;
+                let Running { summing, part, .. } = self.dot(id)?;
+                require(summing.take().is_none_or(|own| own == *part), || format!("{id} promotes another part"))?;
                 if *op == Op::End(id) {
                     self.state.dots.remove(&id);
                 }
