@@ -20,7 +20,7 @@ mod scheme;
 mod tensor;
 mod tensor_file;
 
-pub use checkpoint::{Checkpoint, Format};
+pub use checkpoint::{Checkpoint, Format, MoeDescription};
 pub use code::{BNB_FP4, Code, Codebook, IQ4_NL, NF4};
 pub use dtype::DType;
 pub use error::{Error, Result};
@@ -30,7 +30,10 @@ pub use layer::{Layer, Rank, Split};
 #[doc(hidden)]
 pub use matrix::{ColumnGroups, Regularized};
 pub use matrix::{GlobalScale, MatrixBuilder, QuantizedMatrix};
-pub use moe::{Activation, Expert, GateUp, MoeBlock, PlainExpert, Router, RouterKind, Routing};
+pub use moe::{
+    Activation, Expert, GateUp, Latent, MoeBlock, Norm, Parameter, PlainExpert, Router, RouterKind, Routing, Score,
+    Scoring,
+};
 #[doc(hidden)]
 pub use packed::{Encoding, PackedArray, PackedChunk, Piece, Placement, Register, paired};
 pub use packed::{GroupScales, PackedLayout};

@@ -35,6 +35,7 @@ use json::Object;
 use keys::Warnings;
 use layers::Layers;
 use module::Module;
+pub use moe::MoeDescription;
 use reader::{Context, Quantized, Reader};
 use renames::Renames;
 use store::Store;

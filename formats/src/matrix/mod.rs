@@ -6,6 +6,7 @@
 mod build;
 mod compound;
 mod outline;
+mod plain;
 mod quantize;
 mod read;
 mod regularize;

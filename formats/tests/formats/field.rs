@@ -8,7 +8,7 @@ use bittile_formats::*;
 use crate::support::{case, expected, values};
 
 /// How the names start of the cases that are not yet read whole.
-const PENDING: [&str; 8] = ["autoround", "bitnet", "bnb", "gguf", "mlx", "moe", "quark-mxfp4", "torchao"];
+const PENDING: [&str; 7] = ["autoround", "bitnet", "bnb", "gguf", "mlx", "quark-mxfp4", "torchao"];
 
 /// Checks whatever can be read against the expected values, and gives the refusals.
 fn refusals(folder: &Path) -> Vec<Error> {
@@ -34,7 +34,11 @@ fn refusals(folder: &Path) -> Vec<Error> {
             Ok(block) => {
                 let x = values(&expected, &name, "moe_input");
                 let y = moe(&block, &x, &route(&block.router, &x).unwrap()).unwrap();
-                assert!(relative_l2(&y, &values(&expected, &name, "moe_output")) < 1e-6, "{folder:?}");
+                // As in `assert_right`, DeepGEMM's rounding may settle a tie the other way.
+                let mut inputs = block.layers().filter_map(|layer| layer.scheme.input);
+                let has_ties = inputs.any(|input| input.rounding == Rounding::DeepGemm);
+                let error = relative_l2(&y, &values(&expected, &name, "moe_output"));
+                assert!(error < if has_ties { 5e-3 } else { 1e-6 }, "{folder:?}: {error}");
             }
             Err(error) => refusals.push(error),
         }

@@ -92,8 +92,8 @@ fn a_block_whose_arithmetic_is_unknown_is_refused() {
         draft.config[key] = value;
         draft.open()?.moe(block)
     };
-    assert_refused(with("model_type", json!("phimoe")), &["phimoe", block, "config.json"]);
-    assert_refused(with("hidden_act", json!("relu2")), &["relu2"]);
+    assert_refused(with("model_type", json!("dbrx")), &["dbrx", block, "config.json"]);
+    assert_refused(with("hidden_act", json!("mish")), &["mish"]);
     assert_refused(with("num_local_experts", json!(3)), &["experts.3"]);
     assert_refused(with("num_local_experts", json!(1u64 << 50)), &["experts.4"]);
     assert_refused(with("num_experts_per_tok", json!(5)), &["5 of 4"]);
@@ -148,6 +148,11 @@ fn a_shared_expert_may_be_left_unquantized() {
     assert!(relative_l2(&y, &[48.0 * 24.0 * 16.0; 96]) < 1e-12);
     assert!(draft.open().unwrap().routed_moe(block).unwrap().plain_shared.is_none());
 
-    draft.tensors.insert(format!("{block}.shared_experts.up_proj.bias"), HostTensor::from_i32(&[0], &[]).unwrap());
-    assert_refused(draft.open().unwrap().moe(block), &["shared_experts", "not quantized"]);
+    draft.tensors.insert(
+        format!("{block}.shared_experts.up_proj.bias"),
+        HostTensor::from_f32(DType::F32, &[128], &[24.0; 128]).unwrap(),
+    );
+    let read = draft.open().unwrap().moe(block).unwrap();
+    let y = moe(&read, &[1.0; 96], &Routing { top_k: 1, ids: vec![-1], weights: vec![1.0] }).unwrap();
+    assert!(relative_l2(&y, &[48.0 * 48.0 * 16.0; 96]) < 1e-12);
 }

@@ -395,6 +395,25 @@ impl MoePlan {
 
 fn check_block(block: &MoeBlock) -> Result<()> {
     block.validate()?;
+    let (router, activation) = (&block.router, block.activation);
+    let is_new =
+        matches!(router.kind, bittile_formats::RouterKind::Scored(_) | bittile_formats::RouterKind::SparseMixer)
+            || matches!(
+                activation,
+                bittile_formats::Activation::Relu2 | bittile_formats::Activation::ClampedSilu { .. }
+            )
+            || router.expert_scales.is_some()
+            || router.norm.is_some()
+            || router.logit_scale != 1.0
+            || block.shared_gate.is_some()
+            || block.weights_input
+            || block.input_norm.is_some()
+            || block.latent.is_some()
+            || !block.layers().all(Layer::is_quantized)
+            || !block.experts.iter().chain(&block.shared).all(Expert::is_gated);
+    if is_new {
+        return Err(invalid("no kernel runs a block of this description yet"));
+    }
     let (experts, top_k) = (block.router.experts().max(block.experts.len()), block.router.top_k);
     if experts > MAX_EXPERTS || top_k > MAX_TOP_K {
         let limits = format!("the limits are {MAX_EXPERTS} experts and top-{MAX_TOP_K}");
