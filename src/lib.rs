@@ -13,7 +13,7 @@
 //! Items that are hidden from this documentation serve bittile's own crates, and may change in any release.
 
 pub use bittile_formats as formats;
-pub use bittile_kernels::{Linear, LinearOptions, Moe, MoeOptions};
+pub use bittile_kernels::{FusedLinear, Linear, LinearOptions, Moe, MoeOptions};
 pub use bittile_runtime::*;
 #[doc(hidden)]
 pub use bittile_tools::replay;

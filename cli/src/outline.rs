@@ -3,11 +3,13 @@
 
 use std::hash::Hash;
 
-use bittile_formats::{Expert, Layer, MoeBlock};
+use bittile_formats::{Expert, Layer, MoeBlock, Rotation};
 
 /// Equal for layers that get the same plan.
 pub fn of_layer(layer: &Layer) -> impl Eq + Hash + use<> {
-    (layer.scheme, layer.bias.is_some(), layer.weights.outline())
+    let rotations =
+        [&layer.input_rotation, &layer.output_rotation].map(|rotation| rotation.as_ref().map(Rotation::size));
+    (layer.scheme, layer.bias.is_some(), layer.weights.outline(), layer.input_factors.is_some(), rotations)
 }
 
 /// Equal for blocks of one checkpoint that get the same plan. Its config gives them all one rule and one activation.

@@ -109,7 +109,9 @@ impl Scheduled {
     fn unit(&self) -> crate::llvm::Unit<'_> {
         let Self { kernel, program, launch, registers, .. } = self;
         let blocks = kernel.tiling.blocks as u32;
-        crate::llvm::Unit { program, launch, target: kernel.target, registers: *registers, blocks }
+        let evict_first =
+            kernel.tiling.evict_first && kernel.target.architecture().best_copy > crate::pins::Engine::Plain;
+        crate::llvm::Unit { program, launch, target: kernel.target, registers: *registers, blocks, evict_first }
     }
 }
 

@@ -14,6 +14,10 @@ fn is_one_block(cluster: &[i32; 3]) -> bool {
     *cluster == [1; 3]
 }
 
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// How a kernel cuts up its work. The body reads the sizes; the compiler reads the rest.
 ///
 /// Sizes are `i32`, like every index in the language.
@@ -46,6 +50,11 @@ pub struct Tiling {
     /// Pins the instruction family, the place of scales and the order of sums inside a block, so that an output's
     /// bits depend on none of `m`, `n`, `k`, `warps`, `stages` and `blocks`.
     pub batch_invariant: bool,
+    /// Whether L2 gives up the weights that a loop copies before anything else, from sm_80 on. It suits weights that are
+    /// read once.
+    pub evict_first: bool,
+    /// The KiB of the next kernel's weights that each block asks L2 for as it ends. The compiler does not read it.
+    pub prefetch: i32,
     /// Choices that the compiler would otherwise make.
     #[doc(hidden)]
     pub pins: Pins,
@@ -65,6 +74,8 @@ impl Default for Tiling {
             whole_tiles: false,
             cluster: [1; 3],
             batch_invariant: false,
+            evict_first: false,
+            prefetch: 0,
             pins: Pins::default(),
         }
     }
@@ -135,6 +146,18 @@ impl Tiling {
         Self { batch_invariant, ..self }
     }
 
+    /// Sets [`evict_first`](Self#structfield.evict_first).
+    #[must_use]
+    pub fn evict_first(self, evict_first: bool) -> Self {
+        Self { evict_first, ..self }
+    }
+
+    /// Sets [`prefetch`](Self#structfield.prefetch).
+    #[must_use]
+    pub fn prefetch(self, prefetch: i32) -> Self {
+        Self { prefetch, ..self }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let limits = [
             ("m", self.m, 1..=65536),
@@ -145,6 +168,7 @@ impl Tiling {
             ("blocks", self.blocks, 1..=16),
             ("split", self.split, 1..=1024),
             ("persistent", self.persistent, 0..=65536),
+            ("prefetch", self.prefetch, 0..=1024),
             ("loaders", self.pins.loaders.map_or(0, i32::from), 0..=2),
         ];
         if let Some((name, value, range)) = limits.into_iter().find(|(_, value, range)| !range.contains(value)) {
@@ -177,6 +201,12 @@ impl fmt::Display for Tiling {
             let [m, n, k] = self.cluster;
             write!(f, " cluster={m}x{n}x{k}")?;
         }
+        if self.evict_first {
+            f.write_str(" evict_first=true")?;
+        }
+        if self.prefetch != 0 {
+            write!(f, " prefetch={}", self.prefetch)?;
+        }
         self.pins.fmt(f)?;
         if self.batch_invariant { f.write_str(" batch-invariant") } else { Ok(()) }
     }
@@ -198,6 +228,10 @@ struct Written {
     #[serde(skip_serializing_if = "is_one_block")]
     cluster: [i32; 3],
     batch_invariant: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    evict_first: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    prefetch: i32,
     #[serde(skip_serializing_if = "Pins::is_empty")]
     pins: Pins,
 }
@@ -223,6 +257,8 @@ impl From<Tiling> for Written {
             stream_k: t.has_stream_k(),
             cluster,
             batch_invariant,
+            evict_first: t.evict_first,
+            prefetch: t.prefetch,
             pins,
         }
     }
@@ -230,9 +266,10 @@ impl From<Tiling> for Written {
 
 impl From<Written> for Tiling {
     fn from(written: Written) -> Self {
-        let Written { m, n, k, warps, stages, blocks, split, persistent, stream_k, cluster, batch_invariant, pins } =
-            written;
-        Self { m, n, k, warps, stages, blocks, split, persistent, whole_tiles: false, cluster, batch_invariant, pins }
-            .stream_k(stream_k)
+        let Written { m, n, k, warps, stages, blocks, split, persistent, cluster, batch_invariant, pins, .. } = written;
+        Self { m, n, k, warps, stages, blocks, split, persistent, cluster, batch_invariant, pins, ..Self::default() }
+            .stream_k(written.stream_k)
+            .evict_first(written.evict_first)
+            .prefetch(written.prefetch)
     }
 }

@@ -131,14 +131,13 @@ impl FusedLayer {
             ensure!(own == first, "the layers' model types differ: {first} and {own}");
         }
         if let Some(Gating { up, activation }) = &self.gating {
-            if let Activation::ClampedSwiglu { limit, alpha } = *activation {
-                ensure!(
-                    limit > 0.0 && alpha.is_finite(),
-                    "an activation cannot have the limit {limit} and alpha {alpha}"
-                );
-            }
+            activation.validate(false)?;
             let [rows, cols] = shape(up);
             ensure!([rows, cols] == [inner, k], "the gate is {inner} x {k}, but the up projection {rows} x {cols}");
+            if self.layer.input_factors != up.input_factors || self.layer.input_rotation != up.input_rotation {
+                let what = "a gate and an up projection whose inputs have different factors or rotations";
+                return Err(Error::Unsupported(what.into()).in_layer(&up.name));
+            }
             if let Some(layer) = [&self.layer, up].into_iter().find(|layer| layer.output_rotation.is_some()) {
                 let what = "a rotation between a projection and the activation (run gate and up as `Linear` layers)";
                 return Err(Error::Unsupported(what.into()).in_layer(&layer.name));

@@ -11,11 +11,10 @@ use rayon::prelude::*;
 use crate::error::ensure;
 use crate::{Error, Result, in_pool};
 
-/// Up to this size a matrix is multiplied whole. It is also the largest inner factor.
-const SMALL: usize = 128;
-/// The largest outer factor, and the inner one that fills a tensor-core instruction.
-const LARGEST_OUTER: usize = 512;
-const FULL_INNER: usize = 16;
+/// Up to this size a matrix is multiplied whole. It is also the largest outer factor.
+const SMALL: usize = 512;
+/// The sides of an inner factor. The least fills a tensor-core instruction.
+const INNERS: [usize; 4] = [16, 32, 64, 128];
 
 /// A square matrix R by which each block of [`size`](Self::size) consecutive columns is multiplied: `x · R`. It need
 /// not be orthogonal. Cloning is cheap.
@@ -42,7 +41,7 @@ pub struct RotationParts {
 
 impl Rotation {
     /// The largest size. A matrix that is no Hadamard matrix may have a quarter of it.
-    pub const MAX_SIZE: usize = LARGEST_OUTER * SMALL;
+    pub const MAX_SIZE: usize = SMALL * INNERS[3];
 
     /// Sylvester's Hadamard matrix divided by the root of `size`, which is a power of two.
     pub fn hadamard(size: usize) -> Result<Self> {
@@ -60,10 +59,10 @@ impl Rotation {
     pub(crate) fn from_fn(size: usize, scale: f64, entry: &Entries) -> Result<Self> {
         ensure!(size > 0, "a rotation has at least one row");
         expect_at_most(size, Self::MAX_SIZE)?;
-        let mut inners: Vec<usize> = (1..=SMALL.ilog2()).map(|power| 1 << power).collect();
-        inners.retain(|&inner| size > SMALL && size.is_multiple_of(inner) && size / inner <= LARGEST_OUTER);
+        let mut inners = INNERS.to_vec();
+        inners.retain(|&inner| size > SMALL && size.is_multiple_of(inner) && size / inner <= SMALL);
         // The inner factor meets f32 values, which take three products.
-        inners.sort_by_key(|&inner| ((FULL_INNER - 1) / inner, size / inner + 3 * inner));
+        inners.sort_by_key(|&inner| size / inner + 3 * inner);
         let parts = inners.into_iter().find_map(|inner| factored(size, inner, entry));
         let parts = parts.map_or_else(|| whole(size, entry), Ok)?;
         let scale = (scale * f64::from(parts.scale)) as f32;

@@ -9,6 +9,8 @@ use bittile_formats::{DType, RouterKind, Scheme};
 
 use crate::InputPlan;
 use crate::device::experts::{Few, Rows, Rule, Slots};
+use crate::product::{Fused, Up};
+use crate::weights::{RotationPlan, StackPlan, TransformPlan};
 
 impl Spelled for InputPlan {
     fn spelled(&self) -> String {
@@ -70,6 +72,31 @@ pub(crate) fn dense_mode(scheme: Scheme, gathered: Option<usize>, batch_invarian
     let input = scheme.input.map(|input| format!("{input} from {}", scheme.dtype)).unwrap_or_default();
     let gathered = gathered.map(|k| format!(" gathered from {k}")).unwrap_or_default();
     format!("{input}{gathered}{}", order(batch_invariant))
+}
+
+/// What follows that mode for a product with steps around it.
+pub(crate) fn steps_mode(TransformPlan { factors, rotations }: TransformPlan, fused: Option<Fused>) -> String {
+    let transforms = |factors: bool, rotations: &[Option<RotationPlan>]| {
+        let text = |(side, rotation): (usize, &Option<RotationPlan>)| {
+            let RotationPlan { sides, types, signs, places } = rotation.as_ref()?;
+            let fields: [(_, &dyn Spelled); _] =
+                [("sides", sides), ("types", types), ("signs", signs), ("places", places)];
+            Some(spell_fields(&format!(" rotation{side}"), &fields))
+        };
+        let factors = factors.then(|| " factors".to_owned());
+        factors.into_iter().chain(rotations.iter().enumerate().filter_map(text)).collect::<String>()
+    };
+    let own = transforms(factors, &rotations);
+    let Some(Fused { norm, before, after, up, next }) = fused else { return own };
+    let input = |stack: StackPlan| {
+        let TransformPlan { factors, rotations } = stack.transforms;
+        dense_mode(stack.plan.scheme, stack.reorders.then_some(stack.inputs), false)
+            + &transforms(factors, &rotations[..1])
+    };
+    let up =
+        up.map(|Up { stack, apart, activation: _ }| format!(" up({}) apart={apart}", input(stack))).unwrap_or_default();
+    let next = next.map(|next| format!(" next({})", input(next))).unwrap_or_default();
+    format!("{own} fused norm={norm} before={} after={}{up}{next}", before.is_some(), after.is_some())
 }
 
 /// The mode of a problem of experts that take `k` columns. `up` is the scheme of the up projection, if they are gates.

@@ -22,7 +22,9 @@ pub mod tuning;
 mod weights;
 
 pub use input::Quantizer;
-pub use linear::{Linear, LinearOptions, LinearPlan, LinearTuning};
+#[doc(hidden)]
+pub use linear::FusedPlan;
+pub use linear::{FusedLinear, FusedTuning, Linear, LinearOptions, LinearPlan, LinearTuning};
 pub use moe::{DeviceRouting, GroupedLinear, Grouping, Moe, MoeOptions, MoePlan};
 pub use plan::{InputPlan, Plan, RowRange};
 pub use weights::live::LiveLayers;

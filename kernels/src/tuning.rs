@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use bittile::tune::{Bench, Expected};
 use bittile::{Buffer, Device, Result, Stream, Tensor, Tiling};
-use bittile_formats::{DType, HostTensor, InputGranularity, Layer};
+use bittile_formats::{DType, HostTensor, InputGranularity, Layer, Rotation};
 
 use crate::gemm::Schedule;
 use crate::product::ProductSearch;
@@ -32,6 +32,14 @@ pub fn repeated_rows(device: &Device, dtype: DType, shape: [usize; 2], rows: &[f
     let mut bytes = HostTensor::from_f32(dtype, &[rows.len()], rows)?.bytes().repeat(count.div_ceil(rows.len()));
     bytes.truncate(dtype.bytes_for(count));
     Tensor::from_bytes(device, dtype, shape, &bytes)
+}
+
+/// The first `n` outputs and `k` inputs of `layer`. A rotation that does not fit them is left out: no tiling changes it.
+pub(crate) fn corner(layer: &Layer, [n, k]: [usize; 2]) -> Result<Layer> {
+    let kept =
+        |rotation: &Option<Rotation>, side: usize| rotation.clone().filter(|own| side.is_multiple_of(own.size()));
+    let layer = layer.clone().with_rotations(kept(&layer.input_rotation, k), kept(&layer.output_rotation, n))?;
+    Ok(layer.slice_rows(0..n)?.slice_cols(0..k)?)
 }
 
 /// A layer's copy and its reference outputs. They are made on first use, and shared by the problems of the layer.
@@ -112,6 +120,9 @@ impl<S: Subject> Bench for LayerBench<S> {
 /// Makes a type with the field `search` and the method `make_bench` a problem for the tuner.
 macro_rules! tunable {
     ($type:ty) => {
+        tunable!($type, size = |job: &$type| job.search.size(job.search.rows()));
+    };
+    ($type:ty, size = $size:expr) => {
         const _: () = {
             use bittile::tune::{Bench, Problem, Search, Size, Tunable};
             use bittile::{Device, Family, Result, Tiling};
@@ -136,7 +147,11 @@ macro_rules! tunable {
 
             impl Tunable for $type {
                 fn size(&self) -> Size {
-                    self.search.size(self.search.rows())
+                    ($size)(self)
+                }
+
+                fn refinements(&self, fastest: Tiling) -> Vec<Tiling> {
+                    self.search.refinements(fastest)
                 }
 
                 fn modelled_cycles(&self, tiling: Tiling) -> Option<f64> {

@@ -6,7 +6,8 @@ use syn::meta::ParseNestedMeta;
 use syn::parse::Parser;
 use syn::{Error, Expr, ExprArray, Ident, LitStr, Result};
 
-const AXES: [&str; 9] = ["m", "n", "k", "warps", "stages", "blocks", "split", "persistent", "cluster"];
+const AXES: [&str; 11] =
+    ["m", "n", "k", "warps", "stages", "blocks", "split", "persistent", "cluster", "evict_first", "prefetch"];
 
 #[derive(Default)]
 pub struct Options {

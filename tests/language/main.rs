@@ -9,6 +9,7 @@ mod control;
 mod dots;
 mod elementwise;
 mod examples;
+mod hints;
 mod launch;
 mod memory;
 mod messages;

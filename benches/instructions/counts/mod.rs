@@ -1,6 +1,7 @@
 //! Counts for the untuned defaults of real models' layers. Each file gives some rows of one table.
 
 mod balance;
+mod launches;
 mod spills;
 mod variants;
 
@@ -9,6 +10,7 @@ use crate::Result;
 /// Each file's name and rows.
 const COUNTS: &[(&str, Rows)] = &[
     ("balance", balance::rows),
+    ("launches", launches::rows),
     // Those below run `ptxas`.
     ("spills", spills::rows),
     ("variants", variants::rows),

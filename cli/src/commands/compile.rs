@@ -88,6 +88,7 @@ fn tiling(text: &str) -> Result<Tiling, String> {
         match word.split_once('=') {
             Some(("stream_k", "true" | "1")) => stream_k = Some(true),
             Some(("stream_k", "false" | "0")) => stream_k = Some(false),
+            Some(("evict_first", value @ ("true" | "false"))) => t.evict_first = value == "true",
             Some(("mma", kind)) => t.pins.mma = Some(kind.parse()?),
             Some(("copy", engine)) => t.pins.copy = Some(engine.parse()?),
             Some(("loaders", count)) => t.pins.loaders = Some(count.parse().map_err(|_| "loaders is 0, 1 or 2")?),
@@ -116,7 +117,7 @@ fn sized(t: Tiling, word: &str) -> Result<Tiling, String> {
         None if word == "batch-invariant" => Ok(t.batch_invariant(true)),
         _ => Err(format!(
             "`{word}` is none of warps=N, stages=N, blocks=N, split=N, persistent=N, stream_k=true|false, \
-             cluster=MxNxK, mma=, copy= and loaders="
+             cluster=MxNxK, evict_first=true|false, mma=, copy= and loaders="
         )),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use bittile_formats::{Checkpoint, Layer, MoeBlock};
+use bittile_formats::{Checkpoint, Layer, MoeBlock, Rotation};
 use bittile_kernels::{LinearOptions, LinearPlan, RowRange};
 use bittile_runtime::{DeviceInfo, DeviceSpec, Tiling};
 use serde::Serialize;
@@ -49,6 +49,10 @@ struct Row {
     /// The tensor cores' type.
     operand: Option<String>,
     gathers_columns: bool,
+    /// Whether factors multiply its input, and the sizes of the blocks in which its input and its output are rotated.
+    input_factors: bool,
+    input_rotation: Option<usize>,
+    output_rotation: Option<usize>,
     kernels: Vec<Kernel>,
     /// Why the device cannot run it.
     refused: Option<String>,
@@ -102,6 +106,9 @@ impl Row {
             shape: Some([layer.weights.rows(), layer.weights.cols()]),
             scheme: Some(layer.scheme.to_string()),
             bias: layer.bias.is_some(),
+            input_factors: layer.input_factors.is_some(),
+            input_rotation: layer.input_rotation.as_ref().map(Rotation::size),
+            output_rotation: layer.output_rotation.as_ref().map(Rotation::size),
             ..Row::default()
         };
         let planned = LinearPlan::new(gpu, layer, options).and_then(|plan| {
@@ -136,11 +143,18 @@ fn describe(report: &Report) -> String {
 }
 
 fn instructions(row: &Row) -> String {
-    let gather = if row.gathers_columns { "; input columns gathered" } else { "" };
+    let rotated = |side, size: Option<usize>| size.map(|size| format!("; {side} rotated in blocks of {size}"));
+    let steps = [
+        row.input_factors.then(|| "; input scaled".into()),
+        rotated("input", row.input_rotation),
+        row.gathers_columns.then(|| "; input columns gathered".into()),
+        rotated("output", row.output_rotation),
+    ];
+    let steps: String = steps.into_iter().flatten().collect();
     let list = |kernel: &Kernel| kernel.instructions.join(" ");
     match &row.kernels[..] {
-        [few, many] if few.instructions == many.instructions => format!("{}{gather}", list(few)),
-        [few, many] => format!("few rows: {}; many: {}{gather}", list(few), list(many)),
+        [few, many] if few.instructions == many.instructions => format!("{}{steps}", list(few)),
+        [few, many] => format!("few rows: {}; many: {}{steps}", list(few), list(many)),
         _ => format!("none: {}", row.refused.as_deref().unwrap_or("the layer cannot be read")),
     }
 }

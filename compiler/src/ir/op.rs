@@ -51,6 +51,8 @@ pub(crate) enum Reindex {
     Repeat,
     /// Column `n` comes from column `bittile_formats::paired(n)`.
     Unpair,
+    /// The same elements in row-major order, in rows of another width. Unlike the others, it has a home of its own.
+    Reshape,
 }
 
 /// An integer in some bits of an element, which is worth those bits less `zero`. It lies within one byte.
@@ -157,6 +159,8 @@ pub(crate) enum Op {
     LoadPinned(Access),
     Store(Access, Value),
     AtomicAdd(Access, Value),
+    /// Asks L2 for the line at each element of the access, which has the shape of the value.
+    Prefetch(Access, Value),
     /// Counts this block at a counter that wraps at the given count, and says whether it was the last to come.
     /// It releases the block's stores and acquires those of the blocks before it.
     Arrive(Access, Value),
@@ -186,9 +190,10 @@ impl Op {
             Self::Select(condition, a, b) => vec![*condition, *a, *b],
             Self::Decode(_, words, zeros) => std::iter::once(*words).chain(*zeros).collect(),
             Self::Load(access) | Self::LoadPinned(access) => access.operands(),
-            Self::Store(access, x) | Self::AtomicAdd(access, x) | Self::Arrive(access, x) => {
-                access.operands().into_iter().chain([*x]).collect()
-            }
+            Self::Store(access, x)
+            | Self::AtomicAdd(access, x)
+            | Self::Arrive(access, x)
+            | Self::Prefetch(access, x) => access.operands().into_iter().chain([*x]).collect(),
             Self::Dot(dot) => dot.factors().into_iter().chain([dot.acc]).chain(dot.outer).collect(),
             Self::For { bounds, initial, .. } => bounds.iter().chain(initial).copied().collect(),
         }
@@ -220,8 +225,9 @@ impl Op {
             || matches!(self, Codes(..) | Decode(..))
     }
 
+    /// Whether it changes memory, or what a cache holds.
     pub fn writes_memory(&self) -> bool {
-        matches!(self, Self::Store(..) | Self::AtomicAdd(..) | Self::Arrive(..))
+        matches!(self, Self::Store(..) | Self::AtomicAdd(..) | Self::Arrive(..) | Self::Prefetch(..))
     }
 }
 

@@ -91,7 +91,7 @@ impl Printer<'_, '_> {
             ref op => describe(op, node.ty),
         };
         match node.op {
-            Op::Store(..) | Op::AtomicAdd(..) => self.line(node.region, text),
+            Op::Store(..) | Op::AtomicAdd(..) | Op::Prefetch(..) => self.line(node.region, text),
             Op::For { .. } | Op::If(..) => self.line(node.region, format_args!("{value} = {text}")),
             _ => self.line(node.region, format_args!("{value}: {} = {text}", node.ty)),
         }
@@ -148,6 +148,7 @@ fn describe(op: &Op, ty: Type) -> String {
         Op::Result(_, index) => format!("result {index} of {operands}"),
         Op::Store(access, value) => format!("store {value} to {}", place(access)),
         Op::AtomicAdd(access, value) => format!("atomic_add {value} to {}", place(access)),
+        Op::Prefetch(access, _) => format!("prefetch {}", place(access)),
         Op::Arrive(access, count) => format!("arrive at {} of {count}", place(access)),
         Op::Reduce(op, _) => format!("reduce {}", named(op)),
         Op::Scan(axis, _) => format!("scan {operands} along {axis}"),

@@ -53,6 +53,7 @@ impl Kernel {
             Op::Compare(_, a, b) => self[*a].ty == self[*b].ty && self.shape(*a) == ty.shape,
             op if op.is_elementwise() => op.operands().iter().all(|&x| self.shape(x) == ty.shape),
             Op::Reindex(Reindex::Transpose, x) => self.shape(*x) == [ty.shape[1], ty.shape[0]],
+            Op::Reindex(Reindex::Reshape, x) => self.shape(*x)[0] * self.shape(*x)[1] == ty.shape[0] * ty.shape[1],
             Op::Reindex(_, x) => divides(*x, value),
             Op::Reduce(_, x) => divides(value, *x),
             Op::Load(access) | Op::LoadPinned(access) => {

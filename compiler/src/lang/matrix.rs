@@ -10,6 +10,9 @@ use super::tracer::{Tracer, size, with};
 use super::{Element, IntoTile, Number, Param, Scalar, Tile};
 use crate::ir::{Access, Binary, Compare, Mutability, Op, Position, SCALAR, Shape, Type, Value, View, ViewId};
 
+/// A line of L2.
+const LINE_BITS: i32 = 1024;
+
 /// What a kernel is specialised on, of a row-major matrix. Its rows and stride may change with every launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -198,6 +201,20 @@ impl<T: Element> Matrix<T> {
     #[track_caller]
     pub fn get(&self, at: impl At) -> Scalar<T> {
         self.load(at, [1, 1])
+    }
+
+    /// Asks L2 for the tile of `shape` that starts at `at`, so that a later load, or a later kernel, finds it there.
+    /// Nothing waits for it.
+    #[track_caller]
+    pub fn prefetch(&self, at: impl At, [rows, cols]: [i32; 2]) {
+        let ([row, col], per_line) = (at.into_tiles(), LINE_BITS / self.dtype().bits() as i32);
+        let shape = [rows, cols.saturating_add(per_line - 1) / per_line];
+        let lines = (col + Tile::col_indices(shape[1]) * per_line).repeat_to(shape).value;
+        with(|t| {
+            t.scalar(col.value, "the first column of a prefetch");
+            let access = t.access(self.window, [row.value, lines], t.kernel.shape(lines));
+            t.pinned(Op::Prefetch(access, lines), Type::INDEX);
+        });
     }
 
     /// At most `rows` rows from `start` on, as a matrix of their own. It is empty if `start` lies outside.

@@ -6,7 +6,7 @@ use bittile_formats::DType;
 
 use super::tracer::{self, is_run, size, with};
 use super::{Any, Element, Float, Known, Number, Param};
-use crate::ir::{Binary, Op, SCALAR, Type, Value};
+use crate::ir::{Binary, Op, Reindex, SCALAR, Type, Value};
 
 /// A matrix of values that the threads of a block hold together. The handle is `Copy`, and never changes a value.
 #[derive(Debug)]
@@ -101,6 +101,23 @@ impl<T: Element> Tile<T> {
         Self::build(|t| {
             let shape = t.shape(shape);
             t.repeat(self.value, shape)
+        })
+    }
+
+    /// The same elements in row-major order, as a tile of `shape`. Both widths are powers of two, but for that of a
+    /// single row.
+    ///
+    /// The threads then hold it in runs along its rows, as global memory likes, even if the shape is the same.
+    #[track_caller]
+    pub fn reshape(self, shape: [i32; 2]) -> Self {
+        Self::build(|t| {
+            let (Type { dtype, shape: from }, to) = (t.kernel[self.value].ty, t.shape(shape));
+            let splits = |[rows, cols]: [u32; 2]| rows == 1 || cols.is_power_of_two();
+            if from[0] * from[1] != to[0] * to[1] || from != to && !(splits(from) && splits(to)) {
+                let help = "keep the number of elements, and use widths that are powers of two";
+                t.fail(format!("a {} tile cannot be reshaped to {}", size(from), size(to)), help);
+            }
+            if to == SCALAR { self.value } else { t.pure(Op::Reindex(Reindex::Reshape, self.value), dtype, to) }
         })
     }
 

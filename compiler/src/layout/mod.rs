@@ -95,6 +95,10 @@ impl Layout {
     pub fn before(&self, how: Reindex, shape: Shape, source: Shape) -> Self {
         match how {
             Reindex::Transpose => self.map(|[row, col]| [col, row]),
+            Reindex::Reshape => self.map(|[row, col]| {
+                let index = row * shape[1] + col;
+                [index / source[1], index % source[1]]
+            }),
             Reindex::Repeat => self.coarsened(shape, source),
             Reindex::Unpair => self.map(|[row, col]| [row, bittile_formats::paired(col as usize) as u32]),
         }

@@ -36,6 +36,8 @@ pub(super) struct Emitter<'c, 'm> {
     pub function: FunctionValue<'c>,
     /// The condition of the branch whose copies are being emitted in line.
     pub predicate: Option<IntValue<'c>>,
+    /// The cache policy of weights, if it is not the usual one.
+    pub evict_first: Option<IntValue<'c>>,
     lines: DebugInfoBuilder<'c>,
     scope: DIScope<'c>,
     registers: Vec<Option<IntValue<'c>>>,
@@ -50,8 +52,19 @@ pub(super) fn function<'c>(context: &'c Context, module: &Module<'c>, unit: &Uni
     let variables =
         (0..unit.program.variables).map(|_| builder.build_alloca(context.i32_type(), "")).collect::<Built<_>>()?;
     let registers = vec![None; unit.program.registers as usize];
-    let mut emitter =
-        Emitter { context, module, builder, function, predicate: None, lines, scope, registers, variables };
+    let mut emitter = Emitter {
+        context,
+        module,
+        builder,
+        function,
+        predicate: None,
+        evict_first: None,
+        lines,
+        scope,
+        registers,
+        variables,
+    };
+    emitter.evict_first = unit.evict_first.then(|| emitter.evict_first_policy()).transpose()?;
     emitter.block(&unit.program.body)?;
     emitter.builder.build_return(None)?;
     emitter.lines.finalize();

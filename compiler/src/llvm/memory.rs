@@ -25,6 +25,13 @@ impl<'c> Emitter<'c, '_> {
                 global,
                 args,
             ),
+            Op::Prefetch(global) => {
+                let (guard, mut args) = (if global.guarded { "@$1 " } else { "" }, args.to_vec());
+                if let Some(guard) = args.get_mut(1) {
+                    *guard = self.truth(*guard)?;
+                }
+                self.assembly(format!("{guard}prefetch.global.L2 [$0+{}];", global.offset), 0, 0, &args, true)
+            }
             // LLVM 22 drops the ordering and the scope of `atomicrmw`.
             Op::AtomicCount => self.assembly("atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;".into(), 1, 0, args, true),
             Op::LoadShared(shared) => self.shared("ldmatrix", shared, args),
@@ -45,7 +52,9 @@ impl<'c> Emitter<'c, '_> {
             Op::CopyAsync(global, offset) => self.copy_async(global, offset, args),
             Op::CommitCopies => call("cp.async.commit.group", &[]),
             Op::WaitCopies(pending) => call("cp.async.wait.group", &[self.word(pending)]),
-            Op::CopyTensor { parameter, multicast, .. } => self.copy_tensor(parameter, multicast, args),
+            Op::CopyTensor { parameter, dependent, multicast } => {
+                self.copy_tensor(parameter, multicast, self.policy(dependent), args)
+            }
             Op::Cluster(op) => self.cluster(op, args),
             Op::InitBarrier { arrivals } => call("mbarrier.init.shared", &[args[0], self.word(arrivals)]),
             Op::Arrive { bytes: 0 } => call("mbarrier.arrive.shared", args),
@@ -143,16 +152,36 @@ impl<'c> Emitter<'c, '_> {
         }
     }
 
+    /// The cache policy of a copy. Only weights do not depend on the previous kernel.
+    fn policy(&self, dependent: bool) -> Option<IntValue<'c>> {
+        self.evict_first.filter(|_| !dependent)
+    }
+
+    /// A policy has 64 bits, which no word holds.
+    pub(super) fn evict_first_policy(&self) -> Built<IntValue<'c>> {
+        let signature = self.context.i64_type().fn_type(&[], false);
+        let text = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;".into();
+        let code = self.context.create_inline_asm(signature, text, "=l".into(), false, false, None, false);
+        let policy = self.builder.build_indirect_call(signature, code, &[], "")?.try_as_basic_value().basic();
+        Ok(policy.expect("it returns a value").into_int_value())
+    }
+
     /// A masked copy reads nothing and writes zeros. Only whole 16 bytes may bypass L1. The intrinsics
     /// take no predicate.
     fn copy_async(&self, global: Global, offset: u32, args: &[IntValue<'c>]) -> Built<Words<'c>> {
         let (bytes, cache) = (global.bytes, if global.bytes == 16 { "cg" } else { "ca" });
-        let mut text = format!("cp.async.{cache}.shared.global [$0+{offset}], [$1+{}], {bytes}", global.offset);
+        let policy = self.policy(global.dependent);
+        let hint = if policy.is_some() { ".L2::cache_hint" } else { "" };
+        let mut text = format!("cp.async.{cache}.shared.global{hint} [$0+{offset}], [$1+{}], {bytes}", global.offset);
         let mut args = args.to_vec();
         if let Some(guard) = args.get_mut(2) {
             *guard =
                 self.builder.build_select(self.truth(*guard)?, self.word(bytes), self.word(0), "")?.into_int_value();
             text += ", $2";
+        }
+        if let Some(policy) = policy {
+            text += &format!(", ${}", args.len());
+            args.push(policy);
         }
         if let Some(predicate) = self.predicate {
             text = format!("@${} {text}", args.len());
@@ -161,13 +190,20 @@ impl<'c> Emitter<'c, '_> {
         self.assembly(text + ";", 0, 0, &args, true)
     }
 
-    fn copy_tensor(&self, parameter: u32, multicast: bool, args: &[IntValue<'c>]) -> Built<Words<'c>> {
+    fn copy_tensor(
+        &self,
+        parameter: u32,
+        multicast: bool,
+        policy: Option<IntValue<'c>>,
+        args: &[IntValue<'c>],
+    ) -> Built<Words<'c>> {
         let (args, mask) = args.split_at(args.len() - usize::from(multicast));
         let (addresses, coordinates) = args.split_at(2);
         let as_values = |words: &[IntValue<'c>]| words.iter().map(|&word| word.into()).collect::<Vec<BasicValueEnum>>();
-        // The multicast mask, no cache hint, a flag for each of the two, and no group of blocks.
+        // The multicast mask, the cache policy, a flag for each of the two, and no group of blocks.
         let none = self.word(0);
-        let options = [mask.first().copied().unwrap_or(none), none, self.word(multicast.into()), none, none];
+        let flags = [multicast, policy.is_some()].map(|is_given| self.word(is_given.into()));
+        let options = [mask.first().copied().unwrap_or(none), policy.unwrap_or(none), flags[0], flags[1], none];
         let operands =
             [as_values(addresses), vec![self.parameter(parameter)], as_values(coordinates), as_values(&options)];
         self.call(&format!("nvvm.cp.async.bulk.tensor.g2s.tile.{}d", coordinates.len()), &[], &operands.concat())

@@ -30,6 +30,7 @@ pub(crate) struct Unit<'a> {
     pub target: crate::Target,
     pub registers: u32,
     pub blocks: u32,
+    pub evict_first: bool,
 }
 
 impl Unit<'_> {
@@ -76,8 +77,8 @@ impl Unit<'_> {
         });
         let architecture = self.target.architecture();
         let needs = [(warpgroups || mbarriers || self.launch.cluster.is_some(), 80), (fp8_convert, 81), (fp8_mma, 84)];
-        let version =
-            needs.into_iter().filter(|(used, _)| *used).map(|(_, version)| version).fold(architecture.ptx, u32::max);
+        let needs = needs.into_iter().chain([(self.evict_first, 74)]);
+        let version = needs.filter(|(used, _)| *used).map(|(_, version)| version).fold(architecture.ptx, u32::max);
         let cpu = format!("sm_{}{}", architecture.capability, if warpgroups || block_scales { "a" } else { "" });
 
         let triple = TargetTriple::create("nvptx64-nvidia-cuda");

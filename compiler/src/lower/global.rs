@@ -142,6 +142,13 @@ impl Lowerer<'_> {
         self.write(value, access, tile, 1, |global| Op::AtomicAdd(global, dtype))
     }
 
+    pub(super) fn prefetch(&mut self, access: &Access, shape: Shape) -> Result<()> {
+        for run in self.runs(access, shape, &Layout::blocked(shape, 1, self.thread_bits()), 1, true)? {
+            self.b.effect(Op::Prefetch(run.global), &run.arguments(&[]));
+        }
+        Ok(())
+    }
+
     fn write(
         &mut self,
         value: Value,

@@ -78,7 +78,7 @@ impl Lowerer<'_> {
         match self.kernel[value].op {
             Op::Codes(packing, _) | Op::Decode(packing, ..) => self.fragment_instead_of(&packing, value, wanted),
             // The operand is no larger, so it is the cheaper one to move.
-            Op::Reindex(..) => None,
+            Op::Reindex(how, _) if how != Reindex::Reshape => None,
             _ => self
                 .plan
                 .homes
@@ -103,9 +103,7 @@ impl Lowerer<'_> {
                 let first = self.thread_offset(layout, axis);
                 whole(layout.registers.iter().map(|coord| self.b.with(Binary::Add, first, coord[axis])))
             }
-            Op::Reindex(how @ (Reindex::Transpose | Reindex::Repeat | Reindex::Unpair), source) => {
-                self.pull(source, &layout.before(how, ty.shape, kernel.shape(source)))?
-            }
+            Op::Reindex(how, source) => self.pull(source, &layout.before(how, ty.shape, kernel.shape(source)))?,
             Op::Load(access) => match self.plan.staged(value) {
                 Some(tile) => self.staged(value, &tile.layout, layout)?,
                 None => self.load(&access, ty, layout, false)?,

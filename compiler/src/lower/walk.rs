@@ -98,6 +98,7 @@ impl Lowerer<'_> {
             ir::Op::LoadPinned(access) => self.load_pinned(value, &access),
             ir::Op::Store(access, tile) => self.store(value, &access, tile),
             ir::Op::AtomicAdd(access, tile) => self.atomic_add(value, &access, tile),
+            ir::Op::Prefetch(access, lines) => self.prefetch(&access, self.kernel.shape(lines)),
             ir::Op::Arrive(access, blocks) => self.arrive(value, &access, blocks),
             ir::Op::Reduce(op, tile) => self.reduce(value, op, tile),
             ir::Op::Scan(axis, tile) => self.scan(value, axis, tile),

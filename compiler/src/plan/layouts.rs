@@ -145,6 +145,9 @@ impl Assigner<'_> {
                 origin: None,
                 ..home
             }),
+            Op::Reindex(Reindex::Reshape, _) => {
+                Some(Home::new(self.blocked(shape, 128 / self.kernel.dtype(value).bits())))
+            }
             Op::Reindex(Reindex::Repeat, x) => self.home(x).and_then(|home| {
                 let (_, layout) = home.origin.filter(|(origin, _)| *origin == shape)?;
                 Some(Home { layout, origin: None, ..home })

@@ -138,6 +138,8 @@ pub(crate) enum Op {
     StoreGlobal(Global),
     /// Address, word.
     AtomicAdd(Global, DType),
+    /// Address. Asks L2 for its line.
+    Prefetch(Global),
     /// Address, last value. Counts up and wraps to zero, releasing and acquiring across the GPU; gives the old value.
     AtomicCount,
     LoadShared(Shared),
@@ -217,7 +219,7 @@ impl Op {
             Shuffle | PairFma(_) | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
             Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,
             Cluster(self::Cluster::Load { bytes, .. }) => bytes.div_ceil(4),
-            PrefetchMaps | Cluster(_) => 0,
+            Prefetch(_) | PrefetchMaps | Cluster(_) => 0,
             Set(_) | StoreGlobal(_) | AtomicAdd(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
             CommitCopies | WaitCopies(_) | CopyTensor { .. } | InitBarrier { .. } | Arrive { .. } | ProxyFence => 0,
             ArriveAfterCopies | WaitBarrier | SetRegisters { .. } | WgmmaCommit | WaitForPrevious | ReleaseNext => 0,

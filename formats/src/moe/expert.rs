@@ -32,7 +32,7 @@ pub enum Activation {
 }
 
 impl Activation {
-    pub(super) fn validate(self, has_ungated_experts: bool) -> Result<()> {
+    pub(crate) fn validate(self, has_ungated_experts: bool) -> Result<()> {
         let (limit, alpha) = match self {
             Activation::ClampedSwiglu { limit, alpha } => (limit, alpha),
             Activation::ClampedSilu { limit } => (limit, 1.0),

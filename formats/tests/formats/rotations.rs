@@ -51,7 +51,7 @@ fn assert_matrix(rotation: &Option<Rotation>, expected: &[f32]) {
 
 #[test]
 fn a_factored_matrix_keeps_its_entries_when_transposed_and_permuted() {
-    let (size, values) = (12 * 32, signed_product(12, 32));
+    let (size, values) = (20 * 32, signed_product(20, 32));
     let rotation = Rotation::from_matrix(size, &values).unwrap();
     assert!(rotation.parts().sides[0] > 1);
     assert_eq!(rotation.to_matrix(), values);

@@ -29,6 +29,9 @@ impl StackPlan {
         let Some(input) = plan.input else {
             return Err(invalid(format!("{} takes its input unquantized; use `forward`", plan.scheme)));
         };
+        if self.transforms.changes_input() {
+            return Err(invalid("this layer rotates or scales its input before it quantizes it; use `forward`"));
+        }
         if self.reorders {
             return Err(invalid(
                 "this layer reorders its input's columns, so it must quantize them itself; use `forward`",

@@ -28,14 +28,30 @@ pub(crate) fn quantize(
 }
 
 /// The body of [`quantize`] for `t.m` rows, which it takes at `source` and writes at `row`. Either may be a column.
-#[device_fn]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn quantize_rows(
     x: Matrix<Any>,
-    [source, row]: [Tile<i32>; 2],
+    rows: [Tile<i32>; 2],
     stored: Matrix<f32>,
     columns: Option<Matrix<i32>>,
     extremes: Option<Matrix<f32>>,
+    out: ActivationsMut,
+    plan: InputPlan,
+    t: Tiling,
+) {
+    quantize_share(x, rows, block_id(1), stored, columns, extremes.map(extremes_of_tensor), out, plan, t);
+}
+
+/// As [`quantize_rows`], for one of `t.split` shares of the columns.
+#[device_fn]
+#[allow(clippy::too_many_arguments)]
+pub(crate) fn quantize_share(
+    x: Matrix<Any>,
+    [source, row]: [Tile<i32>; 2],
+    share: Scalar<i32>,
+    stored: Matrix<f32>,
+    columns: Option<Matrix<i32>>,
+    extremes: Option<Extremes>,
     out: ActivationsMut,
     plan: InputPlan,
     t: Tiling,
@@ -44,7 +60,7 @@ pub(crate) fn quantize_rows(
     let (scheme, stored) = (plan.scheme, Stored::load(stored, 0));
     let of_rows = plan.group.is_none().then(|| match extremes {
         _ if !scheme.dynamic => Grid::fixed(scheme, stored),
-        Some(extremes) => Grid::spanning(scheme, extremes_of_tensor(extremes), stored),
+        Some(extremes) => Grid::spanning(scheme, extremes, stored),
         None => Grid::spanning(scheme, extremes_of_rows(x, source, t.m, scheme), stored),
     });
 
@@ -52,7 +68,7 @@ pub(crate) fn quantize_rows(
     let is_shared = !scheme.dynamic || extremes.is_some();
     let codes_hold_nan = scheme.dtype.is_float() && scheme.dtype.bits() == 8;
 
-    if when(block_id(1).eq(0)) {
+    if when(share.eq(0)) {
         if out.spec().row_scales {
             let scales = of_rows.map_or_else(|| stored.global_factor(scheme.rounding), |grid| grid.scale);
             let scanned = (is_shared && !codes_hold_nan).then(|| extremes_of_rows(x, source, t.m, scheme));
@@ -64,7 +80,7 @@ pub(crate) fn quantize_rows(
         }
     }
 
-    for col in range(block_id(1) * t.k, out.cols(), t.split * t.k) {
+    for col in range(share * t.k, out.cols(), t.split * t.k) {
         let picked = columns.map(|columns| columns.load((0, col), [1, t.k]));
         let values = x.load([source, picked.unwrap_or(col)], [t.m, t.k]).cast::<f32>();
         let values = if is_shared && codes_hold_nan { is_finite(values).select(values, f32::NAN) } else { values };

@@ -15,12 +15,16 @@ impl InputPlan {
     /// Whether [`quantize_tile`] takes tiles that are `width` wide, of a matrix of `cols` columns.
     pub(crate) fn fits_tiles(&self, width: i32, cols: u32) -> bool {
         let width = width.cast_unsigned();
-        let together = match (self.group, self.layout) {
-            (Some(size), None | Some(ScaleLayout::RowMajor | ScaleLayout::ColumnMajor)) => size,
-            (Some(size), Some(_)) => size * SCALES_PER_WORD,
-            (None, _) => return self.marks_in_codes() || width >= cols && !self.needs_extremes(),
-        };
-        width.is_multiple_of(together)
+        match self.group {
+            Some(_) => width.is_multiple_of(self.least_width()),
+            None => self.marks_in_codes() || width >= cols && !self.needs_extremes(),
+        }
+    }
+
+    /// The columns whose group scales are written together.
+    pub(crate) fn least_width(&self) -> u32 {
+        let is_packed = !matches!(self.layout, None | Some(ScaleLayout::RowMajor | ScaleLayout::ColumnMajor));
+        self.group.unwrap_or(1) * if is_packed { SCALES_PER_WORD } else { 1 }
     }
 
     /// Whether the scale is fixed, and a code can say that its value was not finite. Else the row's scale has to.

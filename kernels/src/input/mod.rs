@@ -1,6 +1,8 @@
 //! The input stage: what happens to activations before a GEMM. They are quantized, their columns are reordered, or each
 //! expert's rows are copied together.
 
+pub(crate) mod outlet;
+pub(crate) mod pass;
 mod quantizer;
 
 use bittile::lang::{ActivationsSpec, MatrixSpec};
@@ -80,10 +82,13 @@ impl InputStage {
 
     /// The kernel that finds extremes, if one is needed, and then the one that writes.
     pub fn variants(&self) -> Vec<(Family, Tiling)> {
+        self.variants_with(self.extremes().map(|(spec, _)| spec))
+    }
+
+    fn variants_with(&self, shares: Option<MatrixSpec>) -> Vec<(Family, Tiling)> {
         let Self { x, plan, by_slot, .. } = *self;
         let stored = aligned(DType::F32, 4);
         let columns = self.columns.map(|cols| loose(DType::I32, cols as usize));
-        let shares = self.extremes().map(|(spec, _)| spec);
         let order = by_slot.and_then(|by| by.gather).map(|_| *ORDER);
         let gather = by_slot.map(|by| by.gather.unwrap_or(1));
 

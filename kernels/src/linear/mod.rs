@@ -1,5 +1,6 @@
 //! One quantized linear layer on a device. Loading packs, preparing compiles, and running only launches.
 
+mod fused;
 mod plan;
 mod reload;
 mod tuning;
@@ -9,6 +10,7 @@ use std::ops::RangeInclusive;
 use bittile::tune::Helpers;
 use bittile::{Buffer, Device, DeviceWeights, QuantizedTensor, Result, Stream, Tensor, Tiling};
 use bittile_formats::{Layer, in_pool};
+pub use fused::{FusedLinear, FusedPlan, FusedTuning};
 use plan::DenseCall;
 pub use plan::{LinearOptions, LinearPlan};
 use rayon::prelude::*;
@@ -62,10 +64,10 @@ impl Linear {
     /// As [`Linear::with_options`], in memory that may be the caller's.
     #[doc(hidden)]
     pub fn in_storage(device: &Device, layer: &Layer, options: LinearOptions, storage: Storage) -> Result<Self> {
-        let (plan, arranged) = LinearPlan::with_weights(device.info(), &[layer], options)?;
+        let (plan, arranged) = LinearPlan::of_layer(device.info(), layer, options)?;
         Ok(Self {
             plan,
-            stack: Stack::new(&mut Allocator::new(device, storage), plan.stack, &[layer], &arranged)?,
+            stack: Stack::new(&mut Allocator::new(device, storage), plan.stack, &[layer], &[arranged])?,
             prepared: PreparedCalls::new(),
         })
     }
@@ -85,7 +87,8 @@ impl Linear {
         &self.plan
     }
 
-    /// Its packed weights, for a kernel of your own. See [`LinearPlan::gathers_columns`].
+    /// Its packed weights, for a kernel of your own. See [`LinearPlan::gathers_columns`]; the layer's rotations are
+    /// not in them.
     pub fn weights(&self) -> &DeviceWeights {
         &self.stack.weights
     }

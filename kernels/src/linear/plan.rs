@@ -10,7 +10,7 @@ use bittile_formats::{Layer, QuantizedMatrix, Regularized, Scheme};
 use crate::call::arena::{contiguous, unscaled};
 use crate::call::{Call, check_output, describe_ends};
 use crate::product::{Load, Product, ProductSearch};
-use crate::weights::StackPlan;
+use crate::weights::{StackPlan, TransformPlan};
 use crate::{Plan, RowRange};
 
 /// Choices that a layer is loaded with.
@@ -49,9 +49,9 @@ pub struct LinearPlan {
 pub(super) struct DenseCall {
     pub rows: RowRange,
     /// The input as the caller passes it, and whether the caller has quantized it.
-    x: ActivationsSpec,
-    quantized: bool,
-    out: MatrixSpec,
+    pub x: ActivationsSpec,
+    pub quantized: bool,
+    pub out: MatrixSpec,
 }
 
 impl Call for DenseCall {
@@ -90,12 +90,22 @@ impl fmt::Display for DenseCall {
 impl LinearPlan {
     /// Plans `layer` for `gpu`. It reads no code of the weights.
     pub fn new(gpu: &DeviceInfo, layer: &Layer, options: LinearOptions) -> Result<Self> {
-        Ok(Self::with_weights(gpu, &[layer], options)?.0)
+        Ok(Self::of_layer(gpu, layer, options)?.0)
     }
 
     /// Plans a layer of `n` outputs and `k` inputs that has no bias.
     pub fn for_shape(gpu: &DeviceInfo, scheme: Scheme, [n, k]: [usize; 2], options: LinearOptions) -> Result<Self> {
         Self::new(gpu, &Layer::new(scheme, QuantizedMatrix::placeholder(scheme.weights, n, k)?)?, options)
+    }
+
+    /// The plan of a layer by itself, which may have factors and rotations, and its weights as they will be packed.
+    pub(super) fn of_layer(gpu: &DeviceInfo, layer: &Layer, options: LinearOptions) -> Result<(Self, Regularized)> {
+        layer.validate()?;
+        let mut bare = layer.clone();
+        (bare.input_factors, bare.input_rotation, bare.output_rotation) = (None, None, None);
+        let (mut plan, mut arranged) = Self::with_weights(gpu, &[&bare], options)?;
+        plan.stack.transforms = TransformPlan::new(layer, layer.scheme.dtype, plan.stack.plan.target);
+        Ok((plan, arranged.remove(0)))
     }
 
     /// The plan of a stack of `layers`, and each as it will be packed.
@@ -191,7 +201,7 @@ impl LinearPlan {
     }
 
     fn product(&self, DenseCall { rows, x, quantized, out }: DenseCall) -> Product {
-        Product { stack: self.stack, x, quantized, range: rows, out, grouped: None }
+        Product { stack: self.stack, x, quantized, range: rows, out, grouped: None, fused: None }
     }
 
     pub(super) fn search(&self, call: DenseCall) -> ProductSearch {

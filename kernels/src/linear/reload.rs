@@ -5,6 +5,7 @@ use bittile_formats::Layer;
 use bittile_formats::check::Snapshot;
 
 use super::Linear;
+use crate::weights::Stack;
 use crate::weights::live::{Live, entries_of};
 use crate::{CheckpointTensors, LiveLayers};
 
@@ -31,27 +32,30 @@ impl Linear {
     }
 }
 
-impl Live for &Linear {
+/// A stack of one layer.
+pub(super) struct Projection<'a>(pub &'a Stack);
+
+impl Live for Projection<'_> {
     fn name(&self) -> String {
-        Linear::name(self).to_owned()
+        self.0.names[0].clone()
     }
 
     fn outline(&self) -> Result<Snapshot> {
-        Ok(entries_of(&self.stack.outline(0)?))
+        Ok(entries_of(&self.0.outline(0)?))
     }
 
     fn read(&self, stream: &Stream, with_weights: bool) -> Result<Snapshot> {
-        Ok(entries_of(&self.stack.read(stream, 0, with_weights)?))
+        Ok(entries_of(&self.0.read(stream, 0, with_weights)?))
     }
 
     fn scramble(&self, stream: &Stream, chosen: &dyn Fn(&str) -> bool, seed: u64) -> Result<()> {
-        self.stack.scramble(stream, 0, chosen, seed)
+        self.0.scramble(stream, 0, chosen, seed)
     }
 }
 
 impl<'a> LiveLayers<'a> {
     /// Adds a layer. Its name must be its own.
     pub fn add(&mut self, linear: &'a Linear) -> Result<()> {
-        self.push(Box::new(linear))
+        self.push(Box::new(Projection(&linear.stack)))
     }
 }

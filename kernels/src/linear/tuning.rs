@@ -9,7 +9,7 @@ use bittile_formats::{Layer, reference};
 use super::{Linear, LinearOptions, LinearPlan, workspace_bytes};
 use crate::RowRange;
 use crate::product::{BuiltProduct, ProductSearch};
-use crate::tuning::{DISTINCT_ROWS, Fixture, LayerBench, Subject, random_input, repeated_rows, tunable};
+use crate::tuning::{DISTINCT_ROWS, Fixture, LayerBench, Subject, corner, random_input, repeated_rows, tunable};
 
 /// The M, N and K that the simulator checks: more than the largest tile, and several steps of K.
 const REDUCED: [usize; 3] = [263, 272, 512];
@@ -84,7 +84,7 @@ impl LinearTuning {
 /// A corner of the layer, with the same ragged edges.
 fn reduced(layer: &Layer) -> Result<Layer> {
     let ([_, most_n, most_k], n, k) = (REDUCED, layer.weights.rows(), layer.weights.cols());
-    Ok(layer.slice_rows(0..n.min(most_n + n % 16))?.slice_cols(0..k.min(most_k + k % 128))?)
+    corner(layer, [n.min(most_n + n % 16), k.min(most_k + k % 128)])
 }
 
 #[derive(Debug)]

@@ -295,7 +295,15 @@ impl GroupedLinear {
             context: grouped_context(key, top_k, x.values, quantized),
             keyed_out: None,
         };
-        let product = Product { stack, x, quantized, range: RowRange::of(tokens * top_k), out, grouped: Some(grouped) };
+        let product = Product {
+            stack,
+            x,
+            quantized,
+            range: RowRange::of(tokens * top_k),
+            out,
+            grouped: Some(grouped),
+            fused: None,
+        };
         let mut search = self.plan.search_for(product, Load::Experts(load));
         search.plans.push(self.rules.record(&stack));
         search.others.push(self.tiler(call));

@@ -338,6 +338,7 @@ impl MoePlan {
         let gains = (self.rules.wide_inner && !is_quantized).then(|| gains_spec(pool.down.inputs));
         let sums_slots = pool.positions.end == self.members.len() && sort.few.is_some();
         let product = |stack, x, rows, out, grouped| Product {
+            fused: None,
             stack,
             x: unscaled(x),
             quantized: false,

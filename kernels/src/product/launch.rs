@@ -4,6 +4,7 @@ use bittile::tune::Helpers;
 use bittile::{Argument, Buffer, QuantizedTensor, Result, Stream, Tensor, Tiling, Variant};
 
 use super::Product;
+use super::fused::{BuiltSteps, StepRegions};
 use crate::call::arena::{Arena, Region};
 use crate::device::experts::Rows;
 use crate::gemm::Schedule;
@@ -14,8 +15,9 @@ use crate::weights::Stack;
 #[derive(Clone, Debug)]
 pub(crate) struct BuiltProduct {
     pub product: Product,
-    stages: [Option<BuiltStage>; 2],
-    gemm: Variant,
+    pub(super) stages: [Option<BuiltStage>; 2],
+    pub(super) gemm: Variant,
+    pub(super) steps: Option<Box<BuiltSteps>>,
 }
 
 /// How large one call is.
@@ -52,16 +54,30 @@ impl<'a> Operands<'a> {
 
 /// Where a launch's scratch lies in the workspace.
 pub(crate) struct Scratch {
-    stages: [Option<StageRegions>; 2],
-    partials: Option<Region>,
+    pub(super) stages: [Option<StageRegions>; 2],
+    pub(super) partials: Option<Region>,
+    pub(super) steps: Option<StepRegions>,
     counters: usize,
+}
+
+impl Scratch {
+    pub(super) fn check_counters(&self) -> Result<()> {
+        let (needed, most) = (self.counters, Stream::COUNTERS);
+        if needed > most {
+            return Err(invalid(format!(
+                "the call has too many tiles: they need {needed} counters, and a stream has {most}; pass fewer rows"
+            )));
+        }
+        Ok(())
+    }
 }
 
 impl Product {
     /// Compiles what goes with `gemm`, a variant of [`gemm`](Self::gemm).
     pub(super) fn build(&self, helpers: &Helpers, gemm: Variant) -> Result<BuiltProduct> {
         let [own, up] = self.stages().map(|stage| stage.map(|stage| stage.build(helpers)).transpose());
-        Ok(BuiltProduct { product: *self, stages: [own?, up?], gemm })
+        let steps = self.has_steps().then(|| self.build_steps(helpers, gemm.tiling()).map(Box::new)).transpose()?;
+        Ok(BuiltProduct { product: *self, stages: [own?, up?], gemm, steps })
     }
 }
 
@@ -84,21 +100,20 @@ impl BuiltProduct {
             counters += grouped.total.map_or(0, |_| product.stack.outputs().div_ceil(t.n as usize));
             counters += grouped.gated.and(grouped.gains).and(extent.tiles).unwrap_or(0);
         }
-        Scratch { stages, partials, counters }
+        let steps = self.steps.as_ref().map(|steps| steps.reserve(arena, extent.slots));
+        Scratch { stages, partials, counters: counters + usize::from(steps.is_some()), steps }
     }
 
     /// Queues the kernels, with their scratch at the end of `arena`.
     pub fn launch(&self, stream: &Stream, given: &Operands, workspace: &Buffer, mut arena: Arena) -> Result<()> {
+        if self.steps.is_some() {
+            return self.launch_steps(stream, given, Default::default(), workspace, &mut arena).map(drop);
+        }
         let &Operands { stacks, x, out, tiles, order, .. } = given;
         let extent =
             Extent { inputs: x.values().rows(), slots: out.rows(), tiles: tiles.map(|tiles| tiles.rows() - 1) };
         let scratch = self.reserve(&mut arena, extent);
-        if scratch.counters > Stream::COUNTERS {
-            let (needed, most) = (scratch.counters, Stream::COUNTERS);
-            return Err(invalid(format!(
-                "the call has too many tiles: they need {needed} counters, and a stream has {most}; pass fewer rows"
-            )));
-        }
+        scratch.check_counters()?;
         let partials = scratch.partials.map(|region| region.view(workspace)).transpose()?;
 
         let mut staged = [None, None];

@@ -1,5 +1,6 @@
 //! One GEMM with its input stage: dense, grouped by expert, or gate and up together. Every layer is made of these.
 
+mod fused;
 mod launch;
 mod load;
 mod search;
@@ -7,6 +8,7 @@ mod search;
 use bittile::lang::{ActivationsSpec, MatrixSpec, WeightsSpec};
 use bittile::{Family, Tiling};
 use bittile_formats::{Activation, DType};
+pub(crate) use fused::{Fused, FusedOperands, Up};
 pub(crate) use launch::{BuiltProduct, Extent, Operands};
 pub use load::realistic_routing;
 pub(crate) use load::{ExpertLoad, Load, most_tiles};
@@ -49,6 +51,8 @@ pub(crate) struct Product {
     pub out: MatrixSpec,
     /// Set if a table of tiles gives each row its expert.
     pub grouped: Option<Grouped>,
+    /// Set if it is part of a fused layer, and so dense.
+    pub fused: Option<Fused>,
 }
 
 /// What a product over several experts does besides multiplying.
@@ -70,16 +74,24 @@ impl Product {
     /// The weights whose K the blocks share.
     pub fn deepest(&self) -> WeightsSpec {
         let own = self.stack.weights;
-        self.gated().map(|gated| gated.up.weights).filter(|up| up.k > own.k).unwrap_or(own)
+        self.gated()
+            .map(|gated| gated.up)
+            .or(self.up().map(|up| up.stack))
+            .map(|up| up.weights)
+            .filter(|up| up.k > own.k)
+            .unwrap_or(own)
     }
 
     /// How many matrices share a block.
     fn matrices(&self) -> i32 {
-        1 + i32::from(self.gated().is_some())
+        1 + i32::from(self.gated().is_some() || self.up().is_some())
     }
 
     /// The stage before the stack, if it needs one, and that of an up projection which needs its own.
     fn stages(&self) -> [Option<InputStage>; 2] {
+        if self.has_steps() {
+            return self.stages_after_passes();
+        }
         let apart = self.gated().filter(|gated| gated.apart).map(|gated| gated.up);
         if self.quantized || apart.is_none() && !self.stack.stages_input() {
             return [None; 2];
@@ -105,12 +117,13 @@ impl Product {
 
     /// The kernels that run before the GEMM, in order.
     pub fn input_kernels(&self) -> Vec<(Family, Tiling)> {
-        self.stages().iter().flatten().flat_map(InputStage::variants).collect()
+        let stages = self.stages().iter().flatten().flat_map(InputStage::variants).collect();
+        [self.kernels_of_passes(usize::MAX), stages].concat()
     }
 
     /// The input as the GEMM gets it.
     fn operand(&self) -> ActivationsSpec {
-        self.stages()[0].map_or(self.x, |stage| stage.out())
+        self.stages()[0].map_or_else(|| self.passed().0, |stage| stage.out())
     }
 
     /// What is left for the GEMM to gather and scatter.
@@ -125,6 +138,9 @@ impl Product {
     }
 
     pub fn gemm(&self, t: Tiling) -> Family {
+        if self.has_steps() {
+            return self.gemm_with_steps(t);
+        }
         let (x, w, out) = (self.operand(), self.stack.weights, self.out);
         let partials = self.partials(t);
         let Some(Grouped { gated, factors, total, gains, .. }) = self.grouped else {
@@ -156,6 +172,8 @@ impl Product {
     fn as_tuned(&self) -> Self {
         let plain_out = aligned(self.stack.plan.scheme.dtype, self.out.cols as usize);
         let grouped = self.grouped.map(|grouped| Grouped { gains: None, ..grouped });
-        Self { out: if self.gated().is_some() { plain_out } else { self.out }, grouped, ..*self }
+        // How a tile is handed on follows from the tiling, which is no part of a problem.
+        let fused = self.fused.map(|fused| Fused { next: None, ..fused });
+        Self { out: if self.gated().is_some() { plain_out } else { self.out }, grouped, fused, ..*self }
     }
 }

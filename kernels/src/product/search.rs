@@ -21,6 +21,12 @@ const MOST_TOKENS_APART: usize = 64;
 const TALLEST_PERSISTENT_TILE: i32 = 128;
 /// A table in which under one of this many tiles is used is worth a persistent grid.
 const SPARSE: usize = 3;
+/// Guesses at what a quantizer's launch adds, and at its rate where memory sets it.
+const LAUNCH_CYCLES: f64 = 3000.0;
+const VALUES_QUANTIZED_PER_CYCLE: f64 = 400.0;
+/// About what memory delivers between the end of one kernel and the first loads of the next.
+const PREFETCHED_KIB: usize = 4096;
+const MOST_KIB_PER_BLOCK: usize = 128;
 
 #[derive(Clone, Debug)]
 pub(crate) struct ProductSearch {
@@ -129,6 +135,41 @@ impl ProductSearch {
         rated
     }
 
+    /// The tilings of a dense gate and up, from those of one matrix as wide as both. Their order stays, but for what a
+    /// quantizer of its own costs where wider tiles would need none.
+    fn for_gate_and_up(&self, ranked: Vec<Tiling>) -> Vec<Tiling> {
+        if self.product.up().is_none() {
+            return ranked;
+        }
+        let work = self.workload(self.rows() as u32);
+        let halved = ranked.into_iter().filter_map(|wide| {
+            let mut t = wide;
+            t.n /= 2;
+            let keeps_mma = self.model.mma(&work, t) == self.model.mma(&work, wide);
+            (keeps_mma && !(t.has_stream_k() && t.m > TALLEST_PERSISTENT_TILE)).then_some(t)
+        });
+        let mut tilings: Vec<(bool, Tiling)> = halved.map(|t| (self.product.outlet(t).is_in_tile(), t)).collect();
+        let first_in_tile = tilings.iter().position(|&(is_in_tile, _)| is_in_tile).unwrap_or(0);
+        let cycles = |at: usize| self.busy_cycles(tilings.get(at)?.1);
+        let quantizer = LAUNCH_CYCLES + f64::from(work.m) * f64::from(work.n / 2) / VALUES_QUANTIZED_PER_CYCLE;
+        if cycles(first_in_tile).zip(cycles(0)).is_some_and(|(own, best)| own < best + quantizer) {
+            tilings[..=first_in_tile].rotate_right(1);
+        }
+        tilings.into_iter().map(|(_, tiling)| tiling).collect()
+    }
+
+    /// The uses of L2 that are worth timing with `t`, if a single row of tiles reads each weight once.
+    pub fn refinements(&self, t: Tiling) -> Vec<Tiling> {
+        if self.experts().is_some() || self.forced.is_some() || self.rows() > t.m as usize {
+            return Vec::new();
+        }
+        let blocks = if t.persistent > 0 { t.persistent as usize } else { self.tiles_across(t) * t.split as usize };
+        let prefetching = t.prefetch((PREFETCHED_KIB / blocks).next_power_of_two().min(MOST_KIB_PER_BLOCK) as i32);
+        let with_prefetch =
+            [prefetching, prefetching.evict_first(true)].into_iter().filter(|_| self.product.fused.is_some());
+        [t.evict_first(true)].into_iter().chain(with_prefetch).collect()
+    }
+
     /// How much a call does, with `rows` rows if it is dense.
     pub fn size(&self, rows: usize) -> Size {
         let Product { stack, x, out, .. } = self.product;
@@ -157,7 +198,9 @@ impl Search for ProductSearch {
         let problem = match &self.load {
             Load::Dense => {
                 let mode = keys::dense_mode(scheme, stack.reorders.then_some(k), *batch_invariant);
-                Problem::new(&gemm, &mode, product.range, format!("{scheme} {n}x{k}{order}"))?
+                let mode = mode + &keys::steps_mode(stack.transforms, product.fused);
+                let role = product.fused.map_or("", |fused| if fused.up.is_some() { " gate+up" } else { " fused" });
+                Problem::new(&gemm, &mode, product.range, format!("{scheme}{role} {n}x{k}{order}"))?
             }
             Load::Experts(ExpertLoad { tokens, served, context, .. }) => {
                 let up = product.gated().map(|gated| gated.up.plan.scheme);
@@ -174,7 +217,7 @@ impl Search for ProductSearch {
     fn candidates(&self) -> Vec<Tiling> {
         let Some(load) = self.experts() else {
             let rows = self.rows() as u32;
-            let ranked = || tilings::ranked(&self.model, self.workload(rows), self.cuts(rows));
+            let ranked = || self.for_gate_and_up(tilings::ranked(&self.model, self.workload(rows), self.cuts(rows)));
             return self.forced.map_or_else(ranked, |tiling| vec![tiling]);
         };
         let mut rated: Vec<_> = load.heights().into_iter().flat_map(|height| self.rated(load, height)).collect();
@@ -183,7 +226,8 @@ impl Search for ProductSearch {
     }
 
     fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)> {
-        [vec![(self.product.gemm(tiling), tiling)], self.product.input_kernels(), self.others.clone()].concat()
+        let (gemm, after) = (self.product.gemm(tiling), self.product.output_kernels(tiling, usize::MAX));
+        [vec![(gemm, tiling)], self.product.input_kernels(), after, self.others.clone()].concat()
     }
 
     fn admits(&self, t: Tiling) -> bool {

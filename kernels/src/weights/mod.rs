@@ -5,6 +5,7 @@ mod plan;
 mod reload;
 mod repack;
 mod storage;
+mod transforms;
 
 use std::sync::Mutex;
 
@@ -16,6 +17,8 @@ use repack::Origin;
 pub use repack::{CheckpointLayout, CheckpointTensors};
 pub(crate) use storage::Allocator;
 pub use storage::{Part, Storage};
+use transforms::Transforms;
+pub(crate) use transforms::{RotationPlan, TransformPlan};
 
 use crate::input::stored_values;
 
@@ -29,6 +32,7 @@ pub(crate) struct Stack {
     pub columns: Option<Tensor>,
     /// The static scales of the input. They lie on the device so that a reload reaches a captured graph.
     pub stored: Option<Tensor>,
+    pub transforms: Transforms,
     pub names: Vec<String>,
     origins: Mutex<Vec<Origin>>,
 }
@@ -63,6 +67,7 @@ impl Stack {
             bias: plan.bias.then(|| table("bias", biases()?)).transpose()?,
             columns: plan.reorders.then(|| table("columns", columns()?)).transpose()?,
             stored: plan.plan.input.map(|_| table("input_scales", stored()?)).transpose()?,
+            transforms: Transforms::new(&stream, allocator, plan.transforms, layers[0])?,
             names: layers.iter().map(|layer| layer.name.clone()).collect(),
             origins: Mutex::new(origins.collect()),
             plan,

@@ -5,6 +5,7 @@ use bittile::tune::PlanRecord;
 use bittile::{DeviceInfo, DeviceWeights, Refusal, Result};
 use bittile_formats::{Layer, QuantizedMatrix, Regularized, WeightScheme};
 
+use super::TransformPlan;
 use crate::{InputPlan, Plan};
 
 /// How layers of one scheme and shape are packed.
@@ -16,6 +17,8 @@ pub(crate) struct StackPlan {
     pub inputs: usize,
     /// Whether each expert has a map of columns.
     pub reorders: bool,
+    /// Only a linear layer has any.
+    pub transforms: TransformPlan,
     pub(super) bias: bool,
     /// The scheme of the weights as they are packed, with their regular groups.
     pub(super) packed: WeightScheme,
@@ -29,7 +32,7 @@ pub(crate) fn kind_of(layer: &Layer) -> impl PartialEq + use<> {
 impl StackPlan {
     /// The plan, and each layer as it will be packed. `layers` are at least one, all of one [kind](kind_of).
     pub fn new(gpu: &DeviceInfo, layers: &[&Layer], batch_invariant: bool) -> Result<(Self, Vec<Regularized>)> {
-        layers.iter().try_for_each(|layer| layer.expect_untransformed("a kernel"))?;
+        layers.iter().try_for_each(|layer| layer.expect_untransformed("a mixture of experts"))?;
         let (first, inputs) = (layers[0], layers[0].weights.cols());
         let plan = Plan::for_layer(first.scheme, gpu, [first.weights.rows(), inputs])?;
         if batch_invariant && plan.input.as_ref().is_some_and(InputPlan::needs_extremes) {
@@ -38,7 +41,18 @@ impl StackPlan {
         let arranged = plan.arrange(&layers.iter().map(|layer| layer.weights.clone()).collect::<Vec<_>>())?;
         let weights = DeviceWeights::spec_of(&matrices(&arranged), plan.operand)?;
         let (reorders, packed) = (arranged[0].columns.is_some(), arranged[0].matrix.scheme());
-        Ok((Self { plan, weights, inputs, reorders, bias: first.bias.is_some(), packed }, arranged))
+        Ok((
+            Self {
+                plan,
+                weights,
+                inputs,
+                reorders,
+                transforms: TransformPlan::default(),
+                bias: first.bias.is_some(),
+                packed,
+            },
+            arranged,
+        ))
     }
 
     pub fn outputs(&self) -> usize {

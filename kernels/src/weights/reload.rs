@@ -7,7 +7,7 @@ use bittile_formats::{DType, HostTensor, Layer, QuantizedMatrix, Regularized, St
 
 use super::live::scrambled_input;
 use super::repack::{Destination, Origin};
-use super::{Stack, StackPlan};
+use super::{Stack, StackPlan, TransformPlan};
 use crate::input::stored_values;
 use crate::{CheckpointTensors, invalid};
 
@@ -28,8 +28,7 @@ impl Stack {
 
     fn arrange(&self, layer: &Layer) -> Result<Regularized> {
         layer.validate()?;
-        layer.expect_untransformed("a kernel")?;
-        let StackPlan { plan, weights: spec, inputs, reorders, bias, packed } = self.plan;
+        let StackPlan { plan, weights: spec, inputs, reorders, transforms, bias, packed } = self.plan;
         let (old, new) = ([self.plan.outputs(), inputs], [layer.weights.rows(), layer.weights.cols()]);
         if (layer.scheme.weights, layer.scheme.input) != (plan.scheme.weights, plan.scheme.input) {
             return Err(invalid(format!("the layer is {}, but the new one is {}", plan.scheme, layer.scheme)));
@@ -45,6 +44,11 @@ impl Stack {
                 "the new layer has {} bias, unlike the old one",
                 if bias { "no" } else { "a" }
             )));
+        }
+        if TransformPlan::new(layer, plan.scheme.dtype, plan.target) != transforms {
+            return Err(invalid(
+                "the new layer's rotations or input factors are of another size or kind; load it anew",
+            ));
         }
         let widened = packed.scale_type != layer.scheme.weights.scale_type;
         let matrix = if widened { layer.weights.with_f32_scales() } else { layer.weights.clone() };
@@ -69,6 +73,7 @@ impl Stack {
         }
         upload(stream, &self.bias, expert, layer.bias.as_deref().unwrap_or_default())?;
         self.store_input(stream, expert, &layer.input)?;
+        self.transforms.write(stream, layer)?;
         origins[expert] = Origin::new(&layer.weights, arranged);
         Ok(())
     }
@@ -93,6 +98,7 @@ impl Stack {
         let (scheme, n) = (self.plan.plan.scheme, self.plan.outputs());
         let mut layer = Layer::new(scheme, QuantizedMatrix::placeholder(scheme.weights, n, self.plan.inputs)?)?;
         (layer.name, layer.bias) = (self.names[expert].clone(), self.plan.bias.then(|| vec![0.0; n]));
+        self.transforms.outline(&mut layer)?;
         Ok(layer)
     }
 
@@ -104,6 +110,7 @@ impl Stack {
             let stored = stored.to_f32(stream)?;
             layer.input = StaticInput { scale: stored[0], zero: stored[1] as i32, global: stored[2] };
         }
+        self.transforms.read(stream, &mut layer)?;
         if with_weights {
             layer.weights = self.weights.read_back(stream, expert, &origins[expert].globals)?;
             if let Some(columns) = row_of(&self.columns, expert)? {
@@ -123,6 +130,7 @@ impl Stack {
             let input = scrambled_input(scheme, old, chosen, &mut rng);
             self.store_input(stream, expert, &input)?;
         }
+        self.transforms.scramble(stream, chosen, seed)?;
         if chosen("bias") {
             upload(stream, &self.bias, expert, &(0..spec.n).map(|_| rng.f32() - 0.5).collect::<Vec<_>>())?;
         }

@@ -17,7 +17,8 @@ pub struct Part<'a> {
     pub stack: usize,
     /// The name of the stack's first layer, which may be empty.
     pub layer: &'a str,
-    /// `codes`, `scales`, `zeros`, `offsets`, `multipliers`, `row_scales`, `bias`, `columns` or `input_scales`.
+    /// `codes`, `scales`, `zeros`, `offsets`, `multipliers`, `row_scales`, `bias`, `columns`, `input_scales`, or a table
+    /// of the input's factors or of a rotation.
     pub name: &'static str,
     /// Its size.
     pub bytes: usize,

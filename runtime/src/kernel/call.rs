@@ -155,6 +155,20 @@ impl<'a> Call<'a> {
     }
 }
 
+impl Tensor {
+    /// Whether a launch would refuse to write one of the two while it takes the other.
+    #[doc(hidden)]
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let slot = &Slot::integer("");
+        let [own, others] = [self, other].map(|tensor| {
+            let [rows, width, stride] =
+                [tensor.rows(), tensor.row_bytes(), tensor.row_stride_bytes()].map(|n| n as u64);
+            Region { slot, address: tensor.address(), rows, width, stride }
+        });
+        !self.is_empty() && !other.is_empty() && own.overlaps(&others)
+    }
+}
+
 /// `rows` runs of `width` bytes, neither of them zero.
 struct Region<'a> {
     slot: &'a Slot,

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use bittile_compiler::lang::WeightsSpec;
+use bittile_compiler::lang::{MatrixSpec, WeightsSpec};
 use bittile_formats::{DType, GlobalScale, PackedLayout, QuantizedMatrix};
 
-use crate::{Buffer, Device, Error, Result, Stream};
+use crate::{Buffer, Device, Error, Result, Stream, Tensor};
 
 /// The smallest group that a kernel reads: one step of a 16-bit MMA.
 const SMALLEST_GROUP: u32 = 16;
+
+/// The bytes of a line of L2.
+const LINE: usize = 128;
 
 /// What a kernel takes as `Weights`: one N x K matrix or a stack of experts, packed. Clones share the memory.
 #[derive(Clone, Debug)]
@@ -109,6 +112,13 @@ impl DeviceWeights {
         stream.synchronize()?;
         self.writers.lent.fetch_sub(1, Ordering::Relaxed);
         written
+    }
+
+    /// The packed codes as rows of 128 bytes, in the order of K, for a kernel to `prefetch`. It must not write them.
+    pub fn lines(&self) -> Result<Tensor> {
+        let codes = self.buffers[0].clone().expect("weights have codes");
+        let lines = (codes.len() / LINE).min(MatrixSpec::LARGEST_EXTENT as usize);
+        Tensor::from_buffer(codes, 0, DType::U8, [lines, LINE], LINE)
     }
 
     /// The buffers, for reading.

@@ -116,6 +116,11 @@ pub trait Tunable: Search {
     /// The [`CostModel`](crate::CostModel)'s figure for that call, if it has one.
     fn modelled_cycles(&self, tiling: Tiling) -> Option<f64>;
 
+    /// Variants of the fastest candidate that only a timing can judge, such as its use of L2. A GPU tries them last.
+    fn refinements(&self, _fastest: Tiling) -> Vec<Tiling> {
+        Vec::new()
+    }
+
     /// Names the way in which answers are checked. Candidates that passed under another name are tried again.
     fn checks(&self) -> String {
         String::new()

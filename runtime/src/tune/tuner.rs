@@ -129,8 +129,11 @@ impl Run<'_> {
         }
         let order = self.order();
         loop {
-            let (done, untried) = self.pending(&order);
+            let (done, mut untried) = self.pending(&order);
             progress(if untried.is_empty() { wanted } else { done });
+            if untried.is_empty() && self.timer.is_some() {
+                untried = self.untried_refinements(&order);
+            }
             if untried.is_empty() {
                 // Whoever tunes expects the next start to compile nothing, even if the cache was pruned in between.
                 let winner = self.record.winner(self.job);
@@ -145,7 +148,7 @@ impl Run<'_> {
             let built: Vec<_> = in_pool(|| batch.par_iter().map(|&tiling| build(job, device, tiling)).collect());
             for (index, (&tiling, loaded)) in batch.iter().zip(built).enumerate() {
                 self.try_one(tiling, loaded, code_of(self.job, target, tiling))?;
-                progress(done + index + 1);
+                progress((done + index + 1).min(wanted));
             }
         }
     }
@@ -188,6 +191,14 @@ impl Run<'_> {
             }
         }
         (done, untried)
+    }
+
+    fn untried_refinements(&self, order: &[Tiling]) -> Vec<Tiling> {
+        let ranking = self.record.ranking();
+        let fastest = ranking.iter().find(|(trial, _)| !trial.outdated && order.contains(&trial.tiling));
+        let mut refinements = fastest.map_or_else(Vec::new, |(trial, _)| self.job.refinements(trial.tiling));
+        refinements.retain(|&tiling| self.record.trial(tiling).is_none_or(|trial| trial.outdated));
+        refinements
     }
 
     /// `loaded` keeps the candidate's modules on the device for the bench to find.

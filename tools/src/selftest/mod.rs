@@ -1,5 +1,6 @@
 //! A short run of every kernel family on one device, against the f64 reference.
 
+mod fused;
 mod moe;
 pub mod stress;
 
@@ -155,6 +156,7 @@ pub fn checks() -> Vec<Check> {
         dropped_during_capture(),
     ]);
     checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16"].map(repack));
+    checks.extend(fused::checks());
     checks.extend(moe::checks());
     checks
 }

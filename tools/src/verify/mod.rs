@@ -1,5 +1,6 @@
 //! Runs a layer on seeded random input, and measures it against the f64 reference.
 
+pub mod fused;
 pub mod moe;
 
 use bittile::{Buffer, Device, Result, Stream, Tensor};

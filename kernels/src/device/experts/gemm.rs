@@ -242,7 +242,7 @@ fn biased(sum: Tile<f32>, bias: Option<Matrix<f32>>, tile: RowTile, work: Work) 
     bias.map_or(sum, |bias| sum + bias.load([tile.expert, work.col], [1, sum.shape()[1]]))
 }
 
-fn activate(activation: Activation, gate: Tile<f32>, up: Tile<f32>) -> Tile<f32> {
+pub(crate) fn activate(activation: Activation, gate: Tile<f32>, up: Tile<f32>) -> Tile<f32> {
     match activation {
         Activation::Silu => silu(gate) * up,
         Activation::Gelu => gelu(gate) * up,

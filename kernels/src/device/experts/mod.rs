@@ -15,7 +15,7 @@ use std::sync::LazyLock;
 
 use bittile::lang::MatrixSpec;
 use bittile_formats::DType;
-pub(crate) use gemm::{Rows, gate_up, grouped_gemm, plain_layer, sum_slots};
+pub(crate) use gemm::{Rows, activate, gate_up, grouped_gemm, plain_layer, sum_slots};
 pub(crate) use router::{Rule, SLICE_UNIT, route};
 pub(crate) use slots::Slots;
 pub(crate) use sort::{FEW_SLOTS, Few, cut_into_tiles, sort_few, sort_many};

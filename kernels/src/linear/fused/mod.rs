@@ -1,0 +1,176 @@
+//! Dense layers with the steps around them, in as few launches as those allow.
+
+mod plan;
+mod reload;
+mod tuning;
+
+use std::ops::RangeInclusive;
+
+use bittile::tune::Helpers;
+use bittile::{Buffer, Device, DeviceWeights, Result, Stream, Tensor};
+use bittile_formats::{DType, FusedLayer, in_pool};
+pub use plan::FusedPlan;
+use rayon::prelude::*;
+pub use tuning::FusedTuning;
+
+use super::plan::DenseCall;
+use crate::call::arena::Arena;
+use crate::call::{PreparedCalls, check_workspace};
+use crate::product::{BuiltProduct, Extent, FusedOperands, Operands, ProductSearch};
+use crate::weights::{Allocator, Stack};
+use crate::{LinearOptions, RowRange, Storage, invalid};
+
+/// A [`FusedLayer`] on one device: a linear layer, a gated one or an MLP, with its norm and residual.
+///
+/// It is used as a [`Linear`](crate::Linear) is, with one more argument: the residual, if the layer has one.
+#[derive(Debug)]
+pub struct FusedLinear {
+    plan: FusedPlan,
+    /// The first projection, then up and down where there are such.
+    stacks: Vec<Stack>,
+    /// The weight and the epsilon. They lie on the device so that a reload reaches a captured graph.
+    norm: Option<[Tensor; 2]>,
+    /// The lines of the weights that each product may prefetch.
+    lines: Vec<Tensor>,
+    prepared: PreparedCalls<DenseCall, Vec<BuiltProduct>>,
+}
+
+impl FusedLinear {
+    /// Plans `fused` for `device`, and packs its weights there. It compiles nothing.
+    pub fn new(device: &Device, fused: &FusedLayer) -> Result<Self> {
+        Self::with_options(device, fused, LinearOptions::default())
+    }
+
+    /// As [`FusedLinear::new`], with options. A tiling is that of every product; a gated one takes `n` columns of both
+    /// gate and up.
+    pub fn with_options(device: &Device, fused: &FusedLayer, options: LinearOptions) -> Result<Self> {
+        let (plan, arranged) = FusedPlan::with_weights(device.info(), fused, options)?;
+        let allocator = &mut Allocator::new(device, Storage::Owned);
+        let parts = plan.stacks().zip(fused.layers()).zip(arranged);
+        let stacks = parts.map(|((plan, layer), arranged)| Stack::new(allocator, plan, &[layer], &[arranged]));
+        let stacks: Vec<Stack> = stacks.collect::<Result<_>>()?;
+        let row = |values: &[f32]| Tensor::from_f32(device, DType::F32, [1, values.len()], values);
+        let norm =
+            fused.norm.as_ref().map(|norm| Result::<_>::Ok([row(&norm.weight)?, row(&[norm.epsilon])?])).transpose()?;
+        let nothing = stacks[0].weights.lines()?.slice_rows(0..0);
+        let lines =
+            stacks.get(2).map(|down| down.weights.lines()).into_iter().chain([nothing]).collect::<Result<_>>()?;
+        Ok(Self { plan, stacks, norm, lines, prepared: PreparedCalls::new() })
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        self.stacks[0].device()
+    }
+
+    /// The packed weights of its first projection.
+    pub fn weights(&self) -> &DeviceWeights {
+        &self.stacks[0].weights
+    }
+
+    /// Names the weights that are read next after this layer's, and keeps them alive. Where tuning has found that it
+    /// pays, the last GEMM asks L2 for their start as it ends.
+    pub fn prefetch_next(&mut self, next: &DeviceWeights) -> Result<()> {
+        if next.device() != self.device() {
+            return Err(invalid(format!("the next weights are on {}, not on {}", next.device(), self.device())));
+        }
+        *self.lines.last_mut().expect("a layer has a product") = next.lines()?;
+        Ok(())
+    }
+
+    /// Compiles, on all cores, what contiguous tensors of these numbers of rows need, with output in the scheme's type.
+    pub fn prepare(&self, rows: RangeInclusive<usize>) -> Result<()> {
+        let wanted = |range: &RowRange| range.rows().start() <= rows.end() && range.rows().end() >= rows.start();
+        let ranges: Vec<RowRange> = RowRange::all().filter(wanted).collect();
+        in_pool(|| ranges.into_par_iter().try_for_each(|range| self.compile(Some(self.plan.dense_call(range)))))
+    }
+
+    /// Compiles what views like these need: their range of M, their alignment, and the type of `out`.
+    pub fn prepare_for(&self, x: &Tensor, residual: Option<&Tensor>, out: &Tensor) -> Result<()> {
+        self.compile(self.plan.call(x, residual, out)?)
+    }
+
+    /// The workspace that every call prepared so far needs, with up to `rows` rows. It may be 0.
+    pub fn workspace_bytes(&self, rows: usize) -> usize {
+        self.prepared.most(|call, products| {
+            let range = call.rows.coarse().rows();
+            if rows < *range.start() { 0 } else { workspace_bytes(products, rows.min(*range.end())) }
+        })
+    }
+
+    /// Queues the layer on `stream`. It does not allocate, compile or wait, so a graph can capture it.
+    ///
+    /// `x` and `residual` are in the model's type. A residual that comes before the layer gets the sum of the two, and
+    /// one that only comes after it may be `x` itself. `out` overlaps neither.
+    pub fn forward(
+        &self,
+        stream: &Stream,
+        x: &Tensor,
+        residual: Option<&mut Tensor>,
+        out: &mut Tensor,
+        workspace: &Buffer,
+    ) -> Result<()> {
+        let residual = residual.as_deref();
+        let Some(call) = self.plan.call(x, residual, out)? else { return Ok(()) };
+        let fits = |products: &Vec<BuiltProduct>| workspace_bytes(products, x.rows()) <= workspace.len();
+        let call = call.nearest(&self.prepared.all(), fits);
+        self.prepared.launch(call, |products| self.launch(stream, products, (x, residual), out, workspace))
+    }
+
+    /// Prepares, allocates, runs and waits, for when those costs do not matter.
+    pub fn run(&self, stream: &Stream, x: &Tensor, residual: Option<&mut Tensor>) -> Result<Tensor> {
+        let mut out = Tensor::new(self.device(), self.plan.last().plan.scheme.out, [x.rows(), self.plan.shape()[0]])?;
+        self.prepare_for(x, residual.as_deref(), &out)?;
+        let workspace = Buffer::new(self.device(), self.workspace_bytes(x.rows()))?;
+        self.forward(stream, x, residual, &mut out, &workspace)?;
+        stream.synchronize()?;
+        Ok(out)
+    }
+
+    fn compile(&self, call: Option<DenseCall>) -> Result<()> {
+        self.prepared.prepare(call, |call| self.build(&self.plan.searches(call)))
+    }
+
+    fn build(&self, searches: &[ProductSearch]) -> Result<Vec<BuiltProduct>> {
+        let helpers = Helpers::new(self.device(), searches)?;
+        in_pool(|| searches.par_iter().map(|search| search.build(self.device(), &helpers)).collect())
+    }
+
+    fn launch(
+        &self,
+        stream: &Stream,
+        products: &[BuiltProduct],
+        (x, residual): (&Tensor, Option<&Tensor>),
+        out: &Tensor,
+        workspace: &Buffer,
+    ) -> Result<()> {
+        // The first kernel may change the residual, so nothing that a later one refuses is left to it.
+        check_workspace(workspace, workspace_bytes(products, x.rows()), [x, residual.unwrap_or(x), out])?;
+        if [x].into_iter().chain(residual).any(|input| input.overlaps(out)) {
+            return Err(invalid("the output overlaps the input or the residual"));
+        }
+        let devices = [out.device()].into_iter().chain((!workspace.is_empty()).then(|| workspace.device()));
+        if let Some(other) = devices.into_iter().find(|&device| device != self.device()) {
+            return Err(invalid(format!(
+                "the output or the workspace is on {other}, and the layer on {}",
+                self.device()
+            )));
+        }
+
+        let (first, down) = self.stacks.split_at(self.stacks.len().min(2));
+        let (mut x, arena, mut norm) = (x.into(), &mut Arena::default(), self.norm.as_ref());
+        for ((product, stacks), lines) in products.iter().zip([first, down]).zip(&self.lines) {
+            let given = FusedOperands { norm: norm.take(), residual, next: down.first(), lines: Some(lines) };
+            x = product.launch_steps(stream, &Operands::new(stacks, &x, out), given, workspace, arena)?;
+        }
+        Ok(())
+    }
+}
+
+fn workspace_bytes(products: &[BuiltProduct], rows: usize) -> usize {
+    let mut arena = Arena::default();
+    for product in products {
+        product.reserve(&mut arena, Extent { inputs: rows, slots: rows, tiles: None });
+    }
+    arena.end
+}
