@@ -49,6 +49,9 @@ pub struct Gpu {
     pub wgmma: bool,
     pub(crate) setmaxnreg: bool,
     pub(crate) block_scales: bool,
+    /// Whether it has `tcgen05`, and whether that multiplies integers, which makes code for the `a` target.
+    pub tensor_memory: bool,
+    pub(crate) tensor_int8: bool,
 
     /// How fast it is.
     pub rates: Rates,
@@ -97,6 +100,8 @@ const TURING: Gpu = Gpu {
     wgmma: false,
     setmaxnreg: false,
     block_scales: false,
+    tensor_memory: false,
+    tensor_int8: false,
     rates: rates(512.0, 5.0),
 };
 const AMPERE: Gpu = Gpu {
@@ -147,13 +152,14 @@ const H200: Gpu = Gpu { model: Some("H200"), rates: Rates { memory: 18.6, ..HOPP
 const BLACKWELL: Gpu = Gpu {
     capability: 100,
     ptx: 86,
-    // Here `mma.sync` on fp8 is f16 instructions in disguise, so widening once beforehand is never slower.
-    fp8_mma: false,
+    tensor_memory: true,
+    tensor_int8: true,
     short_fp8_sums: false,
     packs_e8m0: true,
     wgmma: false,
     setmaxnreg: false,
-    rates: rates(1280.0, 27.0),
+    // 1444 TFLOPS in f16, by Triton's Gluon tutorial.
+    rates: Rates { best_mma: 2620.0, ..rates(1280.0, 27.0) },
     ..HOPPER
 };
 const BLACKWELL_SMALL: Gpu = Gpu {
@@ -162,8 +168,9 @@ const BLACKWELL_SMALL: Gpu = Gpu {
     shared_kib_per_block: 99,
     shared_kib_per_sm: 100,
     multicast: false,
-    fp8_mma: true,
     block_scales: true,
+    tensor_memory: false,
+    tensor_int8: false,
     rates: AMPERE_SMALL.rates,
     ..BLACKWELL
 };
@@ -187,6 +194,10 @@ const GPUS: &[(u32, Gpu)] = &[
     (90, Gpu { model: Some("GH200"), ..H200 }),
     (90, Gpu { model: Some("H20"), rates: rates(457.0, 26.8), ..HOPPER }),
     (100, BLACKWELL),
+    (101, Gpu { tensor_memory: false, tensor_int8: false, ..BLACKWELL }),
+    (103, Gpu { tensor_int8: false, ..BLACKWELL }),
+    (110, Gpu { capability: 110, ptx: 90, ..BLACKWELL }),
+    (111, Gpu { capability: 110, ptx: 90, tensor_int8: false, ..BLACKWELL }),
     (120, BLACKWELL_SMALL),
     (120, geforce(BLACKWELL_SMALL)),
     // Later members of a family run its plain code.

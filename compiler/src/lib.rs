@@ -52,7 +52,7 @@ pub fn llvm_version() -> Option<String> {
 pub mod planning {
     pub use crate::gpus::{Gpu, Rates};
     pub use crate::pins::{Engine, MmaKind, Pins};
-    pub use crate::plan::{Gemm, Outline, WeightsForm};
+    pub use crate::plan::{Gemm, Outline, TensorOutline, WeightsForm};
 }
 
 /// What the attributes expand to. Not for use by hand.

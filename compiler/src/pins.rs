@@ -69,13 +69,15 @@ words! {
         Sync = "mma.sync",
         /// Weights in registers, and tokens in shared memory.
         Wgmma = "wgmma",
+        /// Sums in tensor memory, tokens in shared memory, and weights in either.
+        Tcgen05 = "tcgen05",
     }
 }
 
 impl MmaKind {
     /// Whether it reads the tokens from memory by itself, and has to be waited for.
     pub fn is_asynchronous(self) -> bool {
-        self == Self::Wgmma
+        self != Self::Sync
     }
 }
 

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Diagnostic, Result, Site};
 use crate::ir::Kernel;
 use crate::launch::Launch;
+use crate::pins::MmaKind;
 use crate::plan::Plan;
 use crate::schedule::Schedule;
 use crate::thread::Program;
@@ -40,7 +41,20 @@ impl fmt::Display for Traced {
 impl Traced {
     /// Runs the passes and lowers to per-thread code. Fails if the GPU cannot hold the variant.
     pub fn schedule(&self) -> Result<Scheduled> {
+        let scheduled = Self::scheduled(self.0.clone());
+        let Kernel { target, tiling, .. } = self.0;
+        let may_choose = target.architecture().tensor_memory && tiling.pins.mma.is_none() && !tiling.batch_invariant;
+        if !may_choose || !scheduled.as_ref().is_err_and(|error| !error.message.starts_with("internal compiler error"))
+        {
+            return scheduled;
+        }
+        // `tcgen05` takes more warps, registers and memory, and a product may be out of its reach.
         let mut kernel = self.0.clone();
+        kernel.tiling.pins.mma = Some(MmaKind::Sync);
+        Self::scheduled(kernel).or(scheduled)
+    }
+
+    fn scheduled(mut kernel: Kernel) -> Result<Scheduled> {
         passes::run(&mut kernel)?;
         let plan = Plan::of(&kernel)?;
         let schedule = Schedule::of(&kernel, &plan)?;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::Plan;
-use crate::thread::{Mma, Op, Program, Statement};
+use crate::thread::{Mma, Op, Program, Statement, Tensor};
 
 /// What a variant does, for reports and cost models.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -27,6 +27,7 @@ impl Summary {
             statement.walk(&mut |instruction| match instruction.op {
                 Op::Mma(mma) => drop(products.insert(describe("mma", mma))),
                 Op::Wgmma { mma, .. } => drop(products.insert(describe("wgmma", mma))),
+                Op::Tensor { op: Tensor::Mma { mma, .. }, .. } => drop(products.insert(describe("tcgen05", mma))),
                 _ => {}
             });
         }
@@ -54,7 +55,15 @@ fn main_loop_length(statement: &Statement) -> u32 {
     match statement {
         Statement::If(_, branches) => longest(&mut branches.iter().flatten()),
         Statement::For { body, .. } => match longest(&mut body.iter()) {
-            0 if statement.count(|op| matches!(op, Op::Mma(_) | Op::Wgmma { .. })) > 0 => statement.count(is_issued),
+            0 if statement.count(|op| {
+                matches!(
+                    op,
+                    Op::Mma(_) | Op::Wgmma { .. } | Op::Tensor { op: Tensor::Mma { .. } | Tensor::Store { .. }, .. }
+                )
+            }) > 0 =>
+            {
+                statement.count(is_issued)
+            }
             inner => inner,
         },
         _ => 0,

@@ -71,14 +71,18 @@ impl Target {
             DType::Bf16 => architecture.bf16_mma,
             DType::I4 => architecture.int4_mma,
             DType::E4m3 | DType::E5m2 => architecture.fp8_mma,
-            DType::E2m1 => architecture.block_scales,
+            DType::E2m1 => architecture.block_scales || architecture.tensor_memory,
             _ => false,
         }
     }
 
     /// Whether the MMA itself applies scales of type `scale`, one per `group` values of both operands.
     pub fn scales_in_mma(&self, operand: DType, scale: DType, group: u32) -> bool {
-        self.architecture().block_scales
+        let architecture = self.architecture();
+        // On `tcgen05` the scale of a longer group is repeated.
+        let repeats = architecture.tensor_memory && scale == DType::E8m0 && group.is_multiple_of(32);
+        let group = if repeats { group.min(32) } else { group };
+        (architecture.block_scales || architecture.tensor_memory)
             && matches!(
                 (operand, scale, group),
                 (DType::E4m3 | DType::E5m2 | DType::E2m1, DType::E8m0, 32) | (DType::E2m1, DType::E4m3, 16)

@@ -1,5 +1,6 @@
 //! The language, its launcher, the cache and the tuner, through the public API alone.
 
+mod blackwell;
 mod bundles;
 mod cache;
 mod casts;

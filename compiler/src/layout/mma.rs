@@ -4,7 +4,7 @@
 //! warp and instruction, and the left side (tokens) its B operand, 8 rows of M at a time. `mma.sync` and `wgmma`
 //! then share every register layout.
 
-use super::{Coord, LANE_BITS, Layout, Parts};
+use super::{Coord, LANE_BITS, Layout, Parts, WARP_LANES};
 use crate::pins::MmaKind;
 
 /// What one warp's instruction covers of the product: a *block* of rows of M, and a *panel* of columns of N.
@@ -45,6 +45,8 @@ pub(crate) enum Scaling {
 pub(crate) struct MmaPlan {
     pub kind: MmaKind,
     pub scaling: Scaling,
+    /// Whether the instruction applies the weights' scales although runs are promoted, for the tokens' alone.
+    pub scales_weights: bool,
     /// How each run is cut up, if it is.
     pub parts: Option<Parts>,
     /// The product's M, N and K.
@@ -62,6 +64,11 @@ impl MmaPlan {
         8 * self.per_word
     }
 
+    /// The columns that share a scale which the instruction applies, if it applies any.
+    pub fn group_in_mma(&self) -> Option<u32> {
+        if let Scaling::InMma(group) = self.scaling { Some(group) } else { self.scales_weights.then(|| self.step()) }
+    }
+
     /// Columns of K per warp.
     pub fn depth(&self) -> u32 {
         self.size[K] / self.warps[K]
@@ -74,7 +81,15 @@ impl MmaPlan {
 
     /// The first column of each panel of 16 outputs of warp 0.
     pub fn panels(&self) -> Vec<u32> {
-        (0..self.size[N]).step_by((MMA_COLUMNS * self.warps[N]) as usize).collect()
+        let of_warps: u32 = self.warp_columns().sum();
+        (0..self.size[N]).step_by(MMA_COLUMNS as usize).filter(|column| column & of_warps == 0).collect()
+    }
+
+    /// What each bit of a warp's number adds to its columns of N.
+    fn warp_columns(&self) -> impl Iterator<Item = u32> {
+        let column = |bit| if self.kind == MmaKind::Tcgen05 { WARP_LANES[bit as usize] } else { MMA_COLUMNS << bit };
+        // A band of tensor memory holds a narrower tile several times over.
+        (0..self.warps[N].ilog2()).map(column).map(|column| if column < self.size[N] { column } else { 0 })
     }
 
     /// A thread's registers for the tokens of one step.
@@ -84,7 +99,7 @@ impl MmaPlan {
 
     /// A thread's registers for the weights of one step.
     pub fn weight_words(&self) -> u32 {
-        4 * self.size[N] / (MMA_COLUMNS * self.warps[N])
+        4 * self.size[N] / (MMA_COLUMNS << self.warp_columns().filter(|&column| column > 0).count())
     }
 
     /// A thread's registers for the accumulator.
@@ -152,7 +167,8 @@ impl MmaPlan {
     fn layout(&self, lanes: [Step; 5], axes: [usize; 2], registers: Vec<Coord>) -> Layout {
         let spread =
             |(axis, first): (usize, u32)| (0..self.warps[axis].ilog2()).map(move |bit| along(axis, first << bit));
-        let warps = [(N, MMA_COLUMNS), (M, MMA_ROWS), (K, self.depth())].into_iter().flat_map(spread);
+        let others = [(M, MMA_ROWS), (K, self.depth())].into_iter().flat_map(spread);
+        let warps = self.warp_columns().map(|column| along(N, column)).chain(others);
         let steps = lanes.into_iter().chain(warps.chain(std::iter::repeat(NOWHERE)).take(self.warp_bits as usize));
         Layout { registers, threads: steps.map(|step| axes.map(|axis| step[axis])).collect(), partial: 0 }
     }

@@ -7,10 +7,12 @@
 mod mma;
 mod parts;
 mod shared;
+mod tensor;
 
 pub(crate) use mma::{MMA_COLUMNS, MMA_ROWS, MmaPlan, Scaling, fragment_lanes};
 pub(crate) use parts::{Part, Parts};
 pub(crate) use shared::{Extent, SharedLayout};
+pub(crate) use tensor::*;
 
 use crate::ir::{Reindex, Shape};
 

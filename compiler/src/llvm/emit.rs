@@ -147,6 +147,8 @@ impl<'c> Emitter<'c, '_> {
                 self.predicated(*condition, yes)
             }
             Statement::If(condition, branches) => self.branch(*condition, branches),
+            // What is left of a loop whose work other roles do.
+            Statement::For { .. } if statement.count(|op| !matches!(op, Op::Get(_))) == 0 => Ok(()),
             Statement::For { index, bounds, limit, body } => self.for_loop(*index, *bounds, *limit, body),
             Statement::Touch(..) => Ok(()),
         })
@@ -230,6 +232,7 @@ impl<'c> Emitter<'c, '_> {
             Op::Mma(_) | Op::Wgmma { .. } | Op::WgmmaFence(_) | Op::WgmmaCommit | Op::WgmmaWait { .. } => {
                 self.tensor_core(instruction.op, &args)?
             }
+            Op::Tensor { op, is_paired } => self.tensor_memory(op, is_paired, &args)?,
             op => match self.arithmetic(op, &args)? {
                 Some(result) => vec![result],
                 None => self.memory(op, &args)?,
@@ -322,6 +325,7 @@ impl<'c> Emitter<'c, '_> {
         let class = |(index, arg): (u32, &IntValue)| match arg.get_type().get_bit_width() {
             _ if index < tied => index.to_string(),
             1 => "b".into(),
+            16 => "h".into(),
             32 => "r".into(),
             _ => "l".into(),
         };

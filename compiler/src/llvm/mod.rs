@@ -6,6 +6,7 @@ mod emit;
 mod lines;
 mod memory;
 mod tensor_core;
+mod tensor_memory;
 
 use std::sync::Once;
 
@@ -18,7 +19,7 @@ use inkwell::targets::{CodeModel, FileType, InitializationConfig, RelocMode, Tar
 use crate::Ptx;
 use crate::error::{Diagnostic, Result};
 use crate::launch::Launch;
-use crate::thread::{Conversion, Op, Program};
+use crate::thread::{Conversion, Op, Program, Tensor};
 
 /// The code arrives unrolled, shared and hoisted. LLVM builds SSA and tidies; `ptxas` schedules.
 const PASSES: &str = "function(mem2reg,instcombine<no-verify-fixpoint>,simplifycfg,early-cse,adce)";
@@ -75,11 +76,17 @@ impl Unit<'_> {
             Op::Convert(Conversion::Narrow(to)) => is_fp8(*to),
             op => *op == Op::Convert(Conversion::E4m3ToF16),
         });
+        let tensor_memory = self.uses(|op| matches!(op, Op::Tensor { .. }));
+        let tensor_int8 =
+            self.uses(|op| matches!(op, Op::Tensor { op: Tensor::Mma { mma, .. }, .. } if !mma.operands[0].is_float()));
         let architecture = self.target.architecture();
         let needs = [(warpgroups || mbarriers || self.launch.cluster.is_some(), 80), (fp8_convert, 81), (fp8_mma, 84)];
-        let needs = needs.into_iter().chain([(self.evict_first, 74)]);
+        let needs = needs.into_iter().chain([(self.evict_first, 74), (tensor_memory, 88)]);
         let version = needs.filter(|(used, _)| *used).map(|(_, version)| version).fold(architecture.ptx, u32::max);
-        let cpu = format!("sm_{}{}", architecture.capability, if warpgroups || block_scales { "a" } else { "" });
+        // An `f` target also runs on the later members of its family.
+        let suffixes = [(tensor_int8, "a"), (tensor_memory, "f"), (warpgroups || block_scales, "a")];
+        let suffix = suffixes.into_iter().find(|(applies, _)| *applies).map_or("", |(_, suffix)| suffix);
+        let cpu = format!("sm_{}{suffix}", architecture.capability);
 
         let triple = TargetTriple::create("nvptx64-nvidia-cuda");
         let (level, features) = (OptimizationLevel::Less, format!("+ptx{version}"));

@@ -41,16 +41,20 @@ impl<'c> Emitter<'c, '_> {
         self.intrinsic(&format!("nvvm.mma.{shape}.{types}"), &[], args)
     }
 
+    /// A shared-memory descriptor from its halves.
+    pub(super) fn descriptor(&self, low: IntValue<'c>, high: IntValue<'c>) -> Built<IntValue<'c>> {
+        let wide = self.context.i64_type();
+        let [low, high] = [low, high].map(|half| self.builder.build_int_z_extend(half, wide, ""));
+        self.builder.build_or(self.builder.build_left_shift(high?, wide.const_int(32, false), "")?, low?, "")
+    }
+
     fn wgmma(
         &self,
         Mma { shape: [m, n, k], operands: [a, b], .. }: Mma,
         accumulates: bool,
         args: &[IntValue<'c>],
     ) -> Built<Words<'c>> {
-        let (fragment, earlier, wide) = (&args[..4], &args[6..], self.context.i64_type());
-        let [low, high] = [args[4], args[5]].map(|half| self.builder.build_int_z_extend(half, wide, ""));
-        let descriptor =
-            self.builder.build_or(self.builder.build_left_shift(high?, wide.const_int(32, false), "")?, low?, "")?;
+        let (fragment, descriptor, earlier) = (&args[..4], self.descriptor(args[4], args[5])?, &args[6..]);
         // Floats take the signs of A and B, and 16-bit ones a flag that B is K-major.
         let (sum_type, options) = match a.bits() {
             16 => ("f32", ", 1, 1, 0"),

@@ -60,6 +60,15 @@ impl<'k> Lowerer<'k> {
         }
     }
 
+    pub(super) fn take_results(&mut self, of: Value) {
+        self.take_all(of, &self.results_of(of));
+    }
+
+    /// The variables of what `of` carries at `index`.
+    pub(super) fn carrier(&self, of: Value, index: usize) -> Vec<Variable> {
+        self.carried[&of][index].variables.clone()
+    }
+
     pub(super) fn start_carrying(&mut self, of: Value) -> Result<()> {
         let Op::For { ref initial, .. } = self.kernel[of].op else { unreachable!("only loops start to carry") };
         for (carried, &start) in self.declare_carriers(of).iter().zip(initial) {
@@ -78,7 +87,10 @@ impl<'k> Lowerer<'k> {
 
     pub(super) fn carry_on(&mut self, of: Value, side: usize) -> Result<()> {
         let region = &self.kernel[self.kernel[of].op.regions()[side]];
-        for (carried, &value) in self.carried[&of].clone().iter().zip(&region.yields) {
+        for (index, (carried, &value)) in self.carried[&of].clone().iter().zip(&region.yields).enumerate() {
+            if self.plan.tensor.as_ref().is_some_and(|tensor| tensor.holds(of, index)) {
+                continue;
+            }
             let fields = self.pull(value, carried.layout)?;
             self.put(carried, &fields);
         }
@@ -101,7 +113,7 @@ impl<'k> Lowerer<'k> {
         })?;
         self.body(entry)?;
         self.b.push(Statement::For { index, bounds, limit, body });
-        self.take_all(of, &self.results_of(of));
+        self.take_results(of);
         Ok(())
     }
 
@@ -113,7 +125,7 @@ impl<'k> Lowerer<'k> {
         let condition = self.scalar(condition)?;
         let blocks = [self.scope(|this| this.body(yes))?, self.scope(|this| this.body(no))?];
         self.b.push(Statement::If(condition, blocks));
-        self.take_all(of, &self.results_of(of));
+        self.take_results(of);
         Ok(())
     }
 }

@@ -27,6 +27,9 @@ impl Lowerer<'_> {
 
     /// Gives every partial version of `from` in the layout `to`. The versions lie below each other in the scratch.
     pub(super) fn exchange(&mut self, ty: Type, from: &Held, to: &Layout) -> Result<Vec<Vec<Field>>> {
+        if self.schedule.issuer().is_some_and(|issuer| self.own_role() >= issuer) {
+            return Err(self.error("`tcgen05` cannot take an operand that has to move between threads"));
+        }
         // 4-bit elements travel as bytes, since neighbours may come from different threads.
         let (bits, [height, width]) = (ty.dtype.bits().max(8), ty.shape);
         let parts = 1 << from.layout.partial.count_ones();

@@ -56,6 +56,11 @@ impl Lowerer<'_> {
         self.b.with(Binary::Add, place.full, self.schedule[ring].slots * MBARRIER_BYTES)
     }
 
+    pub(super) fn empty_at(&mut self, ring: RingId, cursor: Cursor) -> Reg {
+        let place = cursor.get(&mut self.b).0;
+        self.empty_of(ring, place)
+    }
+
     pub(super) fn numbered_place(&mut self, ring: RingId, slot: u32) -> Place {
         let base = self.b.pure(Op::SharedBase, &[]);
         let from_last = self.schedule[ring].slots - 1 - slot;

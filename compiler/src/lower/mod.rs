@@ -21,6 +21,7 @@ mod reduce;
 mod ring;
 mod roles;
 mod shared;
+mod tensor;
 mod trips;
 mod walk;
 
@@ -61,6 +62,8 @@ struct Lowerer<'k> {
     in_registers: FxHashMap<BufferId, InRegisters>,
     dots: FxHashMap<DotId, Multiplying>,
     parameters: Vec<Parameter>,
+    /// The address of the block's tensor memory, once this role has read it.
+    tensor_base: Option<Reg>,
     /// Where scratch space starts, above the rings that are in use, and the most that anything has reached.
     scratch_start: u32,
     shared_peak: u32,
@@ -81,6 +84,7 @@ pub(crate) fn lower(kernel: &Kernel, plan: &Plan, schedule: &Schedule) -> Result
         in_registers: FxHashMap::default(),
         dots: FxHashMap::default(),
         parameters: Vec::new(),
+        tensor_base: None,
         scratch_start: 0,
         shared_peak: 0,
         b,

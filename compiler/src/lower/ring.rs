@@ -75,6 +75,9 @@ impl Lowerer<'_> {
 
     /// Moves scratch space above `ring`.
     pub(super) fn occupy(&mut self, ring: RingId) {
+        if self.schedule.is_in_tensor_memory(ring) {
+            return;
+        }
         let RingMemory { start, stride, .. } = self.ring_memory(ring);
         let end = (start + self.schedule[ring].slots * stride).next_multiple_of(SharedLayout::ALIGN);
         self.scratch_start = self.scratch_start.max(end);
@@ -105,7 +108,7 @@ impl Lowerer<'_> {
 
     /// The address of the slot that starts `offset` bytes into the ring.
     fn slot_at(&mut self, ring: RingId, offset: Reg) -> Reg {
-        let base = self.b.pure(Op::SharedBase, &[]);
+        let base = self.base_of(ring);
         let start = self.b.with(Binary::Add, base, self.ring_memory(ring).start);
         self.b.integer(Binary::Add, start, offset)
     }
@@ -225,6 +228,15 @@ impl Lowerer<'_> {
             self.wait_until_empty(ring, fills);
             self.step_cursor(ring, fills);
         }
+    }
+
+    /// Moves on from the open slot, and gives the mbarrier that says when it is empty.
+    pub(super) fn leave(&mut self, ring: RingId) -> Reg {
+        let Position::Cursors { reads, .. } = self.position(ring) else { unreachable!("an issuer signals mbarriers") };
+        self.ring(ring).open = None;
+        let empty = self.empty_at(ring, reads);
+        self.step_cursor(ring, reads);
+        empty
     }
 
     /// The elements of a staged load, from the open slot.

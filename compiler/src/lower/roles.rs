@@ -56,11 +56,15 @@ impl Lowerer<'_> {
         if self.schedule.starts_early {
             sync::place_dependency_wait(self.b.current_block(), role == RoleId::COMPUTE);
         }
+        // The next kernel could take the tensor memory that this block has yet to get.
+        if self.is_loader(role) {
+            sync::remove(self.b.current_block(), Op::ReleaseNext);
+        }
         Ok(())
     }
 
     /// The shuffle tells the assembler that a warp branches as one, so it can keep addresses in uniform registers.
-    fn warp(&mut self) -> Reg {
+    pub(super) fn warp(&mut self) -> Reg {
         let warp = self.b.shift(self.thread, -(LANE_BITS as i32));
         let first_lane = self.b.constant(0);
         self.b.pure(Op::Shuffle, &[warp, first_lane])
@@ -70,6 +74,11 @@ impl Lowerer<'_> {
         match threads {
             Threads::Numbered(number) => {
                 let is_own = self.b.compare_with(Compare::Eq, self.thread, number);
+                self.only_if(is_own, |this| this.body(body))
+            }
+            Threads::OfRank(wanted) => {
+                let rank = self.rank();
+                let is_own = self.b.compare_with(Compare::Eq, rank, wanted);
                 self.only_if(is_own, |this| this.body(body))
             }
             // Elected, a thread is known to the assembler to be alone.

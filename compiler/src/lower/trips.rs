@@ -49,7 +49,7 @@ impl Lowerer<'_> {
         }))
     }
 
-    fn index_of(&self, owner: Value) -> Value {
+    pub(super) fn index_of(&self, owner: Value) -> Value {
         self.kernel[self.kernel[owner].op.regions()[0]].parameters[0]
     }
 

@@ -3,6 +3,7 @@
 use super::Lowerer;
 use crate::error::Result;
 use crate::ir::{self, Value};
+use crate::schedule::TensorOp::{CopyScales, LoadSums, Mma, StoreScales, StoreWeights};
 use crate::schedule::{Body, Op};
 use crate::thread::{self, load_before_loop};
 
@@ -27,6 +28,9 @@ impl Lowerer<'_> {
                 Some(schedule[ring].owner)
             }
             Op::Ahead { ring, .. } | Op::InitMbarriers { ring, .. } => Some(schedule[ring].owner),
+            Op::Tensor(StoreWeights(id) | StoreScales(id) | CopyScales(id) | Mma(id, _) | LoadSums(id)) => {
+                Some(schedule[id].value)
+            }
             Op::Copy(buffer) => schedule[buffer].source.map(|source| source.load),
             Op::Begin(id) | Op::Fetch { dot: id, .. } | Op::Mma(id, _) | Op::Promote(id) => Some(schedule[id].value),
             _ => None,
@@ -72,6 +76,7 @@ impl Lowerer<'_> {
             Op::Promote(id) => self.promote(id),
             Op::End(id) => self.end_dot(id),
 
+            Op::Tensor(op) => self.tensor_op(op)?,
             Op::InitMbarriers { ring, full, empty } => self.init_mbarriers(ring, full, empty),
             Op::Expect(ring, bytes) => self.expect_bytes(ring, bytes),
             Op::PrefetchTensorMaps => self.emit(thread::Op::PrefetchMaps),

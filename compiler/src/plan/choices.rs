@@ -2,12 +2,13 @@
 //! are the combinations that other libraries have measured to be best.
 
 use bittile_formats::DType;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use super::loops::DotLoop;
+use super::tensor;
 use crate::error::{Diagnostic, Result};
 use crate::ir::{Kernel, Op, Value};
-use crate::layout::{MMA_COLUMNS, WARPGROUP_WARPS};
+use crate::layout::{MMA_COLUMNS, TENSOR_LANES, WARPGROUP_WARPS};
 use crate::pins::{Engine, MmaKind};
 use crate::{Target, Tiling};
 
@@ -18,10 +19,11 @@ const WGMMA_WARPS: u32 = 16;
 const WGMMA_ROWS: u32 = 256;
 /// With fewer rows `mma.sync` keeps up with memory, and starts sooner.
 const WGMMA_PAYS_FROM_ROWS: u32 = 32;
+const TCGEN05_PAYS_FROM_ROWS: u32 = 24;
 
 pub(super) struct Choices {
-    /// The dots that run on `wgmma`.
-    pub wgmma_dots: FxHashSet<Value>,
+    /// The instruction of each dot that does not run on `mma.sync`.
+    pub asynchronous: FxHashMap<Value, MmaKind>,
     /// The engine of every tile that it can copy. Others take the next simpler one.
     pub engine: Engine,
     /// Roles that do nothing but copy, of a warpgroup each.
@@ -38,15 +40,20 @@ fn wgmma_exists(target: Target, tiling: Tiling, [rows, cols]: [u32; 2], operand:
 
 /// The instruction for `sums` whose left operand comes straight from a ring.
 pub(super) fn mma_kind(target: Target, tiling: Tiling, sums: [u32; 2], operand: DType) -> MmaKind {
-    // `mma.sync` has no native fp8 beside `wgmma`.
-    let pays = sums[0] >= WGMMA_PAYS_FROM_ROWS || operand.bits() == 8;
-    let wanted = tiling.pins.mma.map_or(pays, |kind| kind == MmaKind::Wgmma);
-    if wanted && wgmma_exists(target, tiling, sums, operand) { MmaKind::Wgmma } else { MmaKind::Sync }
+    let (kind, exists, pays) = if target.architecture().tensor_memory {
+        let pays = sums[0] >= TCGEN05_PAYS_FROM_ROWS && sums[1] >= TENSOR_LANES || tensor::is_needed(operand);
+        (MmaKind::Tcgen05, tensor::exists(target, tiling, sums, operand), pays)
+    } else {
+        // `mma.sync` has no native fp8 beside `wgmma`.
+        let pays = sums[0] >= WGMMA_PAYS_FROM_ROWS || operand.bits() == 8;
+        (MmaKind::Wgmma, wgmma_exists(target, tiling, sums, operand), pays)
+    };
+    if exists && tiling.pins.mma.map_or(pays, |pinned| pinned == kind) { kind } else { MmaKind::Sync }
 }
 
-/// `wgmma` leaves no issue slots or registers for copying, so by default it gets a loader.
-pub(super) fn loaders(tiling: Tiling, uses_wgmma: bool) -> u32 {
-    tiling.pins.loaders.map_or(u32::from(uses_wgmma), u32::from)
+/// `wgmma` leaves no issue slots or registers for copying, so by default it gets a loader. `tcgen05` always has one.
+pub(super) fn loaders(tiling: Tiling, is_asynchronous: bool) -> u32 {
+    tiling.pins.loaders.map_or(u32::from(is_asynchronous), u32::from)
 }
 
 /// By default TMA is driven by a loader alone: among computing warps, its thread would wait for the slowest.
@@ -59,19 +66,31 @@ pub(super) fn make(kernel: &Kernel, loops: &[DotLoop]) -> Result<Choices> {
     let (target, tiling) = (kernel.target, kernel.tiling);
     let not_followed = loops.iter().find(|one| !one.can_be_followed_alone(kernel, loops));
 
-    let mut wgmma_dots = FxHashSet::default();
-    if not_followed.is_none() || tiling.pins.mma.is_some() {
-        for DotLoop { dots, loads, .. } in loops {
-            wgmma_dots.extend(dots.iter().copied().filter(|&value| match kernel[value].op {
-                Op::Dot(dot) if loads.contains(&dot.a) => {
-                    mma_kind(target, tiling, kernel.shape(value), kernel.dtype(dot.b)) == MmaKind::Wgmma
-                }
-                _ => false,
-            }));
+    let mut asynchronous = FxHashMap::default();
+    for one in loops.iter().filter(|_| not_followed.is_none() || tiling.pins.mma.is_some()) {
+        for &value in &one.dots {
+            let Op::Dot(dot) = &kernel[value].op else { continue };
+            let kind = mma_kind(target, tiling, kernel.shape(value), kernel.dtype(dot.b));
+            let can_be_handed_over = || not_followed.is_none() && tensor::can_be_handed_over(kernel, one, value, dot);
+            let has_tensor_memory = target.architecture().tensor_memory;
+            if !one.loads.contains(&dot.a) || has_tensor_memory && !can_be_handed_over() {
+                continue;
+            }
+            let must_stay = has_tensor_memory && tiling.batch_invariant && tensor::is_needed(kernel.dtype(dot.b));
+            if kind.is_asynchronous() {
+                asynchronous.insert(value, kind);
+            } else if must_stay && tiling.pins.mma.is_none() {
+                let message =
+                    format!("`tcgen05` cannot take the tiling {tiling}, and `mma.sync` would give other bits");
+                return Err(kernel
+                    .error(value, message)
+                    .help("use 4 or 8 warps and 128 columns, or pin `mma=mma.sync`"));
+            }
         }
     }
-    let loaders = if loops.is_empty() { 0 } else { loaders(tiling, !wgmma_dots.is_empty() && not_followed.is_none()) };
-    let choices = Choices { wgmma_dots, engine: engine(target, tiling, loaders), loaders };
+    let loaders =
+        if loops.is_empty() { 0 } else { loaders(tiling, !asynchronous.is_empty() && not_followed.is_none()) };
+    let choices = Choices { asynchronous, engine: engine(target, tiling, loaders), loaders };
 
     if let Some(one) = not_followed.filter(|_| choices.loaders > 0 || choices.engine == Engine::Tma) {
         let message = "what this loop copies depends on tiles, so neither TMA nor a loader can follow it";
@@ -85,8 +104,8 @@ impl Choices {
     /// What was pinned is never replaced by something else.
     fn check_pins(&self, target: Target, tiling: Tiling) -> std::result::Result<(), String> {
         let (best_copy, warps) = (target.architecture().best_copy, tiling.warps as u32);
-        if tiling.pins.mma == Some(MmaKind::Wgmma) && self.wgmma_dots.is_empty() {
-            return Err(format!("has no product that `wgmma` can take on {target}"));
+        if let Some(kind) = tiling.pins.mma.filter(|kind| kind.is_asynchronous() && self.asynchronous.is_empty()) {
+            return Err(format!("has no product that `{kind}` can take on {target}"));
         }
         if tiling.pins.loaders.is_some_and(|wanted| u32::from(wanted) != self.loaders) {
             return Err("asks for a loader, but no loop has anything to copy".into());

@@ -33,6 +33,10 @@ pub(crate) struct StagedTile {
     /// The role that copies it; 0 is the one that computes.
     pub role: u32,
     pub multicast: Option<Multicast>,
+    /// Whether each block of a pair holds only its half of the rows, which `layout` then describes.
+    pub is_half: bool,
+    /// Into how many planes TMA sorts packed words for `tcgen05`, if it does.
+    pub planes: Option<u32>,
 }
 
 pub(super) fn plan(kernel: &Kernel, loops: &[DotLoop], choices: &Choices) -> Result<Vec<StagedLoop>> {
@@ -68,7 +72,7 @@ fn tile(kernel: &Kernel, owner: Value, load: Value, choices: &Choices) -> Staged
         let axes = same_along(kernel, kernel[owner].op.regions()[0], &[load]);
         Multicast::of(kernel.tiling.cluster, axes, &layout, box_row)
     });
-    StagedTile { load, access, layout, engine, box_row, role, multicast }
+    StagedTile { load, access, layout, engine, box_row, role, multicast, is_half: false, planes: None }
 }
 
 /// The length of a box's rows, if TMA can copy the tile.
@@ -77,7 +81,7 @@ fn box_row(kernel: &Kernel, access: &Access, layout: &SharedLayout) -> Option<u3
     let (view, [rows, cols]) = (&kernel[access.view], layout.shape);
     // TMA clips to the whole view, and not to a window of its rows.
     let is_whole = access.rows == view.rows && kernel.integer(access.first_row) == Some(0);
-    if !(is_whole || view.masks_itself()) || rows > TMA_SIDE || layout.bits < 8 {
+    if !(is_whole || view.masks_itself()) || rows > TMA_SIDE || layout.bits < 8 && layout.swizzle == 0 {
         return None;
     }
     let common = [col, view.cols].map(|value| 1 << kernel[value].facts.zeros);

@@ -19,7 +19,7 @@ pub(super) fn plan(kernel: &Kernel, choices: &Choices) -> Result<FxHashMap<Value
     let mut plans = FxHashMap::default();
     for value in kernel.pinned(Kernel::ROOT) {
         let Op::Dot(dot) = kernel[value].op else { continue };
-        let kind = if choices.wgmma_dots.contains(&value) { MmaKind::Wgmma } else { MmaKind::Sync };
+        let kind = choices.asynchronous.get(&value).copied().unwrap_or(MmaKind::Sync);
         let ([m, n], k, operand) = (kernel.shape(value), kernel.shape(dot.a)[1], kernel.dtype(dot.b));
         let is_running_sum = kernel.running_sum(&uses, value).is_some();
         let mut plan = spread(kind, kernel.tiling, [m, n, k], operand, is_running_sum);
@@ -31,8 +31,8 @@ pub(super) fn plan(kernel: &Kernel, choices: &Choices) -> Result<FxHashMap<Value
             token_zeros: group(dot.a_zeros, 1),
             weights: group(dot.b_scales, 0),
         };
-        plan.scaling = scales
-            .scaling(kernel.target, &plan, kernel.dtype(value), kernel.tiling.batch_invariant)
+        scales
+            .place(kernel.target, &mut plan, kernel.dtype(value), kernel.tiling.batch_invariant)
             .map_err(|error| Diagnostic { location: Some(kernel[value].site), ..error })?;
         plans.insert(value, plan);
     }
@@ -44,10 +44,10 @@ pub(super) fn spread(kind: MmaKind, tiling: Tiling, size: [u32; 3], operand: DTy
     let count = tiling.warps as u32;
     let warps = match kind {
         MmaKind::Sync => warps_along_axes(count, size, is_running_sum && !tiling.batch_invariant),
-        MmaKind::Wgmma => [1, count, 1],
+        MmaKind::Wgmma | MmaKind::Tcgen05 => [1, count, 1],
     };
     let (warp_bits, per_word) = (count.ilog2(), 32 / operand.bits());
-    MmaPlan { kind, scaling: Scaling::None, parts: None, size, warps, warp_bits, per_word }
+    MmaPlan { kind, scaling: Scaling::None, scales_weights: false, parts: None, size, warps, warp_bits, per_word }
 }
 
 /// Warps along M, N and K. N comes first, because warps that share columns would each decode the same weights;

@@ -8,6 +8,7 @@
 //! | `sharing` | Which of them the blocks of a cluster load only once |
 //! | `dots`, `scales` | How a dot is spread over the warps, and where its scales are applied |
 //! | `parts` | Whether one set of scratch sums serves several parts of a dot |
+//! | `tensor`, `pairs` | What a dot on `tcgen05` keeps in tensor memory, and whether two blocks issue it together |
 //! | `registers`, `memory` | What that takes of a multiprocessor |
 //! | `layouts` | Which thread holds which element of each value |
 //!
@@ -20,15 +21,17 @@ mod layouts;
 mod loops;
 pub(crate) mod memory;
 mod outline;
+mod pairs;
 mod parts;
 mod registers;
 pub(crate) mod scales;
 pub(crate) mod sharing;
+pub(crate) mod tensor;
 
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::copies::{StagedLoop, StagedTile};
-pub use self::outline::{Gemm, Outline, WeightsForm};
+pub use self::outline::{Gemm, Outline, TensorOutline, WeightsForm};
 pub(crate) use self::registers::{Registers, Role};
 use crate::error::Result;
 use crate::ir::{Kernel, Value};
@@ -39,6 +42,7 @@ use crate::layout::{Layout, MmaPlan};
 pub(crate) struct Plan {
     pub loops: Vec<StagedLoop>,
     pub dots: FxHashMap<Value, MmaPlan>,
+    pub tensor: Option<tensor::TensorPlan>,
     pub registers: Registers,
     /// The layout in which a value comes to exist. One that has none can be made in whichever is asked for.
     pub homes: FxHashMap<Value, Layout>,
@@ -51,10 +55,12 @@ impl Plan {
     pub fn of(kernel: &Kernel) -> Result<Self> {
         let found = loops::find(kernel)?;
         let choices = choices::make(kernel, &found)?;
-        let loops = copies::plan(kernel, &found, &choices)?;
+        let mut loops = copies::plan(kernel, &found, &choices)?;
         let mut dots = dots::plan(kernel, &choices)?;
-        let registers = registers::plan(kernel, &loops, &mut dots, choices.loaders)?;
-        let mut plan = Self { loops, dots, registers, homes: FxHashMap::default(), operands: FxHashMap::default() };
+        let tensor = tensor::plan(kernel, &mut loops, &dots, &choices)?;
+        let registers = registers::plan(kernel, &loops, &mut dots, choices.loaders, tensor.as_ref())?;
+        let mut plan =
+            Self { loops, dots, tensor, registers, homes: FxHashMap::default(), operands: FxHashMap::default() };
         layouts::assign(kernel, &mut plan)?;
         Ok(plan)
     }

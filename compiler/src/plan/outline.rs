@@ -6,10 +6,11 @@ use super::memory::{self, mbarrier_bytes, pack_slot};
 use super::parts::{self, PerToken};
 use super::registers::{self, Extras, Registers};
 use super::scales::{self, Group, LONGEST_INTEGER_SUM, Scales};
-use super::{choices, dots};
+use super::tensor::{self, Footprint, Slots};
+use super::{choices, dots, pairs};
 use crate::ir::LARGEST_TILE;
 use crate::lang::ActivationsSpec;
-use crate::layout::{Extent, Scaling, SharedLayout};
+use crate::layout::{CHUNK_BYTES, Extent, LANES, MmaPlan, Scaling, SharedLayout, TENSOR_LANES};
 use crate::pins::{Engine, MmaKind};
 use crate::{Target, Tiling};
 
@@ -54,6 +55,8 @@ pub struct Outline {
     pub block_scaled: bool,
     /// Whether the assembler has to emulate it.
     pub emulated: bool,
+    /// What there is to say of `tcgen05`.
+    pub tensor: Option<TensorOutline>,
     /// The engine that copies aligned tiles.
     pub engine: Engine,
     /// Warpgroups that do nothing but copy.
@@ -74,6 +77,22 @@ pub struct Outline {
     pub resident_blocks: u32,
 }
 
+/// The part of an [`Outline`] that only `tcgen05` has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TensorOutline {
+    /// Whether two blocks issue each MMA, and hold half of the tokens each.
+    pub is_paired: bool,
+    /// Whether the weights pass through registers to tensor memory.
+    pub decodes: bool,
+    /// The warps that decode them, and put block scales in order.
+    pub feeders: u32,
+    /// How many of those scales a trip has.
+    pub block_scales: u32,
+    /// Whether the next tile has sums of its own while the last are still in tensor memory.
+    pub has_spare_sums: bool,
+}
+
 impl Outline {
     /// Whether a multiprocessor has the shared memory for that many blocks.
     pub fn leaves_room_for(&self, target: Target, blocks: u32) -> bool {
@@ -87,7 +106,9 @@ const MOST_RESIDENT_BLOCKS: u32 = 4;
 impl Gemm {
     /// The tensor-core instruction.
     pub fn mma(&self, target: Target, tiling: Tiling) -> MmaKind {
-        choices::mma_kind(target, tiling, [tiling.m as u32, tiling.n as u32], self.operand)
+        let kind = choices::mma_kind(target, tiling, [tiling.m as u32, tiling.n as u32], self.operand);
+        let has_zeros = self.x.is_some_and(|x| x.zero_points) && self.operand.bits() < 16;
+        if kind == MmaKind::Tcgen05 && has_zeros { MmaKind::Sync } else { kind }
     }
 
     /// `None` if the tiling is out of range, or the scales have no place in it.
@@ -95,20 +116,22 @@ impl Gemm {
         tiling.check().ok()?;
         let size = [tiling.m, tiling.n, tiling.k].map(|side| side as u32);
         let mma = self.mma(target, tiling);
-        let loaders = choices::loaders(tiling, mma == MmaKind::Wgmma);
+        let loaders = choices::loaders(tiling, mma.is_asynchronous());
         let engine = choices::engine(target, tiling, loaders);
         let mut plan = dots::spread(mma, tiling, size, self.operand, true);
         let (scales, scales_weights) = self.scales(tiling);
         // A tile that is no whole number of instructions belongs to a kernel with no product.
         if size[2].is_multiple_of(plan.step()) {
-            plan.scaling = scales.scaling(target, &plan, self.sum_type(&scales), tiling.batch_invariant).ok()?;
+            scales.place(target, &mut plan, self.sum_type(&scales), tiling.batch_invariant).ok()?;
         }
 
-        let stage_bytes = pack_slot(&self.staged_tiles(size)?).1;
+        let on_tcgen05 = (mma == MmaKind::Tcgen05).then(|| self.on_tcgen05(tiling, &plan, engine));
+        let is_paired = on_tcgen05.is_some_and(|(_, is_paired)| is_paired);
+        let stage_bytes = pack_slot(&self.staged_tiles(size, is_paired)?).1;
         let stages = tiling.stages as u32;
         let mbarriers = if loaders > 0 || engine == Engine::Tma { mbarrier_bytes(stages) } else { 0 };
         let shared_bytes = [mbarriers, stages * stage_bytes].map(|part| part.next_multiple_of(SharedLayout::ALIGN));
-        let shared_bytes: u32 = shared_bytes.into_iter().sum();
+        let mut shared_bytes: u32 = shared_bytes.into_iter().sum();
 
         let extras = Extras {
             keeps_total: self.keeps_total,
@@ -120,25 +143,53 @@ impl Gemm {
         let engines = [engine, if self.gathers { engine.min(Engine::CpAsync) } else { engine }];
         let engines = &engines[engines.len() - loaders as usize..];
         let per_token = PerToken { scales: scales.tokens.is_some(), zero_points: scales.token_zeros.is_some() };
+        let share = |tiling, footprint, need| tensor::share_registers(tiling, engines, &[footprint], need);
         let needs = |tiling: Tiling| {
             let mut alone = [plan.clone()];
-            parts::choose(&mut alone, per_token, Registers::room(target, tiling, engines));
+            let room = match on_tcgen05 {
+                Some((footprint, _)) => share(tiling, footprint, u32::from(u8::MAX)).available(),
+                None => Registers::room(target, tiling, engines),
+            };
+            parts::choose(&mut alone, per_token, room);
             (registers::estimate(&alone), registers::expected(&alone[0], extras))
         };
+        let mut tensor = None;
+        if let Some((footprint, is_paired)) = on_tcgen05 {
+            let slots = |repeats| Slots::choose(&[footprint], repeats, tiling.blocks as u32);
+            let chunks = footprint.scales.map_or(0, |chunks| chunks.count() * CHUNK_BYTES);
+            shared_bytes += (slots(tiling.persistent > 0)?.fed * chunks).next_multiple_of(SharedLayout::ALIGN);
+            let roles = share(tiling, footprint, needs(tiling).0).roles;
+            let feeders = roles.get(loaders as usize + 2).map_or(0, |role| role.threads() / LANES);
+            tensor = Some(TensorOutline {
+                is_paired,
+                decodes: footprint.weights > 0,
+                feeders,
+                block_scales: chunks,
+                has_spare_sums: slots(true)?.sums > 1,
+            });
+        }
         let fits = |&blocks: &u32| {
             let tiling = tiling.blocks(blocks as i32);
             memory::fits(target, shared_bytes, blocks) && {
                 let (estimate, expected) = needs(tiling);
-                registers::fit(target, tiling, engines, estimate, expected)
+                let Some((footprint, _)) = on_tcgen05 else {
+                    return registers::fit(target, tiling, engines, estimate, expected);
+                };
+                let has_columns =
+                    Slots::choose(&[footprint], false, blocks).is_some_and(|s| s.blocks(&[footprint]) >= blocks);
+                has_columns
+                    && share(tiling, footprint, estimate).available() >= expected.min(estimate + tensor::EPILOGUE_SPARE)
             }
         };
 
-        let has_both_scales = scales.tokens.is_some() && scales.weights.is_some();
+        let has_both_scales = scales.tokens.is_some() && scales.weights.is_some() && !plan.scales_weights;
+        let gpu = target.architecture();
         let is_fp8 = self.operand.is_float() && self.operand.bits() == 8;
         Some(Outline {
             mma,
-            block_scaled: matches!(plan.scaling, Scaling::InMma(_)) || scales::takes_unit_scales(target, self.operand),
-            emulated: is_fp8 && mma == MmaKind::Sync && target.architecture().wgmma,
+            block_scaled: plan.group_in_mma().is_some() || scales::takes_unit_scales(target, self.operand),
+            emulated: is_fp8 && mma == MmaKind::Sync && (gpu.wgmma || gpu.tensor_memory),
+            tensor,
             engine,
             loaders,
             decoders: tiling.warps as u32 / (plan.warps[1] * plan.warps[2]),
@@ -149,6 +200,17 @@ impl Gemm {
             shared_bytes,
             resident_blocks: (1..=MOST_RESIDENT_BLOCKS).take_while(fits).count() as u32,
         })
+    }
+
+    /// What the dot takes of tensor memory, and whether it runs in pairs.
+    fn on_tcgen05(&self, tiling: Tiling, plan: &MmaPlan, engine: Engine) -> (Footprint, bool) {
+        let is_direct = match self.w {
+            WeightsForm::Packed(packing) => engine == Engine::Tma && tensor::needs_no_decoding(&packing),
+            WeightsForm::Plain { bits } => bits == self.operand.bits(),
+        };
+        let decodes = !is_direct || plan.size[1] < TENSOR_LANES || self.scales(tiling).1;
+        let is_paired = pairs::exists(tiling, plan.size[0], self.operand) && engine == Engine::Tma && !self.gathers;
+        (Footprint::of(plan, decodes, !matches!(plan.scaling, Scaling::PerRun(_))), is_paired)
     }
 
     fn packing(&self) -> Option<PackedLayout> {
@@ -181,10 +243,11 @@ impl Gemm {
     }
 
     /// The loads that move along K, unless they are larger than any tile.
-    fn staged_tiles(&self, [m, n, k]: [u32; 3]) -> Option<Vec<Extent>> {
+    fn staged_tiles(&self, [m, n, k]: [u32; 3], is_paired: bool) -> Option<Vec<Extent>> {
         m.max(n).checked_mul(k).filter(|&elements| elements <= LARGEST_TILE)?;
         let plain = |shape, bits| SharedLayout::in_ring(shape, bits, false).extent();
-        let mut tiles = vec![plain([m, k], self.x.map_or(self.operand, |x| x.values.dtype).bits())];
+        let mut tiles =
+            vec![plain([m >> u32::from(is_paired), k], self.x.map_or(self.operand, |x| x.values.dtype).bits())];
         if let Some((x, groups)) = self.x.and_then(|x| Some((x, x.groups?))) {
             let count = k.div_ceil(groups.size);
             tiles.push(match groups.layout {

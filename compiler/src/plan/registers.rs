@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::StagedLoop;
 use super::parts::{self, PerToken};
+use super::tensor::{self, TensorPlan};
 use crate::error::Result;
 use crate::gpus::REGISTERS_PER_SM;
 use crate::ir::{Kernel, Op, Value};
@@ -14,11 +15,11 @@ use crate::pins::{Engine, MmaKind};
 use crate::{Target, Tiling};
 
 /// Registers are given out in multiples of this, up to the two limits: at launch, and by `setmaxnreg`.
-const GRANULE: u32 = 8;
+pub(super) const GRANULE: u32 = 8;
 const MOST_AT_LAUNCH: u32 = 255;
-const MOST_BY_REQUEST: u32 = 248;
+pub(super) const MOST_BY_REQUEST: u32 = 248;
 /// Of a loader that only drives TMA, which is also the least that a thread can have, and of one whose threads copy.
-const TMA_LOADER: u32 = 24;
+pub(super) const TMA_LOADER: u32 = 24;
 const COPYING_LOADER: u32 = 72;
 /// Addresses, counters and masks.
 const BOOKKEEPING: u32 = 32;
@@ -116,6 +117,10 @@ impl Registers {
 /// Dots of one region keep all their accumulators at once, and take turns with operands and the sums of a run.
 pub(super) fn estimate(together: &[MmaPlan]) -> u32 {
     let passing = |plan: &MmaPlan| {
+        if plan.kind == MmaKind::Tcgen05 {
+            // No operand passes through the computing threads.
+            return if matches!(plan.scaling, Scaling::PerRun(_)) { plan.part(0).sum_words() } else { 0 };
+        }
         if let (Some(parts), Scaling::PerRun(run)) = (plan.parts, plan.scaling) {
             // A panel keeps its weights for the whole run.
             return plan.part(0).sum_words() + plan.weight_words() / parts.panels * run / plan.step();
@@ -164,17 +169,22 @@ pub(super) fn plan(
     loops: &[StagedLoop],
     dots: &mut FxHashMap<Value, MmaPlan>,
     loaders: u32,
+    tensor: Option<&TensorPlan>,
 ) -> Result<Registers> {
     let simplest_engine = |role: u32| {
         let own = loops.iter().flat_map(|staged| &staged.tiles).filter(|tile| tile.role == role);
         own.map(|tile| tile.engine).min().unwrap_or(Engine::Tma)
     };
     let engines: Vec<Engine> = (1..=loaders).map(simplest_engine).collect();
-    let room = Registers::room(kernel.target, kernel.tiling, &engines);
+    let share = |need| match tensor {
+        Some(tensor) => tensor::share_registers(kernel.tiling, &engines, &tensor.footprints(), need),
+        None => Registers::share(kernel.target, kernel.tiling, &engines, need),
+    };
+    let room = share(MOST_AT_LAUNCH).available();
     let all: Vec<Value> = kernel.pinned(Kernel::ROOT).into_iter().filter(|v| dots.contains_key(v)).collect();
     let needs: Vec<_> = all.into_iter().map(|dot| (dot, fit_region(kernel, dot, dots, room))).collect();
     let most = needs.iter().map(|&(_, need)| need).fold(BOOKKEEPING, u32::max);
-    let registers = Registers::share(kernel.target, kernel.tiling, &engines, most);
+    let registers = share(most);
 
     let have = registers.available();
     match needs.into_iter().find(|&(_, need)| need > have) {

@@ -14,6 +14,7 @@ use crate::Target;
 use crate::error::{Diagnostic, Result};
 use crate::ir::{Kernel, Value};
 use crate::layout::{MmaPlan, Scaling, power_of_two_in};
+use crate::pins::MmaKind;
 
 /// The longest sum of 8-bit products that cannot overflow 32 bits.
 pub(crate) const LONGEST_INTEGER_SUM: u32 = 65536;
@@ -63,10 +64,27 @@ impl Scales {
         stays_in_range && (batch_invariant || rows > MOST_ROWS_SCALED_AS_SUMS || on_weights <= on_sums)
     }
 
-    /// How the instructions of `plan` apply these scales, and add up into an accumulator of type `sums`.
-    pub fn scaling(&self, target: Target, plan: &MmaPlan, sums: DType, batch_invariant: bool) -> Result<Scaling> {
+    /// Says how the instructions of `plan` apply these scales, and add up into an accumulator of type `sums`.
+    pub fn place(&self, target: Target, plan: &mut MmaPlan, sums: DType, batch_invariant: bool) -> Result<()> {
+        // Where `tcgen05` cannot take the tokens' scales, it can still take the weights', and make the runs longer.
+        let of_weights = Self { tokens: None, ..*self };
+        plan.scales_weights = plan.kind == MmaKind::Tcgen05
+            && self.operand.bits() == 8
+            && self.of_tcgen05(target).is_none()
+            && of_weights.of_tcgen05(target).is_some()
+            && self.weights.zip(self.tokens).is_some_and(|(weights, tokens)| weights.size < tokens.size);
+        let rest = Self { weights: self.weights.filter(|_| !plan.scales_weights), ..*self };
+        plan.scaling = rest.scaling(target, plan, sums, batch_invariant)?;
+        Ok(())
+    }
+
+    fn scaling(&self, target: Target, plan: &MmaPlan, sums: DType, batch_invariant: bool) -> Result<Scaling> {
         let operand = self.operand;
+        if let Some(group) = self.of_tcgen05(target).filter(|_| plan.kind == MmaKind::Tcgen05) {
+            return Ok(Scaling::InMma(group));
+        }
         if let (Some(group), None) = (self.tokens, self.token_zeros)
+            && target.architecture().block_scales
             && self.weights == Some(group)
             && target.scales_in_mma(operand, group.dtype, group.size)
         {
@@ -90,9 +108,18 @@ impl Scales {
         let run = if batch_invariant { PackedLayout::UNIT.min(power_of_two_in(run)) } else { run };
         Ok(Scaling::PerRun(run.min(plan.depth())))
     }
+
+    /// The group of the block-scaled kind that takes these scales. e8m0 on one side alone is met by ones.
+    fn of_tcgen05(&self, target: Target) -> Option<u32> {
+        let first = self.tokens.or(self.weights)?;
+        let fits =
+            |group: Group| group.dtype == first.dtype && target.scales_in_mma(self.operand, group.dtype, group.size);
+        let is_whole = |side: Option<Group>| side.map_or(first.dtype == DType::E8m0, fits);
+        [self.tokens, self.weights].into_iter().all(is_whole).then_some(first.size.min(MX_GROUP))
+    }
 }
 
 /// GeForce cards run plain fp8 at half the rate of the block-scaled form, so where there is one it gets scales of 1.
 pub(crate) fn takes_unit_scales(target: Target, operand: DType) -> bool {
-    operand.bits() == 8 && target.scales_in_mma(operand, DType::E8m0, MX_GROUP)
+    target.architecture().block_scales && operand.bits() == 8 && target.scales_in_mma(operand, DType::E8m0, MX_GROUP)
 }

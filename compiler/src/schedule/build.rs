@@ -3,7 +3,7 @@
 use super::{Body, Buffer, BufferId, Dot, DotId, Op, Ring, RingId, RoleId, Schedule, Source, Space};
 use crate::ir::{self, Kernel, RegionId, Value};
 use crate::layout::Scaling;
-use crate::pins::{Engine, MmaKind};
+use crate::pins::Engine;
 use crate::plan::sharing::ranks_along;
 use crate::plan::{Plan, StagedLoop};
 
@@ -24,13 +24,21 @@ pub(super) fn run(kernel: &Kernel, plan: &Plan) -> Schedule {
     let mut builder = Builder { kernel, plan, schedule };
     plan.loops.iter().for_each(|staged| builder.add_ring(staged));
     builder.schedule.body = builder.region(Kernel::ROOT);
+    if let Some(tensor) = plan.tensor.as_ref().filter(|tensor| tensor.is_paired) {
+        builder.schedule.add_meeting(RoleId(tensor.issuer));
+    }
     builder.schedule
 }
 
 impl Builder<'_> {
     fn add_ring(&mut self, staged: &StagedLoop) {
         let ring = RingId(self.schedule.rings.len() as u32);
-        self.schedule.rings.push(Ring { owner: staged.owner, slots: self.kernel.tiling.stages as u32, memory: None });
+        self.schedule.rings.push(Ring {
+            owner: staged.owner,
+            slots: self.kernel.tiling.stages as u32,
+            filled_by: None,
+            memory: None,
+        });
         for tile in &staged.tiles {
             let view = &self.kernel[tile.access.view];
             let early = self.schedule.starts_early && !view.depends_on_previous_kernel();
@@ -103,7 +111,7 @@ impl Builder<'_> {
 
     fn dot(&mut self, value: Value, dot: &ir::Dot) -> DotId {
         let plan = &self.plan.dots[&value];
-        let is_direct = plan.kind == MmaKind::Wgmma;
+        let is_direct = plan.kind.is_asynchronous();
         let direct = self.schedule.buffer_of(dot.a).filter(|_| is_direct);
         let run = if let Scaling::PerRun(run) = plan.scaling { Some(run) } else { None };
         let scales = [dot.a_scales, dot.a_zeros, dot.b_scales].into_iter().flatten();
@@ -112,6 +120,18 @@ impl Builder<'_> {
         let fetched = [dot.b].into_iter().chain((!is_direct).then_some(dot.a)).chain(of_steps);
 
         let label = format!("accumulator {}", self.kernel[value].ty);
+        let (mut run, mut operands, mut scales) = (run, self.reads(fetched), self.reads(of_runs));
+        let (accumulator, tensor) = match self.plan.tensor.as_ref().filter(|tensor| tensor.dots.contains_key(&value)) {
+            Some(tensor) => {
+                // Scales have a path of their own, and sums that are not held leave in each trip at the latest.
+                (operands, scales) =
+                    (self.reads([dot.b]), self.reads([dot.a_scales, dot.b_scales].into_iter().flatten()));
+                let (accumulator, tensor) = self.schedule.add_tensor_dot(tensor, value, run.is_some());
+                run = run.or((!tensor.held).then_some(plan.depth()));
+                (accumulator, Some(tensor))
+            }
+            None => (self.schedule.add_buffer(Buffer::registers(plan.sum_words(), label)), None),
+        };
         let dot = Dot {
             value,
             kind: plan.kind,
@@ -123,9 +143,10 @@ impl Builder<'_> {
             zero_points: dot.a_zeros.is_some(),
             direct,
             inputs: self.reads(computed.chain([dot.acc])),
-            operands: self.reads(fetched),
-            scales: self.reads(of_runs),
-            accumulator: self.schedule.add_buffer(Buffer::registers(plan.sum_words(), label)),
+            operands,
+            scales,
+            accumulator,
+            tensor,
         };
         self.schedule.dots.push(dot);
         DotId(self.schedule.dots.len() as u32 - 1)

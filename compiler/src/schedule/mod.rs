@@ -10,16 +10,19 @@ mod op;
 mod parse;
 mod passes;
 mod print;
+mod tensor;
 mod verify;
 
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
 pub(crate) use self::op::{Body, Op, Origin, Threads};
+pub(crate) use self::tensor::{TensorDot, TensorOp};
 use crate::error::{Diagnostic, Result};
 use crate::ir::{Kernel, Value};
 use crate::layout::{Extent, Parts};
 use crate::pins::{Engine, MmaKind};
+use crate::plan::memory::mbarrier_bytes;
 use crate::plan::{Plan, Role};
 
 /// One variant of a kernel, with its work in order.
@@ -82,6 +85,8 @@ pub(crate) struct Ring {
     /// The loop.
     pub owner: Value,
     pub slots: u32,
+    /// The role that fills it by other means than copies. Such a ring need not turn with the trips.
+    pub filled_by: Option<RoleId>,
     /// `allocate` sets it.
     pub memory: Option<RingMemory>,
 }
@@ -124,6 +129,7 @@ pub(crate) struct Dot {
     pub accumulator: BufferId,
     /// The operand that the instruction reads from memory by itself.
     pub direct: Option<BufferId>,
+    pub tensor: Option<TensorDot>,
     /// What is read into registers: once at the start, for each step, and for each run.
     pub inputs: Vec<BufferId>,
     pub operands: Vec<BufferId>,
@@ -234,11 +240,17 @@ impl Schedule {
         self.sources(ring).any(|source| (source.role, source.engine) == (role, engine))
     }
 
+    /// Where the mbarriers end. The address of tensor memory is kept there.
+    pub fn mbarriers_end(&self) -> u32 {
+        let rings = self.ring_ids().filter(|&ring| self.signal(ring) == Signal::Mbarriers);
+        rings.map(|ring| mbarrier_bytes(self[ring].slots)).sum()
+    }
+
     pub fn signal(&self, ring: RingId) -> Signal {
         let is_local = self.buffers_of(ring).all(|buffer| self[buffer].space == Space::Shared);
         let by_readers =
             self.sources(ring).all(|source| source.role == RoleId::COMPUTE && source.engine != Engine::Tma);
-        if is_local && by_readers { Signal::Barrier } else { Signal::Mbarriers }
+        if is_local && by_readers && self[ring].filled_by.is_none() { Signal::Barrier } else { Signal::Mbarriers }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The operations of the schedule IR.
 
-use super::{BufferId, DotId, RingId, RoleId, Schedule, Token};
+use super::{BufferId, DotId, RingId, RoleId, Schedule, TensorOp, Token};
 use crate::ir::Value;
 
 pub(crate) type Body = Vec<Op>;
@@ -19,6 +19,8 @@ pub(crate) enum Threads {
     Numbered(u32),
     /// One of the role, always the same.
     Elected,
+    /// Those of the block that has this rank in its cluster.
+    OfRank(u32),
 }
 
 /// Where an operation has `reads`, those are the buffers that its operands are made from.
@@ -118,6 +120,8 @@ pub(crate) enum Op {
     Promote(DotId),
     /// The accumulator becomes the dot's value.
     End(DotId),
+    /// Work on tensor memory. `hand_over` turns a dot on `tcgen05` into it.
+    Tensor(TensorOp),
 
     /// How many arrivals fill a slot, and how many empty it.
     InitMbarriers {
@@ -183,6 +187,7 @@ impl Schedule {
                 let dot = &self[dot];
                 [&dot.inputs, &dot.operands, &dot.scales, dot.direct.as_slice()].concat()
             }
+            Op::Tensor(op) => self.tensor_reads(op),
             Op::Begin(dot) => self[dot].inputs.clone(),
             Op::Fetch { dot, .. } => self[dot].operands.clone(),
             Op::FetchScales(dot, _) => self[dot].scales.clone(),

@@ -77,12 +77,13 @@ impl Words {
 
     fn ring(&mut self) -> Ring {
         let (owner, slots) = (Value(self.after("for")), self.after("slots"));
+        let filled_by = self.optional("filled_by").map(RoleId);
         let memory = self.optional("at").map(|start| RingMemory {
             start,
             stride: self.after("stride"),
             mbarriers: self.optional("mbarriers"),
         });
-        Ring { owner, slots, memory }
+        Ring { owner, slots, filled_by, memory }
     }
 
     fn buffer(&mut self) -> Buffer {
@@ -115,6 +116,12 @@ impl Words {
             zero_points: self.has("zero_points"),
             accumulator: BufferId(self.after("into")),
             direct: self.optional("direct").map(BufferId),
+            tensor: self.has("tensor").then(|| TensorDot {
+                weights: BufferId(self.after("weights")),
+                held: self.has("held"),
+                scales_runs: self.has("scales_runs"),
+                block_scales: self.list("block_scales").try_into().ok(),
+            }),
             inputs: self.list("inputs"),
             operands: self.list("operands"),
             scales: self.list("scales"),
@@ -138,6 +145,8 @@ impl Words {
                 Op::Roles((0..).map_while(|id| self.has(&RoleId(id).to_string()).then(|| self.body())).collect())
             }
             "only" if self.has("elected") => Op::Only(Threads::Elected, self.body()),
+            "only" if self.has("rank") => Op::Only(Threads::OfRank(self.number()), self.body()),
+            "tensor" => Op::Tensor(self.tensor_op()),
             "only" => Op::Only(Threads::Numbered(self.after("thread")), self.body()),
             "hoist_loads" => Op::HoistLoads,
             "prefetch_tensor_maps" => Op::PrefetchTensorMaps,
@@ -152,6 +161,20 @@ impl Words {
                 self.op_on(name, subject)
             }
         }
+    }
+
+    fn tensor_op(&mut self) -> TensorOp {
+        use TensorOp::*;
+        let name = self.word();
+        let plain = [Allocate, Locate, Free, FenceBefore, FenceAfter, WaitLoads, WaitStores, MeetPeer];
+        plain.into_iter().find(|op| op.to_string() == name).unwrap_or_else(|| {
+            let subject = self.number();
+            let (dot, ring) = (DotId(subject), RingId(subject));
+            let of_dots = [StoreWeights, StoreScales, CopyScales, LoadSums].map(|op| op(dot));
+            let of_rings = [Arrive, ArriveAfterMmas, ReleaseAfterMmas, Pass, Report].map(|op| op(ring));
+            let found = of_dots.into_iter().chain(of_rings).find(|op| op.to_string().starts_with(&format!("{name} ")));
+            found.unwrap_or_else(|| Mma(dot, self.number()))
+        })
     }
 
     /// An operation whose name is followed by a value, a ring, a buffer or a dot.

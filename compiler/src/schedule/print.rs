@@ -20,7 +20,7 @@ fn optional(key: &str, value: Option<impl Display>) -> String {
     value.map(|value| format!(" {key} {value}")).unwrap_or_default()
 }
 
-fn flag(name: &str, is_set: bool) -> String {
+pub(super) fn flag(name: &str, is_set: bool) -> String {
     if is_set { format!(" {name}") } else { String::new() }
 }
 
@@ -45,7 +45,7 @@ impl Display for Schedule {
 
 impl Display for Ring {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "for {} slots {}", self.owner, self.slots)?;
+        write!(f, "for {} slots {}{}", self.owner, self.slots, optional("filled_by", self.filled_by))?;
         let Some(memory) = self.memory else { return Ok(()) };
         write!(f, " at {} stride {}{}", memory.start, memory.stride, optional("mbarriers", memory.mbarriers))
     }
@@ -81,6 +81,7 @@ impl Display for Dot {
         }
         write!(f, " in_flight {}{}", self.in_flight, flag("zero_points", self.zero_points))?;
         write!(f, " into {}{}", self.accumulator, optional("direct", self.direct))?;
+        f.write_str(&optional("tensor", self.tensor))?;
         write!(
             f,
             "{}{}{}",
@@ -125,6 +126,7 @@ fn head(op: &Op) -> String {
         Op::Roles(_) => "roles".into(),
         Op::Only(Threads::Numbered(thread), _) => format!("only thread {thread}"),
         Op::Only(Threads::Elected, _) => "only elected".into(),
+        Op::Only(Threads::OfRank(rank), _) => format!("only rank {rank}"),
         Op::Using(ring, _) => format!("using {ring}"),
         Op::Ahead { ring, trips, from: Origin::First, .. } => format!("in_trip {ring} {trips}"),
         Op::Ahead { ring, trips, from: Origin::Current, .. } => format!("ahead {ring} {trips}"),
@@ -149,6 +151,7 @@ fn head(op: &Op) -> String {
         Op::WaitMmas(dot, token) => format!("wait_mmas {dot} {token}"),
         Op::Promote(dot) => format!("promote {dot}"),
         Op::End(dot) => format!("end {dot}"),
+        Op::Tensor(op) => format!("tensor {op}"),
         Op::InitMbarriers { ring, full, empty } => format!("init_mbarriers {ring} full {full} empty {empty}"),
         Op::PrefetchTensorMaps => "prefetch_tensor_maps".into(),
         Op::Expect(ring, bytes) => format!("expect {ring} {bytes}"),

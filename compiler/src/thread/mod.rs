@@ -8,12 +8,14 @@ mod hoist;
 mod op;
 mod print;
 pub(crate) mod sync;
+mod tensor;
 
 use std::ops::Range;
 
 pub(crate) use self::build::Builder;
 pub(crate) use self::hoist::load_before_loop;
 pub(crate) use self::op::*;
+pub(crate) use self::tensor::Tensor;
 use crate::ir::ViewId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

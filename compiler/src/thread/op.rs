@@ -2,7 +2,7 @@
 
 use bittile_formats::DType;
 
-use super::Variable;
+use super::{Tensor, Variable};
 use crate::ir::{Binary, Compare, Unary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -198,6 +198,11 @@ pub(crate) enum Op {
     },
 
     Cluster(Cluster),
+    /// In a pair, for both of its blocks.
+    Tensor {
+        op: Tensor,
+        is_paired: bool,
+    },
 
     /// Until the previous kernel has ended.
     WaitForPrevious,
@@ -219,6 +224,8 @@ impl Op {
             Shuffle | PairFma(_) | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
             Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,
             Cluster(self::Cluster::Load { bytes, .. }) => bytes.div_ceil(4),
+            Tensor { op: super::Tensor::Load { words, .. }, .. } => words,
+            Tensor { .. } => 0,
             Prefetch(_) | PrefetchMaps | Cluster(_) => 0,
             Set(_) | StoreGlobal(_) | AtomicAdd(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
             CommitCopies | WaitCopies(_) | CopyTensor { .. } | InitBarrier { .. } | Arrive { .. } | ProxyFence => 0,

@@ -73,16 +73,17 @@ pub(crate) fn place_dependency_wait(block: &mut Block, always: bool) {
         }
         _ => block.extend([Op::WaitForPrevious, Op::ReleaseNext].map(|op| Statement::effect(op, 0))),
     }
-    remove_waits(&mut rest);
+    remove(&mut rest, Op::WaitForPrevious);
     block.append(&mut rest);
 }
 
-fn remove_waits(block: &mut Block) {
+/// Takes `op` out, wherever it is.
+pub(crate) fn remove(block: &mut Block, op: Op) {
     block.retain_mut(|statement| {
         match statement {
-            Statement::Do(instruction) => return instruction.op != Op::WaitForPrevious,
-            Statement::If(_, branches) => branches.iter_mut().for_each(remove_waits),
-            Statement::For { body, .. } => remove_waits(body),
+            Statement::Do(instruction) => return instruction.op != op,
+            Statement::If(_, branches) => branches.iter_mut().for_each(|side| remove(side, op)),
+            Statement::For { body, .. } => remove(body, op),
             Statement::Touch(..) => {}
         }
         true

@@ -105,14 +105,22 @@ fn the_outline_of_a_gemm_is_what_the_compiler_builds() {
                 let mut words = text.lines().find(|own| own.starts_with(line))?.split(' ');
                 words.find(|word| *word == key).and(words.next()?.parse().ok())
             };
-            let ring_end = after("at", "ring0:").unwrap() + 2 * after("stride", "ring0:").unwrap();
+            // Block scales have a last ring in shared memory.
+            let chunks = text.lines().find(|line| line.contains(": shared") && line.contains("# scales of"));
+            let ring = format!(
+                "{}:",
+                chunks.and_then(|line| line.split(' ').find(|word| word.starts_with("ring"))).unwrap_or("ring0")
+            );
+            let ring_end =
+                after("at", &ring).unwrap() + after("slots", &ring).unwrap() * after("stride", &ring).unwrap();
+            let others = outline.tensor.map_or(0, |tensor| 4 + tensor.feeders);
 
             assert!(text.contains(&format!(" by {} step", outline.mma)), "{case}");
             assert!(built.summary().instructions.contains(&outline.engine.to_string()), "{case}");
             assert_eq!(outline.promotes_every, after("run", "dot0:"), "{case}");
             assert_eq!(outline.registers, built.summary().registers, "{case}");
             assert_eq!(outline.shared_bytes, ring_end.next_multiple_of(1024), "{case}");
-            assert_eq!(32 * warps as u32 + 128 * outline.loaders, built.launch().threads, "{case}");
+            assert_eq!(32 * (warps as u32 + others) + 128 * outline.loaders, built.launch().threads, "{case}");
             compared += 1;
         }
     }

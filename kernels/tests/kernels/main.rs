@@ -3,6 +3,7 @@
 
 extern crate bittile_runtime as bittile;
 
+mod blackwell;
 mod checker;
 mod checkpoints;
 mod choices;

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use bittile_formats::{DType, Layer, reference};
 use bittile_kernels::gemm::Schedule;
 use bittile_kernels::{Linear, LinearOptions};
-use bittile_runtime::lang::{Matrix, MatrixMut, block_id, f16};
+use bittile_runtime::lang::{Any, Matrix, MatrixMut, block_id};
 use bittile_runtime::launch::Parameter;
 use bittile_runtime::{
     Error, Launch, Module, Result, Stream, Tensor, TensorMap, TensorMapSpec, Tiling, Variant, quant_kernel,
@@ -31,6 +31,10 @@ const SYNCHRONISING: &[&str] = &[
     "wgmma.fence",
     "wgmma.commit_group",
     "wgmma.wait_group",
+    "tcgen05.commit",
+    "tcgen05.wait",
+    "tcgen05.fence",
+    "tcgen05.dealloc",
     "griddepcontrol.wait",
 ];
 
@@ -84,7 +88,7 @@ fn frees_registers(lines: &[&str], at: usize) -> bool {
 }
 
 #[quant_kernel(grid = [x.rows(), x.cols().div_ceil(256)])]
-fn copy(x: Matrix<f16>, out: MatrixMut<f16>) {
+fn copy(x: Matrix<Any>, out: MatrixMut<Any>) {
     let corner = [block_id(0), block_id(1) * 256];
     out.store(corner, x.load(corner, [1, 256]));
 }
@@ -98,10 +102,16 @@ struct Subject {
 }
 
 impl Subject {
-    fn new(gpu: &str, tiling: Tiling, [m, n, k]: [usize; 3]) -> Self {
+    fn new(gpu: &str, tiling: Tiling, shape: [usize; 3]) -> Self {
+        Self::of("W4A16", gpu, tiling, shape)
+    }
+
+    /// The scheme's inputs are f16, or e4m3 with a stored scale.
+    fn of(text: &str, gpu: &str, tiling: Tiling, [m, n, k]: [usize; 3]) -> Self {
         log::set_logger(&Listener).ok();
         log::set_max_level(log::LevelFilter::Info);
-        let (device, layer) = (device(gpu), random_layer(scheme("W4A16"), [n, k], 1));
+        let (device, layer) =
+            (device(gpu), random_layer(scheme(text), [n, k], 1).with_input(Default::default()).unwrap());
         let linear = Linear::with_options(&device, &layer, LinearOptions::default().tiling(tiling)).unwrap();
         let variant = linear.plan().gemm(tiling).build(&device, tiling).unwrap();
         Self { layer, linear, variant, rows: m }
@@ -111,14 +121,16 @@ impl Subject {
     fn is_right(&self, ptx: &str) -> Result<bool> {
         let (device, [n, k], m) = (self.linear.device(), self.linear.plan().shape(), self.rows);
         let (stream, values) = (Stream::new(device)?, verify::random_input(&self.layer, m, 1));
-        let (source, mut x) =
-            (Tensor::from_f32(device, DType::F16, [m, k], &values)?, Tensor::new(device, DType::F16, [m, k])?);
+        let dtype = self.layer.scheme.input.map_or(DType::F16, |input| input.dtype);
+        let (source, mut x) = (Tensor::from_f32(device, dtype, [m, k], &values)?, Tensor::new(device, dtype, [m, k])?);
+        let ones = Tensor::from_f32(device, DType::F32, [m, 1], &vec![1.0; m])?;
         let out = Tensor::new(device, DType::F16, [m, n])?;
         let scratch = Schedule::scratch(m, n, self.variant.tiling()).expect("the subjects share tiles");
         let partials = Tensor::new(device, DType::F32, scratch.partials)?;
 
         let matrix = |tensor: &Tensor| [tensor.address(), tensor.rows() as u64, tensor.row_stride_bytes() as u64];
         let mut words = matrix(&x).to_vec();
+        words.extend(self.layer.scheme.input.iter().flat_map(|_| [ones.address(), ones.row_stride_bytes() as u64]));
         words.extend(self.linear.weights().buffers().iter().flatten().map(|buffer| buffer.address()));
         words.extend([matrix(&out), matrix(&partials)].concat());
         words.extend([stream.counters()?.address(), Stream::COUNTERS as u64]);
@@ -151,6 +163,7 @@ impl Subject {
             };
         }
         let grid = description.grid.each_ref().map(|side| side.evaluate(words).unwrap() as u32);
+        let grid = description.cluster.map_or(grid, |[_, y, z]| [grid[0] * y * z, grid[1] / y, grid[2] / z]);
         let shape = Launch::new(grid, [description.threads, 1, 1]).shared_bytes(description.shared_bytes);
         // SAFETY: the device is the simulator, which checks every access.
         unsafe { stream.launch(&function, &shape.dependent(description.dependent_launch), params.as_bytes()) }
@@ -221,4 +234,13 @@ fn h100_without_the_consumers_fence() {
         let error = subject.is_right(&ptx).unwrap_err().to_string();
         assert!(error.contains("load_without_proxy_fence"), "{error}");
     }
+}
+
+/// Decoded weights with sums that are held, in a pair; and block scales with weights that go straight to the MMA.
+#[test]
+fn b200() {
+    let tile = |k| Tiling::new(32, 128, k).stages(2).persistent(2);
+    let paired = Subject::of("w=int4:g32,a=f16", "b200", tile(64).cluster([1, 2, 1]).persistent(4), [32, 2304, 384]);
+    let scaled = Subject::of("w=e4m3:g32:e8m0,a=e4m3:tensor:static,dtype=f16", "b200", tile(128), [32, 896, 768]);
+    assert_no_faults([paired, scaled].iter().flat_map(Subject::survivors));
 }

@@ -6,6 +6,7 @@
 //! to say: the model asks for its [`Outline`].
 
 mod constants;
+mod tensor;
 mod workload;
 
 use bittile_compiler::planning::{Engine, MmaKind, Outline};
@@ -124,7 +125,10 @@ impl CostModel {
         let waves = (on_busiest / together).ceil();
 
         let instructions = trip_instructions(work, t, outline);
-        let working = on_busiest * share.trips * self.trip_cycles(work, t, outline, instructions, together);
+        let trip = self.tensor_trip(work, t, outline, together);
+        let working = on_busiest
+            * share.trips
+            * trip.unwrap_or_else(|| self.trip_cycles(work, t, outline, instructions, together));
         // A slot is free again only some way into the next trip. A copy through registers is one trip ahead.
         let in_flight = if outline.engine == Engine::Plain { 1.0 } else { f64::from(t.stages) - STAGES_NOT_IN_FLIGHT };
         let waiting = waves * share.trips * latency / in_flight;
@@ -143,6 +147,11 @@ impl CostModel {
         let first_trip = fetch_cycles * instructions / f64::from(t.warps);
         let set_ups = 1.0 + (share.pieces - 1.0) * REPEATED_OUTSIDE_LOOP;
         let setting_up = on_busiest * set_ups * f64::from(t.warps) * outside_loop / SCHEDULERS;
+
+        let epilogue =
+            outputs * OUTPUT_BYTES / l2_rate + REPEATED_OUTSIDE_LOOP * f64::from(t.warps) * outside_loop / SCHEDULERS;
+        let gain = |tensor| tensor::overlap_gain(t, tensor, share.pieces, epilogue, main_loop / waves / share.pieces);
+        let head_start = head_start + waves * outline.tensor.map_or(0.0, gain);
 
         let total = main_loop + ends - head_start + fix_up + first_trip + setting_up;
         // Emulated products are slow, and need a newer driver.
@@ -185,7 +194,7 @@ impl CostModel {
 
     fn tensor_rate(&self, work: &Workload, outline: &Outline) -> f64 {
         match outline.mma {
-            MmaKind::Wgmma => self.constants.warpgroup_rate,
+            MmaKind::Wgmma | MmaKind::Tcgen05 => self.constants.warpgroup_rate,
             MmaKind::Sync if work.gemm().operand.is_float() && !outline.block_scaled => self.constants.float_mma_rate,
             MmaKind::Sync => self.constants.other_mma_rate,
         }
@@ -207,15 +216,20 @@ fn trip_instructions(work: &Workload, t: Tiling, outline: &Outline) -> f64 {
 
     // One instruction scales a pair of weights in each lane, or one sum.
     let on_weights = if outline.scales_weights { decoded / (2.0 * LANES) } else { 0.0 };
-    let sums = (m + SCALE_FETCH_ROWS) * n / LANES;
-    let runs = outline.promotes_every.map_or(0.0, |every| k / f64::from(every));
-    let on_sums = runs * sums * f64::from(outline.promotion_instructions);
+    let on_sums = promotion_instructions(t, outline);
 
     let multiplying =
         if outline.mma == MmaKind::Sync { INSTRUCTIONS_PER_MMA * m * n * k * bits / MMA_BITS } else { 0.0 };
     let copies = outline.loaders == 0 && outline.engine != Engine::Tma;
     let copying = if copies { work.stage_bytes(t) / COPIED_BYTES_PER_INSTRUCTION } else { 0.0 };
     decoding + on_weights + on_sums + multiplying + copying + LOOP_OVERHEAD * warps
+}
+
+/// Those of them that scale sums and add them to the accumulators.
+fn promotion_instructions(t: Tiling, outline: &Outline) -> f64 {
+    let sums = (f64::from(t.m) + SCALE_FETCH_ROWS) * f64::from(t.n) / LANES;
+    let runs = outline.promotes_every.map_or(0.0, |every| f64::from(t.k) / f64::from(every));
+    runs * sums * f64::from(outline.promotion_instructions)
 }
 
 /// The time of things that run side by side: that of the slowest, and more when another comes close to it. The higher

@@ -2,6 +2,7 @@
 
 mod cp_async;
 mod plain;
+mod planes;
 mod tma;
 
 pub(super) use self::plain::InRegisters;
@@ -28,7 +29,10 @@ impl<'k> Lowerer<'k> {
         match tile.engine {
             Engine::Plain => self.copy_through_registers(tile, slot.address, offset),
             Engine::CpAsync => self.copy_async(tile, slot.address, offset),
-            Engine::Tma => self.copy_tensor(tile, slot, offset),
+            Engine::Tma => match tile.planes {
+                Some(planes) => self.copy_planes(tile, planes, slot, offset),
+                None => self.copy_tensor(tile, slot, offset),
+            },
         }
     }
 

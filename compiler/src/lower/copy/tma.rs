@@ -33,15 +33,26 @@ impl Lowerer<'_> {
             }
             receivers.push(self.ranks_along(axes));
         }
+        if tile.is_half {
+            let rank = self.rank();
+            let below = self.b.with(Binary::Mul, rank, rows);
+            at[0] = self.b.integer(Binary::Add, at[0], below);
+        }
         let [row, col] = at;
         let first_row = self.scalar(access.first_row)?;
         let row = self.b.integer(Binary::Add, first_row, row);
+        // 4-bit elements are copied as bytes.
+        let (mut width, per_element) = (formula(kernel, view.cols)?, 8 / layout.bits.min(8));
+        if per_element > 1 {
+            width = Formula::Apply(Arithmetic::Div, Box::new([width, Formula::Constant(per_element.into())]));
+        }
+        let col = self.b.with(Binary::Shr, col, per_element.ilog2());
         let mut map = TensorMap {
             address: view.address,
-            element_bytes: layout.bits / 8,
-            dims: vec![formula(kernel, view.cols)?, formula(kernel, view.rows)?],
+            element_bytes: layout.bits.div_ceil(8),
+            dims: vec![width, formula(kernel, view.rows)?],
             strides: vec![formula(kernel, view.stride_bytes)?],
-            tile: vec![*length, rows],
+            tile: vec![*length / per_element, rows],
             swizzle_bytes: layout.swizzle,
         };
         let copies: Vec<(u32, Vec<Reg>)> = if layout.swizzle == 0 && *length < cols {
@@ -52,7 +63,8 @@ impl Lowerer<'_> {
             map.tile.insert(1, cols / length);
             vec![(0, vec![self.b.constant(0), self.b.with(Binary::Shr, col, length.ilog2()), row])]
         } else {
-            let block = |first| (layout.linear([0, first]), vec![self.b.with(Binary::Add, col, first), row]);
+            let block =
+                |first| (layout.linear([0, first]), vec![self.b.with(Binary::Add, col, first / per_element), row]);
             (0..cols).step_by(*length as usize).map(block).collect()
         };
         let parameter = self.parameter_index(Parameter::TensorMap(map));

@@ -30,11 +30,11 @@ struct Operands {
 
 /// What is known of a dot before it runs.
 #[derive(Clone, Copy)]
-struct Form<'k> {
-    dot: &'k Dot,
-    plan: &'k MmaPlan,
+pub(super) struct Form<'k> {
+    pub dot: &'k Dot,
+    pub plan: &'k MmaPlan,
     /// The hardware's A and B types.
-    operands: [DType; 2],
+    pub operands: [DType; 2],
     sum_type: DType,
 }
 
@@ -58,7 +58,7 @@ pub(super) struct Multiplying {
 }
 
 impl<'k> Lowerer<'k> {
-    fn form(&self, id: DotId) -> Form<'k> {
+    pub(super) fn form(&self, id: DotId) -> Form<'k> {
         let (kernel, value) = (self.kernel, self.schedule[id].value);
         let ir::Op::Dot(dot) = &kernel[value].op else { unreachable!("it is a dot") };
         let operands = [dot.b, dot.a].map(|operand| kernel.dtype(operand));
@@ -69,7 +69,7 @@ impl<'k> Lowerer<'k> {
         self.dots.entry(id).or_default()
     }
 
-    fn part(&mut self, id: DotId) -> Part {
+    pub(super) fn part(&mut self, id: DotId) -> Part {
         self.form(id).plan.part(self.multiplying(id).part)
     }
 
@@ -125,8 +125,14 @@ impl<'k> Lowerer<'k> {
         let run = match form.plan.kind {
             MmaKind::Sync => self.mma_sync_step(form, &operands, run),
             MmaKind::Wgmma => self.wgmma_step(id, &operands, k, run),
+            MmaKind::Tcgen05 => unreachable!("it has been handed over"),
         };
-        self.multiplying(id).run = Some(run);
+        self.set_run(id, run);
+    }
+
+    /// What the instructions of this run have added up.
+    pub(super) fn set_run(&mut self, id: DotId, sums: Vec<Reg>) {
+        self.multiplying(id).run = Some(sums);
     }
 
     fn operands(&mut self, form: Form, part: &Part, k: u32) -> Result<Operands> {

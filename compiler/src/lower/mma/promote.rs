@@ -47,7 +47,12 @@ impl Lowerer<'_> {
         };
         let scales = RunScales {
             tokens: fetch(dot.a_scales, dot.a, own.of_blocks(&plan.per_token(k)), DType::F32)?,
-            outputs: fetch(dot.b_scales, dot.b, own.of_panels(&plan.per_output(k)), DType::F32)?,
+            outputs: fetch(
+                dot.b_scales.filter(|_| !plan.scales_weights),
+                dot.b,
+                own.of_panels(&plan.per_output(k)),
+                DType::F32,
+            )?,
             zeros: fetch(dot.a_zeros, dot.a, own.of_blocks(&plan.per_token(k)), DType::I32)?,
         };
         self.multiplying(id).scales = scales;

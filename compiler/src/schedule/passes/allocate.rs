@@ -4,13 +4,9 @@
 //! loops are running. The lowering puts its scratch space on top. Tensor memory is a second such stack.
 
 use crate::error::Diagnostic;
-use crate::layout::{Extent, SharedLayout};
+use crate::layout::{Extent, SharedLayout, TENSOR_COLUMNS, TENSOR_GRANULE};
 use crate::plan::memory::{mbarrier_bytes, pack_slot};
 use crate::schedule::{Body, BufferId, Op, Refusal, RingId, RingMemory, Schedule, Signal, Space};
-
-/// Tensor memory has this many columns, and gives them out in multiples of the second.
-const TENSOR_COLUMNS: u32 = 512;
-const TENSOR_GRANULE: u32 = 32;
 
 #[derive(Clone, Copy)]
 struct Stack {
@@ -54,9 +50,10 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
         lasting.push((ring, mbarriers_end));
         mbarriers_end += mbarrier_bytes(schedule[ring].slots);
     }
+    let address_bytes = 4 * u32::from(schedule.issuer().is_some());
     let mut stacks = Stacks {
         shared: Stack {
-            top: mbarriers_end.next_multiple_of(SharedLayout::ALIGN),
+            top: (mbarriers_end + address_bytes).next_multiple_of(SharedLayout::ALIGN),
             granule: SharedLayout::ALIGN,
             limit: schedule.shared_limit,
             unit: "bytes of shared memory",
@@ -98,6 +95,10 @@ fn place_ring(
     stacks: &mut Stacks,
 ) -> Result<(), Refusal> {
     let buffers: Vec<BufferId> = schedule.buffers_of(ring).collect();
+    if buffers.is_empty() {
+        schedule[ring].memory = Some(RingMemory { start: 0, stride: 0, mbarriers });
+        return Ok(());
+    }
     let extents: Vec<Extent> = buffers.iter().map(|&buffer| schedule[buffer].extent).collect();
     let (offsets, stride) = pack_slot(&extents);
     buffers.iter().zip(offsets).for_each(|(&buffer, offset)| schedule[buffer].offset = Some(offset));

@@ -1,6 +1,8 @@
 //! The passes that turn the plainest schedule into a fast one. Each keeps the protocols that `verify` checks.
 
 mod allocate;
+mod claim;
+mod hand_over;
 mod multicast;
 mod partition;
 mod pipeline;
@@ -13,8 +15,16 @@ use super::{Refusal, Schedule};
 
 type Pass = fn(&mut Schedule) -> Result<(), Refusal>;
 
-const PASSES: [Pass; 6] =
-    [slice_k::run, partition::run, pipeline::run, allocate::run, synchronise::run, multicast::run];
+const PASSES: [Pass; 8] = [
+    slice_k::run,
+    partition::run,
+    hand_over::run,
+    pipeline::run,
+    allocate::run,
+    synchronise::run,
+    multicast::run,
+    claim::run,
+];
 
 pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
     schedule.verify()?;

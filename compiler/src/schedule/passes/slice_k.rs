@@ -1,5 +1,5 @@
 //! Cuts each dot into instruction steps along K, fetching each step's operands while the one before runs.
-//! Leaves no `Multiply` behind.
+//! Leaves only the `Multiply` of `tcgen05` behind.
 
 use crate::layout::Parts;
 use crate::pins::MmaKind;
@@ -12,7 +12,9 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
     edit_bodies(body, &mut |body| {
         for op in std::mem::take(body) {
             match op {
-                Op::Multiply(id) => Slicer { id, dot: &dots[id.0 as usize], body, tokens: &mut tokens, part: 0 }.all(),
+                Op::Multiply(id) if dots[id.0 as usize].tensor.is_none() => {
+                    Slicer { id, dot: &dots[id.0 as usize], body, tokens: &mut tokens, part: 0 }.all()
+                }
                 other => body.push(other),
             }
         }
@@ -98,7 +100,7 @@ impl Slicer<'_> {
                     self.fetch(k + step);
                     self.body.push(Op::Mma(self.id, k));
                 }
-                MmaKind::Wgmma => {
+                MmaKind::Wgmma | MmaKind::Tcgen05 => {
                     self.body.push(Op::Mma(self.id, k));
                     self.make_room(index + 1, steps, k + step);
                     self.fetch(k + step);

@@ -3,7 +3,7 @@
 
 use crate::layout::LANES;
 use crate::pins::Engine;
-use crate::schedule::{Body, BufferId, Op, Refusal, RingId, RoleId, Schedule, Signal, Threads};
+use crate::schedule::{Body, BufferId, Op, Refusal, RingId, RoleId, Schedule, Signal, TensorOp, Threads};
 
 pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
     let readers_fence: Vec<RingId> = schedule.ring_ids().filter(|&ring| readers_must_fence(schedule, ring)).collect();
@@ -32,6 +32,8 @@ fn readers_must_fence(schedule: &Schedule, ring: RingId) -> bool {
     // What an asynchronous MMA of the same trip was made from has been loaded by the time it has been waited for.
     let has_ended = |op: &Op| match *op {
         Op::Fetch { dot, .. } | Op::Mma(dot, _) | Op::WaitMmas(dot, _) => schedule[dot].kind.is_asynchronous(),
+        // The feeder has stored what it loaded, and the issuer loads nothing.
+        Op::Tensor(_) => true,
         _ => false,
     };
     let may_be_pending = |op: &Op| !has_ended(op) && op.any(&|op| schedule.reads_ring(op, ring));
@@ -61,7 +63,7 @@ fn set_up(schedule: &Schedule) -> Body {
 }
 
 /// A slot is full after one arrival for each role's TMA, and one of each thread for each other engine. It is empty
-/// after one of each warp that reads it.
+/// after one of each warp that reads it. A feeder fills it with one for each warp, and an issuer arrives once.
 fn init_mbarriers(schedule: &Schedule, ring: RingId) -> Op {
     let bodies = match schedule.body.last() {
         Some(Op::Roles(bodies)) => bodies.as_slice(),
@@ -75,8 +77,13 @@ fn init_mbarriers(schedule: &Schedule, ring: RingId) -> Op {
         }
         let reads = body.iter().any(|op| op.any(&|op| *op == Op::Release(ring)));
         empty += if reads { threads / LANES } else { 0 };
+
+        let does = |wanted: TensorOp| u32::from(body.iter().any(|op| op.any(&|op| *op == Op::Tensor(wanted))));
+        full += does(TensorOp::Arrive(ring)) * threads / LANES;
+        full += does(TensorOp::ArriveAfterMmas(ring)) + does(TensorOp::Report(ring));
+        empty += does(TensorOp::ReleaseAfterMmas(ring));
     }
-    Op::InitMbarriers { ring, full, empty }
+    Op::InitMbarriers { ring, full, empty: empty.max(1) }
 }
 
 struct InRole<'a> {
@@ -169,7 +176,9 @@ impl InRole<'_> {
     /// What threads wrote reaches an MMA that reads memory by itself only through a fence.
     fn after_wait(&self, ring: RingId) -> Body {
         let mut direct = self.schedule.dots.iter().filter_map(|dot| dot.direct);
-        let fences = direct.any(|buffer| self.schedule[buffer].ring == Some(ring) && !self.schedule.is_by_tma(buffer));
+        let multiplies = self.schedule.issuer().is_none_or(|issuer| issuer == self.role);
+        let fences = multiplies
+            && direct.any(|buffer| self.schedule[buffer].ring == Some(ring) && !self.schedule.is_by_tma(buffer));
         let meets = self.schedule.signal(ring) == Signal::Barrier;
         [fences.then_some(Op::ProxyFence), meets.then_some(Op::Barrier)].into_iter().flatten().collect()
     }

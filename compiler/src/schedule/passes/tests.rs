@@ -408,3 +408,47 @@ fn the_verifier_names_each_broken_protocol() {
         assert!(error.contains(cause), "without `{right}`: {error}");
     }
 }
+
+mod handing_over {
+    use super::*;
+
+    const ROLES: &str = "role0: warps 0..4 registers 128  role1: warps 4..8 registers 24
+        role2: warps 8..12 registers 40  role3: warps 12..16 registers 72";
+    const RINGS: &str = "ring1: for %9 slots 2 filled_by role2  ring2: for %9 slots 2 filled_by role3
+        buf3: tensor size 32 in ring1  buf4: tensor size 16 in ring2";
+
+    fn roles(bodies: [&str; 4]) -> String {
+        let each = (0..).zip(bodies).map(|(role, body)| format!("role{role} {{ {body} }}"));
+        format!("roles {}", each.collect::<Vec<_>>().join(" "))
+    }
+
+    fn hands_over(dot: &str, [computing, issuing, feeding]: [&str; 3]) {
+        let dot = format!("tcgen05 step 16 depth 32 {dot} operands buf1\n{RINGS}");
+        let (before, loading) = (in_loop(&reading("multiply dot0")), in_loop(FILL));
+        let after = roles([computing, &loading, &format!("only elected {{ {issuing} }}"), feeding]);
+        check(hand_over::run, &gemm(ROLES, BY_LOADER, &dot), &roles([&before, &loading, "", ""]), &after);
+    }
+
+    const FEED: &str = "acquire ring2  tensor fence_after  tensor store_weights dot0  tensor wait_stores
+        tensor fence_before  sync_warp  tensor arrive ring2  commit ring2";
+    const WAIT: &str = "wait ring0  open ring0  wait ring2  open ring2";
+    const MMAS: &str = "tensor fence_after  tensor mma dot0 0  tensor mma dot0 16
+        tensor release_after_mmas ring2  tensor release_after_mmas ring0";
+    const COMMIT: &str = "tensor arrive_after_mmas ring1  commit ring1";
+    const TAKE: &str = "wait ring1  open ring1  tensor fence_after  tensor load_sums dot0  tensor wait_loads
+        tensor fence_before  release ring1";
+
+    #[test]
+    fn held_sums_leave_once_after_the_loop() {
+        let issuing = format!("acquire ring1 {} {COMMIT}", in_loop(&format!("{WAIT} {MMAS}")));
+        let bodies = [&format!("{} {TAKE}", in_loop("")), &issuing, &in_loop(&reading(FEED))];
+        hands_over("in_flight 2 into buf3 direct buf0 tensor weights buf4 held", bodies.map(String::as_str));
+    }
+
+    #[test]
+    fn other_sums_leave_after_each_run() {
+        let computing = in_loop(&format!("begin dot0 {TAKE} promote dot0  end dot0"));
+        let bodies = [&computing, &in_loop(&format!("{WAIT} acquire ring1 {MMAS} {COMMIT}")), &in_loop(&reading(FEED))];
+        hands_over("run 32 in_flight 2 into buf3 direct buf0 tensor weights buf4", bodies.map(String::as_str));
+    }
+}

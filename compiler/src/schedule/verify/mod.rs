@@ -6,7 +6,7 @@ mod synchronised;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::{Body, BufferId, DotId, Op, Refusal, RingId, RoleId, Schedule, Signal, Space, Token};
+use super::{Body, BufferId, DotId, Op, Refusal, RingId, RoleId, Schedule, Signal, Space, TensorOp, Token};
 use crate::error::Diagnostic;
 
 type Check = Result<(), String>;
@@ -70,7 +70,10 @@ impl Schedule {
             self.verify_declarations()?;
             self.verify_places(&[])?;
             let is_whole = !matches!(self.body.last(), Some(Op::Roles(_)));
-            Walk { schedule: self, role: None, is_whole, state: State::default() }.balanced(&self.body)
+            let between_roles = self.ring_ids().filter(|&ring| self[ring].filled_by.is_some());
+            let state =
+                State { rings: between_roles.map(|ring| (ring, Default::default())).collect(), ..State::default() };
+            Walk { schedule: self, role: None, is_whole, state }.balanced(&self.body)
         };
         all().map_err(internal_error)
     }
@@ -83,7 +86,9 @@ impl Schedule {
             let spaces: Vec<Space> = self.buffers_of(ring).map(|buffer| self[buffer].space).collect();
             let is_shared = |space: &Space| matches!(space, Space::Shared | Space::Cluster);
             let in_one = spaces.iter().all(is_shared) || spaces.iter().all(|&space| space == Space::Tensor);
-            require(in_one && !spaces.is_empty(), || format!("{ring} does not lie in one memory"))?;
+            require(in_one && (!spaces.is_empty() || self[ring].filled_by.is_some()), || {
+                format!("{ring} does not lie in one memory")
+            })?;
         }
         for buffer in self.buffer_ids() {
             let is_reached = self[buffer].source.is_none() || self[buffer].space != Space::Tensor;
@@ -219,6 +224,12 @@ impl Walk<'_> {
                 let ring = ring.ok_or_else(|| format!("no barrier follows the store to {to}"))?;
                 self.step_reading(ring, Reading::Open, Reading::Open)
             }
+            Op::Tensor(TensorOp::ReleaseAfterMmas(ring) | TensorOp::Pass(ring)) => {
+                self.step_reading(ring, Reading::Open, Reading::Idle)
+            }
+            Op::Tensor(op) => schedule.tensor_writes(op).map_or(Ok(()), |ring| {
+                require(self.ring(ring)?.0 == Filling::Acquired, || format!("`{op}` has acquired no slot of {ring}"))
+            }),
             Op::Wait(ring) => self.step_reading(ring, Reading::Idle, Reading::Full),
             Op::Preload(ring, _) => self.step_reading(ring, Reading::Full, Reading::Full),
             Op::Open(ring) => self.step_reading(ring, Reading::Full, Reading::Open),

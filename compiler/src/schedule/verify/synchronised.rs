@@ -3,7 +3,7 @@
 
 use super::{Check, internal_error, require};
 use crate::pins::Engine;
-use crate::schedule::{Body, Op, Refusal, RingId, RoleId, Schedule, Signal};
+use crate::schedule::{Body, Op, Refusal, RingId, RoleId, Schedule, Signal, TensorOp};
 
 impl Schedule {
     pub(in crate::schedule) fn verify_synchronised(&self) -> Result<(), Refusal> {
@@ -50,6 +50,9 @@ impl Threads<'_> {
         let takes_one = match *op {
             Op::Expect(..) | Op::InitMbarriers { .. } | Op::Drain(_) => true,
             Op::ClusterBarrier => false,
+            Op::Tensor(TensorOp::FenceAfter) => return Ok(()),
+            Op::Tensor(op) => op.is_issued(),
+            Op::Wait(_) if self.schedule.issuer() == Some(self.role) => true,
             Op::Copy(buffer) => self.schedule.is_by_tma(buffer),
             Op::Commit(ring) if self.copies_with(ring, Engine::CpAsync) || self.copies_with(ring, Engine::Plain) => {
                 false

@@ -1,0 +1,272 @@
+//! Decides how dots run on `tcgen05`, which keeps its sums in tensor memory and is issued by one thread.
+//!
+//! | Role | Does |
+//! |---|---|
+//! | The computing one | Takes finished sums out of tensor memory, and runs the epilogue |
+//! | Loader | Fills the loop's ring |
+//! | Issuer | Starts the MMAs |
+//! | Feeder | Decodes weights into tensor memory, and puts block scales in order. Only where there are such. |
+
+use bittile_formats::{Code, DType, PackedLayout};
+use rustc_hash::FxHashMap;
+
+use super::choices::Choices;
+use super::loops::DotLoop;
+use super::registers::{GRANULE, MOST_BY_REQUEST, Registers, Role, TMA_LOADER};
+use super::sharing::{Multicast, ranks_along};
+use super::{StagedLoop, pairs};
+use crate::error::Result;
+use crate::gpus::REGISTERS_PER_SM;
+use crate::ir::{Dot, Kernel, Op, Reindex, Value, decode_exponent};
+use crate::layout::{
+    LANES, MmaPlan, ScaleChunks, Scaling, TENSOR_COLUMNS, TENSOR_GRANULE, TENSOR_LANES, WARPGROUP_WARPS,
+};
+use crate::pins::{Engine, MmaKind};
+use crate::{Target, Tiling};
+
+/// The most rows of one instruction.
+const MOST_ROWS: u32 = 256;
+/// What a plane of packed weights has of each row of a unit.
+const PLANE_BITS: u32 = 128;
+/// What a buffer's columns start on.
+pub(crate) const COLUMN_ALIGNMENT: u32 = 16;
+/// Slots of sums that are promoted, and of decoded weights. More hide no more latency.
+const MOST_SLOTS: u32 = 4;
+/// The registers of a thread in each role that does not compute.
+const ISSUER: u32 = 40;
+const COPYING_LOADER: u32 = 56;
+const FEEDER: u32 = 64;
+const DECODING_FEEDER: u32 = 72;
+/// What an epilogue is seen to take beyond the estimate.
+pub(super) const EPILOGUE_SPARE: u32 = 16;
+
+/// Whether `tcgen05` has a form for `rows` x `cols` sums that the tiling's warps can read.
+pub(super) fn exists(target: Target, tiling: Tiling, [rows, cols]: [u32; 2], operand: DType) -> bool {
+    let gpu = target.architecture();
+    let has_type = match operand {
+        DType::I8 => gpu.tensor_int8 && (rows <= 32 || rows.is_multiple_of(16)),
+        operand => operand.is_float(),
+    };
+    let has_roles = [4, 8].contains(&tiling.warps) && tiling.pins.loaders != Some(0);
+    let has_shape = rows <= MOST_ROWS && (cols.is_multiple_of(TENSOR_LANES) || cols.is_power_of_two());
+    // A batch-invariant kernel has one instruction for all its tilings.
+    let is_allowed = !tiling.batch_invariant || is_needed(operand);
+    gpu.tensor_memory && is_allowed && has_type && has_roles && has_shape
+}
+
+/// Beside `tcgen05`, `mma.sync` has no native fp8 or fp4.
+pub(super) fn is_needed(operand: DType) -> bool {
+    operand.is_float() && operand.bits() <= 8
+}
+
+/// Whether other roles can run `dot` by themselves: it is in every trip, and its factors need no work of the block.
+pub(super) fn can_be_handed_over(kernel: &Kernel, within: &DotLoop, value: Value, dot: &Dot) -> bool {
+    let is_index = |node: Value| kernel[kernel[node].region].parameters.first() == Some(&node);
+    let is_free = |&node: &Value| kernel[node].op.is_pure() || is_index(node);
+    let in_every_trip = kernel[within.owner].op.regions().contains(&kernel[value].region);
+    in_every_trip && dot.a_zeros.is_none() && kernel.reach(dot.factors(), Op::is_pure).iter().all(is_free)
+}
+
+/// Whether packed words are the operands themselves, in the 8 x 16-byte matrices that the MMA reads.
+pub(super) fn needs_no_decoding(packing: &PackedLayout) -> bool {
+    // A code that fills its slot is placed whole, in the word of its register's number.
+    let is_operand = match packing.code {
+        Code::Int { .. } => !packing.operand.is_float() && !packing.zero_points,
+        code => matches!(code, Code::Float { .. }) && decode_exponent(packing) == 0,
+    };
+    is_operand && packing.code.bits() == packing.operand.bits()
+}
+
+/// What one dot takes of tensor memory, in columns.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Footprint {
+    /// Of a slot of sums.
+    pub sums: u32,
+    /// Of a slot of decoded weights, or 0.
+    pub weights: u32,
+    pub scales: Option<ScaleChunks>,
+    /// Whether the sums leave after each run, and not after the loop.
+    pub turns: bool,
+}
+
+impl Footprint {
+    pub(super) fn of(plan: &MmaPlan, decodes: bool, is_held: bool) -> Self {
+        let ([m, _, k], bands) = (plan.size, plan.size[1].div_ceil(TENSOR_LANES));
+        let weights = if decodes { bands * k / plan.per_word } else { 0 };
+        let [sums, weights] = [bands * m, weights].map(|columns| columns.next_multiple_of(COLUMN_ALIGNMENT));
+        let scales =
+            plan.group_in_mma().map(|group| ScaleChunks { rows: [m, bands * TENSOR_LANES], groups: k / group });
+        Self { sums, weights, scales, turns: !is_held }
+    }
+
+    pub(super) fn is_fed(&self) -> bool {
+        self.weights > 0 || self.scales.is_some()
+    }
+}
+
+/// The depths of the rings between the roles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slots {
+    pub sums: u32,
+    pub fed: u32,
+}
+
+impl Slots {
+    /// The deepest that leave room for `blocks`, or else for one. Sums that stay for a whole loop need a second slot
+    /// only if that loop `repeats`.
+    pub(super) fn choose(dots: &[Footprint], repeats: bool, blocks: u32) -> Option<Self> {
+        let most = if dots.iter().any(|dot| dot.turns) { MOST_SLOTS } else { 1 + u32::from(repeats) };
+        let all = (1..=most).rev().flat_map(|sums| (2..=MOST_SLOTS).rev().map(move |fed| Self { sums, fed }));
+        [blocks, 1].into_iter().find_map(|blocks| all.clone().find(|slots| slots.blocks(dots) >= blocks))
+    }
+
+    /// How many blocks a multiprocessor's tensor memory holds. It is given out in powers of two.
+    pub(super) fn blocks(self, dots: &[Footprint]) -> u32 {
+        let parts =
+            |dot: &Footprint| [self.sums * dot.sums, self.fed * dot.weights, dot.scales.map_or(0, |s| s.columns())];
+        let columns: u32 = dots.iter().flat_map(parts).map(|part| part.next_multiple_of(TENSOR_GRANULE)).sum();
+        TENSOR_COLUMNS / columns.next_power_of_two()
+    }
+}
+
+/// Where the MMA finds a dot's weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Weights {
+    /// In this staged load, a matrix.
+    Plain(Value),
+    /// In this staged load of packed words, whose codes have that many bits.
+    Packed(Value, u32),
+    /// In tensor memory, where the feeder has put them.
+    Decoded,
+}
+
+/// One dot on `tcgen05`.
+#[derive(Clone, Debug)]
+pub(crate) struct TensorDot {
+    /// Its loop.
+    pub owner: Value,
+    /// Its place among what that loop carries, if its sums stay in tensor memory until the loop has ended.
+    pub held: Option<usize>,
+    pub weights: Weights,
+    pub footprint: Footprint,
+}
+
+/// All of a kernel's.
+#[derive(Clone, Debug)]
+pub(crate) struct TensorPlan {
+    pub dots: FxHashMap<Value, TensorDot>,
+    pub slots: Slots,
+    /// The number of the issuing role. The feeder, if there is one, is the next.
+    pub issuer: u32,
+    /// Whether two blocks issue each MMA together.
+    pub is_paired: bool,
+}
+
+impl TensorPlan {
+    /// Whether the loop `of` leaves what it carries at `index` in tensor memory.
+    pub fn holds(&self, of: Value, index: usize) -> bool {
+        self.dots.values().any(|dot| (dot.owner, dot.held) == (of, Some(index)))
+    }
+
+    pub(super) fn footprints(&self) -> Vec<Footprint> {
+        self.dots.values().map(|dot| dot.footprint).collect()
+    }
+}
+
+/// `None` if no dot runs on `tcgen05`.
+pub(super) fn plan(
+    kernel: &Kernel,
+    loops: &mut [StagedLoop],
+    plans: &FxHashMap<Value, MmaPlan>,
+    choices: &Choices,
+) -> Result<Option<TensorPlan>> {
+    let uses = kernel.use_counts();
+    let (mut dots, mut last, mut repeats) = (FxHashMap::default(), None, false);
+    for staged in loops.iter_mut() {
+        for &value in &kernel[kernel[staged.owner].op.regions()[0]].body {
+            let (Op::Dot(dot), Some(plan)) = (&kernel[value].op, plans.get(&value)) else { continue };
+            if plan.kind != MmaKind::Tcgen05 {
+                continue;
+            }
+            let adds_in_place = !matches!(plan.scaling, Scaling::PerRun(_));
+            let held = kernel.running_sum(&uses, value).filter(|_| adds_in_place).map(|(_, index)| index);
+            let weights = where_weights_are(kernel, &uses, staged, dot.b);
+            let weights = weights.filter(|_| plan.size[1] >= TENSOR_LANES).unwrap_or(Weights::Decoded);
+            if let Weights::Packed(words, bits) = weights {
+                lay_out_in_planes(kernel, staged, words, bits);
+            }
+            let footprint = Footprint::of(plan, weights == Weights::Decoded, held.is_some());
+            dots.insert(value, TensorDot { owner: staged.owner, held, weights, footprint });
+            let mut around = std::iter::successors(Some(kernel[staged.owner].region), |&region| kernel[region].parent);
+            repeats |= around.any(|region| !kernel[region].parameters.is_empty());
+            last = Some(value);
+        }
+    }
+    let Some(last) = last else { return Ok(None) };
+    let footprints: Vec<Footprint> = dots.values().map(|dot| dot.footprint).collect();
+    let slots = Slots::choose(&footprints, repeats, kernel.tiling.blocks as u32).ok_or_else(|| {
+        let message = format!("the products need more than the {TENSOR_COLUMNS} columns of tensor memory");
+        kernel.error(last, message).help("use a smaller tile")
+    })?;
+    let is_paired = pairs::join(kernel, &uses, loops, &dots);
+    Ok(Some(TensorPlan { dots, slots, issuer: choices.loaders + 1, is_paired }))
+}
+
+/// Blocks that share the words copy whole planes, if they can have equally many.
+fn lay_out_in_planes(kernel: &Kernel, staged: &mut StagedLoop, words: Value, bits: u32) {
+    let planes = PackedLayout::UNIT * bits / PLANE_BITS;
+    for tile in staged.tiles.iter_mut().filter(|tile| tile.load == words) {
+        let blocks = |shared: &Multicast| ranks_along(kernel.tiling.cluster, shared.axes).count_ones();
+        tile.multicast = tile.multicast.filter(|shared| planes.is_multiple_of(blocks(shared)));
+        tile.planes = Some(planes);
+    }
+}
+
+/// The staged load that the right side `b` is, if the MMA can read it as it lies.
+fn where_weights_are(kernel: &Kernel, uses: &[u32], staged: &StagedLoop, b: Value) -> Option<Weights> {
+    let Op::Reindex(Reindex::Transpose, rows) = kernel[b].op else { return None };
+    let tile = |load: Value| staged.tiles.iter().find(|tile| tile.load == load);
+    let Op::Decode(packing, words, None) = kernel[rows].op else {
+        return tile(rows).filter(|tile| tile.layout.swizzle > 0).map(|_| Weights::Plain(rows));
+    };
+    // TMA lays the words out for the MMA, so nothing else can read them.
+    let is_private = [b, rows, words].iter().all(|&value| uses[usize::from(value)] == 1);
+    let is_direct = is_private && needs_no_decoding(&packing) && tile(words)?.engine == Engine::Tma;
+    is_direct.then_some(Weights::Packed(words, packing.code.bits()))
+}
+
+/// The roles with their registers, for a computing role that needs `estimate`, beside loaders with these engines.
+pub(super) fn share_registers(tiling: Tiling, loaders: &[Engine], dots: &[Footprint], estimate: u32) -> Registers {
+    let decodes = dots.iter().any(|dot| dot.weights > 0);
+    let with_feeders = |feeding_warps: u32| {
+        let loaders = loaders.iter().map(|&engine| if engine == Engine::Tma { TMA_LOADER } else { COPYING_LOADER });
+        let mut others: Vec<(u32, u32)> = loaders.chain([ISSUER]).map(|need| (WARPGROUP_WARPS, need)).collect();
+        let feeder = (feeding_warps, if decodes { DECODING_FEEDER } else { FEEDER });
+        others.extend(dots.iter().any(Footprint::is_fed).then_some(feeder));
+        give_out(tiling, &others, estimate)
+    };
+    // With few rows the MMAs are short, and one warp on each scheduler decodes too slowly for them.
+    let two = with_feeders(2 * WARPGROUP_WARPS);
+    let is_aligned = two.roles.iter().all(|role| role.warps.start.is_multiple_of(role.threads() / LANES));
+    let has_room = two.available() >= estimate + EPILOGUE_SPARE;
+    if decodes && is_aligned && has_room { two } else { with_feeders(WARPGROUP_WARPS) }
+}
+
+/// The computing role gets what the `others`, given by their warps and their needs, leave.
+fn give_out(tiling: Tiling, others: &[(u32, u32)], estimate: u32) -> Registers {
+    let computing = tiling.warps as u32;
+    let warps = computing + others.iter().map(|(warps, _)| warps).sum::<u32>();
+    let whole = |registers: u32| (registers / GRANULE * GRANULE).clamp(TMA_LOADER, MOST_BY_REQUEST);
+    let taken: u32 = others.iter().map(|(warps, need)| warps * need).sum();
+    // What a small tile leaves lets the next kernel start early.
+    let wanted = taken + computing * (estimate + estimate / 2 + 2 * EPILOGUE_SPARE);
+    let share = REGISTERS_PER_SM / (LANES * warps * tiling.blocks as u32);
+    let at_launch = whole(share.min(wanted.div_ceil(warps).next_multiple_of(GRANULE)));
+    let left = whole((at_launch * warps).saturating_sub(taken) / computing);
+    let mut roles = vec![Role { warps: 0..computing, registers: left }];
+    for &(warps, registers) in others {
+        let first = roles.last().map_or(0, |role| role.warps.end);
+        roles.push(Role { warps: first..first + warps, registers });
+    }
+    Registers { at_launch, roles, estimate }
+}
