@@ -170,9 +170,8 @@ impl InputScheme {
                 let scale = self.rounding.scale_type().round(amax.max(1e-4) / hi);
                 Grid { factor: Some(1.0 / scale), ..Grid::dividing(scale) }
             }
-            Rounding::Mx => {
-                // A quarter added to the mantissa carries into the exponent from 1.75 on.
-                let exponent = (amax.abs().to_bits() + (1 << 21)) >> 23;
+            Rounding::Mx | Rounding::MxFloor | Rounding::MxEven => {
+                let exponent = (amax.abs().to_bits() + self.rounding.mx_carry(self.dtype)) >> 23;
                 Grid::dividing(DType::E8m0.decode(exponent.saturating_sub((hi.to_bits() >> 23) - 127)))
             }
             Rounding::Nvfp4 => {

@@ -146,6 +146,11 @@ impl TensorFile {
         self.metadata.info(name)
     }
 
+    /// An entry of the header's free-form metadata.
+    pub(crate) fn note(&self, key: &str) -> Option<&str> {
+        self.metadata.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
     pub(crate) fn raw(&self, name: &str) -> Option<RawTensor> {
         self.window(name, None)
     }

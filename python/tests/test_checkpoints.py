@@ -18,7 +18,12 @@ def test_an_unknown_key_gets_a_warning(tmp_path, capfd):
     assert 'unknown key "twist"' in capfd.readouterr().err
 
 
-def test_tensors_in_an_unknown_layout_are_listed_and_refused():
-    checkpoint = bittile.Checkpoint(CHECKPOINTS.parent / "field-checkpoints/moe-qwen3.6-packed-suffixes")
-    with pytest.raises(bittile.Error, match="down_proj_packed"):
-        checkpoint.layer(checkpoint.layer_names()[0])
+def test_tensors_in_an_unknown_layout_are_listed_and_refused(tmp_path):
+    case = CHECKPOINTS.parent / "field-checkpoints/moe-qwen3.6-packed-suffixes"
+    (tmp_path / "config.json").write_bytes((case / "config.json").read_bytes())
+    weights = (case / "model.safetensors").read_bytes()
+    (tmp_path / "model.safetensors").write_bytes(weights.replace(b"down_proj_packed", b"down_proj_pocket"))
+    checkpoint = bittile.Checkpoint(tmp_path)
+    with pytest.raises(bittile.Error, match="down_proj_pocket"):
+        for name in checkpoint.layer_names():
+            checkpoint.layer(name)

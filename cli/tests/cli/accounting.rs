@@ -6,14 +6,19 @@ use crate::common::*;
 
 #[test]
 fn tensors_in_an_unknown_layout_fail_every_command_by_name() {
-    let (checkpoint, scratch) = (data("field-checkpoints/moe-qwen3.6-packed-suffixes"), Scratch::new());
+    let (checkpoint, scratch) =
+        (Scratch::copy_of(data("field-checkpoints/moe-qwen3.6-packed-suffixes")), Scratch::new());
+    let mut bytes = fs::read(checkpoint.path("model.safetensors")).unwrap();
+    let at = bytes.windows(16).position(|name| name == b"down_proj_packed").unwrap();
+    bytes[at..at + 16].copy_from_slice(b"down_proj_pocket");
+    fs::write(checkpoint.path("model.safetensors"), bytes).unwrap();
     for command in [
         &["inspect"][..],
         &["verify", "--layer", "mlp.experts"],
         &["dequantize", "--output", &scratch.path("out.safetensors")],
         &["check", "checksum"],
     ] {
-        bittile(&[command, &[&checkpoint]].concat()).fails(1, "down_proj_packed");
+        bittile(&[command, &[&checkpoint.path("")]].concat()).fails(1, "down_proj_pocket");
     }
 }
 

@@ -29,7 +29,6 @@ fn a_failure_names_its_path_and_keeps_the_old_output() {
 fn finding_nothing_to_write_is_a_failure() {
     let scratch = Scratch::copy_of(data(CHECKPOINT));
     let output = scratch.path("weights.safetensors");
-    bittile(&["dequantize", &data("field-checkpoints/mlx-affine-w4"), "--output", &output]).fails(1, "MLX");
     bittile(&["dequantize", &scratch.path("expected.safetensors"), "--output", &output])
         .fails(1, "no quantized layers");
     assert!(!std::path::Path::new(&output).exists());

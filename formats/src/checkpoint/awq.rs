@@ -22,7 +22,7 @@ const KEYS: Keys = Keys {
 const LAYOUT_KEYS: [&str; 3] = ["version", "checkpoint_format", "format"];
 const OTHER_LAYOUTS: [&str; 4] = ["marlin", "gemv", "llm", "bitblas"];
 /// Under `export`, which only Quark writes.
-const EXPORT_KEYS: Keys = Keys {
+pub(super) const EXPORT_KEYS: Keys = Keys {
     read: &["pack_method"],
     harmless: &["kv_cache_group", "kv_cache_post_rope", "min_kv_scale", "weight_format", "weight_merge_groups"],
     refused: &[],
@@ -31,11 +31,16 @@ const EXPORT_KEYS: Keys = Keys {
 const CENTRED: [u8; 4] = [0x88; 4];
 
 #[derive(Debug)]
-struct Config {
+pub(super) struct Settings {
     granularity: Granularity,
     symmetric: bool,
     interleaved: bool,
     is_from_quark: bool,
+}
+
+#[derive(Debug)]
+struct Config {
+    settings: Settings,
     excluded: Exclusions,
 }
 
@@ -60,21 +65,37 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
     let export: Object = config.get("export")?.unwrap_or_default();
     account_for(&export, &[&EXPORT_KEYS], context.warnings)?;
     let pack_method = config.word(&["pack_method"])?.or(export.word(&["pack_method"])?);
-    let interleaved = match pack_method.as_deref() {
-        None | Some("reorder") => true,
-        Some("order") => false,
-        Some(other) => return Err(Error::Unsupported(format!("the pack_method {other:?}"))),
-    };
-    Ok(Box::new(Config {
+    let settings = Settings {
         granularity: grouping(config.require(&["group_size", "q_group_size"])?)?,
         symmetric: config.get("zero_point")? == Some(false),
-        interleaved,
+        interleaved: is_interleaved(pack_method.as_deref())?,
         is_from_quark: pack_method.is_some() || config.is_set("export"),
-        excluded: Exclusions::new(config, &["modules_to_not_convert"])?,
-    }))
+    };
+    Ok(Box::new(Config { settings, excluded: Exclusions::new(config, &["modules_to_not_convert"])? }))
 }
 
-impl Config {
+/// Whether Quark's `pack_method` means AWQ's order of nibbles.
+pub(super) fn is_interleaved(pack_method: Option<&str>) -> Result<bool> {
+    match pack_method {
+        None | Some("reorder") => Ok(true),
+        Some("order") => Ok(false),
+        Some(other) => Err(Error::Unsupported(format!("the pack_method {other:?}"))),
+    }
+}
+
+impl Reader for Config {
+    fn read(&self, module: &Module) -> Result<Quantized> {
+        self.excluded.check(module)?;
+        self.settings.read(module)
+    }
+}
+
+impl Settings {
+    /// The layout as AWQ's own library writes it.
+    pub fn unsigned(granularity: Granularity) -> Self {
+        Settings { granularity, symmetric: false, interleaved: true, is_from_quark: false }
+    }
+
     /// Whether codes and zero points are two's complement. Symmetric layers from Quark are, and their zero points are
     /// 0; other writers store an unsigned 8.
     fn is_signed(&self, zeros: &[u8], module: &Module) -> Result<bool> {
@@ -88,11 +109,8 @@ impl Config {
         );
         Ok(self.is_from_quark)
     }
-}
 
-impl Reader for Config {
-    fn read(&self, module: &Module) -> Result<Quantized> {
-        self.excluded.check(module)?;
+    pub fn read(&self, module: &Module) -> Result<Quantized> {
         let (codes, [k, words]) = module.matrix("qweight", Dtype::I32)?;
         let size = self.granularity.cols().map_or(k, |size| size as usize);
         ensure!(k.is_multiple_of(size), "K = {k} is no multiple of the group size {size} that {} gives", module.config);

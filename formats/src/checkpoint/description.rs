@@ -8,7 +8,9 @@ use super::limits::MAX_CONFIG_BYTES;
 use super::paths::{SIDE_FILES, is_listed};
 use super::reader::{Context, Open, Reader};
 use super::store::Store;
-use super::{awq, compressed_tensors, fp8, gptq, modelopt, mxfp4};
+use super::{
+    auto_round, awq, bitnet, bitsandbytes, compressed_tensors, fp8, gptq, mlx, modelopt, mxfp4, quark, torchao,
+};
 use crate::{Error, Result};
 
 const READERS: &[(Format, Open)] = &[
@@ -19,6 +21,12 @@ const READERS: &[(Format, Open)] = &[
     (Format::Mxfp8, fp8::open_mx),
     (Format::Mxfp4, mxfp4::open),
     (Format::ModelOpt, modelopt::open),
+    (Format::AutoRound, auto_round::open),
+    (Format::Quark, quark::open),
+    (Format::Bitsandbytes, bitsandbytes::open),
+    (Format::Torchao, torchao::open),
+    (Format::Mlx, mlx::open),
+    (Format::BitNet, bitnet::open),
 ];
 
 /// A checkpoint's description of its quantization.
@@ -35,6 +43,11 @@ impl Description {
     /// the whole model.
     pub fn find(folder: &Path, configs: [&Object; 2], store: &Store) -> Result<Option<Description>> {
         let main = folder.join("config.json");
+        // A conversion to MLX may leave the original's description in place. Its own has a key of its own.
+        let of_mlx = configs.iter().rev().find_map(|config| config.get::<Object>("quantization").ok().flatten());
+        if let Some(config) = of_mlx.filter(|_| has_mlx_tensors(store)) {
+            return Ok(Some(Description { format: Format::Mlx, path: main, config, open: mlx::open }));
+        }
         let [text, whole] = configs.map(|config| {
             config
                 .get_any::<Object>(&["quantization_config", "compression_config"])
@@ -60,6 +73,7 @@ fn choose(config: &Object, store: &Store) -> Result<(Format, Open)> {
     let method = match config.word(&["quant_method", "method"])? {
         // Engines add the algorithm, which the config repeats.
         Some(method) if method.starts_with("modelopt_") => Format::ModelOpt.to_string(),
+        Some(method) if method == "intel/auto-round" => Format::AutoRound.to_string(),
         Some(method) => method,
         None => infer(config, store)?.to_string(),
     };
@@ -69,18 +83,26 @@ fn choose(config: &Object, store: &Store) -> Result<(Format, Open)> {
     })
 }
 
+fn has_mlx_tensors(store: &Store) -> bool {
+    store
+        .names("")
+        .any(|name| name.strip_suffix(".scales").is_some_and(|module| store.has(&format!("{module}.weight"))))
+}
+
 /// The format of a description that does not name it. AWQ and GPTQ share file names and keys, but only GPTQ's
 /// `qweight` has as many columns as its `scales`. MLX has their keys too, and no `qweight`.
 fn infer(config: &Object, store: &Store) -> Result<Format> {
     if config.is_set("quantization") || config.is_set("quant_algo") {
         return Ok(Format::ModelOpt);
     }
+    if config.is_set("load_in_4bit") || config.is_set("load_in_8bit") {
+        return Ok(Format::Bitsandbytes);
+    }
     if config.get_any::<u32>(&["bits", "w_bit"])?.is_none() {
         return Err(Error::Invalid("the key \"quant_method\" is missing".into()));
     }
-    let is_mlx = |name: &&str| name.strip_suffix("scales").is_some_and(|stem| store.has(&format!("{stem}weight")));
-    if let Some(scales) = store.names("").find(is_mlx) {
-        return Err(Error::Unsupported(format!("MLX's format (no quant_method, and a weight beside {scales})")));
+    if has_mlx_tensors(store) {
+        return Ok(Format::Mlx);
     }
     let columns = |name: &str| store.info(name).and_then(|info| info.shape.last().copied());
     let is_awq = store.names("").find_map(|name| {

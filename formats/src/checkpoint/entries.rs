@@ -2,11 +2,19 @@
 
 use std::collections::HashSet;
 
-use super::Checkpoint;
 use super::layers::{is_weight_part, natural_order};
+use super::{Checkpoint, Format};
 use crate::check::{Entry, Snapshot, WeightSource};
 use crate::tensor_file::RawTensor;
 use crate::{DType, Error, HostTensor, Layer, Result};
+
+/// Suffixes of some formats, and those under which a loaded layer has the same values.
+const RENAMED: [(&str, &str); 4] = [
+    ("_weight_act_pre_scale", Layer::FACTORS),
+    ("_weight_act_quant_scale", "input_scale"),
+    ("_weight_act_quant_zero_point", "input_zero_point"),
+    ("input_scale_2", "input_scale"),
+];
 
 impl WeightSource for Checkpoint {
     fn names(&self) -> Vec<String> {
@@ -23,6 +31,8 @@ impl WeightSource for Checkpoint {
                 }
                 let Some(suffix) = place.suffix(member).filter(is_own) else { continue };
                 taken.insert(member);
+                let is_free = |(own, usual): &&(&str, &str)| *own == suffix && !self.store.has(&place.tensor(usual));
+                let suffix = RENAMED.iter().find(is_free).map_or(suffix, |(_, usual)| usual);
                 names.extend((!is_weight_part(suffix)).then(|| format!("{layer}.{suffix}")));
             }
         }
@@ -34,12 +44,15 @@ impl WeightSource for Checkpoint {
     fn entry(&self, name: &str) -> Result<Entry> {
         match name.rsplit_once('.').filter(|(layer, _)| self.layers.contains(layer)) {
             Some((layer, "weight")) => Ok(Entry::Quantized(self.layer(layer)?.weights)),
-            Some((layer, suffix)) if Layer::ROTATIONS.contains(&suffix) => {
+            Some((layer, suffix)) if Layer::ROTATIONS.contains(&suffix) || self.format() == Format::BitNet => {
                 let mut entries = Snapshot::default();
                 entries.insert_layer(&self.layer(layer)?);
                 entries.entry(name)
             }
-            Some((layer, suffix)) => self.with_module(layer, |module, _| plain(module.required(suffix)?)),
+            Some((layer, suffix)) => self.with_module(layer, |module, _| {
+                let others = RENAMED.iter().filter(|(_, usual)| *usual == suffix).map(|(own, _)| *own);
+                plain(module.required(module.spelling(&Vec::from_iter([suffix].into_iter().chain(others))))?)
+            }),
             None => match self.store.file(name).and_then(|file| file.raw(name)) {
                 Some(tensor) => plain(tensor),
                 None => Err(Error::NotFound(format!("there is no tensor {name:?}")).in_file(&self.folder)),

@@ -22,6 +22,18 @@ pub enum Format {
     ModelOpt,
     /// fp8 with an E8M0 scale for each 32 weights.
     Mxfp8,
+    /// Intel AutoRound's own format.
+    AutoRound,
+    /// AMD Quark's own format.
+    Quark,
+    /// bitsandbytes' NF4 and FP4.
+    Bitsandbytes,
+    /// torchao's tensor subclasses.
+    Torchao,
+    /// Apple's MLX, which has no `quant_method`.
+    Mlx,
+    /// BitNet b1.58.
+    BitNet,
 }
 
 impl fmt::Display for Format {
@@ -36,6 +48,12 @@ impl fmt::Display for Format {
             Format::Mxfp4 => "mxfp4",
             Format::ModelOpt => "modelopt",
             Format::Mxfp8 => "mxfp8",
+            Format::AutoRound => "auto-round",
+            Format::Quark => "quark",
+            Format::Bitsandbytes => "bitsandbytes",
+            Format::Torchao => "torchao",
+            Format::Mlx => "mlx",
+            Format::BitNet => "bitnet",
         })
     }
 }

@@ -19,7 +19,7 @@ const KEYS: Keys =
 
 /// The settings of one layer.
 #[derive(Debug)]
-struct Settings {
+pub(super) struct Settings {
     bits: u8,
     granularity: Granularity,
     symmetric: bool,
@@ -29,6 +29,12 @@ struct Settings {
 }
 
 impl Settings {
+    /// Codes in a dense stream and in the order of their groups, as other tools write them.
+    pub fn dense(bits: u8, granularity: Granularity, symmetric: bool, zeros: Packing) -> Result<Self> {
+        WeightScheme::new(Code::Int { bits }, granularity, DType::F16).validate()?;
+        Ok(Settings { bits, granularity, symmetric, act_order: false, codes: Packing::Dense, zeros })
+    }
+
     fn new(config: &Object, warnings: &Warnings) -> Result<Self> {
         account_for(config, &[&Keys::COMMON, &KEYS, &GPTQ_MODEL, &AUTO_ROUND], warnings)?;
         check_auto_round(config, "int", UNQUANTIZED_BITS)?;
@@ -116,7 +122,7 @@ impl Reader for Config {
 }
 
 impl Settings {
-    fn read(&self, module: &Module) -> Result<Quantized> {
+    pub fn read(&self, module: &Module) -> Result<Quantized> {
         let (bits, granularity) = (u32::from(self.bits), self.granularity);
         let words = |codes: usize| (codes * bits as usize).div_ceil(32);
         let (_, [stored_words, n]) = module.matrix("qweight", Dtype::I32)?;

@@ -83,6 +83,11 @@ impl Object {
         self.get::<serde_json::Value>(key).ok() == other.get(key).ok()
     }
 
+    /// This object, less the keys that `is_dropped` picks.
+    pub fn without(&self, is_dropped: impl Fn(&str) -> bool) -> Object {
+        Object(self.0.iter().filter(|(key, _)| !is_dropped(key)).map(|(key, raw)| (key.clone(), raw.clone())).collect())
+    }
+
     /// This object, with the keys that it lacks taken from `defaults`.
     pub fn over(mut self, defaults: &Object) -> Object {
         for (key, value) in &defaults.0 {

@@ -40,7 +40,7 @@ impl Keys {
         refused: &[],
     };
 
-    fn has(&self, key: &str) -> bool {
+    pub fn has(&self, key: &str) -> bool {
         self.read.contains(&key) || self.harmless.contains(&key) || self.refused.iter().any(|(own, _)| *own == key)
     }
 }

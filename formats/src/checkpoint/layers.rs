@@ -16,7 +16,8 @@ use super::store::Store;
 use crate::{Error, Result};
 
 /// The parts of a weight that other layers may have too.
-const WEIGHT_PARTS: [&str; 7] = ["weight", "blocks", "scale", "scales", "biases", "global_scale", "weight_shape"];
+const WEIGHT_PARTS: [&str; 8] =
+    ["weight", "blocks", "scale", "scales", "biases", "global_scale", "weight_shape", "weight_zero_point_2"];
 /// Tensors that only a quantized layer has.
 const MARKERS: [&str; 11] = [
     "_weight_qdata",

@@ -1,7 +1,10 @@
 //! Published checkpoints, read in place. Opening one reads its configs and headers; a layer's bytes are touched only
 //! when its codes are.
 
+mod auto_round;
 mod awq;
+mod bitnet;
+mod bitsandbytes;
 mod compressed_tensors;
 mod description;
 mod entries;
@@ -12,16 +15,19 @@ mod json;
 mod keys;
 mod layers;
 mod limits;
+mod mlx;
 mod modelopt;
 mod module;
 mod moe;
 mod mxfp4;
 mod paths;
 mod patterns;
+mod quark;
 mod reader;
 mod renames;
 mod stacks;
 mod store;
+mod torchao;
 mod weights;
 mod writers;
 
@@ -171,8 +177,9 @@ impl Checkpoint {
             if let Some(tensor) = self.layers.stray(name) {
                 return Err(module.has_no_part(tensor));
             }
-            let Quantized { weights, input, fixed, factors } = reader.read(module)?;
-            let bias = module.bias(weights.rows())?;
+            let Quantized { weights, input, fixed, factors, bias_factor } = reader.read(module)?;
+            let mut bias = module.bias(weights.rows())?;
+            bias.iter_mut().flatten().for_each(|value| *value *= bias_factor);
             let widths = [weights.cols(), weights.rows()];
             let rotations = reader.transforms().map(|all| all.of_layer(module, widths)).transpose()?;
             module.expect_all_used()?;

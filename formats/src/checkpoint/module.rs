@@ -179,7 +179,7 @@ impl<'a> Module<'a> {
         };
         let (n, items) = if self.is_k_first() { (cols, rows) } else { (rows, cols) };
         let row_bits = items * dtype.bitsize();
-        let is_bytewise = matches!(packing, Packing::Unsigned | Packing::Signed | Packing::Field { .. });
+        let is_bytewise = matches!(packing, Packing::Unsigned | Packing::Signed);
         let codes = match (self.is_k_first(), dtype.bitsize()) {
             (false, _) if row_bits.is_multiple_of(8) => {
                 StoredCodes::in_rows(tensor.data, bits, packing, Along::K, row_bits / 8)
@@ -248,10 +248,19 @@ impl<'a> Module<'a> {
         self.optional(suffix)?.map(read).transpose().map_err(|error| Error::Invalid(format!("{suffix}: {error}")))
     }
 
+    /// Whether a tensor is missing, or all its bits are 0.
+    pub fn is_zero(&self, suffix: &str) -> Result<bool> {
+        Ok(self.stored(suffix)?.is_none_or(|tensor| tensor.data.iter().all(|&byte| byte == 0)))
+    }
+
+    /// Whether the layer makes keys or values.
+    pub fn feeds_cache(&self) -> bool {
+        ["k_proj", "v_proj"].iter().any(|name| self.name.ends_with(name))
+    }
+
     /// Refuses a zero point other than 0 where the config says that there is none.
     pub fn expect_symmetric(&self, suffix: &str) -> Result<()> {
-        let all_zero = self.optional(suffix)?.is_none_or(|tensor| tensor.data.iter().all(|&byte| byte == 0));
-        ensure!(all_zero, "the layer has a {suffix}, but {} says that it is symmetric", self.config);
+        ensure!(self.is_zero(suffix)?, "the layer has a {suffix}, but {} says that it is symmetric", self.config);
         Ok(())
     }
 
@@ -286,9 +295,8 @@ impl<'a> Module<'a> {
     /// A scale for each channel of the input or output is no record: it smooths them. Those of keys and values are the
     /// KV cache's.
     fn is_inert(&self, suffix: &str) -> bool {
-        let feeds_cache = ["k_proj", "v_proj"].iter().any(|name| self.name.ends_with(name));
         let may_smooth =
-            matches!(suffix, "input_scale" | "activation_scale") || suffix == "output_scale" && !feeds_cache;
+            matches!(suffix, "input_scale" | "activation_scale") || suffix == "output_scale" && !self.feeds_cache();
         let most = MOST_FUSED * self.place.expert.map_or(1, |(_, count)| count);
         let values = || self.store.info(&self.place.tensor(suffix)).map_or(0, |info| info.shape.iter().product());
         INERT.contains(&suffix) && (!may_smooth || values() <= most)

@@ -25,6 +25,11 @@ impl PythonRegex {
         Ok(PythonRegex { text: text.to_owned(), regex })
     }
 
+    /// With the meaning of `re.search` instead.
+    pub fn anywhere(text: &str) -> Result<Self> {
+        Ok(PythonRegex { text: text.to_owned(), ..Self::new(&format!(".*?(?:{text})"))? })
+    }
+
     /// Whether the pattern matches one of a layer's names under `naming`.
     pub fn matches(&self, aliases: &Aliases, naming: usize) -> Result<bool> {
         for name in aliases.under(naming) {
@@ -46,6 +51,14 @@ impl PythonRegex {
     }
 }
 
+/// A pattern with the meaning of Python's `fnmatch`, to which a run of stars is one.
+pub(super) fn wildcard(text: &str) -> Result<glob::Pattern> {
+    let mut chars: Vec<char> = text.chars().collect();
+    chars.dedup_by(|a, b| *a == '*' && *b == '*');
+    let pattern = glob::Pattern::new(&String::from_iter(chars));
+    pattern.map_err(|error| Error::Invalid(format!("the pattern {text:?} is not valid: {error}")))
+}
+
 /// Layers that a config says are not quantized, as names or shell wildcards over the whole name.
 #[derive(Debug)]
 pub(super) struct Exclusions {
@@ -57,7 +70,7 @@ impl Exclusions {
     pub fn new(config: &Object, keys: &[&str]) -> Result<Self> {
         let entries: Vec<String> = config.get_any(keys)?.unwrap_or_default();
         let wild = entries.iter().filter(|entry| entry.contains(['*', '?', '[']));
-        let wildcards = wild.filter_map(|entry| glob::Pattern::new(entry).ok()).collect();
+        let wildcards = wild.filter_map(|entry| wildcard(entry).ok()).collect();
         Ok(Exclusions { wildcards, names: entries.into_iter().collect() })
     }
 

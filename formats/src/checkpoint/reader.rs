@@ -41,6 +41,12 @@ pub(super) struct Context<'a> {
 }
 
 impl Context<'_> {
+    /// The names of the modules that have a weight, quantized or not.
+    pub fn modules(&self) -> impl Iterator<Item = &str> {
+        let plain = self.store.names("").filter_map(|name| name.strip_suffix(".weight"));
+        self.layers.places.keys().map(String::as_str).chain(plain.filter(|name| !self.layers.contains(name)))
+    }
+
     /// The keys of a file beside the config, unless it describes another format than `method`. A format's own library
     /// loads by that file, and transformers drops what it does not know from `config.json`.
     pub fn side_file(&self, name: &str, method: &str) -> Result<Object> {
@@ -62,6 +68,8 @@ pub(super) struct Quantized {
     pub fixed: StaticInput,
     /// K values that multiply the input's columns.
     pub factors: Option<Vec<f32>>,
+    /// What multiplies the stored bias.
+    pub bias_factor: f32,
 }
 
 impl Quantized {
@@ -84,6 +92,6 @@ impl Quantized {
 
 impl From<QuantizedMatrix> for Quantized {
     fn from(weights: QuantizedMatrix) -> Self {
-        Quantized { weights, input: None, fixed: StaticInput::default(), factors: None }
+        Quantized { weights, input: None, fixed: StaticInput::default(), factors: None, bias_factor: 1.0 }
     }
 }

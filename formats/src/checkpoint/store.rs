@@ -78,6 +78,11 @@ impl Store {
         self.file(tensor)?.info(tensor)
     }
 
+    /// An entry of the metadata of any of the files.
+    pub fn note(&self, key: &str) -> Option<&str> {
+        self.files.iter().find_map(|file| file.note(key))
+    }
+
     /// The names that start with `prefix`, sorted.
     pub fn names<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
         let from = self.file_of.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));

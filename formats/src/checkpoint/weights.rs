@@ -4,9 +4,9 @@ use safetensors::Dtype;
 
 use super::module::Module;
 use crate::error::ensure;
-use crate::matrix::Source;
 use crate::matrix::storage::{Packing, StoredCodes, StoredScales};
-use crate::{Code, GlobalScale, Granularity, QuantizedMatrix, Result, WeightScheme};
+use crate::matrix::{Compound, Source};
+use crate::{Code, DType, GlobalScale, Granularity, QuantizedMatrix, Result, WeightScheme};
 
 /// Codes, with N and K.
 pub(super) type Codes = (StoredCodes, [usize; 2]);
@@ -14,14 +14,15 @@ pub(super) type Codes = (StoredCodes, [usize; 2]);
 /// The tensors of a weight, checked against its shape. Those that it has make its scheme.
 pub(super) struct Parts {
     scheme: WeightScheme,
-    pub shape: [usize; 2],
+    shape: [usize; 2],
     source: Source,
+    offsets: Option<StoredScales>,
 }
 
 impl Parts {
     pub fn new(code: Code, granularity: Granularity, (codes, shape): Codes, scales: StoredScales) -> Self {
         let scheme = WeightScheme::new(code, granularity, scales.dtype);
-        Parts { scheme, shape, source: Source { codes, scales, zeros: None, globals: Vec::new() } }
+        Parts { scheme, shape, source: Source { codes, scales, zeros: None, globals: Vec::new() }, offsets: None }
     }
 
     /// With row-major scales from the tensor `scale`, in which `U8` is E8M0 where `bytes_are_e8m0`.
@@ -43,9 +44,34 @@ impl Parts {
         self
     }
 
-    pub fn build(self) -> Result<QuantizedMatrix> {
-        QuantizedMatrix::new(self.scheme, self.shape, self.source, None)
+    /// With unsigned zero points, indexed like the scales.
+    pub fn with_zeros(mut self, zeros: StoredCodes) -> Self {
+        (self.scheme.zero_point, self.source.zeros) = (true, Some(zeros));
+        self
     }
+
+    /// With a float that is added to each group's weights, whose codes then count from 0.
+    pub fn with_offsets(mut self, offsets: StoredScales) -> Result<Self> {
+        let (scales, own) = (self.scheme.scale_type, offsets.dtype);
+        ensure!(scales == own, "its scales are {scales}, but their offsets are {own}");
+        (self.scheme.offset, self.offsets) = (true, Some(offsets));
+        Ok(self)
+    }
+
+    pub fn build(self) -> Result<QuantizedMatrix> {
+        self.scheme.validate()?;
+        let compound = Compound::new(self.scheme, self.offsets, [None, None]);
+        QuantizedMatrix::compound(self.scheme, self.shape, self.source, compound, None)
+    }
+}
+
+/// Row-major scales that a reader has worked out, with `groups` in a row.
+pub(super) fn f32_scales(values: impl IntoIterator<Item = f32>, groups: usize) -> StoredScales {
+    StoredScales::row_major(
+        values.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>().into(),
+        DType::F32,
+        groups,
+    )
 }
 
 /// Refuses a short last group, which a format's own library would not write.

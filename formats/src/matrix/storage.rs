@@ -33,8 +33,8 @@ pub(crate) enum Packing {
     DenseSigned,
     /// Several codes to a byte, the first in its highest bits.
     HighFirst,
-    /// One code to a byte, from bit `shift` up. The other bits belong to other rows.
-    Field { shift: u8 },
+    /// One of -1, 0 and 1 to a byte, plus one, in the two bits from `shift` up. The other bits belong to other rows.
+    Ternary { shift: u8 },
 }
 
 /// The axis of the matrix along which a line runs.
@@ -146,7 +146,7 @@ impl StoredCodes {
     fn period(&self) -> (usize, usize) {
         match self.packing {
             Packing::Padded => (32 / self.bits as usize, 4),
-            Packing::Unsigned | Packing::Signed | Packing::Field { .. } => (32, 32),
+            Packing::Unsigned | Packing::Signed | Packing::Ternary { .. } => (32, 32),
             _ => (32, 4 * self.bits as usize),
         }
     }
@@ -227,8 +227,9 @@ impl StoredCodes {
                 spread(bits, raw, codes);
                 codes.chunks_mut(8 / bits as usize).for_each(<[u8]>::reverse);
             }
-            Packing::Field { shift } => {
-                codes.iter_mut().zip(&*raw).for_each(|(code, byte)| *code = byte >> shift & mask)
+            Packing::Ternary { shift } => {
+                codes.iter_mut().zip(&*raw).for_each(|(code, byte)| *code = (byte >> shift & 3) + 1);
+                ensure!(codes.iter().fold(0, |seen, code| seen | code) <= mask, "a stored weight is not -1, 0 or 1");
             }
             Packing::Unsigned => codes.copy_from_slice(raw),
             Packing::Signed => {

@@ -173,14 +173,19 @@ pub enum Rounding {
     /// ModelOpt's NVFP4, with a static `global` that multiplies: `t = e4m3(clamp(amax / (6 × global), 2^-9, 448))`,
     /// 1 if `amax` is 0; `s = t × global`; `q = round(x / s)`.
     ModelOptNvfp4,
+    /// The OCP microscaling specification's rule: as [`Rounding::Mx`], but `e` is never raised.
+    MxFloor,
+    /// As [`Rounding::Mx`], but `e` is raised only if `m` rounds up to 2 in the mantissa of the input type: from 1.9375
+    /// on for e4m3. For e2m1 the two are the same.
+    MxEven,
 }
 
 impl Rounding {
     /// Every rule.
     #[doc(hidden)]
-    pub const ALL: [Rounding; 7] = {
+    pub const ALL: [Rounding; 9] = {
         use Rounding::*;
-        [Standard, Vllm, DeepGemm, DeepGemmUe8m0, Mx, Nvfp4, ModelOptNvfp4]
+        [Standard, Vllm, DeepGemm, DeepGemmUe8m0, Mx, Nvfp4, ModelOptNvfp4, MxFloor, MxEven]
     };
 
     /// What stands in for a dynamic scale of zero.
@@ -190,8 +195,24 @@ impl Rounding {
     pub const fn scale_type(self) -> DType {
         match self {
             Rounding::Standard | Rounding::Vllm | Rounding::DeepGemm => DType::F32,
-            Rounding::DeepGemmUe8m0 | Rounding::Mx => DType::E8m0,
+            Rounding::DeepGemmUe8m0 | Rounding::Mx | Rounding::MxFloor | Rounding::MxEven => DType::E8m0,
             Rounding::Nvfp4 | Rounding::ModelOptNvfp4 => DType::E4m3,
+        }
+    }
+
+    /// [`Rounding::MxEven`], under the name that it shares with other formats where they agree.
+    pub(crate) fn mx_even(dtype: DType) -> Self {
+        if dtype == DType::E2m1 { Rounding::Mx } else { Rounding::MxEven }
+    }
+
+    /// What a microscaling rule adds to the bits of `amax`, to carry into its exponent.
+    #[doc(hidden)]
+    pub const fn mx_carry(self, dtype: DType) -> u32 {
+        match (self, dtype) {
+            (Rounding::MxFloor, _) => 0,
+            (Rounding::MxEven, DType::E4m3) => 1 << 19,
+            (Rounding::MxEven, DType::E5m2) => 1 << 20,
+            _ => 1 << 21,
         }
     }
 

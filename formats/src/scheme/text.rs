@@ -50,6 +50,8 @@ impl fmt::Display for Rounding {
             Rounding::Mx => "mx",
             Rounding::Nvfp4 => "nvfp4",
             Rounding::ModelOptNvfp4 => "modelopt",
+            Rounding::MxFloor => "mxfloor",
+            Rounding::MxEven => "mxeven",
         })
     }
 }

@@ -85,7 +85,9 @@ impl InputScheme {
             Rounding::Standard => (true, ""),
             Rounding::Vllm => (dtype == DType::I8, "int8"),
             Rounding::DeepGemm | Rounding::DeepGemmUe8m0 => (dtype.is_float(), "a float type"),
-            Rounding::Mx => (dtype.is_float() && grouped, "a float type in groups"),
+            Rounding::Mx | Rounding::MxFloor | Rounding::MxEven => {
+                (dtype.is_float() && grouped, "a float type in groups")
+            }
             Rounding::Nvfp4 | Rounding::ModelOptNvfp4 => (dtype == DType::E2m1 && grouped, "e2m1 in groups"),
         };
         require(fits, || format!("{self}: the {rounding} rounding is for {needs}"))

@@ -1,77 +1,90 @@
-//! Checkpoints in the layouts of published models and tools. Each is read right, or refused by name.
+//! Checkpoints in the layouts of published models and tools, against the values that their own libraries compute.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bittile_formats::reference::{linear, moe, relative_l2, route};
 use bittile_formats::*;
 
 use crate::support::{case, expected, values};
 
-/// How the names start of the cases that are not yet read whole.
-const PENDING: [&str; 7] = ["autoround", "bitnet", "bnb", "gguf", "mlx", "quark-mxfp4", "torchao"];
-
-/// Checks whatever can be read against the expected values, and gives the refusals.
-fn refusals(folder: &Path) -> Vec<Error> {
-    let checkpoint = match Checkpoint::open(folder) {
-        Ok(checkpoint) => checkpoint,
-        Err(error) => return vec![error],
+/// The cases in the repository, and the full set if `BITTILE_SHARED` names it.
+pub fn field_cases() -> Vec<PathBuf> {
+    let shared = std::env::var_os("BITTILE_SHARED").map(|shared| Path::new(&shared).join("field-checkpoints"));
+    let listing = |(root, least): (PathBuf, usize)| {
+        let mut cases: Vec<_> = root.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+        cases.retain(|case| case.join("expected.safetensors").exists());
+        assert!(cases.len() >= least, "only {} cases in {root:?}", cases.len());
+        cases
     };
-    assert_eq!(checkpoint.warnings(), [""; 0], "{folder:?}");
-    let (expected, layers, mut refusals) = (expected(folder), checkpoint.layer_names(), Vec::new());
-    for name in &layers {
-        match checkpoint.layer(name) {
-            Ok(layer) => assert_right(&layer, &expected),
-            Err(error) => refusals.push(error),
-        }
-    }
-    for weight in expected.names().into_iter().filter(|_| refusals.is_empty()) {
-        let is_left_out = |layer: &str| !layers.iter().any(|own| own == layer) && checkpoint.tensor(&weight).is_err();
-        assert!(!weight.strip_suffix(".weight").is_some_and(is_left_out), "{folder:?} leaves out {weight}");
-    }
-    assert!(refusals.is_empty() || !folder.to_str().unwrap().contains("/moe-"), "{refusals:?}");
-    for name in checkpoint.moe_names() {
-        match checkpoint.moe(&name) {
-            Ok(block) => {
-                let x = values(&expected, &name, "moe_input");
-                let y = moe(&block, &x, &route(&block.router, &x).unwrap()).unwrap();
-                // As in `assert_right`, DeepGEMM's rounding may settle a tie the other way.
-                let mut inputs = block.layers().filter_map(|layer| layer.scheme.input);
-                let has_ties = inputs.any(|input| input.rounding == Rounding::DeepGemm);
-                let error = relative_l2(&y, &values(&expected, &name, "moe_output"));
-                assert!(error < if has_ties { 5e-3 } else { 1e-6 }, "{folder:?}: {error}");
-            }
-            Err(error) => refusals.push(error),
-        }
-    }
-    refusals
+    let roots = [(case("../field-checkpoints"), 18)].into_iter().chain(shared.map(|root| (root, 30)));
+    let mut cases: Vec<_> = roots.flat_map(listing).collect();
+    cases.sort_by(|a, b| a.file_name().cmp(&b.file_name()));
+    cases.dedup_by(|a, b| a.file_name() == b.file_name());
+    cases.retain(|case| case.join("config.json").exists());
+    cases
 }
 
-fn assert_right(layer: &Layer, expected: &TensorFile) {
+type Outcome = std::result::Result<(), Box<dyn std::error::Error>>;
+
+fn require(holds: bool, fault: impl FnOnce() -> String) -> Outcome {
+    if holds { Ok(()) } else { Err(fault().into()) }
+}
+
+fn check_case(folder: &Path) -> Outcome {
+    let (checkpoint, expected) = (Checkpoint::open(folder)?, expected(folder));
+    require(checkpoint.warnings().is_empty(), || checkpoint.warnings().join("; "))?;
+    let layers = checkpoint.layer_names();
+    for weight in expected.names() {
+        let is_left_out = |layer: &str| !layers.iter().any(|own| own == layer) && checkpoint.tensor(&weight).is_err();
+        require(!weight.strip_suffix(".weight").is_some_and(is_left_out), || format!("{weight} is left out"))?;
+    }
+    for name in &layers {
+        check_layer(&checkpoint.layer(name)?, &expected).map_err(|error| format!("{name}: {error}"))?;
+    }
+    let blocks =
+        Vec::from_iter(expected.names().iter().filter_map(|name| name.strip_suffix(".moe_input")).map(String::from));
+    require(checkpoint.moe_names() == blocks, || format!("the blocks are {:?}", checkpoint.moe_names()))?;
+    for name in blocks {
+        let (block, x) = (checkpoint.moe(&name)?, values(&expected, &name, "moe_input"));
+        let y = moe(&block, &x, &route(&block.router, &x)?)?;
+        // As in `check_layer`, DeepGEMM's rounding may settle a tie the other way.
+        let mut inputs = block.layers().filter_map(|layer| layer.scheme.input);
+        let has_ties = inputs.any(|input| input.rounding == Rounding::DeepGemm);
+        let error = relative_l2(&y, &values(&expected, &name, "moe_output"));
+        require(error < if has_ties { 5e-3 } else { 1e-6 }, || format!("{name} is off by {error}"))?;
+    }
+    Ok(())
+}
+
+fn check_layer(layer: &Layer, expected: &TensorFile) -> Outcome {
     let wanted = |suffix| values(expected, &layer.name, suffix);
-    let label = format!("{:?} {}", expected.path(), layer.name);
-    assert!(layer.weights.dequantize().unwrap() == wanted("weight"), "{label}");
+    let (weights, scheme) = (layer.weights.dequantize()?, layer.weights.scheme());
+    // A second level of scale or an offset leaves the order of operations open.
+    let largest = weights.iter().fold(0.0f32, |most, weight| most.max(weight.abs()));
+    let slack = if scheme.global_scale || scheme.is_compound() { 2.0 * f32::EPSILON * largest } else { 0.0 };
+    let agrees = weights.iter().zip(wanted("weight")).all(|(own, wanted)| (own - wanted).abs() <= slack);
+    require(agrees, || format!("its weights are off by {}", relative_l2(&weights, &wanted("weight"))))?;
+
     let (mut x, mut plain) = (wanted("input"), layer.clone());
+    let is_quantized = expected.get(&format!("{}.input_dequantized", layer.name)).is_ok();
+    require(layer.scheme.input.is_some() == is_quantized, || format!("its scheme is {}", layer.scheme))?;
     if let Some(input) = plain.scheme.input.take() {
-        let own = input.quantize(&x, layer.weights.cols(), &layer.input).unwrap().dequantize();
+        x.iter_mut().zip(plain.input_factors.take().iter().flatten().cycle()).for_each(|(x, factor)| *x *= factor);
+        let own = input.quantize(&x, layer.weights.cols(), &layer.input)?.dequantize();
         let rounded = wanted("input_dequantized");
-        // Some cases divide by a scale where DeepGEMM multiplies by its reciprocal, which may settle a tie the other way.
-        let is_tie = |at: usize| (own[at] + rounded[at] - 2.0 * x[at]).abs() <= 1e-6 * x[at].abs();
-        assert!((0..x.len()).all(|at| own[at] == rounded[at] || is_tie(at)), "{label}");
+        // Where one divides by a scale and the other multiplies by its reciprocal, a tie may go the other way.
+        let is_near = |a: f32, b: f32| (a - b).abs() <= 1e-6 * b.abs();
+        let agrees = |at: usize| is_near(own[at], rounded[at]) || is_near(own[at] + rounded[at], 2.0 * x[at]);
+        require((0..x.len()).all(agrees), || format!("its input is off by {}", relative_l2(&own, &rounded)))?;
         x = rounded;
     }
-    assert!(relative_l2(&linear(&plain, &x).unwrap(), &wanted("output")) < 1e-6, "{label}");
+    let error = relative_l2(&linear(&plain, &x)?, &wanted("output"));
+    require(error < 1e-6, || format!("its output is off by {error}"))
 }
 
 #[test]
-fn every_case_is_right_or_refused_by_name() {
-    let shared = std::env::var_os("BITTILE_SHARED").map(|shared| Path::new(&shared).join("field-checkpoints"));
-    let root = shared.clone().unwrap_or(case("../field-checkpoints"));
-    let mut cases: Vec<_> = root.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
-    cases.retain(|case| case.join("expected.safetensors").exists());
-    assert!(cases.len() >= if shared.is_some() { 30 } else { 7 });
-    for case in cases {
-        let (name, refusals) = (case.file_name().unwrap().to_str().unwrap(), refusals(&case));
-        refusals.iter().take(1).for_each(|error| println!("{error}"));
-        assert!(refusals.is_empty() || PENDING.iter().any(|start| name.starts_with(start)), "{refusals:?}");
-    }
+fn every_case_decodes_as_its_library_does() {
+    let fault = |case: &PathBuf| check_case(case).err().map(|error| format!("{}: {error}", case.display()));
+    let faults: Vec<String> = field_cases().iter().filter_map(fault).collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
 }

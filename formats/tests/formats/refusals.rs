@@ -12,7 +12,7 @@ const WEIGHTS: &str = "config_groups.group_0.weights";
 #[test]
 fn arithmetic_that_is_not_implemented_is_refused_by_name() {
     for (name, path, value, word) in [
-        ("ct-w3-asym-g32", "quant_method", json!("bitsandbytes"), "bitsandbytes"),
+        ("ct-w3-asym-g32", "quant_method", json!("hqq"), "hqq"),
         ("ct-w3-asym-g32", "sparsity_config", json!({"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         ("ct-w3-asym-g32", "transform_config", json!({"fused": true}), "transform_config"),
         ("ct-w3-asym-g32", "moe_sparsity_config", json!({"method": "prune"}), "moe_sparsity_config"),

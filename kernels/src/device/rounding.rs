@@ -104,9 +104,11 @@ impl Grid {
             }
             Rounding::DeepGemm => multiplying(amax.max(1e-4) / hi),
             Rounding::DeepGemmUe8m0 => multiplying(power_of_two(((amax.max(1e-4) / hi).to_bits() + 0x7F_FFFF) >> 23)),
-            // A quarter added to the mantissa carries into the exponent from 1.75 on. The rule divides, but the
-            // reciprocal of a power of two is exact.
-            Rounding::Mx => multiplying(power_of_two(((amax.to_bits() + (1 << 21)) >> 23) - hi.log2().floor() as i32)),
+            // These rules divide, but the reciprocal of a power of two is exact.
+            Rounding::Mx | Rounding::MxFloor | Rounding::MxEven => {
+                let carry = scheme.rounding.mx_carry(scheme.dtype).cast_signed();
+                multiplying(power_of_two(((amax.to_bits() + carry) >> 23) - hi.log2().floor() as i32))
+            }
             Rounding::Nvfp4 => {
                 let local_scale = or_else(e4m3(global * (amax / hi)), 0.125);
                 Self { local_scale, ..dividing(local_scale / global) }

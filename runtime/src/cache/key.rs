@@ -146,6 +146,8 @@ impl Spelled for Rounding {
             Self::Mx => "mx",
             Self::Nvfp4 => "nvfp4",
             Self::ModelOptNvfp4 => "modeloptnvfp4",
+            Self::MxFloor => "mxfloor",
+            Self::MxEven => "mxeven",
             other => return unlisted(other),
         })
     }

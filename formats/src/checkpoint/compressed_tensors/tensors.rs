@@ -38,7 +38,7 @@ pub(super) fn read(module: &Module, group: &Group, dense_release: bool) -> Resul
     let scheme = WeightScheme { scale_type: scales.dtype, ..group.weights };
     let weights = QuantizedMatrix::new(scheme, [n, k], Source { codes, scales, zeros, globals }, g_idx.as_deref())?;
     let fixed = group.input.map(|input| static_input(module, input)).transpose()?.unwrap_or_default();
-    Ok(Quantized { weights, input: group.input, fixed, factors: None })
+    Ok(Quantized { input: group.input, fixed, ..weights.into() })
 }
 
 fn word_count(codes: usize, bits: u32, packing: Packing) -> usize {

@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 use super::json::Object;
 use super::keys::{Keys, Warnings, account_for};
 use super::module::Module;
-use super::patterns::Exclusions;
+use super::patterns::{Exclusions, wildcard};
 use super::reader::{Context, Quantized, Reader};
 use crate::{Error, Result};
 use algorithm::Algorithm;
@@ -96,7 +96,7 @@ fn mixed(config: &Object, warnings: &Warnings) -> Result<Algorithms> {
         // Where it renames modules, the exporter may leave behind a marker of its own that starts with a NUL.
         let name = name.split(".\0").next().unwrap_or_default();
         let algorithm = algorithm.map_err(|error| error.in_layer(name))?;
-        match glob::Pattern::new(name) {
+        match wildcard(name) {
             Ok(pattern) if name.contains('*') => wildcards.push((pattern, algorithm)),
             _ => drop(names.insert(name.to_owned(), algorithm)),
         }

@@ -1,0 +1,109 @@
+//! Settings of each tool that no library-written case has: each is read by its formula, or refused by name.
+
+use bittile_formats::*;
+use serde_json::{Value, json};
+
+use crate::support::{Draft, assert_refused, case};
+
+fn field(name: &str) -> Draft {
+    Draft::of(&format!("../field-checkpoints/{name}"))
+}
+
+fn draft(quantization: Value) -> Draft {
+    Draft::new(json!({"quantization_config": quantization}), "model.fc")
+}
+
+fn layer(draft: &Draft) -> Result<Layer> {
+    draft.open()?.layer(&draft.layer)
+}
+
+#[test]
+fn what_bittile_lacks_is_refused_by_name() {
+    for (name, path, value, word) in [
+        ("autoround-mxfp4", "data_type", json!("mx_int"), "mx_int"),
+        ("autoround-mxfp4", "act_data_type", json!("mx_fp4_rceil_v2"), "mx_fp4_rceil_v2"),
+        ("autoround-mxfp4", "packing_format", json!("auto_round:fake"), "auto_round:fake"),
+        ("autoround-w3-pattern-w6", "packing_format", json!("auto_round:auto_awq"), "auto_awq"),
+        ("autoround-w3-pattern-w6", "act_bits", json!(8), "act_bits"),
+        ("autoround-w3-pattern-w6", "rotation_config", json!({"block_size": 32}), "rotation_config"),
+        ("bitnet-bitlinear", "use_rms_norm", json!(true), "use_rms_norm"),
+        ("bitnet-bitlinear", "quantization_mode", json!("online"), "online"),
+        ("bnb-fp4", "load_in_8bit", json!(true), "LLM.int8()"),
+        ("modelopt-int4-awq", "quant_algo", json!("mxfp4"), "MXFP4"),
+        ("quark-uint4", "algo_config", json!([{"name": "rotation", "r4": true}]), "r4"),
+        ("quark-uint4", "export.weight_format", json!("fake_quantized"), "fake_quantized"),
+        ("quark-uint4", "global_quant_config.weight.ch_axis", json!(0), "ch_axis 0"),
+        ("quark-uint4", "global_quant_config.weight.zero_point_type", json!("float32"), "zero_point_type"),
+        ("quark-uint4", "global_quant_config.input_tensors", json!({"dtype": "fp6_e2m3"}), "fp6_e2m3"),
+        ("quark-uint4", "global_quant_config.output_tensors", json!({"dtype": "int8"}), "output_tensors"),
+    ] {
+        assert_refused(layer(&field(name).set(path, value)), &[word, "not supported"]);
+    }
+    assert_refused(field("bitnet-bitlinear").edit("weight", |bytes| bytes[0] = 3).dequantize(), &["not -1, 0 or 1"]);
+    assert_refused(field("bnb-fp4").edit("weight.quant_map", |bytes| bytes[11] = 0).dequantize(), &["quant_map"]);
+    assert_refused(field("torchao-int3-asymmetric").dequantize(), &["metadata"]);
+    let other_version = field("autoround-w3-pattern-w6").set("packing_format", json!("auto_round"));
+    assert_refused(other_version.dequantize(), &["every zero point"]);
+}
+
+#[test]
+fn a_scale_that_multiplies_bitnet_s_output_multiplies_its_bias() {
+    let read = |class: &str| {
+        let draft =
+            draft(json!({"quant_method": "bitnet", "linear_class": class})).put("weight", DType::U8, &[1, 1], &[146.0]);
+        let layer =
+            layer(&draft.put("weight_scale", DType::F32, &[1], &[4.0]).put("bias", DType::F32, &[4], &[1.0; 4]))
+                .unwrap();
+        (layer.weights.dequantize().unwrap(), layer.bias.unwrap()[0])
+    };
+    assert_eq!(read("autobitlinear"), (vec![4.0, -4.0, 0.0, 4.0], 4.0));
+    assert_eq!(read("bitlinear"), (vec![0.25, -0.25, 0.0, 0.25], 1.0));
+}
+
+#[test]
+fn blocks_start_again_at_each_shard_even_where_their_count_hides_it() {
+    let mut draft = draft(json!({"quant_method": "fp8", "weight_block_size": [4, 4]}));
+    draft.layer = "model.qkv_proj".into();
+    let mut draft =
+        draft.put("weight", DType::E4m3, &[6, 1], &[1.0; 6]).put("weight_scale_inv", DType::F32, &[2, 1], &[1.0, 2.0]);
+    assert_eq!(draft.dequantize().unwrap(), [1.0, 1.0, 1.0, 1.0, 2.0, 2.0]);
+    (draft.config["attention_projection_layout"], draft.config["num_key_value_heads"]) = (json!("fused_qkv"), json!(2));
+    assert_eq!(draft.dequantize().unwrap(), [1.0, 1.0, 1.0, 2.0, 2.0, 2.0]);
+}
+
+#[test]
+fn fp4_under_fp8_needs_the_config_to_say_so() {
+    let with = |key: &str, value: &str| {
+        let draft = draft(json!({"quant_method": "fp8", "weight_block_size": [128, 128], key: value}));
+        draft
+            .put("weight", DType::U8, &[1, 16], &[f32::from(0xA7u8); 16])
+            .put("weight_scale", DType::U8, &[1, 1], &[128.0])
+            .dequantize()
+    };
+    assert_eq!(with("expert_dtype", "fp4").unwrap(), [12.0, -2.0].repeat(16));
+    assert_eq!(with("store_dtype", "mxfp4").unwrap(), [12.0, -2.0].repeat(16));
+    assert_refused(with("fmt", "e4m3"), &["F8_E4M3"]);
+}
+
+#[test]
+fn mixed_precision_gives_each_layer_its_listed_algorithm() {
+    let with = |name: &str| {
+        let layers = json!({"model.fc2": {"quant_algo": "FP8"}, name: {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}});
+        let draft =
+            draft(json!({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}));
+        layer(&draft.put("weight", DType::E4m3, &[2, 1], &[1.0; 2]).put("weight_scale", DType::F32, &[2], &[2.0, 3.0]))
+    };
+    for name in ["model.fc", "model.fc.\0modelopt_name_sentinel", "model.*"] {
+        assert_eq!(with(name).unwrap().scheme.to_string(), "w=e4m3:channel:f32,a=e4m3:token,out=bf16");
+    }
+    assert_refused(with("model.f"), &["quantized_layers"]);
+}
+
+#[test]
+fn settings_that_name_no_layer_of_mlx_get_a_warning() {
+    let (folder, source) = (tempfile::tempdir().unwrap(), case("../field-checkpoints/mlx-affine-w4"));
+    std::fs::copy(source.join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
+    let config = std::fs::read_to_string(source.join("config.json")).unwrap();
+    std::fs::write(folder.path().join("config.json"), config.replace("down_proj", "fc2")).unwrap();
+    assert!(matches!(Checkpoint::open(folder.path()).unwrap().warnings(), [only] if only.contains("mlp.fc2")));
+}
