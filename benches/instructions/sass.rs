@@ -66,3 +66,16 @@ pub fn assemble(ptx: &str) -> Result<Assembled> {
         multiply_adds: products.iter().sum(),
     })
 }
+
+/// The loads from global memory and the integer divisions between a kernel's last product and its last store.
+pub fn waits_after_products(ptx: &str) -> Result<usize> {
+    let listing = Cubin::assemble(ptx)?.sass()?;
+    let code: Vec<Instruction> = listing.lines().filter_map(Instruction::parse).collect();
+    let is = |one: &Instruction, names: &[&str]| one.opcode.split('.').next().is_some_and(|own| names.contains(&own));
+    let is_product = |one: &Instruction| one.opcode.split('.').next().is_some_and(|name| name.ends_with("MMA"));
+    let first = code.iter().rposition(is_product).ok_or("a kernel has no product")?;
+    let last = code.iter().rposition(|one| is(one, &["STG", "UTMASTG"])).filter(|&last| last > first);
+    // A division starts from the reciprocal of its divisor, rounded up.
+    let waits = |one: &&Instruction| is(one, &["LDG", "LD"]) || is(one, &["I2F"]) && one.opcode.ends_with(".RP");
+    Ok(code[first..last.ok_or("no store follows the products")?].iter().filter(waits).count())
+}

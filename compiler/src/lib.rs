@@ -51,7 +51,7 @@ pub fn llvm_version() -> Option<String> {
 #[doc(hidden)]
 pub mod planning {
     pub use crate::gpus::{Gpu, Rates};
-    pub use crate::pins::{Engine, MmaKind, Pins};
+    pub use crate::pins::{Engine, MmaKind, Pins, StoreEngine};
     pub use crate::plan::{Gemm, Outline, TensorOutline, WeightsForm};
 }
 

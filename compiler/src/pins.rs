@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// The three choices behind a main loop, each of which can be made by hand. One that cannot be honoured is an error.
+/// The choices behind a main loop, each of which can be made by hand. One that cannot be honoured is an error.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -16,6 +16,9 @@ pub struct Pins {
     pub copy: Option<Engine>,
     /// The warpgroups that do nothing but copy: none, one, or one for the weights and one for the rest.
     pub loaders: Option<u8>,
+    /// What writes every result that it can.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub store: Option<StoreEngine>,
 }
 
 impl Pins {
@@ -30,6 +33,7 @@ impl fmt::Display for Pins {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.mma.iter().try_for_each(|mma| write!(f, " mma={mma}"))?;
         self.copy.iter().try_for_each(|copy| write!(f, " copy={copy}"))?;
+        self.store.iter().try_for_each(|store| write!(f, " store={store}"))?;
         self.loaders.iter().try_for_each(|loaders| write!(f, " loaders={loaders}"))
     }
 }
@@ -89,6 +93,16 @@ words! {
         /// Asynchronously, by all threads.
         CpAsync = "cp.async",
         /// Asynchronously, by the tensor memory accelerator.
+        Tma = "tma",
+    }
+}
+
+words! {
+    /// A way to write a tile to global memory.
+    StoreEngine {
+        /// From registers, by all threads.
+        Plain = "st.global",
+        /// From shared memory, by the tensor memory accelerator.
         Tma = "tma",
     }
 }

@@ -9,6 +9,7 @@ mod common;
 mod control;
 mod dots;
 mod elementwise;
+mod epilogues;
 mod examples;
 mod hints;
 mod launch;

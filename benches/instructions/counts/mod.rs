@@ -1,6 +1,7 @@
 //! Counts for the untuned defaults of real models' layers. Each file gives some rows of one table.
 
 mod balance;
+mod ends;
 mod launches;
 mod spills;
 mod variants;
@@ -12,6 +13,7 @@ const COUNTS: &[(&str, Rows)] = &[
     ("balance", balance::rows),
     ("launches", launches::rows),
     // Those below run `ptxas`.
+    ("ends", ends::rows),
     ("spills", spills::rows),
     ("variants", variants::rows),
 ];

@@ -91,6 +91,7 @@ fn tiling(text: &str) -> Result<Tiling, String> {
             Some(("evict_first", value @ ("true" | "false"))) => t.evict_first = value == "true",
             Some(("mma", kind)) => t.pins.mma = Some(kind.parse()?),
             Some(("copy", engine)) => t.pins.copy = Some(engine.parse()?),
+            Some(("store", engine)) => t.pins.store = Some(engine.parse()?),
             Some(("loaders", count)) => t.pins.loaders = Some(count.parse().map_err(|_| "loaders is 0, 1 or 2")?),
             Some(("cluster", shape)) => t.cluster = cluster(shape).ok_or("write a cluster as in cluster=2x1x1")?,
             _ => return sized(t, word),
@@ -117,7 +118,7 @@ fn sized(t: Tiling, word: &str) -> Result<Tiling, String> {
         None if word == "batch-invariant" => Ok(t.batch_invariant(true)),
         _ => Err(format!(
             "`{word}` is none of warps=N, stages=N, blocks=N, split=N, persistent=N, stream_k=true|false, \
-             cluster=MxNxK, evict_first=true|false, mma=, copy= and loaders="
+             cluster=MxNxK, evict_first=true|false, mma=, copy=, store= and loaders="
         )),
     }
 }

@@ -55,6 +55,16 @@ impl<'c> Emitter<'c, '_> {
             Op::CopyTensor { parameter, dependent, multicast } => {
                 self.copy_tensor(parameter, multicast, self.policy(dependent), args)
             }
+            Op::StoreTensor { parameter } => {
+                // No cache hint, and the flag for it.
+                let [source, col, row, none] = [args[0], args[1], args[2], self.word(0)].map(BasicValueEnum::from);
+                let operands = [source, self.parameter(parameter), col, row, none, none];
+                self.call("nvvm.cp.async.bulk.tensor.s2g.tile.2d", &[], &operands)
+            }
+            Op::CommitStores => call("cp.async.bulk.commit.group", &[]),
+            Op::WaitStores { only_reads: true } => call("cp.async.bulk.wait.group.read", &[self.word(0)]),
+            Op::WaitStores { only_reads: false } => call("cp.async.bulk.wait.group", &[self.word(0)]),
+            Op::Keep => self.assembly(String::new(), 0, 0, args, true),
             Op::Cluster(op) => self.cluster(op, args),
             Op::InitBarrier { arrivals } => call("mbarrier.init.shared", &[args[0], self.word(arrivals)]),
             Op::Arrive { bytes: 0 } => call("mbarrier.arrive.shared", args),

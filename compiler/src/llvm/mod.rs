@@ -69,7 +69,7 @@ impl Unit<'_> {
         initialise();
         let is_fp8 = |dtype: bittile_formats::DType| dtype.is_float() && dtype.bits() == 8;
         let warpgroups = self.uses(|op| matches!(op, Op::Wgmma { .. } | Op::SetRegisters { .. }));
-        let mbarriers = self.uses(|op| *op == Op::WaitBarrier);
+        let asynchronous = self.uses(|op| matches!(op, Op::WaitBarrier | Op::StoreTensor { .. }));
         let block_scales = self.uses(|op| matches!(op, Op::Mma(mma) if mma.scales.is_some()));
         let fp8_mma = self.uses(|op| matches!(op, Op::Mma(mma) if is_fp8(mma.operands[0])));
         let fp8_convert = self.uses(|op| match op {
@@ -80,7 +80,8 @@ impl Unit<'_> {
         let tensor_int8 =
             self.uses(|op| matches!(op, Op::Tensor { op: Tensor::Mma { mma, .. }, .. } if !mma.operands[0].is_float()));
         let architecture = self.target.architecture();
-        let needs = [(warpgroups || mbarriers || self.launch.cluster.is_some(), 80), (fp8_convert, 81), (fp8_mma, 84)];
+        let needs =
+            [(warpgroups || asynchronous || self.launch.cluster.is_some(), 80), (fp8_convert, 81), (fp8_mma, 84)];
         let needs = needs.into_iter().chain([(self.evict_first, 74), (tensor_memory, 88)]);
         let version = needs.filter(|(used, _)| *used).map(|(_, version)| version).fold(architecture.ptx, u32::max);
         // An `f` target also runs on the later members of its family.

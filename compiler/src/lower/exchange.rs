@@ -33,7 +33,7 @@ impl Lowerer<'_> {
         // 4-bit elements travel as bytes, since neighbours may come from different threads.
         let (bits, [height, width]) = (ty.dtype.bits().max(8), ty.shape);
         let parts = 1 << from.layout.partial.count_ones();
-        let rows = self.rows_per_round([&from.layout, to], parts * width * bits / 8).min(height);
+        let rows = self.rows_per_round([&from.layout, to], parts * width * bits / 8, SCRATCH_BYTES).min(height);
         let tile = SharedLayout::swizzled([parts * rows, width], bits);
         let (base, start) = (self.b.pure(Op::SharedBase, &[]), self.scratch_start);
         self.reserve_scratch(tile.bytes())?;
@@ -78,16 +78,16 @@ impl Lowerer<'_> {
     }
 
     /// A round takes whole registers, so its rows are a multiple of what the threads of each layout span.
-    fn rows_per_round(&self, layouts: [&Layout; 2], bytes_per_row: u32) -> u32 {
+    pub(super) fn rows_per_round(&self, layouts: [&Layout; 2], bytes_per_row: u32, most_bytes: u32) -> u32 {
         let span = |layout: &Layout| (layout.threads.iter().map(|basis| basis[0]).sum::<u32>() + 1).next_power_of_two();
         let least = layouts.map(span).into_iter().fold(8, u32::max);
         let share = self.kernel.target.shared_bytes_per_block() / self.kernel.tiling.blocks as u32;
-        let spare = share.saturating_sub(self.scratch_start + SharedLayout::ALIGN).min(SCRATCH_BYTES);
+        let spare = share.saturating_sub(self.scratch_start + SharedLayout::ALIGN).min(most_bytes);
         (spare.max(self.shared_peak - self.scratch_start) / bytes_per_row / least).max(1) * least
     }
 
     /// Makes sure that there are `bytes` above the rings that are in use.
-    fn reserve_scratch(&mut self, bytes: u32) -> Result<()> {
+    pub(super) fn reserve_scratch(&mut self, bytes: u32) -> Result<()> {
         let (need, have) = (self.scratch_start.saturating_add(bytes), self.schedule.shared_limit);
         if need > have {
             let message =

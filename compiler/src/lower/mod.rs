@@ -22,7 +22,9 @@ mod ring;
 mod roles;
 mod shared;
 mod tensor;
+mod tma_store;
 mod trips;
+mod vectors;
 mod walk;
 
 use std::rc::Rc;
@@ -94,6 +96,7 @@ pub(crate) fn lower(kernel: &Kernel, plan: &Plan, schedule: &Schedule) -> Result
     let barrier = lowerer.barrier_of(RoleId::COMPUTE);
     let Lowerer { b, parameters, shared_peak, .. } = lowerer;
     let mut program = b.finish();
+    crate::thread::await_stores(&mut program.body);
     sync::place_barriers(&mut program.body, barrier);
     if schedule.starts_early && schedule.roles.len() == 1 {
         sync::place_dependency_wait(&mut program.body, true);

@@ -106,7 +106,7 @@ impl Lowerer<'_> {
             Op::Reindex(how, source) => self.pull(source, &layout.before(how, ty.shape, kernel.shape(source)))?,
             Op::Load(access) => match self.plan.staged(value) {
                 Some(tile) => self.staged(value, &tile.layout, layout)?,
-                None => self.load(&access, ty, layout, false)?,
+                None => self.load_read_only(&access, ty, layout)?,
             },
             Op::Codes(packing, words) => self.codes(&packing, words, layout)?,
             Op::Decode(packing, words, zeros) => self.decode(&packing, words, zeros, layout)?,

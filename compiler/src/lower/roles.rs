@@ -81,15 +81,17 @@ impl Lowerer<'_> {
                 let is_own = self.b.compare_with(Compare::Eq, rank, wanted);
                 self.only_if(is_own, |this| this.body(body))
             }
-            // Elected, a thread is known to the assembler to be alone.
-            Threads::Elected => {
-                let warp = self.warp();
-                let is_first_warp = self.b.compare_with(Compare::Eq, warp, self.schedule[self.own_role()].warps.start);
-                self.only_if(is_first_warp, |this| {
-                    let elected = this.b.effect(Op::Elect, &[])[0];
-                    this.only_if(elected, |this| this.body(body))
-                })
-            }
+            Threads::Elected => self.elected(|this| this.body(body)),
         }
+    }
+
+    /// Runs `body` in one thread of the role, always the same. Elected, it is known to the assembler to be alone.
+    pub(super) fn elected(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let warp = self.warp();
+        let is_first_warp = self.b.compare_with(Compare::Eq, warp, self.schedule[self.own_role()].warps.start);
+        self.only_if(is_first_warp, |this| {
+            let elected = this.b.effect(Op::Elect, &[])[0];
+            this.only_if(elected, body)
+        })
     }
 }

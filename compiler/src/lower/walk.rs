@@ -44,7 +44,7 @@ impl Lowerer<'_> {
             Op::For { of, ref entry, ref body } => self.for_loop(of, entry, body)?,
             Op::If { of, ref branches, .. } => self.branch(of, branches)?,
             Op::Yield { of, side, .. } => self.carry_on(of, side)?,
-            Op::HoistLoads => load_before_loop(self.b.current_block(), self.schedule.spare_registers),
+            Op::HoistLoads => load_before_loop(&mut self.b, self.schedule.spare_registers),
 
             Op::Roles(ref bodies) => self.roles(bodies)?,
             Op::Only(threads, ref body) => self.only(threads, body)?,
@@ -101,6 +101,9 @@ impl Lowerer<'_> {
     fn run(&mut self, value: Value) -> Result<()> {
         match self.kernel[value].op {
             ir::Op::LoadPinned(access) => self.load_pinned(value, &access),
+            ir::Op::Store(access, tile) if self.plan.tma_stores.contains(&value) => {
+                self.store_by_tma(value, &access, tile)
+            }
             ir::Op::Store(access, tile) => self.store(value, &access, tile),
             ir::Op::AtomicAdd(access, tile) => self.atomic_add(value, &access, tile),
             ir::Op::Prefetch(access, lines) => self.prefetch(&access, self.kernel.shape(lines)),

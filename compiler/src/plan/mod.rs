@@ -11,6 +11,7 @@
 //! | `tensor`, `pairs` | What a dot on `tcgen05` keeps in tensor memory, and whether two blocks issue it together |
 //! | `registers`, `memory` | What that takes of a multiprocessor |
 //! | `layouts` | Which thread holds which element of each value |
+//! | `stores` | Which stores TMA makes |
 //!
 //! `outline` puts the same rules to a GEMM that has not been traced, for the cost model.
 
@@ -26,9 +27,10 @@ mod parts;
 mod registers;
 pub(crate) mod scales;
 pub(crate) mod sharing;
+mod stores;
 pub(crate) mod tensor;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use self::copies::{StagedLoop, StagedTile};
 pub use self::outline::{Gemm, Outline, TensorOutline, WeightsForm};
@@ -48,6 +50,7 @@ pub(crate) struct Plan {
     pub homes: FxHashMap<Value, Layout>,
     /// The layout in which a store, a reduction or a scan takes its operand.
     pub operands: FxHashMap<Value, Layout>,
+    pub tma_stores: FxHashSet<Value>,
 }
 
 impl Plan {
@@ -59,9 +62,10 @@ impl Plan {
         let mut dots = dots::plan(kernel, &choices)?;
         let tensor = tensor::plan(kernel, &mut loops, &dots, &choices)?;
         let registers = registers::plan(kernel, &loops, &mut dots, choices.loaders, tensor.as_ref())?;
-        let mut plan =
-            Self { loops, dots, tensor, registers, homes: FxHashMap::default(), operands: FxHashMap::default() };
+        let (homes, operands, tma_stores) = Default::default();
+        let mut plan = Self { loops, dots, tensor, registers, homes, operands, tma_stores };
         layouts::assign(kernel, &mut plan)?;
+        plan.tma_stores = stores::by_tma(kernel, &plan)?;
         Ok(plan)
     }
 

@@ -31,7 +31,8 @@ const SPARE_BESIDE_OTHERS: u32 = 16;
 const FEWEST_FOR_A_GEMM: u32 = 112;
 /// Bytes of a stage that cost a warp one register, addresses included, where stages pass through registers.
 const STAGED_BYTES_PER_REGISTER: u32 = 48;
-/// The most that hold the epilogue's loads during the main loop.
+/// The fewest and the most that hold the epilogue's loads during the main loop.
+const FEWEST_FOR_EARLY_LOADS: u32 = 12;
 const MOST_FOR_EARLY_LOADS: u32 = 24;
 /// Of `wgmma`. More would only hold registers.
 const MOST_STEPS_IN_FLIGHT: u32 = 5;
@@ -105,7 +106,7 @@ impl Registers {
 
     /// How many can hold the epilogue's loads during the main loop.
     pub fn for_early_loads(&self) -> u32 {
-        self.available().saturating_sub(self.with_margin()).min(MOST_FOR_EARLY_LOADS)
+        self.available().saturating_sub(self.with_margin()).clamp(FEWEST_FOR_EARLY_LOADS, MOST_FOR_EARLY_LOADS)
     }
 
     /// How many steps of `plan` can have their weights in registers at once. The estimate counts two.

@@ -54,7 +54,7 @@ pub(crate) enum Op {
         side: usize,
         reads: Vec<BufferId>,
     },
-    /// Starts the loads after the last loop before it, while they fit the spare registers.
+    /// Moves the loads and divisions after the last loop of products to before it, while they fit the spare registers.
     HoistLoads,
 
     /// Each role runs its own body.

@@ -1,35 +1,112 @@
-//! Starts the epilogue's loads, of biases and scales, before the main loop. With few rows a kernel is so short that
-//! their trip to memory would show.
+//! Moves the epilogue's loads, of biases, scales and indices, and its divisions to before the main loop. Afterwards
+//! the tensor cores would stand still for them.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Block, Instruction, Op, Reg, Statement};
+use super::{Block, Builder, Instruction, Op, Reg, Statement};
+use crate::ir::Binary;
 
-/// Moves loads from after the last loop of `block` to before it, with what their addresses need, while their results
-/// fit in `spare` registers.
-pub(crate) fn load_before_loop(block: &mut Block, mut spare: u32) {
-    let Some(at) = block.iter().rposition(|statement| matches!(statement, Statement::For { .. })) else { return };
-    let after = block.split_off(at);
+/// Moves them from after the last loop of products in the open block, with all that they are computed from, while
+/// their results fit in `spare` registers.
+pub(crate) fn load_before_loop(b: &mut Builder, spare: u32) {
+    let is_product = |op: &Op| matches!(op, Op::Mma(_) | Op::Wgmma { .. });
+    let is_main = |statement: &Statement| matches!(statement, Statement::For { .. }) && statement.count(is_product) > 0;
+    let Some(at) = b.current_block().iter().rposition(is_main) else { return };
+    let mut after = b.current_block().split_off(at);
 
-    let (mut late, mut movable) = (FxHashSet::default(), Vec::new());
-    for statement in &after {
-        let free =
-            matches!(statement, Statement::Do(one) if one.floats && !one.args.iter().any(|arg| late.contains(arg)));
-        movable.push(free);
-        if !free {
-            statement.walk(&mut |one| late.extend(one.results()));
+    let mut free = Free::default();
+    free.find(&after, false);
+    let moved = free.with_operands(free.choose(b, spare));
+    free.leave_out(&mut after, &moved.iter().map(|one| one.first_result).collect());
+
+    let keep = |one: &Instruction| Instruction { op: Op::Keep, args: vec![one.first_result], floats: false, ..*one };
+    let kept: Vec<Instruction> = moved.iter().filter(|one| is_division(b, one)).map(keep).collect();
+    b.current_block().extend(moved.into_iter().chain(kept).map(Statement::Do).chain(after));
+}
+
+/// One by a constant is only a product.
+fn is_division(b: &Builder, one: &Instruction) -> bool {
+    matches!(one.op, Op::Integer(Binary::Div | Binary::Rem)) && b.value_of(one.args[1]).is_none()
+}
+
+/// The instructions after a loop that could as well come before it.
+#[derive(Default)]
+struct Free {
+    /// In order and without repeats, each with whether it lies in a branch.
+    instructions: Vec<(Instruction, bool)>,
+    first_of: FxHashMap<(Op, Vec<Reg>), Reg>,
+    /// For the results of a repeat, as in the other side of a branch, those of the first.
+    same_as: FxHashMap<Reg, Reg>,
+    late: FxHashSet<Reg>,
+}
+
+impl Free {
+    fn find(&mut self, block: &Block, in_branch: bool) {
+        for statement in block {
+            match statement {
+                Statement::Do(one) if one.floats && !one.args.iter().any(|arg| self.late.contains(arg)) => {
+                    let args: Vec<Reg> = one.args.iter().map(|&arg| self.original(arg)).collect();
+                    let first = *self.first_of.entry((one.op, args.clone())).or_insert(one.first_result);
+                    if first == one.first_result {
+                        self.instructions.push((Instruction { args, ..*one }, in_branch));
+                    } else {
+                        self.same_as.extend(one.results().zip((first.0..).map(Reg)));
+                    }
+                }
+                Statement::If(_, sides) => sides.iter().for_each(|side| self.find(side, true)),
+                _ => statement.walk(&mut |one| self.late.extend(one.results())),
+            }
         }
     }
-    let mut wanted: FxHashSet<Reg> = FxHashSet::default();
-    for (statement, moves) in after.iter().zip(&mut movable).rev().filter(|(_, movable)| **movable) {
-        let Statement::Do(one @ Instruction { op, args, .. }) = statement else { continue };
-        let fits = matches!(op, Op::LoadGlobal(_)) && op.results() <= spare;
-        spare -= if fits { op.results() } else { 0 };
-        *moves = fits || one.results().any(|result| wanted.contains(&result));
-        if *moves {
-            wanted.extend(args);
+
+    fn original(&self, register: Reg) -> Reg {
+        self.same_as.get(&register).copied().unwrap_or(register)
+    }
+
+    /// The results of the loads and divisions to move. A tile moves as a whole, and the smallest go first.
+    fn choose(&self, b: &Builder, mut spare: u32) -> FxHashSet<Reg> {
+        let mut tiles: FxHashMap<u32, Vec<Reg>> = FxHashMap::default();
+        for (one, in_branch) in &self.instructions {
+            // A load that turns out needless costs no time, but a division does.
+            if matches!(one.op, Op::LoadGlobal(_)) || is_division(b, one) && !in_branch {
+                tiles.entry(one.origin).or_default().extend(one.results());
+            }
+        }
+        let mut tiles: Vec<Vec<Reg>> = tiles.into_values().collect();
+        tiles.sort_by_key(|words| (words.len(), words[0]));
+        let fits = |words: &Vec<Reg>| spare.checked_sub(words.len() as u32).map(|left| spare = left).is_some();
+        tiles.into_iter().take_while(fits).flatten().collect()
+    }
+
+    /// The instructions that `wanted` needs, in order.
+    fn with_operands(&self, mut wanted: FxHashSet<Reg>) -> Vec<Instruction> {
+        let mut needed = Vec::new();
+        for (one, _) in self.instructions.iter().rev() {
+            if one.results().any(|result| wanted.contains(&result)) {
+                wanted.extend(&one.args);
+                needed.push(one.clone());
+            }
+        }
+        needed.reverse();
+        needed
+    }
+
+    /// Removes the instructions whose first results are `moved`, and has their repeats take those results.
+    fn leave_out(&self, block: &mut Block, moved: &FxHashSet<Reg>) {
+        for mut statement in std::mem::take(block) {
+            match &mut statement {
+                Statement::Do(one) if one.floats && moved.contains(&self.original(one.first_result)) => {
+                    let copy =
+                        |own| Instruction { op: Op::Pin, args: vec![self.original(own)], first_result: own, ..*one };
+                    block.extend(
+                        one.results().filter(|own| self.same_as.contains_key(own)).map(copy).map(Statement::Do),
+                    );
+                    continue;
+                }
+                Statement::If(_, sides) => sides.iter_mut().for_each(|side| self.leave_out(side, moved)),
+                _ => {}
+            }
+            block.push(statement);
         }
     }
-    let (moved, kept): (Vec<_>, Vec<_>) = after.into_iter().zip(movable).partition(|(_, moves)| *moves);
-    block.extend(moved.into_iter().chain(kept).map(|(statement, _)| statement));
 }

@@ -7,6 +7,7 @@ mod build;
 mod hoist;
 mod op;
 mod print;
+mod stores;
 pub(crate) mod sync;
 mod tensor;
 
@@ -15,6 +16,7 @@ use std::ops::Range;
 pub(crate) use self::build::Builder;
 pub(crate) use self::hoist::load_before_loop;
 pub(crate) use self::op::*;
+pub(crate) use self::stores::await_stores;
 pub(crate) use self::tensor::Tensor;
 use crate::ir::ViewId;
 

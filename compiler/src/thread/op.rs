@@ -131,6 +131,8 @@ pub(crate) enum Op {
 
     /// Its argument, but tied to this place, so that nothing computed from it moves out.
     Pin,
+    /// Has its argument computed by this place, and not where it is used.
+    Keep,
     Get(Variable),
     Set(Variable),
     LoadGlobal(Global),
@@ -161,6 +163,15 @@ pub(crate) enum Op {
         parameter: u32,
         dependent: bool,
         multicast: bool,
+    },
+    /// Shared address, coordinates.
+    StoreTensor {
+        parameter: u32,
+    },
+    CommitStores,
+    /// Until this thread's `StoreTensor`s have ended, or only until they have read shared memory.
+    WaitStores {
+        only_reads: bool,
     },
     /// Starts fetching every tensor map among the parameters.
     PrefetchMaps,
@@ -227,6 +238,7 @@ impl Op {
             Tensor { op: super::Tensor::Load { words, .. }, .. } => words,
             Tensor { .. } => 0,
             Prefetch(_) | PrefetchMaps | Cluster(_) => 0,
+            Keep | StoreTensor { .. } | CommitStores | WaitStores { .. } => 0,
             Set(_) | StoreGlobal(_) | AtomicAdd(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
             CommitCopies | WaitCopies(_) | CopyTensor { .. } | InitBarrier { .. } | Arrive { .. } | ProxyFence => 0,
             ArriveAfterCopies | WaitBarrier | SetRegisters { .. } | WgmmaCommit | WaitForPrevious | ReleaseNext => 0,
@@ -239,7 +251,7 @@ impl Op {
             Self::LoadGlobal(global) | Self::StoreGlobal(global) => global.dependent,
             Self::AtomicAdd(global, _) | Self::CopyAsync(global, _) => global.dependent,
             Self::CopyTensor { dependent, .. } => dependent,
-            Self::AtomicCount | Self::WaitForPrevious => true,
+            Self::AtomicCount | Self::WaitForPrevious | Self::StoreTensor { .. } => true,
             _ => false,
         }
     }

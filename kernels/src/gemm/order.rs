@@ -43,12 +43,22 @@ impl TileOrder {
         } else {
             let per_band = (self.down * self.band).max(1);
             let (first, within) = (index / per_band * self.band, index % per_band);
-            let width = (self.across - first).clamp(1, self.band);
+            // Only the last band can be narrower, and a division by a constant is a product. Counting from that band's
+            // start keeps LLVM from merging the two into one by a variable.
+            let last = (self.across - 1) % self.band + 1;
+            let in_last = (index - self.down * (self.across - last)).max(0);
+            let in_band = |of: fn(Scalar<i32>, i32) -> Scalar<i32>| match last == self.band {
+                true => of(within, last),
+                false => first.lt(self.across - last).select(of(within, self.band), of(in_last, last)),
+            };
+            let (down, across) = (in_band(|place, width| place / width), in_band(|place, width| place % width));
             // The clamp changes nothing, but tells the compiler that the tile lies inside.
-            (within / width, (first + within % width).clamp(0, self.across - 1))
+            (down, (first + across).clamp(0, self.across - 1))
         };
         let Tiling { m, n, cluster, .. } = self.t;
-        [(down * cluster[0] + block_in_cluster(0)) * m, (across * cluster[1] + block_in_cluster(1)) * n]
+        let row = (down * cluster[0] + block_in_cluster(0)) * m;
+        // TMA stores only tiles that are known not to start before the first row.
+        [row.max(0), (across * cluster[1] + block_in_cluster(1)) * n]
     }
 }
 

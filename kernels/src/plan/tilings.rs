@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use bittile::planning::Outline;
+use bittile::planning::{Outline, StoreEngine};
 use bittile::{CostModel, Tiling, Workload};
 
 /// Columns and warps of a block, after the most rows that they serve. Of two that the model rates alike, the earlier
@@ -64,7 +64,18 @@ pub(crate) fn ranked(model: &CostModel, work: Workload, cuts: Cuts) -> Vec<Tilin
         heights.sort_by_cached_key(|&height| best.iter().position(|t| t.m == height).unwrap_or(usize::MAX));
         heights.truncate(HEIGHTS_KEPT);
     }
-    ranked_among(model, work, cuts, &heights)
+    let mut ranked = ranked_among(model, work, cuts, &heights);
+    if let Some(&best) = ranked.first() {
+        ranked.splice(1..1, stored_otherwise(model, work, best));
+    }
+    ranked
+}
+
+/// The same tiling with the stores that the compiler would not choose. Only a timing can tell which are faster.
+fn stored_otherwise(model: &CostModel, work: Workload, mut t: Tiling) -> Option<Tiling> {
+    let has_loader = model.outline(&work, t)?.loaders > 0;
+    t.pins.store = Some(if t.persistent > 0 { StoreEngine::Plain } else { StoreEngine::Tma });
+    (has_loader && t.m > FEW_ROWS && t.split == 1).then_some(t)
 }
 
 /// As [`ranked`], for tiles of these heights alone.

@@ -28,3 +28,4 @@ mod shapes;
 mod sharding;
 mod snapshots;
 mod storage;
+mod tile_ends;

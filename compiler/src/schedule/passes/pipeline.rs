@@ -185,10 +185,13 @@ fn copy_all(buffers: &[BufferId]) -> Body {
     buffers.iter().copied().map(Op::Copy).collect()
 }
 
-/// With few rows a kernel is so short that the epilogue's trip to memory would show.
+/// The tensor cores would stand still for the epilogue's trips to memory.
 fn hoist_epilogue_loads(body: &mut Body) {
     edit_bodies(body, &mut |body| {
-        if body.iter().any(|op| matches!(op, Op::Using(..))) {
+        let is_ring_loop = |op: &Op| matches!(op, Op::Using(..));
+        // Sums may come from several runs of a ring's loop.
+        let repeats_one = |op: &Op| matches!(op, Op::For { .. }) && op.any(&is_ring_loop);
+        if body.iter().any(is_ring_loop) || body.iter().rev().skip(1).any(repeats_one) {
             let end = body.iter().position(|op| matches!(op, Op::Yield { .. })).unwrap_or(body.len());
             body.insert(end, Op::HoistLoads);
         }
