@@ -47,9 +47,14 @@ class Case:
         return f"{self.label} {shape} {self.scheme.name}"
 
 
-_EVERY_M = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+# 72, 136 and 264 lie just past a power of two, where too few tile heights would show.
+_EVERY_M = (1, 4, 8, 16, 32, 64, 72, 128, 136, 256, 264, 512, 1024, 2048, 4096, 8192)
 _MOE_M = (1, 4, 16, 64, 256, 1024, 8192)
-_FEW_M = (1, 16, 64, 256, 1024, 8192)
+_FEW_M = (1, 16, 72, 136, 264, 1024, 8192)
+
+# With so short a K, the ends of a tile take about as long as its loop.
+_SHORT_K = {"deepseek-v3/kv_up": (32768, 512), "llama-3-70b-tp8/out": (8192, 1024)}
+_SHORT_K_M = (16, 264, 4096)
 
 # Hidden size, intermediate size and the width of the fused QKV projection.
 _MODELS = {
@@ -72,6 +77,7 @@ def full() -> list[Case]:
         *(Case("square", s, 8192, 8192, _EVERY_M, headline=True) for s in (INT4_F16, INT4_BF16, FP8_BLOCK, W4A8)),
         Case("qwen3-30b-a3b/moe", INT4_BF16, 768, 2048, _MOE_M, experts=128, top_k=8, headline=True),
         Case("gpt-oss-20b/moe", MXFP4, 2880, 2880, _MOE_M, experts=32, top_k=4, headline=True),
+        *(Case(label, s, n, k, _SHORT_K_M) for label, (n, k) in _SHORT_K.items() for s in (INT4_BF16, FP8_BLOCK)),
         *(Case(label, INT4_BF16, n, k, _FEW_M) for label, (n, k) in shapes.items()),
         Case("deepseek-v3/down", FP8_BLOCK, 7168, 18432, _FEW_M),
         Case("mixtral-8x7b/moe", INT4_BF16, 14336, 4096, _FEW_M, experts=8, top_k=2),

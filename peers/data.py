@@ -104,6 +104,13 @@ def _tokens(case: Case, m: int, device: torch.device) -> Tensor:
     return torch.randn((m, case.k), generator=generator, device=device).to(case.scheme.dtype)
 
 
+def to_fp8_groups(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The e4m3 codes of `x`, and a scale for each 128 columns of a row."""
+    groups = x.float().view(len(x), -1, 128)
+    scales = groups.abs().amax(-1).clamp(min=1e-6) / 448
+    return (groups / scales[..., None]).flatten(1).to(torch.float8_e4m3fn), scales
+
+
 def worst_row_error(actual: Tensor, expected: Tensor) -> float:
     """The largest relative L2 error of any row. NaN if a value is."""
     if actual.shape != expected.shape:

@@ -31,6 +31,10 @@ def _int4(case: Case) -> bool:
     return not case.experts and case.scheme in (INT4_F16, INT4_BF16)
 
 
+def _fp8(case: Case) -> bool:
+    return case.scheme == FP8_BLOCK
+
+
 def _moe(case: Case) -> bool:
     return bool(case.experts) and case.headline
 
@@ -39,7 +43,7 @@ TARGETS = [
     Target("int4 x 16-bit, M <= 16", _int4, "humming", 1.25, last_m=16),
     Target("int4 x 16-bit, M <= 16", _int4, "copy", 0.85, last_m=16),
     *(Target("int4 x 16-bit", _int4, peer, 1) for peer in ("humming", "cublas")),
-    *(Target("FP8 block", lambda case: case.scheme == FP8_BLOCK, peer, 1) for peer in ("humming", "torch")),
+    *(Target("FP8 block", _fp8, peer, 1) for peer in ("humming", "deepgemm", "torch")),
     *(Target("W4A8", lambda case: case.scheme == W4A8, peer, 1) for peer in ("humming", "torch")),
     Target("MoE, M <= 64", _moe, "humming", 1.25, last_m=64),
     Target("MoE, M > 64", _moe, "humming", 1, first_m=65),

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks and times bittile beside Humming, GemLite, cuBLAS and torch's kernels, on one GPU."""
+"""Checks and times bittile beside Humming, DeepGEMM, GemLite, cuBLAS and torch's kernels, on one GPU."""
 
 import argparse
 import json
@@ -27,7 +27,8 @@ def parse() -> tuple[argparse.Namespace, list[cases.Case]]:
     add("--device", default="cuda:0", help="cuda:N, or sim:G for a rehearsal on small shapes")
     add("--output", type=Path, default="bench-results", help="the folder for results.json and chart.svg")
     add("--cases", nargs="+", default=[""], metavar="TEXT", help="only cases whose names contain one of these")
-    add("--contenders", nargs="+", default=list(CONTENDERS), choices=CONTENDERS, help="who runs")
+    usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
+    add("--contenders", nargs="+", default=usual, choices=CONTENDERS, help="who runs")
     add("--seconds", type=float, default=450, help="what is not measured by then is skipped")
     add("--patience", type=float, default=75, metavar="SECONDS", help="a contender that is silent for longer has hung")
     add("--tune", type=float, default=12, metavar="SECONDS", help="bittile's tuning budget for each headline case")

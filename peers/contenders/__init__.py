@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from cases import FP8_BLOCK, INT4_BF16, INT4_F16, W4A8, Case
@@ -39,6 +40,8 @@ class Contender:
     compiles_slowly: bool = False
     # Whether it searches at each M on first use, and so comes after the others.
     searches: bool = False
+    # Whether it runs without being asked for by name.
+    by_default: bool = True
 
 
 CONTENDERS = {
@@ -51,5 +54,12 @@ CONTENDERS = {
         lambda case: not case.experts and case.scheme in (INT4_F16, INT4_BF16, FP8_BLOCK),
         compiles_slowly=True,
         searches=True,
+    ),
+    # It is built from source, so most hosts lack it.
+    "deepgemm": Contender(
+        "deepgemm",
+        lambda case: not case.experts and case.scheme == FP8_BLOCK,
+        compiles_slowly=True,
+        by_default=find_spec("deep_gemm") is not None,
     ),
 }

@@ -1,7 +1,7 @@
 """torch's own kernels. It has none that quantizes an input or sorts tokens, so those steps are left out of its time."""
 
 import torch
-from data import Block, Dense, Weights
+from data import Block, Dense, Weights, to_fp8_groups
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
@@ -24,9 +24,7 @@ def _int4(weights: Weights) -> Loaded:
 def _fp8_block(weights: Weights) -> Loaded:
     def bind(x: Tensor) -> Call:
         # cuBLAS takes rows in fours, and their scales column by column.
-        groups = pad(x, (0, 0, 0, -len(x) % 4)).float().view(-1, x.size(1) // 128, 128)
-        scales = groups.abs().amax(-1).clamp(min=1e-6) / 448
-        codes = (groups / scales[..., None]).flatten(1).to(torch.float8_e4m3fn)
+        codes, scales = to_fp8_groups(pad(x, (0, 0, 0, -len(x) % 4)))
         scales = scales.T.contiguous().T
         return Call(
             lambda: torch._scaled_mm(codes, weights.codes.T, scales, weights.scales.T, out_dtype=x.dtype),

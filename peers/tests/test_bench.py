@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -25,6 +26,18 @@ from worker import Failed, Hung, Lost, Worker
 # Through the link that keeps the first release's path.
 RUN = Path(__file__).parents[2] / "bench/run.py"
 REHEARSAL = Settings("sim:h100", 0)
+# What DeepGEMM's two functions take and give, on the CPU.
+DEEP_GEMM = """
+import torch
+__version__ = "stand-in"
+def get_mn_major_tma_aligned_tensor(scales):
+    return torch.nn.functional.pad(scales.T, (0, -len(scales) % 4)).contiguous().T[: len(scales)]
+def fp8_gemm_nt(a, b, d, *, disable_ue8m0_cast):
+    assert (a[0].dtype, b[0].dtype, d.dtype) == (torch.float8_e4m3fn, torch.float8_e4m3fn, torch.bfloat16)
+    assert a[1].dtype == b[1].dtype == torch.float32 and a[1].stride(1) % 4 == 0 and a[1].stride(0) == 1
+    weights = b[0].float() * b[1].repeat_interleave(128, 0).repeat_interleave(128, 1)
+    d.copy_((a[0].float() * a[1].repeat_interleave(128, 1)) @ weights.T)
+"""
 
 
 def test_a_rehearsal_outlives_a_peer_that_crashes_and_one_that_does_not_start(tmp_path):
@@ -32,6 +45,7 @@ def test_a_rehearsal_outlives_a_peer_that_crashes_and_one_that_does_not_start(tm
     crash = "import os, pathlib\nfor mark in map(pathlib.Path, ['first', 'second']):\n"
     (tmp_path / "humming.py").write_text(crash + "    if not mark.exists(): mark.touch(); os._exit(7)")
     (tmp_path / "gemlite.py").write_text("raise ImportError('no triton')")
+    (tmp_path / "deep_gemm.py").write_text(DEEP_GEMM)
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
     options = ["--device", "sim:h100", "--output", tmp_path, "--tune", "0.01"]
     ran = subprocess.run([sys.executable, RUN, *options], cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -49,6 +63,8 @@ def test_a_rehearsal_outlives_a_peer_that_crashes_and_one_that_does_not_start(tm
     assert [row["status"] for row in rows("cublas")] == ["ok"] * 8
     assert all(row["status"] == "ok" for row in rows("torch") if "moe" in row["case"] or "w4a8" in row["case"])
     assert all(row["bittile_speedup"] > 0 for row in rows("cublas"))
+    assert [(row["status"], row["version"]) for row in rows("deepgemm")] == [("ok", "stand-in")] * 2
+    assert [target["measured"] for target in document["targets"] if target["against"] == "deepgemm"] == [2]
     assert rows("humming")[0]["reason"] == "the process ended with status 7"
     assert all("no triton" in row["reason"] for row in rows("gemlite"))
     assert {target["status"] for target in document["targets"] if target["against"] == "humming"} == {"unmeasured"}
@@ -72,6 +88,11 @@ def test_results_are_on_disk_before_the_next_point_is_measured(monkeypatch, tmp_
     assert [row["microseconds"] for row in json.loads((tmp_path / "results.json").read_text())["results"]] == [5.0]
 
 
+def test_deepgemm_runs_unasked_only_where_it_is_installed(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["run", "--device=sim:h100"])
+    assert ("deepgemm" in run.parse()[0].contenders) == bool(importlib.util.find_spec("deep_gemm"))
+
+
 def test_a_hang_costs_one_process_and_no_more():
     worker = Worker(REHEARSAL)
     with pytest.raises(Hung, match="no answer in 0 s"):
@@ -91,7 +112,7 @@ def test_a_contender_that_keeps_crashing_is_given_up_unless_it_has_worked():
     planned = schedule.points(cases.full()[:3], ["bittile", "cublas", "humming", "gemlite"])
     rows = schedule.measure(planned, SimpleNamespace(call=call), float("inf"), 1)
     tried = collections.Counter(row["contender"] for row in rows if row["status"] != "skipped")
-    assert tried == {"bittile": 3 * 3, "cublas": 3 * 13, "humming": 2, "gemlite": 2 * 2}
+    assert tried == {"bittile": 3 * 3, "cublas": 3 * 16, "humming": 2, "gemlite": 2 * 2}
 
 
 def test_what_the_time_does_not_cover_is_skipped_and_is_the_least_important():
