@@ -1,5 +1,6 @@
 //! Ways to pick a layer's tiling that make sense on every GPU, because they choose among the planner's candidates.
 
+use bittile::planning::StoreEngine;
 use bittile::tune::first_that_fits;
 use bittile::{CostModel, Device, Result, RowRange, Tiling, Variant};
 use bittile_kernels::{LinearOptions, LinearPlan};
@@ -20,6 +21,8 @@ pub(crate) enum Choice {
     SplitK,
     /// The best with persistent blocks that share the K steps of their last wave.
     StreamK,
+    /// The best with persistent blocks that take whole tiles in turn, and what stores them unless the compiler chooses.
+    WholeTiles(Option<StoreEngine>),
     /// The best once its height is changed to cut M evenly, into tiles of at most this many rows.
     EvenHeight(usize),
     /// The candidate this many percent down the cost model's ranking.
@@ -49,6 +52,15 @@ impl Choice {
             Self::PlainGrid => ranked.retain(|t| t.split == 1 && t.persistent == 0),
             Self::SplitK => ranked.retain(|t| t.split > 1),
             Self::StreamK => ranked.retain(Tiling::has_stream_k),
+            Self::WholeTiles(store) => {
+                // A shape of a single wave has such grids only with stream-K.
+                ranked.retain(|t| t.persistent > 0);
+                ranked.sort_by_key(Tiling::has_stream_k);
+                for t in &mut ranked {
+                    *t = t.stream_k(false);
+                    t.pins.store = store;
+                }
+            }
             Self::Percentile(percent) => drop(ranked.drain(..ranked.len() * percent / 100)),
             Self::EvenHeight(most) => {
                 let height = rows.div_ceil(rows.div_ceil(most)).next_multiple_of(HEIGHT_STEP);

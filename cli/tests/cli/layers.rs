@@ -167,3 +167,19 @@ fn compile_writes_the_untuned_gemm() {
     compile("W4A16", "1x99999999x64", &[]).fails(1, "limit");
     compile("W8A16", "1x512x512", &["--tile", "64x256x256 warps=8 stages=8"]).fails(1, "shared memory");
 }
+
+#[test]
+fn compile_always_reports_a_tiles_cluster_and_stream_k() {
+    let scratch = Scratch::new();
+    let output = scratch.path("k");
+    for (tile, cluster, stream_k) in [
+        ("64x64x64", [1, 1, 1], false),
+        ("64x64x64 persistent=4", [1, 1, 1], true),
+        ("64x64x64 persistent=4 stream_k=false cluster=1x2x1", [1, 2, 1], false),
+    ] {
+        let layer = ["--scheme", "W4A16", "--shape", "64x256x256", "--gpu", "h100", "--tile", tile];
+        let arguments = [&["compile", "--json", "--emit", "ir", "--output", &output], &layer[..]].concat();
+        let tile = &bittile(&arguments).succeeds().json()["tile"];
+        assert_eq!((&tile["cluster"], &tile["stream_k"]), (&cluster.to_vec().into(), &stream_k.into()));
+    }
+}

@@ -28,6 +28,8 @@ pub fn checks() -> Vec<Check> {
         // Its consumers read scales from the ring late in a step, close to where they release the slot.
         ("default tiling", square("MXFP8", 16), Choice::Default),
         ("plain grid", square(FP8_BLOCK, 1000), Choice::PlainGrid),
+        // TMA reads one tile from shared memory while the next is on its way there.
+        ("whole tiles", Subject::layer(INT4, [2000, 8192, 256]), Choice::WholeTiles(None)),
         ("moe", Subject::block(INT4, 1024), Choice::Default),
         ("plain grid", square(INT4, 1000), Choice::PlainGrid),
         ("split-K", deep(INT4, 256), Choice::SplitK),

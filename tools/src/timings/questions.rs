@@ -1,6 +1,7 @@
 //! The table of what is timed. To have a GPU decide another question, add a row.
 
 use bittile::launch::Launch;
+use bittile::planning::StoreEngine;
 
 use crate::choice::Choice;
 use crate::subject::Subject;
@@ -54,7 +55,12 @@ pub(super) const CHOICES: &[Question] = &[
         layers: &[[32768, 512], [8192, 1024]],
         rows: &[4096],
         block_tokens: &[],
-        arms: &[tiled("plain grid", Choice::PlainGrid), tiled("persistent", Choice::StreamK)],
+        arms: &[
+            tiled("plain grid", Choice::PlainGrid),
+            tiled("persistent", Choice::StreamK),
+            tiled("whole tiles, stored by TMA", Choice::WholeTiles(Some(StoreEngine::Tma))),
+            tiled("whole tiles, stored by threads", Choice::WholeTiles(Some(StoreEngine::Plain))),
+        ],
     },
     Question {
         name: "cutting K",
