@@ -18,7 +18,7 @@ verify() {
 run_checkpoint() {
     local name=ct-w4-sym-g128
     if step instructions "$patience" "${bittile[@]}" inspect "$here/checkpoints/$name" "${dtype[@]}"; then
-        note uses "$(grep -oP '\b(wg)?mma\.\S+' "$work/instructions.txt" | sort -u | tr '\n' ' ')"
+        note uses "$(grep -oP '\b(mma|wgmma|tcgen05)\.\S+' "$work/instructions.txt" | sort -u | tr '\n' ' ')"
     fi
     verify "$name"
 }

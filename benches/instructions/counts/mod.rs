@@ -1,6 +1,7 @@
 //! Counts for the untuned defaults of real models' layers. Each file gives some rows of one table.
 
 mod balance;
+mod blackwell;
 mod ends;
 mod launches;
 mod spills;
@@ -14,6 +15,7 @@ const COUNTS: &[(&str, Rows)] = &[
     ("launches", launches::rows),
     // Those below run `ptxas`.
     ("ends", ends::rows),
+    ("blackwell", blackwell::rows),
     ("spills", spills::rows),
     ("variants", variants::rows),
 ];

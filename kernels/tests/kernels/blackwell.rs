@@ -1,5 +1,7 @@
 //! `tcgen05` on the simulator, with its hazard checks: each scheme in its own kind, on every grid, alone and in pairs.
 
+use std::collections::HashSet;
+
 use bittile::Tiling;
 use bittile::planning::{Engine, MmaKind};
 use bittile_kernels::{LinearOptions, LinearPlan, MoeOptions};
@@ -21,6 +23,7 @@ const KINDS: [(&str, &str, bool); 11] = [
     ("MXFP4", "mxf4.block_scale.block32", false),
     ("NVFP4", "mxf4nvf4.block_scale.block16", false),
 ];
+const ROWS: [usize; 3] = [1, 77, 300];
 
 fn pinned(mut tiling: Tiling) -> Tiling {
     tiling.pins.mma = Some(MmaKind::Tcgen05);
@@ -121,6 +124,28 @@ fn experts_run_on_it() {
         let accuracy = moe::verify(&device("b200"), &block, options, Default::default(), 70, 0).unwrap();
         assert!(accuracy.passed(), "{text}: {accuracy:?}");
     }
+}
+
+/// Of a checkpoint's layers that differ only in their values, the first stands for all.
+#[test]
+fn published_layers_and_blocks_run_with_few_rows_and_many() {
+    let (mut seen, mut faults) = (HashSet::new(), Vec::new());
+    for case in Case::all() {
+        for layer in case.layers() {
+            if seen.insert(format!("{} {} {}", case.name, layer.scheme, layer.weights.cols())) {
+                faults.extend(ROWS.map(|m| fault("b200", &layer, LinearOptions::default(), m)).into_iter().flatten());
+            }
+        }
+        for block in case.checkpoint.moe_names().iter().map(|name| case.checkpoint.moe(name).unwrap()) {
+            for m in ROWS {
+                match moe::verify(&device("b200"), &block, MoeOptions::default(), Default::default(), m, 0) {
+                    Ok(accuracy) if accuracy.passed() => {}
+                    other => faults.push(format!("{}, M = {m}: {other:?}", case.name)),
+                }
+            }
+        }
+    }
+    assert_no_faults(faults);
 }
 
 /// Release 0.1 ran these tilings, on `mma.sync`.

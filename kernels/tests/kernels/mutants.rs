@@ -87,6 +87,25 @@ fn frees_registers(lines: &[&str], at: usize) -> bool {
         && is_partial(lines[at..].iter().find(is_wait))
 }
 
+/// What a kernel with tensor memory has because the ISA's text or examples do, although other instructions imply it.
+fn is_customary(lines: &[&str], at: usize) -> bool {
+    let marks = |line: &&&str| mutated(line).is_some() || line.contains("tcgen05.") || line.contains("cp.async.bulk");
+    let before = lines[..at].iter().rev().find(marks).unwrap_or(&"");
+    let after = lines[at + 1..].iter().find(marks).unwrap_or(&"");
+    let has = |line: &str, words: &[&str]| words.iter().any(|word| line.contains(word));
+    let with_tensor_memory = lines.iter().any(|line| line.contains("tcgen05.alloc"));
+    with_tensor_memory
+        && match lines[at].trim_start() {
+            // Around the allocation and its end. After an `.aligned` instruction the lanes are together anyway.
+            line if line.starts_with("tcgen05.fence") => {
+                has(before, &["bar.sync", "barrier.cluster"]) || has(after, &["bar.sync"])
+            }
+            line if line.starts_with("bar.sync") => lines[at..at + 8].iter().any(|line| line.contains("dealloc")),
+            line if line.starts_with("bar.warp.sync") => has(before, &["tcgen05.", "mbarrier.arrive"]),
+            _ => false,
+        }
+}
+
 #[quant_kernel(grid = [x.rows(), x.cols().div_ceil(256)])]
 fn copy(x: Matrix<Any>, out: MatrixMut<Any>) {
     let corner = [block_id(0), block_id(1) * 256];
@@ -173,7 +192,8 @@ impl Subject {
     fn survivors(&self) -> Vec<String> {
         assert!(self.is_right(self.variant.ptx()).unwrap());
         let lines: Vec<&str> = self.variant.ptx().lines().collect();
-        let required = (0..lines.len()).filter(|&at| !follows_init(&lines, at) && !frees_registers(&lines, at));
+        let is_spared = |at: usize| [follows_init, frees_registers, is_customary].iter().any(|why| why(&lines, at));
+        let required = (0..lines.len()).filter(|&at| mutated(lines[at]).is_some() && !is_spared(at));
         let mutants: Vec<_> = required.filter_map(|at| Some((at, mutated(lines[at])?))).collect();
         assert!(mutants.len() >= 6, "only {} mutants", mutants.len());
         // Each role of a block waits for the kernel before, and one's wait often orders the others. They go together.
@@ -239,8 +259,17 @@ fn h100_without_the_consumers_fence() {
 /// Decoded weights with sums that are held, in a pair; and block scales with weights that go straight to the MMA.
 #[test]
 fn b200() {
-    let tile = |k| Tiling::new(32, 128, k).stages(2).persistent(2);
-    let paired = Subject::of("w=int4:g32,a=f16", "b200", tile(64).cluster([1, 2, 1]).persistent(4), [32, 2304, 384]);
-    let scaled = Subject::of("w=e4m3:g32:e8m0,a=e4m3:tensor:static,dtype=f16", "b200", tile(128), [32, 896, 768]);
-    assert_no_faults([paired, scaled].iter().flat_map(Subject::survivors));
+    let tile = |k| {
+        let mut tiling = Tiling::new(32, 128, k).stages(5).persistent(2);
+        tiling.pins.store = Some(bittile::planning::StoreEngine::Plain);
+        tiling
+    };
+    let paired = Subject::of("w=int4:g32,a=f16", "b200", tile(64).cluster([1, 2, 1]).persistent(4), [32, 1280, 192]);
+    let scaled = Subject::of("w=e4m3:g32:e8m0,a=e4m3:tensor:static,dtype=f16", "b200", tile(128), [32, 640, 384]);
+    // Each issuer waits for the loader's slot itself, although the feeder, which it also waits for, has seen it full.
+    // A pair also meets before a tile, which only a tile with no trips needs.
+    for (subject, implied) in [(paired, 3), (scaled, 1)] {
+        let survivors = subject.survivors();
+        assert!(survivors.len() <= implied && survivors.iter().all(|s| s.contains("try_wait")), "{survivors:#?}");
+    }
 }

@@ -3,6 +3,7 @@
 mod fused;
 mod moe;
 pub mod stress;
+mod tensor_memory;
 
 use std::fmt;
 
@@ -156,6 +157,7 @@ pub fn checks() -> Vec<Check> {
         dropped_during_capture(),
     ]);
     checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16"].map(repack));
+    checks.extend(tensor_memory::checks());
     checks.extend(fused::checks());
     checks.extend(moe::checks());
     checks

@@ -27,6 +27,22 @@ fn wide_tiles_trade_registers_between_three_warpgroups_on_hopper() {
 }
 
 #[test]
+fn checks_of_tensor_memory_use_it_on_blackwell_and_pass_without_it() {
+    let (device, folder) = (Device::open("sim:b200").unwrap(), tempfile::tempdir().unwrap());
+    device.set_cache(Cache::in_directory(folder.path()));
+    run(&device, "tensor memory");
+    let entries = device.cache().entries().unwrap();
+    let gemms = entries.iter().filter(|entry| entry.describe().unwrap().starts_with("gemm"));
+    let codes =
+        Vec::from_iter(gemms.map(|gemm| String::from_utf8_lossy(&std::fs::read(&gemm.path).unwrap()).into_owned()));
+    let count = |words: &str| codes.iter().filter(|code| code.contains(words)).count();
+    assert_eq!([count("tcgen05.mma.cta_group::1"), count("tcgen05.mma.cta_group::2")], [codes.len() / 2; 2]);
+    // The largest of them, on the smallest GPU.
+    let widest = selftest::checks().into_iter().rfind(|check| check.family() == "tensor memory").unwrap();
+    assert!(matches!(widest.run(&Device::open("sim:t4").unwrap()), Outcome::Passed(_)));
+}
+
+#[test]
 fn forced_tilings_and_graphs_pass_on_every_gpu() {
     for gpu in DeviceSpec::simulated_gpus() {
         let device = Device::open(&format!("sim:{gpu}")).unwrap();

@@ -14,8 +14,6 @@ use crate::schedule::{DotId, RingId, RoleId, Space, TensorOp};
 use crate::thread::{Cluster, Op, Reg, Shared, Tensor, Width};
 
 const LANE_AT: u32 = 16;
-/// The barrier of all who use tensor memory. The roles' own are numbered from 1.
-const USERS_BARRIER: u32 = 15;
 
 impl<'k> Lowerer<'k> {
     pub(super) fn tensor_op(&mut self, op: TensorOp) -> Result<()> {
@@ -26,7 +24,9 @@ impl<'k> Lowerer<'k> {
             }
             TensorOp::Locate => {
                 let users = self.schedule.roles.iter().zip(0..).filter(|(_, role)| !self.is_loader(RoleId(*role)));
-                self.emit(Op::Barrier(Some((USERS_BARRIER, users.map(|(role, _)| role.threads()).sum()))));
+                // The roles' own barriers are numbered from 1.
+                let number = self.schedule.roles.len() as u32 + 1;
+                self.emit(Op::Barrier(Some((number, users.map(|(role, _)| role.threads()).sum()))));
                 let word = self.word_for_address();
                 let address = self.b.effect(Op::LoadShared(Shared { width: Width::Bytes(4), offset: 0 }), &[word])[0];
                 self.tensor_base = Some(address);
