@@ -168,6 +168,8 @@ pub(crate) enum Op {
     Reduce(Binary, Value),
     /// Inclusive running sums along an axis.
     Scan(usize, Value),
+    /// Adds up the tiles of the blocks along an axis of the cluster. Each gets one strip, in the result's shape.
+    ClusterSum(u32, Value),
     Dot(Dot),
     For {
         bounds: [Value; 3],
@@ -184,6 +186,7 @@ impl Op {
             Self::ClusterId(_) | Self::BlockInCluster(_) => vec![],
             Self::Unary(_, x) | Self::Cast(x) | Self::Bitcast(x) | Self::Reindex(_, x) | Self::Lookup(_, x) => vec![*x],
             Self::Codes(_, x) | Self::Result(x, _) | Self::Reduce(_, x) | Self::Scan(_, x) | Self::If(x, _) => vec![*x],
+            Self::ClusterSum(_, x) => vec![*x],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => vec![*a, *b],
             Self::Fma(terms) => terms.to_vec(),
             Self::Unpack(_, x) => vec![*x],

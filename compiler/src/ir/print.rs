@@ -152,6 +152,7 @@ fn describe(op: &Op, ty: Type) -> String {
         Op::Arrive(access, count) => format!("arrive at {} of {count}", place(access)),
         Op::Reduce(op, _) => format!("reduce {}", named(op)),
         Op::Scan(axis, _) => format!("scan {operands} along {axis}"),
+        Op::ClusterSum(axis, _) => format!("cluster_sum {operands} along {axis}"),
         Op::Dot(dot) => {
             let parts = [
                 ("a_scales", dot.a_scales),

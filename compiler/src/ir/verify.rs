@@ -55,7 +55,7 @@ impl Kernel {
             Op::Reindex(Reindex::Transpose, x) => self.shape(*x) == [ty.shape[1], ty.shape[0]],
             Op::Reindex(Reindex::Reshape, x) => self.shape(*x)[0] * self.shape(*x)[1] == ty.shape[0] * ty.shape[1],
             Op::Reindex(_, x) => divides(*x, value),
-            Op::Reduce(_, x) => divides(value, *x),
+            Op::Reduce(_, x) | Op::ClusterSum(_, x) => divides(value, *x),
             Op::Load(access) | Op::LoadPinned(access) => {
                 self[access.view].dtype == ty.dtype && positions_fit(access.at, value)
             }

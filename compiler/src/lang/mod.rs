@@ -17,7 +17,7 @@ pub(crate) mod tracer;
 mod weights;
 
 pub use activations::{Activations, ActivationsMut, ActivationsSpec, InputGroups};
-pub use cluster::{block_in_cluster, cluster_id};
+pub use cluster::{block_in_cluster, cluster_id, cluster_sum};
 pub use control::{Carry, Condition, Range, block_id, range, require, target, when};
 pub use dot::{Scaled, dot, dot_scaled};
 pub use element::{Any, Element, Float, Known, Number};

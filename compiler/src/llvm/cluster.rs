@@ -2,10 +2,8 @@
 
 use inkwell::values::IntValue;
 
-use super::emit::{Built, Emitter, Words};
+use super::emit::{Built, Emitter, Words, operand_list};
 use crate::thread::Cluster;
-
-const SHARED_CLUSTER: u16 = 7;
 
 impl<'c> Emitter<'c, '_> {
     pub(super) fn cluster(&self, op: Cluster, args: &[IntValue<'c>]) -> Built<Words<'c>> {
@@ -15,7 +13,14 @@ impl<'c> Emitter<'c, '_> {
             Cluster::Rank => call("read.ptx.sreg.cluster.ctarank"),
             // The intrinsic gives a pointer, and addresses here are words.
             Cluster::Map => self.assembly("mapa.shared::cluster.u32 $0, $1, $2;".into(), 1, 0, args, false),
-            Cluster::Load { bytes, offset } => self.load(self.pointer(args[0], SHARED_CLUSTER, offset)?, bytes),
+            Cluster::Send { offset } => {
+                let (vector, data) = match args.len() as u32 - 2 {
+                    1 => (String::new(), "$2".into()),
+                    words => (format!(".v{words}"), operand_list(2, words)),
+                };
+                let opcode = format!("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{vector}.b32");
+                self.assembly(format!("{opcode} [$0+{offset}], {data}, [$1];"), 0, 0, args, true)
+            }
             // A release at the cluster's scope would wait for every store to global memory. This frees a slot, and
             // publishes nothing.
             Cluster::Arrive => {
@@ -25,7 +30,6 @@ impl<'c> Emitter<'c, '_> {
             Cluster::BarrierArrive { releases: true } => call("barrier.cluster.arrive"),
             Cluster::BarrierArrive { releases: false } => call("barrier.cluster.arrive.relaxed"),
             Cluster::BarrierWait => call("barrier.cluster.wait"),
-            Cluster::ProxyFence => call("fence.proxy.async.shared_cluster"),
         }
     }
 }

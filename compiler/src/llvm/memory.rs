@@ -97,7 +97,7 @@ impl<'c> Emitter<'c, '_> {
         }
     }
 
-    pub(super) fn load(&self, pointer: PointerValue<'c>, bytes: u32) -> Built<Words<'c>> {
+    fn load(&self, pointer: PointerValue<'c>, bytes: u32) -> Built<Words<'c>> {
         let value = self.builder.build_load(self.access_type(bytes), pointer, "")?;
         value
             .as_instruction_value()

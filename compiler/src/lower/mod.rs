@@ -6,6 +6,7 @@
 
 mod cast;
 mod cluster;
+mod cluster_sum;
 mod control;
 mod copy;
 mod decode;
@@ -43,7 +44,7 @@ use crate::launch::{Launch, Parameter};
 use crate::layout::{LANES, Layout};
 use crate::plan::Plan;
 use crate::schedule::{BufferId, DotId, RoleId, Schedule};
-use crate::thread::{Block, Builder, Op, Program, Reg, Statement, sync};
+use crate::thread::{Block, Builder, Op, Program, Reg, Statement, Variable, sync};
 
 struct Lowerer<'k> {
     kernel: &'k Kernel,
@@ -63,6 +64,8 @@ struct Lowerer<'k> {
     rings: Vec<RingState>,
     in_registers: FxHashMap<BufferId, InRegisters>,
     dots: FxHashMap<DotId, Multiplying>,
+    /// The parity of the next round of each sum across the cluster.
+    sum_rounds: Vec<Variable>,
     parameters: Vec<Parameter>,
     /// The address of the block's tensor memory, once this role has read it.
     tensor_base: Option<Reg>,
@@ -85,6 +88,7 @@ pub(crate) fn lower(kernel: &Kernel, plan: &Plan, schedule: &Schedule) -> Result
         rings: schedule.ring_ids().map(|ring| RingState::new(&mut b, schedule.signal(ring))).collect(),
         in_registers: FxHashMap::default(),
         dots: FxHashMap::default(),
+        sum_rounds: schedule.sums.iter().map(|_| cluster_sum::first_round(&mut b)).collect(),
         parameters: Vec::new(),
         tensor_base: None,
         scratch_start: 0,

@@ -78,6 +78,7 @@ impl Lowerer<'_> {
 
             Op::Tensor(op) => self.tensor_op(op)?,
             Op::InitMbarriers { ring, full, empty } => self.init_mbarriers(ring, full, empty),
+            Op::InitSum(value) => self.init_sum(value),
             Op::Expect(ring, bytes) => self.expect_bytes(ring, bytes),
             Op::PrefetchTensorMaps => self.emit(thread::Op::PrefetchMaps),
             Op::Barrier => self.emit(self.barrier()),
@@ -109,6 +110,7 @@ impl Lowerer<'_> {
             ir::Op::Prefetch(access, lines) => self.prefetch(&access, self.kernel.shape(lines)),
             ir::Op::Arrive(access, blocks) => self.arrive(value, &access, blocks),
             ir::Op::Reduce(op, tile) => self.reduce(value, op, tile),
+            ir::Op::ClusterSum(axis, tile) => self.cluster_sum(value, axis, tile),
             ir::Op::Scan(axis, tile) => self.scan(value, axis, tile),
             _ => Err(self.error(format!("internal compiler error: {value} is pinned"))),
         }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::Plan;
+use super::{Plan, strips};
 use crate::error::Result;
 use crate::ir::{Access, Kernel, Op, RegionId, Reindex, SCALAR, Shape, Value};
 use crate::layout::{LANE_BITS, Layout};
@@ -72,6 +72,13 @@ impl Assigner<'_> {
                 Op::LoadPinned(access) => Home::new(self.for_memory(&access, value)),
                 Op::Arrive(..) => self.fallback(value),
                 Op::Scan(_, x) => self.take_operand(value, x),
+                Op::ClusterSum(_, x) => {
+                    let (shape, strip) = (kernel.shape(x), kernel.shape(value));
+                    let own = self.home(x).and_then(|home| strips::first_of(&home.layout, shape, strip));
+                    let home = own.map_or_else(|| self.fallback(value), Home::new);
+                    self.plan.operands.insert(value, strips::repeated(&home.layout, shape, strip));
+                    Home { of_sums: true, ..home }
+                }
                 Op::Reduce(_, x) => {
                     let source = self.take_operand(value, x);
                     let layout = source.layout.coarsened(kernel.shape(x), kernel.shape(value)).distinct();

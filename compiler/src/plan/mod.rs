@@ -10,6 +10,7 @@
 //! | `parts` | Whether one set of scratch sums serves several parts of a dot |
 //! | `tensor`, `pairs` | What a dot on `tcgen05` keeps in tensor memory, and whether two blocks issue it together |
 //! | `registers`, `memory` | What that takes of a multiprocessor |
+//! | `strips` | How a sum across a cluster cuts its tile |
 //! | `layouts` | Which thread holds which element of each value |
 //! | `stores` | Which stores TMA makes |
 //!
@@ -28,6 +29,7 @@ mod registers;
 pub(crate) mod scales;
 pub(crate) mod sharing;
 mod stores;
+mod strips;
 pub(crate) mod tensor;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -56,6 +58,7 @@ pub(crate) struct Plan {
 impl Plan {
     /// Fails if the GPU lacks a pinned instruction, or the registers for the accumulators.
     pub fn of(kernel: &Kernel) -> Result<Self> {
+        strips::check(kernel)?;
         let found = loops::find(kernel)?;
         let choices = choices::make(kernel, &found)?;
         let mut loops = copies::plan(kernel, &found, &choices)?;

@@ -1,6 +1,6 @@
 //! Writes the plainest schedule of a kernel: each trip of a loop fills a slot, waits for it, uses it and releases it.
 
-use super::{Body, Buffer, BufferId, Dot, DotId, Op, Ring, RingId, RoleId, Schedule, Source, Space};
+use super::{Body, Buffer, BufferId, Dot, DotId, Op, Ring, RingId, RoleId, Schedule, Source, Space, Sum};
 use crate::ir::{self, Kernel, RegionId, Value};
 use crate::layout::Scaling;
 use crate::pins::Engine;
@@ -23,6 +23,12 @@ pub(super) fn run(kernel: &Kernel, plan: &Plan) -> Schedule {
     };
     let mut builder = Builder { kernel, plan, schedule };
     plan.loops.iter().for_each(|staged| builder.add_ring(staged));
+    for value in kernel.pinned(Kernel::ROOT) {
+        if let ir::Op::ClusterSum(axis, _) = kernel[value].op {
+            let blocks = kernel.tiling.cluster[axis as usize] as u32;
+            builder.schedule.sums.push(Sum { value, blocks, mbarriers: None, over_rings: false });
+        }
+    }
     builder.schedule.body = builder.region(Kernel::ROOT);
     if let Some(tensor) = plan.tensor.as_ref().filter(|tensor| tensor.is_paired) {
         builder.schedule.add_meeting(RoleId(tensor.issuer));

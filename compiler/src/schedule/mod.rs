@@ -38,6 +38,7 @@ pub(crate) struct Schedule {
     pub rings: Vec<Ring>,
     pub buffers: Vec<Buffer>,
     pub dots: Vec<Dot>,
+    pub sums: Vec<Sum>,
     pub body: Body,
 }
 
@@ -134,6 +135,17 @@ pub(crate) struct Dot {
     pub inputs: Vec<BufferId>,
     pub operands: Vec<BufferId>,
     pub scales: Vec<BufferId>,
+}
+
+/// A sum across the blocks of a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sum {
+    pub value: Value,
+    pub blocks: u32,
+    /// Where its two mbarriers start. `allocate` sets it.
+    pub mbarriers: Option<u32>,
+    /// Whether its strips may land on the rings, and not only above them.
+    pub over_rings: bool,
 }
 
 macro_rules! ids {
@@ -243,7 +255,7 @@ impl Schedule {
     /// Where the mbarriers end. The address of tensor memory is kept there.
     pub fn mbarriers_end(&self) -> u32 {
         let rings = self.ring_ids().filter(|&ring| self.signal(ring) == Signal::Mbarriers);
-        rings.map(|ring| mbarrier_bytes(self[ring].slots)).sum()
+        rings.map(|ring| mbarrier_bytes(self[ring].slots)).chain(self.sums.iter().map(|_| mbarrier_bytes(1))).sum()
     }
 
     pub fn signal(&self, ring: RingId) -> Signal {

@@ -129,6 +129,8 @@ pub(crate) enum Op {
         full: u32,
         empty: u32,
     },
+    /// Sets up the mbarriers of a sum across the cluster.
+    InitSum(Value),
     PrefetchTensorMaps,
     /// Arrives at the acquired slot, which is full only after that many bytes from TMA.
     Expect(RingId, u32),

@@ -26,6 +26,12 @@ impl Schedule {
                 "ring" => schedule.rings.push(words.ring()),
                 "buf" => schedule.buffers.push(words.buffer()),
                 "dot" => schedule.dots.push(words.dot()),
+                "sum" => schedule.sums.push(Sum {
+                    value: Value(words.number()),
+                    blocks: words.after("blocks"),
+                    mbarriers: words.optional("mbarriers"),
+                    over_rings: words.has("over_rings"),
+                }),
                 other => panic!("`{other}` declares nothing"),
             }
         }
@@ -203,6 +209,7 @@ impl Words {
             "preload" => Op::Preload(ring, BufferId(self.after("to"))),
             "open" => Op::Open(ring),
             "release" => Op::Release(ring),
+            "init_sum" => Op::InitSum(of),
             "drain" => Op::Drain(ring),
             "multiply" => Op::Multiply(dot),
             "begin" => Op::Begin(dot),

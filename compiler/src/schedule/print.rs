@@ -39,6 +39,10 @@ impl Display for Schedule {
         self.ring_ids().try_for_each(|id| writeln!(f, "{id}: {}", self[id]))?;
         self.buffer_ids().try_for_each(|id| writeln!(f, "{id}: {}", self[id]))?;
         (0..).map(DotId).zip(&self.dots).try_for_each(|(id, dot)| writeln!(f, "{id}: {dot}"))?;
+        for sum in &self.sums {
+            let (mbarriers, over_rings) = (optional("mbarriers", sum.mbarriers), flag("over_rings", sum.over_rings));
+            writeln!(f, "sum: {} blocks {}{mbarriers}{over_rings}", sum.value, sum.blocks)?;
+        }
         write_body(f, &self.body, 0)
     }
 }
@@ -153,6 +157,7 @@ fn head(op: &Op) -> String {
         Op::End(dot) => format!("end {dot}"),
         Op::Tensor(op) => format!("tensor {op}"),
         Op::InitMbarriers { ring, full, empty } => format!("init_mbarriers {ring} full {full} empty {empty}"),
+        Op::InitSum(value) => format!("init_sum {value}"),
         Op::PrefetchTensorMaps => "prefetch_tensor_maps".into(),
         Op::Expect(ring, bytes) => format!("expect {ring} {bytes}"),
         Op::Barrier => "barrier".into(),

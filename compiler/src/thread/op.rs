@@ -66,7 +66,6 @@ pub(crate) struct Mma {
 
 /// What concerns the other blocks of a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(dead_code, reason = "no schedule signals a peer yet")]
 pub(crate) enum Cluster {
     /// The cluster's place along x.
     Id,
@@ -74,9 +73,8 @@ pub(crate) enum Cluster {
     Rank,
     /// Shared address, rank. Gives the address of the same place in that block.
     Map,
-    /// A mapped address.
-    Load {
-        bytes: u32,
+    /// A mapped address, an mbarrier in the same block, words. Stores them, and then credits their bytes.
+    Send {
         offset: u32,
     },
     /// A mapped mbarrier.
@@ -89,8 +87,6 @@ pub(crate) enum Cluster {
         releases: bool,
     },
     BarrierWait,
-    /// As [`Op::ProxyFence`], for the shared memory of all blocks.
-    ProxyFence,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -234,7 +230,6 @@ impl Op {
             Fma | Compare(..) | Select | Logic(_) | Permute(_) | Halves(_) | Convert(_) | Advance | ShuffleXor(_) => 1,
             Shuffle | PairFma(_) | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
             Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,
-            Cluster(self::Cluster::Load { bytes, .. }) => bytes.div_ceil(4),
             Tensor { op: super::Tensor::Load { words, .. }, .. } => words,
             Tensor { .. } => 0,
             Prefetch(_) | PrefetchMaps | Cluster(_) => 0,

@@ -28,8 +28,8 @@ pub fn gemm(
     let schedule = Schedule::new(x.rows(), w.spec(), t);
     schedule.for_each(|work| {
         let sums = schedule.sum_over_k(&work, |columns| multiply(x, work.row, [(w, work.col)], columns, t));
-        schedule.when_complete(&work, sums, partials.zip(counters), |[sum]| {
-            let sum = bias.map_or(sum, |bias| sum + bias.load((0, work.col), [1, t.n]));
+        schedule.finish(&work, sums, partials.zip(counters), |work, [sum]| {
+            let sum = bias.map_or(sum, |bias| sum + bias.load((0, work.col), [1, sum.shape()[1]]));
             out.store([work.row, work.col], sum.cast_to(out.dtype()));
         });
     });

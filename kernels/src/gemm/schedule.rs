@@ -9,8 +9,9 @@
 //!
 //! With a `cluster`, all that goes for groups of tiles and for clusters. Each block takes its own tile of the group, so
 //! those along M load the same weights, and those along N the same activations. A tile past the edge is all masked.
+//! Those along K have slices of one tile. They add them up in their shared memory, and each goes on with one strip.
 //!
-//! Blocks that share a tile store f32 partial sums, and whichever arrives last adds them in the order of K. So no
+//! Any other blocks that share a tile store f32 partial sums, and whichever arrives last adds them in the order of K. So no
 //! block waits for another, and the bits of the result do not depend on which one that is.
 
 use bittile::lang::*;
@@ -72,9 +73,10 @@ impl Schedule {
         require(!t.has_stream_k() || t.split == 1, "a persistent grid splits K by itself: leave `split` at 1");
         require(t.persistent == 0 || t.split == 1, "a persistent grid takes whole tiles: leave `split` at 1");
         require(t.persistent % t.cluster_size() == 0, "a persistent grid is a whole number of clusters");
-        require(t.cluster[2] == 1, "a GEMM's cluster has one block along K");
+        require(t.split % t.cluster[2] == 0, "`split` is a multiple of the cluster's blocks along K");
         if t.batch_invariant {
             let slices = Self::invariant_split(w.n, w.k);
+            require(t.cluster[2] == 1, "batch-invariant slices are added up in global memory, not in a cluster");
             require(!t.has_stream_k(), "stream-K cuts K according to M, so it is not batch-invariant");
             require(t.k <= INVARIANT_UNIT, format_args!("batch-invariant tiles have k of at most {INVARIANT_UNIT}"));
             require([1, slices].contains(&t.split), format_args!("the batch-invariant split here is 1 or {slices}"));
@@ -91,7 +93,7 @@ impl Schedule {
 
     /// Whether several blocks may add up one tile, through partial sums in global memory.
     pub(crate) fn shares_tiles(t: Tiling) -> bool {
-        t.split > 1 || t.has_stream_k()
+        t.split > t.cluster[2] || t.has_stream_k()
     }
 
     /// What a launch with an output of `rows` x `n` needs, if its blocks share tiles.
@@ -101,7 +103,10 @@ impl Schedule {
         };
         let (counters, slots_each) = match (t.persistent as usize, t.split as usize) {
             _ if !Self::shares_tiles(t) => return None,
-            (0, split) => (tiles(rows, t.m, t.cluster[0]) * tiles(n, t.n, t.cluster[1]), split),
+            (0, split) => {
+                let strips = t.cluster[2].max(1) as usize;
+                (tiles(rows, t.m, t.cluster[0]) * tiles(n, t.n, t.cluster[1]) * strips, split / strips)
+            }
             (blocks, _) => (blocks, 2),
         };
         Some(Scratch { partials: [counters * slots_each * t.m as usize, t.n as usize], counters })
@@ -137,9 +142,11 @@ impl Schedule {
         let (tile, split) = (cluster_id(0), self.t.split);
         let slice = if split > 1 { block_id(split_axis(self.t)) } else { 0.into_tile() };
         let counter = tile * self.t.cluster_size() + member(self.t);
-        let first_slot = counter * split;
-        let share = Share { counter, blocks: split.into_tile(), first_slot, slot: first_slot + slice };
-        body(self.work(tile, self.slice(slice, split), (split > 1).then_some(share)));
+        let clusters = (split / self.t.cluster[2]).max(1);
+        let first_slot = counter * clusters;
+        let slot = first_slot + slice / self.t.cluster[2];
+        let share = Share { counter, blocks: clusters.into_tile(), first_slot, slot };
+        body(self.work(tile, self.slice(slice, split), (clusters > 1).then_some(share)));
     }
 
     /// Gives `multiply` the columns of K that `work` covers, and returns its sums.
@@ -164,6 +171,22 @@ impl Schedule {
         scratch: Option<(MatrixMut<f32>, Counters)>,
         epilogue: impl Fn([Tile<f32>; W]),
     ) {
+        require(self.t.cluster[2] == 1, "with a cluster along K, each block has only a strip: use `Schedule::finish`");
+        self.finish(work, sums, scratch, |_, sums| epilogue(sums));
+    }
+
+    /// As [`when_complete`](Self::when_complete), for any cluster. `epilogue` runs once for each strip of the tile, and
+    /// gets the strip's place with its sums. Without a cluster along K, that is the whole tile.
+    #[track_caller]
+    pub fn finish<const W: usize>(
+        &self,
+        work: &Work,
+        sums: [Tile<f32>; W],
+        scratch: Option<(MatrixMut<f32>, Counters)>,
+        epilogue: impl Fn(Work, [Tile<f32>; W]),
+    ) {
+        let (work, sums) = if self.t.cluster[2] > 1 { self.own_strip(*work, sums) } else { (*work, sums) };
+        let epilogue = |sums| epilogue(work, sums);
         let Some(share) = work.share else { return epilogue(sums) };
         let width = W as i32 * self.t.n;
         let fits = scratch.is_some_and(|(partials, _)| partials.width() == width);
@@ -171,6 +194,19 @@ impl Schedule {
         if let Some((partials, counters)) = scratch {
             share_or_finish(share, sums, &|slot| partials.narrow(slot * self.t.m, work.rows), counters, &epilogue);
         }
+    }
+
+    /// A thread holds sums of every eighth row, so strips of whole eights need not move between threads.
+    #[track_caller]
+    fn own_strip<const W: usize>(&self, work: Work, sums: [Tile<f32>; W]) -> (Work, [Tile<f32>; W]) {
+        let (Tiling { m, n, cluster: [.., blocks], .. }, own) = (self.t, block_in_cluster(2));
+        let (work, strip) = if m % (8 * blocks) == 0 {
+            let above = own * (m / blocks);
+            (Work { row: work.row + above, rows: (work.rows - above).min(m / blocks), ..work }, [m / blocks, n])
+        } else {
+            (Work { col: work.col + own * (n / blocks), ..work }, [m, n / blocks])
+        };
+        (work, sums.map(|sum| cluster_sum(sum, 2, strip)))
     }
 
     fn work(&self, tile: Scalar<i32>, columns: [Scalar<i32>; 2], share: Option<Share>) -> Work {

@@ -50,6 +50,27 @@ fn multicast_runs_with_any_roles() {
 }
 
 #[test]
+fn slices_of_k_are_added_up_in_the_cluster() {
+    let faults = [
+        ("h100", "W4A16", tile(SMALL, [1, 1, 2]).split(2), 37),
+        // Strips of columns, from warps that share K, with no loader.
+        ("h100", "W4A16", tile([8, 64, 256], [1, 1, 8]).split(8), 3),
+        ("rtx5090", "MXFP8", tile([16, 128, 128], [1, 1, 4]).split(4), 19),
+        ("b200", "W4A16", tile([24, 64, 64], [1, 1, 3]).split(3), 19),
+        // With multicast, and then on through global memory.
+        ("h100", "FP8_BLOCK", tile(SMALL, [2, 1, 2]).split(4), 70),
+        ("h100", "W8A8", tile([16, 64, 128], [1, 2, 2]).split(6), 19),
+    ]
+    .map(|(gpu, text, tiling, rows)| {
+        let layer = with_bias(random_layer(scheme(text), [136, 1280], 3), 1);
+        let code = ptx(gpu, text, [136, 1280], tiling);
+        assert!(code.contains("st.async") && code.contains("atom.") == (tiling.split > tiling.cluster[2]), "{tiling}");
+        fault(gpu, &layer, LinearOptions::default().tiling(tiling), rows)
+    });
+    assert_no_faults(faults.into_iter().flatten());
+}
+
+#[test]
 fn experts_share_their_tokens_along_n() {
     for (text, persistent) in [("W4A16", 0), ("FP8_BLOCK", 4)] {
         let block = random_block(scheme(text), [4, 256, 256], 2, 0).unwrap();
@@ -66,6 +87,8 @@ fn large_tiles_on_clusters_assemble_cleanly() {
         ("W4A16", tile([176, 256, 64], [1, 2, 1]).persistent(132)),
         ("W8A8", tile([128, 256, 128], [2, 1, 1]).persistent(132).stream_k(false)),
         ("FP8_BLOCK", tile([128, 128, 128], [2, 2, 1])),
+        ("W4A16", tile([128, 256, 64], [1, 1, 2]).split(4)),
+        ("W4A16", tile([176, 256, 64], [1, 1, 4]).split(4)),
     ]
     .map(|(text, t)| {
         assembly_fault(&ptx("h100", text, [8192; 2], t.warps(8).stages(4))).map(|why| format!("{t}: {why}"))
@@ -76,7 +99,11 @@ fn large_tiles_on_clusters_assemble_cleanly() {
 #[test]
 fn a_cluster_that_does_not_suit_the_grid_is_refused() {
     let plan = LinearPlan::for_shape(device("h100").info(), scheme("W4A16"), [256, 1024], Default::default()).unwrap();
-    for (tiling, cause) in [(tile(SMALL, [2, 1, 1]).persistent(5), "a whole number of clusters")] {
+    for (tiling, cause) in [
+        (tile(SMALL, [2, 1, 1]).persistent(5), "a whole number of clusters"),
+        (tile(SMALL, [1, 1, 2]).split(3), "a multiple of the cluster's blocks along K"),
+        (tile([16, 64, 128], [1, 1, 3]).split(3), "a 16x64 tile is not 3 strips of 16x21"),
+    ] {
         assert_refused(plan.gemm(tiling).build(&device("h100"), tiling), cause);
     }
 }

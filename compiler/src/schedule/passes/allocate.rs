@@ -50,6 +50,10 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
         lasting.push((ring, mbarriers_end));
         mbarriers_end += mbarrier_bytes(schedule[ring].slots);
     }
+    for sum in &mut schedule.sums {
+        sum.mbarriers = Some(mbarriers_end);
+        mbarriers_end += mbarrier_bytes(1);
+    }
     let address_bytes = 4 * u32::from(schedule.issuer().is_some());
     let mut stacks = Stacks {
         shared: Stack {

@@ -2,6 +2,7 @@
 
 mod allocate;
 mod claim;
+mod cluster_sums;
 mod hand_over;
 mod multicast;
 mod partition;
@@ -15,7 +16,7 @@ use super::{Refusal, Schedule};
 
 type Pass = fn(&mut Schedule) -> Result<(), Refusal>;
 
-const PASSES: [Pass; 8] = [
+const PASSES: [Pass; 9] = [
     slice_k::run,
     partition::run,
     hand_over::run,
@@ -23,6 +24,7 @@ const PASSES: [Pass; 8] = [
     allocate::run,
     synchronise::run,
     multicast::run,
+    cluster_sums::run,
     claim::run,
 ];
 

@@ -383,6 +383,19 @@ fn a_multicast_extends_its_ring_over_all_who_write_it() {
 }
 
 #[test]
+fn a_sum_across_a_cluster_takes_the_rings_only_after_their_last_use() {
+    let declarations = format!("{} sum: %20 blocks 2  sum: %21 blocks 2", gemm(ONE_ROLE, BY_ALL, SYNC));
+    let (product, set_up) = (plainest("multiply dot0"), "only thread 0 { init_sum %20  init_sum %21 } cluster_barrier");
+    for (body, over_rings) in [
+        (format!("run cluster_sum %20 if %5 {{ {product} run cluster_sum %21 }}"), "%21 blocks 2 over_rings"),
+        (format!("for %5 {{ {product} run cluster_sum %21 }} run cluster_sum %20"), "%20 blocks 2 over_rings"),
+    ] {
+        let text = check(cluster_sums::run, &declarations, &body, &format!("{set_up} {body}"));
+        assert!(text.contains(over_rings) && text.matches("over_rings").count() == 1, "{text}");
+    }
+}
+
+#[test]
 fn the_verifier_names_each_broken_protocol() {
     let sound = format!("{}\n{}", gemm(ONE_ROLE, BY_ALL, WGMMA), plainest(&format!("{WGMMA_STEPS} end dot0")));
     Schedule::parse(&sound).verify().unwrap();

@@ -48,7 +48,7 @@ impl Threads<'_> {
 
     fn can_run(self, op: &Op) -> Check {
         let takes_one = match *op {
-            Op::Expect(..) | Op::InitMbarriers { .. } | Op::Drain(_) => true,
+            Op::Expect(..) | Op::InitMbarriers { .. } | Op::InitSum(_) | Op::Drain(_) => true,
             Op::ClusterBarrier => false,
             Op::Tensor(TensorOp::FenceAfter) => return Ok(()),
             Op::Tensor(op) => op.is_issued(),
