@@ -5,6 +5,7 @@ mod blackwell;
 mod ends;
 mod launches;
 mod spills;
+mod traffic;
 mod variants;
 
 use crate::Result;
@@ -13,6 +14,7 @@ use crate::Result;
 const COUNTS: &[(&str, Rows)] = &[
     ("balance", balance::rows),
     ("launches", launches::rows),
+    ("traffic", traffic::rows),
     // Those below run `ptxas`.
     ("ends", ends::rows),
     ("blackwell", blackwell::rows),

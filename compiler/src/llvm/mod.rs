@@ -70,6 +70,7 @@ impl Unit<'_> {
         let is_fp8 = |dtype: bittile_formats::DType| dtype.is_float() && dtype.bits() == 8;
         let warpgroups = self.uses(|op| matches!(op, Op::Wgmma { .. } | Op::SetRegisters { .. }));
         let asynchronous = self.uses(|op| matches!(op, Op::WaitBarrier | Op::StoreTensor { .. }));
+        let sends = self.uses(|op| matches!(op, Op::Cluster(crate::thread::Cluster::Send { .. })));
         let block_scales = self.uses(|op| matches!(op, Op::Mma(mma) if mma.scales.is_some()));
         let fp8_mma = self.uses(|op| matches!(op, Op::Mma(mma) if is_fp8(mma.operands[0])));
         let fp8_convert = self.uses(|op| match op {
@@ -82,7 +83,7 @@ impl Unit<'_> {
         let architecture = self.target.architecture();
         let needs =
             [(warpgroups || asynchronous || self.launch.cluster.is_some(), 80), (fp8_convert, 81), (fp8_mma, 84)];
-        let needs = needs.into_iter().chain([(self.evict_first, 74), (tensor_memory, 88)]);
+        let needs = needs.into_iter().chain([(self.evict_first, 74), (sends, 81), (tensor_memory, 88)]);
         let version = needs.filter(|(used, _)| *used).map(|(_, version)| version).fold(architecture.ptx, u32::max);
         // An `f` target also runs on the later members of its family.
         let suffixes = [(tensor_int8, "a"), (tensor_memory, "f"), (warpgroups || block_scales, "a")];

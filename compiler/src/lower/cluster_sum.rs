@@ -54,11 +54,9 @@ impl Lowerer<'_> {
         [0, MBARRIER_BYTES].map(|offset| self.b.with(Binary::Add, base, start + offset))
     }
 
-    /// Those of sums come after all other mbarriers.
+    /// And above the word after them, which may hold the address of tensor memory.
     fn above_mbarriers(&self) -> u32 {
-        let end =
-            self.schedule.sums.iter().filter_map(|sum| sum.mbarriers).max().map_or(0, |last| last + 2 * MBARRIER_BYTES);
-        end.next_multiple_of(SharedLayout::ALIGN)
+        (self.schedule.mbarriers_end() + 4).next_multiple_of(SharedLayout::ALIGN)
     }
 
     pub(super) fn init_sum(&mut self, value: Value) {
@@ -85,6 +83,7 @@ impl Lowerer<'_> {
         }
         self.shared_peak = self.shared_peak.max(need.next_multiple_of(SharedLayout::ALIGN).min(have));
 
+        self.b.touch(Touch { memory: Memory::Shared(start..need), writes: true });
         let [ready, full] = self.mbarriers_of(sum);
         let parity = self.b.get(self.sum_rounds[index]);
         let is_first = self.is_first_along(threads - 1);
@@ -104,7 +103,6 @@ impl Lowerer<'_> {
         let inbox =
             Inbox { address: self.b.integer(Binary::Add, base, offset), full, threads, vector: vector as usize, strip };
         let totals: Vec<Variable> = (0..strip).map(|_| self.b.variable()).collect();
-        self.b.touch(Touch { memory: Memory::Shared(start..need), writes: false });
 
         // Registers cannot be indexed, so each block has a branch of its own.
         let [number, first_rank] = self.place_along(axes);

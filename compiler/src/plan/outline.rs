@@ -7,7 +7,7 @@ use super::parts::{self, PerToken};
 use super::registers::{self, Extras, Registers};
 use super::scales::{self, Group, LONGEST_INTEGER_SUM, Scales};
 use super::tensor::{self, Footprint, Slots};
-use super::{choices, dots, pairs};
+use super::{choices, dots, pairs, strips};
 use crate::ir::LARGEST_TILE;
 use crate::lang::ActivationsSpec;
 use crate::layout::{CHUNK_BYTES, Extent, LANES, MmaPlan, Scaling, SharedLayout, TENSOR_LANES};
@@ -131,7 +131,7 @@ impl Gemm {
         let stages = tiling.stages as u32;
         let mbarriers = if loaders > 0 || engine == Engine::Tma { mbarrier_bytes(stages) } else { 0 };
         let shared_bytes = [mbarriers, stages * stage_bytes].map(|part| part.next_multiple_of(SharedLayout::ALIGN));
-        let mut shared_bytes: u32 = shared_bytes.into_iter().sum();
+        let mut shared_bytes = strips::with_inbox(tiling, shared_bytes);
 
         let extras = Extras {
             keeps_total: self.keeps_total,

@@ -1,9 +1,10 @@
 //! Plans sums across a cluster, which cut a tile into a strip for each block.
 
 use super::sharing::same_along;
+use crate::Tiling;
 use crate::error::Result;
-use crate::ir::{Kernel, Op, Shape, Value};
-use crate::layout::Layout;
+use crate::ir::{Kernel, LARGEST_TILE, Op, Shape, Value};
+use crate::layout::{Layout, SharedLayout};
 
 /// Blocks wait for each other in a sum, so all must come to it.
 pub(super) fn check(kernel: &Kernel) -> Result<()> {
@@ -31,4 +32,12 @@ pub(super) fn first_of(whole: &Layout, shape: Shape, strip: Shape) -> Option<Lay
     let is_inside = |coord: &[u32; 2]| (0..2).all(|side| coord[side] + span[side] < strip[side]);
     let first = whole.with_registers(whole.registers.iter().copied().filter(is_inside).collect());
     (repeated(&first, shape, strip).sorted() == whole.sorted()).then_some(first)
+}
+
+/// A GEMM's shared memory, given that of its mbarriers and its ring. The strips of its peers along K land on the ring.
+pub(super) fn with_inbox(tiling: Tiling, [mbarriers, ring]: [u32; 2]) -> u32 {
+    let [m, n, blocks] = [tiling.m, tiling.n, tiling.cluster[2]].map(|size| size as u32);
+    let inbox =
+        (m.saturating_mul(n).min(LARGEST_TILE) * 4 / blocks * (blocks - 1)).next_multiple_of(SharedLayout::ALIGN);
+    if blocks > 1 { SharedLayout::ALIGN + ring.max(inbox) } else { mbarriers + ring }
 }

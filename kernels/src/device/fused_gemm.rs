@@ -43,19 +43,21 @@ pub(crate) fn fused_gemm(
     let (schedule, scratch) = (schedule(x, w, up, t), partials.zip(counters));
     let outlet = Outlet { plain, staged, extremes, stored, columns, most_rows, counters, plan, dtype };
     schedule.for_each(|work| {
-        let biased = |sum, bias: Option<Matrix<f32>>| bias.map_or(sum, |bias| sum + bias.load((0, work.col), [1, t.n]));
-        let finish = |result| finish(result, work, added, outlet, w.spec().n as i32, t);
+        let biased = |work: Work, sum: Tile<f32>, bias: Option<Matrix<f32>>| {
+            bias.map_or(sum, |bias| sum + bias.load((0, work.col), [1, sum.shape()[1]]))
+        };
+        let finish = |work, result| finish(result, work, added, outlet, w.spec().n as i32, t);
         let Some((up, activation)) = up.zip(activation) else {
             let sums = schedule.sum_over_k(&work, |columns| multiply(x, work.row, [(w, work.col)], columns, t));
-            return schedule.when_complete(&work, sums, scratch, |[sum]| finish(biased(sum, bias)));
+            return schedule.finish(&work, sums, scratch, |work, [sum]| finish(work, biased(work, sum, bias)));
         };
         let [gate, up] = [w, up].map(|w| (w, work.col));
         let sums = schedule.sum_over_k(&work, |columns| match x_up {
             None => multiply(x, work.row, [gate, up], columns, t),
             Some(x_up) => [(x, gate), (x_up, up)].map(|(x, w)| multiply(x, work.row, [w], columns, t)[0]),
         });
-        schedule.when_complete(&work, sums, scratch, |[gate, up]| {
-            finish(activate(activation, biased(gate, bias), biased(up, up_bias)));
+        schedule.finish(&work, sums, scratch, |work, [gate, up]| {
+            finish(work, activate(activation, biased(work, gate, bias), biased(work, up, up_bias)));
         });
     });
     if let Some(next) = next {
@@ -72,12 +74,12 @@ fn schedule(x: Activations, w: Weights, up: Option<Weights>, t: Tiling) -> Sched
 
 #[device_fn]
 fn finish(result: Tile<f32>, work: Work, added: Option<Matrix<Any>>, outlet: Outlet, outputs: i32, t: Tiling) {
-    let shape = result.shape();
+    let shape @ [_, width] = result.shape();
     let result = added.map_or(result, |added| {
         let result = if t.m > SHORT_TILE { result.reshape(shape) } else { result };
         result + added.load([work.row, work.col], shape).cast::<f32>()
     });
-    let at = Place { row: work.row, col: work.col, index: work.col / t.n, across: (outputs + t.n - 1) / t.n };
+    let at = Place { row: work.row, col: work.col, index: work.col / width, across: (outputs + width - 1) / width };
     if t.cluster_size() == 1 {
         outlet.write(result, at);
     } else if when(work.rows.gt(0) & work.col.lt(outputs)) {

@@ -11,8 +11,8 @@
 //! those along M load the same weights, and those along N the same activations. A tile past the edge is all masked.
 //! Those along K have slices of one tile. They add them up in their shared memory, and each goes on with one strip.
 //!
-//! Any other blocks that share a tile store f32 partial sums, and whichever arrives last adds them in the order of K. So no
-//! block waits for another, and the bits of the result do not depend on which one that is.
+//! Any other blocks that share a tile store f32 partial sums, and whichever arrives last adds them in the order of K.
+//! So no block waits for another, and the bits of the result do not depend on which one that is.
 
 use bittile::lang::*;
 use bittile::{Tiling, device_fn};
@@ -76,7 +76,7 @@ impl Schedule {
         require(t.split % t.cluster[2] == 0, "`split` is a multiple of the cluster's blocks along K");
         if t.batch_invariant {
             let slices = Self::invariant_split(w.n, w.k);
-            require(t.cluster[2] == 1, "batch-invariant slices are added up in global memory, not in a cluster");
+            require([1, t.split].contains(&t.cluster[2]), "a batch-invariant cluster has all slices of K, or one");
             require(!t.has_stream_k(), "stream-K cuts K according to M, so it is not batch-invariant");
             require(t.k <= INVARIANT_UNIT, format_args!("batch-invariant tiles have k of at most {INVARIANT_UNIT}"));
             require([1, slices].contains(&t.split), format_args!("the batch-invariant split here is 1 or {slices}"));
@@ -196,17 +196,24 @@ impl Schedule {
         }
     }
 
-    /// A thread holds sums of every eighth row, so strips of whole eights need not move between threads.
+    /// The shape of the sums that [`finish`](Self::finish) gives to an epilogue.
+    pub(crate) fn strip(t: Tiling) -> [i32; 2] {
+        // A thread holds sums of every eighth row, so strips of whole eights need not move between threads.
+        let blocks = t.cluster[2].max(1);
+        if t.m % 8 == 0 && t.m / 8 % blocks == 0 { [t.m / blocks, t.n] } else { [t.m, t.n / blocks] }
+    }
+
     #[track_caller]
     fn own_strip<const W: usize>(&self, work: Work, sums: [Tile<f32>; W]) -> (Work, [Tile<f32>; W]) {
-        let (Tiling { m, n, cluster: [.., blocks], .. }, own) = (self.t, block_in_cluster(2));
-        let (work, strip) = if m % (8 * blocks) == 0 {
-            let above = own * (m / blocks);
-            (Work { row: work.row + above, rows: (work.rows - above).min(m / blocks), ..work }, [m / blocks, n])
+        let (strip @ [height, width], own) = (Self::strip(self.t), block_in_cluster(2));
+        let work = if height < self.t.m {
+            Work { row: work.row + own * height, rows: (work.rows - own * height).min(height), ..work }
         } else {
-            (Work { col: work.col + own * (n / blocks), ..work }, [m, n / blocks])
+            Work { col: work.col + own * width, ..work }
         };
-        (work, sums.map(|sum| cluster_sum(sum, 2, strip)))
+        // The other ways to add slices start from zero, and so never give -0.
+        let from_zero = |sum| if self.t.batch_invariant { Tile::zeros(strip) + sum } else { sum };
+        (work, sums.map(|sum| from_zero(cluster_sum(sum, 2, strip))))
     }
 
     fn work(&self, tile: Scalar<i32>, columns: [Scalar<i32>; 2], share: Option<Share>) -> Work {

@@ -3,6 +3,7 @@
 //! The checkpoint decides the arithmetic. The plan decides only which tensor-core type carries it, and where the
 //! GPU lacks a type it widens exactly.
 
+mod clusters;
 mod first_release;
 mod input;
 mod recorded;

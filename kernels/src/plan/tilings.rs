@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use bittile::planning::{Outline, StoreEngine};
 use bittile::{CostModel, Tiling, Workload};
 
+use super::clusters;
+
 /// Columns and warps of a block, after the most rows that they serve. Of two that the model rates alike, the earlier
 /// wins.
 #[rustfmt::skip]
@@ -26,6 +28,8 @@ const HEIGHTS_FOR_MANY_ROWS: [i32; 4] = [64, 128, 176, TALLEST];
 const MOST_ROWS_OF_TILES: u32 = 12;
 /// How many heights get all their lengths of a step and depths of the ring rated.
 const HEIGHTS_KEPT: usize = 3;
+/// How many of the best tilings are rated on clusters too.
+const TRIED_ON_CLUSTERS: usize = 64;
 /// The usual one comes first.
 const STAGES: [i32; 4] = [4, 3, 2, 6];
 const SPLITS: [i32; 13] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 16];
@@ -103,11 +107,22 @@ fn rated(model: &CostModel, work: Workload, cuts: Cuts, blocks: &[Tiling]) -> Ve
             let needed = blocks_needed(model, work, tiling).min(outline.resident_blocks).max(1);
             let tiling = if tiling.persistent > 0 { tiling } else { tiling.blocks(needed as i32) };
             let cycles = model.cycles_with(&work, tiling, &outline);
-            rated.extend(cycles.map(|cycles| (cycles * doubt(model, &work, tiling), tiling)));
+            rated.extend(cycles.map(|cycles| (cycles * doubt(model, &work, tiling), tiling, outline)));
         }
     }
     rated.sort_by(|a, b| a.0.total_cmp(&b.0));
-    rated.into_iter().map(|(_, tiling)| tiling).collect()
+    let best = rated.iter().take(TRIED_ON_CLUSTERS);
+    for tiling in
+        Vec::from_iter(best.flat_map(|(_, tiling, outline)| clusters::variants(model, &work, *tiling, outline)))
+    {
+        let Some(outline) = model.outline(&cuts.applied(work, tiling), tiling) else { continue };
+        let cycles = model.cycles_with(&work, tiling, &outline);
+        rated.extend(
+            cycles.map(|cycles| (cycles * doubt(model, &work, tiling) * clusters::doubt(tiling), tiling, outline)),
+        );
+    }
+    rated.sort_by(|a, b| a.0.total_cmp(&b.0));
+    rated.into_iter().map(|(_, tiling, _)| tiling).collect()
 }
 
 /// The model cannot tell a few percent apart. Within that, a tiling wins by being like those that other libraries have

@@ -16,7 +16,7 @@ use bittile_formats::{Activation, DType};
 use super::{BuiltProduct, Extent, Operands, Product};
 use crate::call::arena::{Arena, aligned, unscaled};
 use crate::device::fused_gemm::fused_gemm;
-use crate::gemm::gemm;
+use crate::gemm::{Schedule, gemm};
 use crate::input::outlet::{BuiltOutlet, Destination, Outlet, OutletRegions, OutletSpecs, Tiles, joined};
 use crate::input::pass::{BuiltPass, Pass, PassInputs, Work};
 use crate::input::{InputStage, StageInputs};
@@ -98,11 +98,12 @@ impl Product {
         let (next, is_rotated) =
             (self.fused.and_then(|fused| fused.next), self.stack.transforms.rotations[1].is_some());
         let plain = if is_rotated { aligned(DType::F32, self.stack.outputs()) } else { self.out };
+        let shape = Schedule::strip(t);
         Outlet {
             plain,
             is_final: next.is_none() && !is_rotated,
             stage: next.filter(|next| !next.transforms.changes_input()).and_then(|next| self.stage_of(next, plain)),
-            tiles: Tiles { shape: [t.m, t.n], across: plain.cols.div_ceil(t.n.max(1) as u32) as i32, in_order: true },
+            tiles: Tiles { shape, across: plain.cols.div_ceil(shape[1].max(1) as u32) as i32, in_order: true },
             dtype: self.dtype(),
         }
     }

@@ -234,6 +234,8 @@ impl Search for ProductSearch {
         let Some(load) = self.experts() else { return true };
         let counters = if t.split > 1 { (load.most_tiles(t.m as u32) + 1) * self.tiles_across(t) } else { 0 };
         let suits_table = load.height.is_none_or(|height| t.m == height);
-        suits_table && counters <= Stream::COUNTERS && (t.persistent == 0 || load.may_persist)
+        let [down, across, deep] = t.cluster.map(|side| side as usize);
+        let suits_cluster = down * deep == 1 && self.tiles_across(t).is_multiple_of(across);
+        suits_table && suits_cluster && counters <= Stream::COUNTERS && (t.persistent == 0 || load.may_persist)
     }
 }

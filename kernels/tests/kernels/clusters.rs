@@ -57,6 +57,9 @@ fn slices_of_k_are_added_up_in_the_cluster() {
         ("h100", "W4A16", tile([8, 64, 256], [1, 1, 8]).split(8), 3),
         ("rtx5090", "MXFP8", tile([16, 128, 128], [1, 1, 4]).split(4), 19),
         ("b200", "W4A16", tile([24, 64, 64], [1, 1, 3]).split(3), 19),
+        // From tensor memory.
+        ("b200", "W4A16", tile([32, 128, 64], [1, 1, 4]).split(4), 37),
+        ("b200", "FP8_BLOCK", tile([8, 128, 128], [1, 1, 2]).split(2), 5),
         // With multicast, and then on through global memory.
         ("h100", "FP8_BLOCK", tile(SMALL, [2, 1, 2]).split(4), 70),
         ("h100", "W8A8", tile([16, 64, 128], [1, 2, 2]).split(6), 19),

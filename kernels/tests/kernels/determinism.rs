@@ -39,6 +39,25 @@ fn partial_sums_add_up_in_the_order_of_k() {
         let linear = Linear::with_options(&device("a100"), &layer, LinearOptions::default().tiling(tiling)).unwrap();
         (0..100).for_each(|_| assert_eq!(forward(&linear, &x).unwrap(), [1.0; 16], "{tiling}"));
     }
+    let tiling = Tiling::new(8, 64, 128).split(4).cluster([1, 1, 4]);
+    let linear = Linear::with_options(&device("h100"), &layer, LinearOptions::default().tiling(tiling)).unwrap();
+    (0..20).for_each(|_| assert_eq!(forward(&linear, &x).unwrap(), [1.0; 16]));
+}
+
+/// Under a negative scale, a row of zeros has partial sums of -0.
+#[test]
+fn a_cluster_gives_the_bits_of_slices_added_in_turn() {
+    let scheme = scheme("w=int8:channel,a=bf16,out=f32");
+    let codes = (0..N * K).map(|at| (at * 37 % 251) as u8).collect();
+    let weights = bittile_formats::QuantizedMatrix::builder(scheme.weights, N, K).codes(codes).scales(vec![-0.375; N]);
+    let layer = Layer::new(scheme, weights.build().unwrap()).unwrap();
+    let x = [vec![0.0; K], verify::random_input(&layer, 19, 1)].concat();
+    let (short, tall) = (Tiling::new(8, 64, 128).split(2), Tiling::new(16, 32, 128).split(2));
+    let results = [short.split(1), short, short.cluster([1, 1, 2]), tall.cluster([2, 2, 2])].map(|tiling| {
+        let options = LinearOptions::default().tiling(tiling).batch_invariant(true);
+        bits(&forward(&Linear::with_options(&device("h100"), &layer, options).unwrap(), &x).unwrap())
+    });
+    assert!(results.iter().all(|result| *result == results[0]));
 }
 
 #[test]

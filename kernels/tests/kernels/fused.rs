@@ -87,6 +87,8 @@ fn every_schedule_hands_on_each_tile_once() {
         ("t4", PER_TENSOR, 11, hinted(short.split(2))),
         ("a100", W8A8, 11, hinted(short.persistent(3))),
         ("h100", W8A8, 40, hinted(tall.cluster([2, 2, 1]))),
+        ("h100", PER_TENSOR, 40, tall.split(2).cluster([1, 1, 2])),
+        ("b200", W8A8, 11, hinted(short.split(2).cluster([1, 1, 2]))),
         ("h100", PER_TENSOR, 40, tall.persistent(2).stream_k(false)),
     ] {
         assert_eq!(check(gpu, &mlp(text, [256, 160], 3), LinearOptions::default().tiling(tiling), rows).len(), 3);

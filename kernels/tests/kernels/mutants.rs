@@ -144,15 +144,18 @@ impl Subject {
         let (source, mut x) = (Tensor::from_f32(device, dtype, [m, k], &values)?, Tensor::new(device, dtype, [m, k])?);
         let ones = Tensor::from_f32(device, DType::F32, [m, 1], &vec![1.0; m])?;
         let out = Tensor::new(device, DType::F16, [m, n])?;
-        let scratch = Schedule::scratch(m, n, self.variant.tiling()).expect("the subjects share tiles");
-        let partials = Tensor::new(device, DType::F32, scratch.partials)?;
+        let scratch = Schedule::scratch(m, n, self.variant.tiling());
+        let partials = scratch.map(|scratch| Tensor::new(device, DType::F32, scratch.partials)).transpose()?;
 
         let matrix = |tensor: &Tensor| [tensor.address(), tensor.rows() as u64, tensor.row_stride_bytes() as u64];
         let mut words = matrix(&x).to_vec();
         words.extend(self.layer.scheme.input.iter().flat_map(|_| [ones.address(), ones.row_stride_bytes() as u64]));
         words.extend(self.linear.weights().buffers().iter().flatten().map(|buffer| buffer.address()));
-        words.extend([matrix(&out), matrix(&partials)].concat());
-        words.extend([stream.counters()?.address(), Stream::COUNTERS as u64]);
+        words.extend(matrix(&out));
+        if let Some(partials) = &partials {
+            words.extend(matrix(partials));
+            words.extend([stream.counters()?.address(), Stream::COUNTERS as u64]);
+        }
 
         copy::prepare(device, &source, &x)?.launch(&stream, &source, &mut x)?;
         ADVISED.set(false);
@@ -272,4 +275,16 @@ fn b200() {
         let survivors = subject.survivors();
         assert!(survivors.len() <= implied && survivors.iter().all(|s| s.contains("try_wait")), "{survivors:#?}");
     }
+}
+
+#[test]
+fn h100_with_multicast() {
+    let tiling = Tiling::new(64, 128, 64).stages(2).persistent(2).stream_k(false).cluster([1, 2, 1]);
+    assert_no_faults(Subject::new("h100", tiling, [64, 512, 128]).survivors());
+}
+
+#[test]
+fn h100_with_a_sum_across_the_cluster() {
+    let tiling = Tiling::new(16, 64, 64).stages(2).split(2).cluster([1, 1, 2]);
+    assert_no_faults(Subject::new("h100", tiling, [16, 64, 384]).survivors());
 }

@@ -5,6 +5,7 @@
 //! the last wave of blocks counts in full. What a tiling compiles to, and how many of its blocks fit, is the compiler's
 //! to say: the model asks for its [`Outline`].
 
+mod clusters;
 mod constants;
 mod tensor;
 mod workload;
@@ -23,6 +24,7 @@ pub struct CostModel {
     target: Target,
     multiprocessors: u32,
     constants: CostConstants,
+    loads_sums: bool,
 }
 
 /// How the work of a launch falls on its blocks.
@@ -64,7 +66,7 @@ impl CostModel {
     /// The model of `gpu`, whose architecture is `target`.
     pub fn new(gpu: &DeviceInfo, target: Target) -> Self {
         let constants = CostConstants::of(target.gpu_named(&gpu.name).rates);
-        Self { target, multiprocessors: gpu.sm_count.max(1), constants }
+        Self { target, multiprocessors: gpu.sm_count.max(1), constants, loads_sums: clusters::loads_sums(gpu) }
     }
 
     /// The constants that it works with.
@@ -120,7 +122,7 @@ impl CostModel {
         let CostConstants { latency, l2_rate, fetch_cycles, outside_loop, .. } = self.constants;
         let resident = Some(t.blocks as u32).filter(|&blocks| blocks <= outline.resident_blocks)?;
         let share = Share::of(work, t);
-        let on_busiest = self.on_busiest(&share);
+        let on_busiest = self.on_busiest(&share, t);
         let together = on_busiest.min(resident.into());
         let waves = (on_busiest / together).ceil();
 
@@ -136,14 +138,17 @@ impl CostModel {
 
         // Nothing overlaps the store of a result, nor the wait for a block's first stage. A loader fetches the first
         // stage of any later piece during the store before it.
-        let outputs = f64::from(t.m.min(work.m as i32)) * f64::from(t.n);
+        let strips = f64::from(t.cluster[2].max(1));
+        let outputs = f64::from(t.m.min(work.m as i32)) * f64::from(t.n) / strips;
         let cold_starts = if outline.loaders > 0 { 1.0 } else { share.pieces };
         let filling = cold_starts * (latency + work.fetched_bytes(t) / l2_rate);
         let ends = waves * (filling + share.pieces * outputs * OUTPUT_BYTES / l2_rate);
         let head_start = if self.starts_early(t, outline, together) { latency / 2.0 } else { 0.0 };
         // Storing, counting and loading are three trips to L2, one after the other.
-        let partial_sums = (share.parts + 1.0) * outputs * PARTIAL_SUM_BYTES;
-        let fix_up = if share.parts > 1.0 { 2.0 * latency + partial_sums / l2_rate } else { 0.0 };
+        let parts = share.parts / strips;
+        let partial_sums = (parts + 1.0) * outputs * PARTIAL_SUM_BYTES;
+        let fix_up = if parts > 1.0 { 2.0 * latency + partial_sums / l2_rate } else { 0.0 };
+        let fix_up = fix_up + waves * clusters::meeting_cycles(t);
         let first_trip = fetch_cycles * instructions / f64::from(t.warps);
         let set_ups = 1.0 + (share.pieces - 1.0) * REPEATED_OUTSIDE_LOOP;
         let setting_up = on_busiest * set_ups * f64::from(t.warps) * outside_loop / SCHEDULERS;
@@ -162,14 +167,14 @@ impl CostModel {
     #[doc(hidden)]
     pub fn unevenness(&self, work: &Workload, t: Tiling) -> f64 {
         let share = Share::of(work, t);
-        let busiest = self.on_busiest(&share) * share.trips * [t.m, t.n, t.k].map(f64::from).iter().product::<f64>();
+        let busiest = self.on_busiest(&share, t) * share.trips * [t.m, t.n, t.k].map(f64::from).iter().product::<f64>();
         let all: f64 = [work.matrices, work.m, work.n, work.k].map(f64::from).iter().product();
         busiest * f64::from(self.multiprocessors) / all.max(1.0)
     }
 
     /// The blocks that the busiest multiprocessor runs.
-    fn on_busiest(&self, share: &Share) -> f64 {
-        (share.blocks / f64::from(self.multiprocessors)).ceil()
+    fn on_busiest(&self, share: &Share, t: Tiling) -> f64 {
+        (share.blocks / self.reached(t)).ceil()
     }
 
     /// Where two kernels fit side by side, one fills its ring while the one before it ends.
@@ -186,7 +191,7 @@ impl CostModel {
         let warps_per_scheduler = f64::from(t.warps) * together / SCHEDULERS;
         let stalls = 1.0 + self.constants.stall_cycles / warps_per_scheduler;
         let issuing = instructions / SCHEDULERS * stalls;
-        let fetching = work.fetched_bytes(t) / self.constants.l2_rate;
+        let fetching = self.fetching(work, t, outline);
         let cachefuls = instructions / f64::from(t.warps) / CACHED_INSTRUCTIONS;
         let cache_misses = 1.0 + CACHE_MISS_SLOWDOWN * (cachefuls - 1.0).max(0.0);
         overlapped([multiplying, issuing, fetching], TRIP_OVERLAP) * cache_misses

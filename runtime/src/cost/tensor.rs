@@ -40,7 +40,7 @@ impl CostModel {
         };
         let issuing = issued(feeding, feeders) + issued(promotion_instructions(t, outline), t.warps as u32);
         let on_chip = multiplying.max(passing).max(ISSUING / together) + passing / 10.0;
-        Some(overlapped([on_chip, issuing, work.fetched_bytes(t) / self.constants.l2_rate], TRIP_OVERLAP))
+        Some(overlapped([on_chip, issuing, self.fetching(work, t, outline)], TRIP_OVERLAP))
     }
 }
 

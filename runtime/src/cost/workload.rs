@@ -88,9 +88,12 @@ impl Workload {
         }
     }
 
-    /// How many output tiles there are.
+    /// How many output tiles there are, with those past the edge that fill a cluster up.
     pub fn tiles(&self, t: Tiling) -> u64 {
-        u64::from(self.matrices) * u64::from(self.m.div_ceil(t.m as u32)) * u64::from(self.n.div_ceil(t.n as u32))
+        let along = |length: u32, side: i32, blocks: i32| {
+            u64::from(length.div_ceil(side as u32)).next_multiple_of(blocks.max(1) as u64)
+        };
+        u64::from(self.matrices) * along(self.m, t.m, t.cluster[0]) * along(self.n, t.n, t.cluster[1])
     }
 
     pub(super) fn stage_bytes(&self, t: Tiling) -> f64 {

@@ -30,7 +30,7 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
 fn after_all_rings(body: &Body) -> Vec<Value> {
     let mut found = Vec::new();
     for op in body.iter().rev() {
-        let has_ring = op.any(&|op| matches!(op, Op::Using(..) | Op::Wait(_)));
+        let has_ring = op.any(&|op| matches!(op, Op::Using(..)));
         match op {
             Op::Run { value, .. } => found.push(*value),
             _ if matches!(op, Op::If { .. }) || !has_ring => {
