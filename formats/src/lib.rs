@@ -7,6 +7,7 @@ mod dtype;
 mod error;
 mod fractal_nz;
 mod fused;
+mod ggml;
 mod input;
 mod layer;
 mod matrix;
@@ -27,6 +28,8 @@ pub use error::{Error, Result};
 pub use fused::{FusedLayer, Gating, Residual, RmsNorm};
 pub use input::{QuantizedInput, StaticInput};
 pub use layer::{Layer, Rank, Split};
+#[doc(hidden)]
+pub use matrix::blocks::{Bits, BlockFloat, BlockFormat, Integers};
 #[doc(hidden)]
 pub use matrix::{ColumnGroups, Regularized};
 pub use matrix::{GlobalScale, MatrixBuilder, QuantizedMatrix};

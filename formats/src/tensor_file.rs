@@ -1,5 +1,6 @@
 //! safetensors files: read through a memory map, and written so that a failure leaves the old file in place.
 
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::ops::Range;
@@ -91,7 +92,8 @@ pub struct TensorFile {
     path: PathBuf,
     map: Arc<Mmap>,
     data_start: usize,
-    metadata: Metadata,
+    tensors: BTreeMap<String, TensorInfo>,
+    notes: HashMap<String, String>,
 }
 
 /// Opens a regular file, refusing the text stub that Git LFS leaves in place of a large one.
@@ -116,9 +118,21 @@ impl TensorFile {
         let open = || {
             let map = map_file(path)?;
             let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|error| explain(&error, &map))?;
-            Ok(TensorFile { path: path.to_owned(), map: Arc::new(map), data_start: 8 + header, metadata })
+            let tensors = metadata.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
+            let notes = metadata.metadata().clone().unwrap_or_default();
+            Ok(Self { notes, ..Self::from_parts(path, Arc::new(map), 8 + header, tensors) })
         };
         open().map_err(|error: Error| error.in_file(path))
+    }
+
+    /// A file of any container, whose `tensors` the caller has found to lie in the bytes from `data_start` on.
+    pub(crate) fn from_parts(
+        path: &Path,
+        map: Arc<Mmap>,
+        data_start: usize,
+        tensors: BTreeMap<String, TensorInfo>,
+    ) -> Self {
+        TensorFile { path: path.to_owned(), map, data_start, tensors, notes: HashMap::new() }
     }
 
     /// The path that was opened.
@@ -128,9 +142,7 @@ impl TensorFile {
 
     /// The names of the tensors, sorted.
     pub fn names(&self) -> Vec<String> {
-        let mut names = self.metadata.offset_keys();
-        names.sort();
-        names
+        self.tensors.keys().cloned().collect()
     }
 
     /// One tensor, borrowed from the map. `I64` is narrowed to `I32`, and `F64` rounded to `F32`.
@@ -143,12 +155,12 @@ impl TensorFile {
     }
 
     pub(crate) fn info(&self, name: &str) -> Option<&TensorInfo> {
-        self.metadata.info(name)
+        self.tensors.get(name)
     }
 
     /// An entry of the header's free-form metadata.
     pub(crate) fn note(&self, key: &str) -> Option<&str> {
-        self.metadata.metadata().as_ref()?.get(key).map(String::as_str)
+        self.notes.get(key).map(String::as_str)
     }
 
     pub(crate) fn raw(&self, name: &str) -> Option<RawTensor> {

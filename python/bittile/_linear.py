@@ -66,9 +66,10 @@ class Linear(DeviceModule):
         self,
         layout: str,
         codes: torch.Tensor,
-        scales: torch.Tensor,
+        scales: torch.Tensor | None = None,
         *,
         zeros: torch.Tensor | None = None,
+        offsets: torch.Tensor | None = None,
         global_scale: torch.Tensor | None = None,
         bias: torch.Tensor | None = None,
         input_scale: float | torch.Tensor | None = None,
@@ -77,10 +78,12 @@ class Linear(DeviceModule):
     ) -> None:
         """As `reload`, from tensors on the layer's device, laid out as in a checkpoint. Kernels pack them there.
 
-        `layout` is `compressed-tensors`, `compressed-tensors-padded`, `modelopt`, `gptq`, `gptq_v2`, `gptq_p` or `awq`.
+        `layout` is `compressed-tensors`, `compressed-tensors-padded`, `modelopt`, `gptq`, `gptq_v2`, `gptq_p`, `awq`,
+        `mlx` or `gguf`. For `gguf`, `codes` are the blocks as uint8, which hold the scales too.
         A layer whose input is quantized with stored values needs those too, each a number or a tensor of one element.
         """
         tensors = {"codes": codes, "scales": scales, "zeros": zeros, "global_scale": global_scale, "bias": bias}
+        tensors["offsets"] = offsets
         stored = stored_input(input_scale, input_zero_point, input_global_scale)
         self._live.reload_tensors(self._queue(), self._new_tensors(layout, tensors) | stored)
 

@@ -74,9 +74,10 @@ class Moe(DeviceModule):
         projection: str,
         layout: str,
         codes: torch.Tensor,
-        scales: torch.Tensor,
+        scales: torch.Tensor | None = None,
         *,
         zeros: torch.Tensor | None = None,
+        offsets: torch.Tensor | None = None,
         global_scale: torch.Tensor | None = None,
         bias: torch.Tensor | None = None,
         input_scale: float | torch.Tensor | None = None,
@@ -85,6 +86,7 @@ class Moe(DeviceModule):
     ) -> None:
         """As `Linear.reload_tensors`, for the `gate`, `up` or `down` projection of one expert."""
         tensors = {"codes": codes, "scales": scales, "zeros": zeros, "global_scale": global_scale, "bias": bias}
+        tensors["offsets"] = offsets
         stored = stored_input(input_scale, input_zero_point, input_global_scale)
         self._live.reload_tensors(self._queue(), expert, projection, self._new_tensors(layout, tensors) | stored)
 

@@ -29,6 +29,8 @@ class Checkpoint:
     def tensor_names(self) -> list[str]: ...
     def tensor(self, name: str) -> torch.Tensor:
         """A stored tensor as it is, such as an embedding."""
+    def gguf_value(self, key: str) -> object:
+        """A value from the header of a GGUF file, such as `general.architecture`, or `None` if there is none."""
 
 @final
 class Layer:
@@ -48,6 +50,7 @@ class Layer:
         scales: torch.Tensor,
         *,
         zeros: torch.Tensor | None = None,
+        offsets: torch.Tensor | None = None,
         in_features: int | None = None,
         group_index: torch.Tensor | None = None,
         global_scale: torch.Tensor | None = None,
@@ -59,8 +62,11 @@ class Layer:
         `codes` has N rows. It holds one code per element: unsigned in uint8, signed in int8, or in a float8 type. Or,
         with `in_features`, each row is a dense little-endian bit stream of unsigned codes, in int32 or uint8.
         `scales` and `zeros` (uint8 or int8, like codes) are `[N, groups]`, or one per block. `group_index` is the group
-        of each column, for act-order. `global_scale` multiplies, and has 1 or N values.
+        of each column, for act-order. `global_scale` multiplies, and has 1 or N values. `offsets` are like `scales`.
         """
+    @staticmethod
+    def from_gguf(scheme: str, blocks: torch.Tensor, *, bias: torch.Tensor | None = None, name: str = ...) -> Layer:
+        """A GGUF tensor: N rows of whole blocks, in uint8. `scheme` is its type, such as `Q4_K`, or `MXFP4A16`."""
     @staticmethod
     def fuse(layers: Sequence[Layer]) -> Layer:
         """Stacks layers that take the same input along N. Each keeps its own scales."""

@@ -53,8 +53,9 @@ impl Linear {
 pub struct NewTensors<'py> {
     layout: String,
     codes: Bound<'py, PyAny>,
-    scales: Bound<'py, PyAny>,
+    scales: Option<Bound<'py, PyAny>>,
     zeros: Option<Bound<'py, PyAny>>,
+    offsets: Option<Bound<'py, PyAny>>,
     global_scale: Option<Bound<'py, PyAny>>,
     bias: Option<Bound<'py, PyAny>>,
     input_scale: Option<f32>,
@@ -67,8 +68,14 @@ impl NewTensors<'_> {
     pub fn on(&self, queue: &Queue, input: Option<InputScheme>) -> Result<CheckpointTensors> {
         let optional =
             |tensor: &Option<Bound<'_, PyAny>>| tensor.as_ref().map(|tensor| queue.input(tensor)).transpose();
-        let mut tensors =
-            CheckpointTensors::new(layout_named(&self.layout)?, queue.input(&self.codes)?, queue.input(&self.scales)?);
+        let (layout, codes) = (layout_named(&self.layout)?, queue.input(&self.codes)?);
+        let mut tensors = match (layout == CheckpointLayout::Gguf, optional(&self.scales)?) {
+            (true, None) => CheckpointTensors::gguf(codes),
+            (true, Some(_)) => return Err(refusal("GGUF's blocks hold their own scales; leave out `scales`")),
+            (false, Some(scales)) => CheckpointTensors::new(layout, codes, scales),
+            (false, None) => return Err(refusal(format!("the layout {:?} needs `scales`", self.layout))),
+        };
+        tensors.offsets = optional(&self.offsets)?;
         tensors.zeros = optional(&self.zeros)?;
         tensors.global_scale = optional(&self.global_scale)?;
         tensors.bias = optional(&self.bias)?;
@@ -104,7 +111,7 @@ impl NewTensors<'_> {
 }
 
 fn layout_named(name: &str) -> Result<CheckpointLayout> {
-    const LAYOUTS: [(&str, CheckpointLayout); 7] = [
+    const LAYOUTS: [(&str, CheckpointLayout); 9] = [
         ("compressed-tensors", CheckpointLayout::CompressedTensors),
         ("compressed-tensors-padded", CheckpointLayout::CompressedTensorsPadded),
         ("modelopt", CheckpointLayout::ModelOpt),
@@ -112,6 +119,8 @@ fn layout_named(name: &str) -> Result<CheckpointLayout> {
         ("gptq_v2", CheckpointLayout::GptqV2),
         ("gptq_p", CheckpointLayout::GptqPlanar),
         ("awq", CheckpointLayout::Awq),
+        ("mlx", CheckpointLayout::CompressedTensors),
+        ("gguf", CheckpointLayout::Gguf),
     ];
     let known = || LAYOUTS.map(|(name, _)| name).join(", ");
     let found = LAYOUTS.iter().find(|(known, _)| *known == name);

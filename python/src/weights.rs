@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::blocks::MoeBlock;
 use crate::tensors::{Host, TorchType};
-use crate::{Result, refusal};
+use crate::{Result, json, refusal};
 
 #[pyclass(frozen, module = "bittile")]
 pub struct Checkpoint(pub formats::Checkpoint);
@@ -49,6 +49,11 @@ impl Checkpoint {
         Ok(Host(self.0.tensor(name)?))
     }
 
+    fn gguf_value<'py>(&self, py: Python<'py>, key: &str) -> Result<Bound<'py, PyAny>> {
+        let value: Option<serde_json::Value> = self.0.gguf_value(key)?;
+        Ok(py.import("json")?.call_method1("loads", (json(&value)?,))?)
+    }
+
     fn __repr__(&self) -> String {
         format!("Checkpoint({:?})", self.0.folder())
     }
@@ -73,7 +78,7 @@ impl Layer {
 
     #[staticmethod]
     #[pyo3(signature = (
-        scheme, codes, scales, *, zeros=None, in_features=None, group_index=None, global_scale=None, bias=None,
+        scheme, codes, scales, *, zeros=None, offsets=None, in_features=None, group_index=None, global_scale=None, bias=None,
         name=String::new(),
     ))]
     #[expect(clippy::too_many_arguments, reason = "Python's keyword arguments")]
@@ -82,6 +87,7 @@ impl Layer {
         codes: Host,
         scales: Host,
         zeros: Option<Host>,
+        offsets: Option<Host>,
         in_features: Option<usize>,
         group_index: Option<Host>,
         global_scale: Option<Host>,
@@ -90,6 +96,9 @@ impl Layer {
     ) -> Result<Self> {
         let (scheme, [n, stored]) = (scheme_for(scheme, scales.0.dtype())?, codes.matrix_shape("codes")?);
         let (weights, k) = (scheme.weights, in_features.unwrap_or(stored));
+        if weights.multipliers.is_some() {
+            return Err(refusal(format!("{weights} has two levels of scale; give its blocks to `from_gguf`")));
+        }
         let mut builder = QuantizedMatrix::builder(weights, n, k);
         builder = match codes.0.dtype() {
             DType::U8 | DType::I32 if k != stored => builder.packed_codes(&codes.0),
@@ -110,6 +119,10 @@ impl Layer {
             expect_shape("zero points", &zeros, per_group)?;
             builder = builder.zeros(unsigned("zero points", weights.code, &zeros)?);
         }
+        if let Some(Host(offsets)) = offsets {
+            expect_shape("offsets", &offsets, per_group)?;
+            builder = builder.offsets(offsets.to_f32());
+        }
         if let Some(Host(groups)) = group_index {
             builder = builder.group_index(groups.to_i32()?);
         }
@@ -117,6 +130,13 @@ impl Layer {
             builder = builder.global_scales(global.to_f32().into_iter().map(GlobalScale::Multiply).collect());
         }
         Self::assemble(scheme, builder.build()?, bias, name)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (scheme, blocks, *, bias=None, name=String::new()))]
+    fn from_gguf(scheme: &str, blocks: Host, bias: Option<Host>, name: String) -> Result<Self> {
+        let scheme: Scheme = scheme.parse()?;
+        Self::assemble(scheme, QuantizedMatrix::from_gguf(scheme.weights, &blocks.0)?, bias, name)
     }
 
     #[staticmethod]
@@ -208,7 +228,7 @@ pub fn types(scheme: Scheme, dtype: Option<TorchType>, out: Option<TorchType>) -
 fn scheme_for(text: &str, given: DType) -> Result<Scheme> {
     let mut scheme: Scheme = text.parse()?;
     if !text.contains('=') && matches!(given, DType::F16 | DType::Bf16) {
-        if scheme.weights.scale_type == scheme.dtype {
+        if scheme.weights.scale_type == scheme.dtype && scheme.weights.multipliers.is_none() {
             scheme.weights.scale_type = given;
         }
         (scheme.dtype, scheme.out) = (given, given);

@@ -199,7 +199,7 @@ CODES, SCALES = torch.zeros(8, 256, dtype=torch.uint8), torch.ones(8, 2)
         (lambda linear: linear(torch.randn(1, 256)), "the input is f32, but the model's type is f16"),
         (lambda linear: linear(torch.randn(1, 256).double()), "float64 is not supported"),
         (lambda linear: linear(torch.tensor(1.0).half()), "1 columns"),
-        (lambda linear: linear.reload_tensors("gguf", CODES, SCALES), "use one of compressed-tensors"),
+        (lambda linear: linear.reload_tensors("exl2", CODES, SCALES), "use one of compressed-tensors"),
         (lambda _: Linear(random_layer(), device="sim:z80"), "unknown device"),
         (lambda _: Linear(random_layer(), device="meta"), "use cuda, cuda:N, cpu or sim:G"),
         (lambda _: Linear.from_checkpoint(CHECKPOINTS / "awq-w4-g64", "nothing"), "no quantized layer"),

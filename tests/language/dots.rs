@@ -174,6 +174,24 @@ fn offsets_and_multipliers_reach_a_users_kernel() {
     });
 }
 
+#[test]
+fn every_entry_of_a_codebook_decodes_to_its_nearest_operand() {
+    on_each_gpu(|gpu| {
+        let cases = ["nf4", "iq4_nl", "bnb_fp4"].into_iter().flat_map(|code| [(code, DType::F16), (code, DType::Bf16)]);
+        for (code, operand) in cases.filter(|&(_, operand)| gpu.device.info().target().unwrap().multiplies(operand)) {
+            let (matrix, shape) = (random_weights(&format!("w={code}:channel:f32,a=f16"), 32, 64, 1), [32, 64]);
+            let w = DeviceWeights::new(&gpu.device, &matrix, operand).unwrap();
+            let (mut by_hand, mut built_in) = (gpu.poisoned(DType::F32, shape), gpu.poisoned(DType::F32, shape));
+            let kernel = decode::prepare(&gpu.device, &w, &by_hand, &built_in).unwrap();
+            kernel.launch(&gpu.stream, &w, &mut by_hand, &mut built_in).unwrap();
+            let (codes, scales) = (matrix.codes(0..32).unwrap(), matrix.scales(0..32).unwrap());
+            gpu.expect(&built_in, |row, col| {
+                operand.round(matrix.scheme().code.value(codes[row * 64 + col])) * scales[row]
+            });
+        }
+    });
+}
+
 #[quant_kernel(grid = [1])]
 fn write_activations(values: Matrix<i8>, scales: Matrix<f32>, out: ActivationsMut) {
     out.store_values([0, 0], values.load([0, 0], [16, 256]).cast_to(DType::I8));

@@ -3,6 +3,7 @@
 mod balance;
 mod blackwell;
 mod ends;
+mod gguf;
 mod launches;
 mod spills;
 mod traffic;
@@ -18,6 +19,7 @@ const COUNTS: &[(&str, Rows)] = &[
     // Those below run `ptxas`.
     ("ends", ends::rows),
     ("blackwell", blackwell::rows),
+    ("gguf", gguf::rows),
     ("spills", spills::rows),
     ("variants", variants::rows),
 ];

@@ -256,14 +256,11 @@ impl From<WeightTile> for Scaled {
     #[track_caller]
     fn from(tile: WeightTile) -> Self {
         let layout = tile.layout;
-        let values = match layout.code {
-            Code::Codebook(codebook) => tile.codes().lookup(&codebook.values()).cast_to(layout.operand).value,
-            _ => with(|t| {
-                let zeros = tile.compound.and_then(|compound| compound.zero(t)).or(tile.zeros);
-                let zeros = zeros.map(|zeros| t.repeat(zeros, tile.shape));
-                t.pure(Op::Decode(layout, tile.words, zeros), layout.operand, tile.shape)
-            }),
-        };
+        let values = with(|t| {
+            let zeros = tile.compound.and_then(|compound| compound.zero(t)).or(tile.zeros);
+            let zeros = zeros.map(|zeros| t.repeat(zeros, tile.shape));
+            t.pure(Op::Decode(layout, tile.words, zeros), layout.operand, tile.shape)
+        });
         let values = with(|t| tile.compound.map_or(values, |compound| compound.apply(t, values)));
         Self {
             scales: tile.scales,

@@ -37,6 +37,7 @@ impl<'c> Emitter<'c, '_> {
                 Ok(self.assembly(format!("lop3.b32 $0, $1, $2, $3, {table:#x};"), 1, 0, args, false)?[0])
             }
             Op::Permute(selector) => self.one("nvvm.prmt", &[], &[args[0], args[1], self.word(selector.into())]),
+            Op::PermuteBy => self.one("nvvm.prmt", &[], args),
             Op::Halves([low, high]) => {
                 let mask = VectorType::const_vector(&[self.word(low.into()), self.word(2 + u32::from(high))]);
                 self.to_word(b.build_shuffle_vector(

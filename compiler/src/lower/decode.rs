@@ -1,7 +1,7 @@
 //! Packed words to operands, by the bit-placement table that the packer used. No conversion instruction is needed:
 //! an integer placed in the mantissa of a suitable power of two *is* that power plus the integer.
 
-use bittile_formats::{DType, Encoding, PackedLayout, Placement, Register};
+use bittile_formats::{Code, DType, Encoding, PackedLayout, Placement, Register};
 
 use super::fields::words;
 use super::{Field, Lowerer};
@@ -14,10 +14,10 @@ const PANEL: u32 = PackedLayout::PANEL;
 const UNIT: u32 = PackedLayout::UNIT;
 
 /// Where one element comes from.
-struct Source<'a> {
-    words: &'a [Reg],
-    register: &'a Register,
-    slot: u32,
+pub(super) struct Source<'a> {
+    pub words: &'a [Reg],
+    pub register: &'a Register,
+    pub slot: u32,
 }
 
 impl Lowerer<'_> {
@@ -77,7 +77,9 @@ impl Lowerer<'_> {
         let table = packing.placement();
         let zeros = zeros.map(|zeros| self.pull(zeros, layout)).transpose()?;
         self.each_element(&table, packed, layout, |b, index, source| {
-            let word = if table.encoding == Encoding::Unsigned {
+            let word = if let Code::Codebook(entries) = packing.code {
+                b.looked_up(entries, packing.operand, &source)
+            } else if table.encoding == Encoding::Unsigned {
                 let zero = match &zeros {
                     Some(zeros) => b.extract(zeros[index], 8),
                     None => b.constant(1 << (table.bits - 1)),

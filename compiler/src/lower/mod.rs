@@ -7,6 +7,7 @@
 mod cast;
 mod cluster;
 mod cluster_sum;
+mod codebook;
 mod control;
 mod copy;
 mod decode;

@@ -111,6 +111,8 @@ pub(crate) enum Op {
     Logic(u8),
     /// Four of the eight bytes of two words, as `prmt` picks them.
     Permute(u16),
+    /// The same, by the low half of a third word.
+    PermuteBy,
     /// One half of each of two words.
     Halves([u8; 2]),
     Convert(Conversion),
@@ -228,7 +230,7 @@ impl Op {
             WgmmaFence(registers) | WgmmaWait { registers, .. } => registers,
             Constant(_) | ThreadId | BlockId(_) | Parameter(_) | SharedBase | Integer(_) | Float(..) | Unary(_) => 1,
             Fma | Compare(..) | Select | Logic(_) | Permute(_) | Halves(_) | Convert(_) | Advance | ShuffleXor(_) => 1,
-            Shuffle | PairFma(_) | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
+            Shuffle | PairFma(_) | PermuteBy | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
             Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,
             Tensor { op: super::Tensor::Load { words, .. }, .. } => words,
             Tensor { .. } => 0,

@@ -34,6 +34,8 @@ pub enum Format {
     Mlx,
     /// BitNet b1.58.
     BitNet,
+    /// llama.cpp's GGUF.
+    Gguf,
 }
 
 impl fmt::Display for Format {
@@ -54,6 +56,7 @@ impl fmt::Display for Format {
             Format::Torchao => "torchao",
             Format::Mlx => "mlx",
             Format::BitNet => "bitnet",
+            Format::Gguf => "gguf",
         })
     }
 }

@@ -10,6 +10,7 @@ mod description;
 mod entries;
 mod format;
 mod fp8;
+mod gguf;
 mod gptq;
 mod json;
 mod keys;
@@ -50,7 +51,7 @@ use crate::error::ensure;
 use crate::tensor_file::{destination, some_of, write_streamed};
 use crate::{DType, Error, HostTensor, Layer, Result, Scheme};
 
-/// A model's folder of config and safetensors files.
+/// A model's folder of config and safetensors files, or its GGUF file.
 ///
 /// ```no_run
 /// let checkpoint = bittile_formats::Checkpoint::open("Llama-3-8B-W4A16")?;
@@ -72,6 +73,7 @@ pub struct Checkpoint {
     layers: Layers,
     renames: Renames,
     warnings: Vec<String>,
+    gguf: Option<gguf::Header>,
 }
 
 #[derive(Debug)]
@@ -91,13 +93,17 @@ impl Checkpoint {
     pub const MAX_EXPERTS: usize = limits::MAX_EXPERTS;
 
     /// Opens the checkpoint at `path`: its folder, a file in it, or a Hugging Face cache entry or snapshot. A weight
-    /// file that is named is the one that is read, and a shard means all of its index.
+    /// file that is named is the one that is read, and a shard means all of its index. A part of a GGUF model means all
+    /// its parts.
     ///
     /// What the config asks for and bittile lacks is refused here. A fault in one layer is reported by
     /// [`Checkpoint::layer`], so that the others stay usable. Any [warnings](Checkpoint::warnings) are logged.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let given = path.as_ref().to_owned();
         let folder = paths::folder_of(&given)?;
+        if let Some(file) = gguf::find(&folder, &given)? {
+            return Self::open_gguf(given, folder, &file);
+        }
         let config = folder.join("config.json");
         let in_config = |error: Error| error.in_file(&config);
         let has_config = paths::is_listed(&config);
@@ -126,10 +132,7 @@ impl Checkpoint {
                 let file = found.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
                 Some(Quantization { format, file, reader: found.reader(&context)? })
             }
-            (None, _) if !has_config => {
-                paths::refuse_gguf(&folder)?;
-                return Err(in_config(Error::NotFound("the file is missing".into())));
-            }
+            (None, _) if !has_config => return Err(in_config(Error::NotFound("the file is missing".into()))),
             (None, Some(layer)) => {
                 let error = Error::Invalid("it is quantized, but there is no quantization_config".into());
                 return Err(in_config(error.in_layer(layer)));
@@ -138,7 +141,7 @@ impl Checkpoint {
         };
         let warnings = warnings.into_list();
         warnings.iter().for_each(|warning| log_once(format!("warning: {}: {warning}", folder.display())));
-        Ok(Checkpoint { given, folder, model, dtype, quantization, store, layers, renames, warnings })
+        Ok(Checkpoint { given, folder, model, dtype, quantization, store, layers, renames, warnings, gguf: None })
     }
 
     /// What bittile could not account for, though the checkpoint loads: above all, keys of the quantization config
@@ -157,7 +160,8 @@ impl Checkpoint {
         self.quantization.as_ref().map_or(Format::Unquantized, |found| found.format)
     }
 
-    /// The model's type. Where the config gives neither f16 nor bf16, it is f16 for GPTQ and AWQ, and otherwise bf16.
+    /// The model's type. Where the config gives neither f16 nor bf16, it is f16 for GPTQ, AWQ and GGUF, and
+    /// otherwise bf16.
     pub fn dtype(&self) -> DType {
         self.dtype
     }

@@ -15,8 +15,8 @@ pub(super) const USUAL_FILE: &str = "model.safetensors";
 pub(super) const USUAL_INDEX: &str = "model.safetensors.index.json";
 /// The files that stand in for `config.json`'s own description, by precedence.
 pub(super) const SIDE_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
-/// The endings of weight files that are not safetensors.
-const OTHER_WEIGHTS: [&str; 6] = [".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx"];
+/// The endings of weight files that are neither safetensors nor GGUF.
+const OTHER_WEIGHTS: [&str; 5] = [".bin", ".pt", ".pth", ".ckpt", ".onnx"];
 /// A hub's ref file holds one commit hash.
 const MAX_REF_BYTES: u64 = 256;
 
@@ -76,7 +76,7 @@ pub(super) fn folder_of(path: &Path) -> Result<PathBuf> {
 }
 
 /// The names in a folder that are not hidden, sorted.
-fn listing(folder: &Path) -> Result<Vec<String>> {
+pub(super) fn listing(folder: &Path) -> Result<Vec<String>> {
     let list = || -> Result<Vec<String>> {
         folder.read_dir()?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     };
@@ -199,16 +199,10 @@ fn only_candidate(names: &[String]) -> Result<&str> {
     }
 }
 
-/// Names a GGUF file, which is a checkpoint with no `config.json`.
-pub(super) fn refuse_gguf(folder: &Path) -> Result<()> {
-    let found = listing(folder)?.into_iter().find(|name| name.ends_with(".gguf"));
-    found.map_or(Ok(()), |name| Err(not_safetensors(&name).in_file(folder)))
-}
-
 fn is_shard(name: &str) -> bool {
     name.contains("-of-0") && !name.contains("-of-00001.")
 }
 
 fn not_safetensors(name: &str) -> Error {
-    Error::Unsupported(format!("reading weights from {name}, and not from safetensors,"))
+    Error::Unsupported(format!("reading weights from {name}, and not from safetensors or GGUF,"))
 }

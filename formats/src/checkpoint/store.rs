@@ -28,6 +28,17 @@ impl Store {
         Ok(Store { index: None, files: vec![file], file_of })
     }
 
+    /// The parts of a model, each of which has its own tensors.
+    pub fn of_parts(files: Vec<TensorFile>) -> Result<Store> {
+        let mut file_of = BTreeMap::new();
+        for (at, file) in files.iter().enumerate() {
+            for name in file.names() {
+                ensure!(file_of.insert(name.clone(), at).is_none(), "two parts have the tensor {name}");
+            }
+        }
+        Ok(Store { index: None, files, file_of })
+    }
+
     fn from_index(folder: &Path, Index { path: index, weight_map }: Index) -> Result<Store> {
         let mut shards = BTreeMap::new();
         let mut store = Store { index: Some(index.clone()), files: Vec::new(), file_of: BTreeMap::new() };

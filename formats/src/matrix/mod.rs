@@ -3,6 +3,7 @@
 //! A matrix is a cheap view: a stack of parts, each a selection of rows and columns from stored tensors that are
 //! usually borrowed from a memory map. Slicing, fusing and reordering only edit the selections.
 
+pub(crate) mod blocks;
 mod build;
 mod compound;
 mod outline;

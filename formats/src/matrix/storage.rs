@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use super::blocks::Integers;
 use super::transpose::{self, SIDE};
 use crate::error::ensure;
 use crate::{DType, Result};
@@ -35,6 +36,8 @@ pub(crate) enum Packing {
     HighFirst,
     /// One of -1, 0 and 1 to a byte, plus one, in the two bits from `shift` up. The other bits belong to other rows.
     Ternary { shift: u8 },
+    /// Scattered over blocks, among their scales.
+    Blocks(&'static Integers),
 }
 
 /// The axis of the matrix along which a line runs.
@@ -145,6 +148,7 @@ impl StoredCodes {
     /// A count of codes that fills whole words, and their bytes.
     fn period(&self) -> (usize, usize) {
         match self.packing {
+            Packing::Blocks(kind) => (kind.count as usize, kind.block_bytes as usize),
             Packing::Padded => (32 / self.bits as usize, 4),
             Packing::Unsigned | Packing::Signed | Packing::Ternary { .. } => (32, 32),
             _ => (32, 4 * self.bits as usize),
@@ -231,6 +235,7 @@ impl StoredCodes {
                 codes.iter_mut().zip(&*raw).for_each(|(code, byte)| *code = (byte >> shift & 3) + 1);
                 ensure!(codes.iter().fold(0, |seen, code| seen | code) <= mask, "a stored weight is not -1, 0 or 1");
             }
+            Packing::Blocks(kind) => kind.unpack(raw, codes),
             Packing::Unsigned => codes.copy_from_slice(raw),
             Packing::Signed => {
                 let zero = 1u8 << (bits - 1);

@@ -87,7 +87,7 @@ fn read_whole(folder: &Path) -> Result<()> {
 fn no_edit_of_any_format_panics() {
     let rounds = if std::env::var_os("BITTILE_EXHAUSTIVE").is_some() { 1000 } else { 25 };
     let (mut rng, mut outcomes) = (fastrand::Rng::with_seed(4), [0, 0]);
-    for case in field_cases() {
+    for case in field_cases().into_iter().filter(|case| case.join("config.json").exists()) {
         let folder = tempfile::tempdir().unwrap();
         let names = ["config.json", "hf_quant_config.json", "model.safetensors"];
         let files = Vec::from_iter(names.iter().filter_map(|name| Some((*name, fs::read(case.join(name)).ok()?))));

@@ -20,7 +20,6 @@ pub fn field_cases() -> Vec<PathBuf> {
     let mut cases: Vec<_> = roots.flat_map(listing).collect();
     cases.sort_by(|a, b| a.file_name().cmp(&b.file_name()));
     cases.dedup_by(|a, b| a.file_name() == b.file_name());
-    cases.retain(|case| case.join("config.json").exists());
     cases
 }
 

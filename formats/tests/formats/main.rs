@@ -7,6 +7,7 @@ mod compound;
 mod configs;
 mod damage;
 mod field;
+mod gguf;
 mod layouts;
 mod matrices;
 mod moe;

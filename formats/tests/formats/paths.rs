@@ -39,8 +39,8 @@ fn a_weight_file_that_is_named_is_read_and_never_overwritten() {
             assert_refused(written, &["part of the checkpoint"]);
         }
     }
-    fs::write(draft.path("model.gguf"), "GGUF").unwrap();
-    assert_refused(Checkpoint::open(draft.path("model.gguf")), &["model.gguf", "not supported"]);
+    fs::write(draft.path("model.onnx"), "").unwrap();
+    assert_refused(Checkpoint::open(draft.path("model.onnx")), &["model.onnx", "not supported"]);
 }
 
 #[test]

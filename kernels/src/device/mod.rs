@@ -7,5 +7,6 @@ pub(crate) mod norm;
 mod outlet;
 pub(crate) mod quantize_tile;
 pub(crate) mod repack;
+pub(crate) mod repack_blocks;
 pub(crate) mod rotate;
 pub(crate) mod rounding;

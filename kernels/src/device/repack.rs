@@ -3,8 +3,10 @@
 
 use bittile::lang::*;
 use bittile::{Tiling, quant_kernel};
-use bittile_formats::{DType, Encoding, PackedLayout, Placement};
+use bittile_formats::{DType, Encoding, Integers, PackedLayout, Placement};
 use serde::Serialize;
+
+use super::repack_blocks::{read_integers, unpaired};
 
 const PANEL: i32 = PackedLayout::PANEL as i32;
 const UNIT: i32 = PackedLayout::UNIT as i32;
@@ -33,6 +35,8 @@ pub(crate) enum Packing {
     Padded,
     /// Each 32 as planes of 4, 2 and 1 bits, the lowest first.
     Planar,
+    /// Scattered over blocks, among their scales.
+    Blocks(Integers),
 }
 
 impl Stored {
@@ -55,6 +59,7 @@ impl Stored {
                 let sizes = [4, 2, 1].into_iter().filter(|size| bits & size != 0);
                 return sizes.fold(Tile::zeros(shape), |value, size| value | plane(size));
             }
+            Packing::Blocks(kind) => return read_integers(kind, tensor, n, k),
             Packing::Interleaved => (index & !7) | ((index & 7) >> 1) | ((index & 1) << 2),
             Packing::Dense | Packing::LessOne | Packing::Planar => index,
         };
@@ -155,7 +160,7 @@ pub(crate) fn repack_groups(
 ) {
     let (row, first) = (block_id(0), block_id(1) * t.n);
     let (col, group) = (first + Tile::col_indices(t.n), groups.get((0, row)).repeat_to([1, t.n]));
-    let n = if per_panel { col * PANEL } else { (col & -PANEL) + ((col & (PANEL - 1)) >> 1) + (col & 1) * 8 };
+    let n = if per_panel { col * PANEL } else { unpaired(col) };
     let values = match storage {
         Some(storage) => n.lt(place.rows).select(storage.read(source, n / place.block, group), 0).cast_to(out.dtype()),
         None => place.load(source, n, group).cast_to(out.dtype()),

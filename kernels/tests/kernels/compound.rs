@@ -1,8 +1,8 @@
 //! Weights with offsets or two levels of scale, through the shipped layers.
 
-use bittile_formats::{DType, Rank, Split};
-use bittile_kernels::{Linear, LinearOptions};
-use bittile_runtime::Stream;
+use bittile_formats::{BlockFormat, DType, HostTensor, Layer, QuantizedMatrix, Rank, Scheme, Split};
+use bittile_kernels::{CheckpointLayout, CheckpointTensors, Linear, LinearOptions};
+use bittile_runtime::{Device, Stream, Tensor};
 
 use crate::common::*;
 
@@ -68,4 +68,73 @@ fn shards_that_start_anywhere_run_reload_and_read_back() {
         assert_eq!(held.weights.dequantize().unwrap(), new.weights.dequantize().unwrap(), "{name}");
         assert!(bittile_tools::verify::live(&linear, &new, 3, 0).unwrap().passed(), "{name}");
     }
+}
+
+/// Blocks of random bytes, whose f16 values are small, finite and of either sign.
+fn random_blocks(scheme: Scheme, [n, k]: [usize; 2], seed: u64) -> HostTensor {
+    let (format, mut rng) = (BlockFormat::of_gguf(scheme.weights).unwrap(), fastrand::Rng::with_seed(seed));
+    let size = format.codes.block_bytes as usize;
+    let mut bytes = vec![0; n * k / format.codes.count as usize * size];
+    rng.fill(&mut bytes);
+    for block in bytes.chunks_mut(size) {
+        for float in [Some(format.scale), format.offset].into_iter().flatten() {
+            let last = &mut block[float.at as usize + scheme.weights.scale_type.bytes_for(1) - 1];
+            *last = if scheme.weights.scale_type == DType::E8m0 { 120 + *last % 4 } else { *last & 0x8F };
+        }
+    }
+    HostTensor::new(DType::U8, &[n, bytes.len() / n], bytes).unwrap()
+}
+
+/// Reloads a layer that held `old` from `tensors`, and compares its arrays with what the host packs of `new`.
+#[track_caller]
+fn assert_repacks(old: &Layer, new: &Layer, tensors: impl Fn(&Device) -> CheckpointTensors) {
+    let device = device("a100");
+    let (stream, linear) = (Stream::new(&device).unwrap(), Linear::new(&device, old).unwrap());
+    linear.reload(&stream, new).unwrap();
+    let expected = linear.weights().read_arrays(&stream, 0).unwrap();
+    linear.weights().buffers().iter().flatten().for_each(|buffer| buffer.poison(&stream).unwrap());
+    linear.reload_from_device(&stream, &tensors(&device)).unwrap();
+    assert!(linear.weights().read_arrays(&stream, 0).unwrap() == expected, "{}", new.scheme);
+}
+
+#[test]
+fn blocks_on_the_device_give_the_host_packer_s_bytes() {
+    let names = GGUF.iter().map(|(name, _)| *name).chain(["MXFP4A16"]);
+    for (seed, scheme) in (0..).zip(names.map(scheme)) {
+        let k = if scheme.weights.multipliers.is_some() { 512 } else { 96 };
+        let blocks = random_blocks(scheme, [19, k], seed);
+        let new = Layer::new(scheme, QuantizedMatrix::from_gguf(scheme.weights, &blocks).unwrap()).unwrap();
+        // A layer that was cut inside a span or a group stores their scales more often.
+        let first = [0, 16, 128][seed as usize % 3];
+        let old = random_layer(scheme, [19, 2 * k + 256], seed).slice_cols(first..first + k).unwrap();
+        assert_repacks(&old, &new, |device| CheckpointTensors::gguf(upload(device, &blocks)));
+    }
+}
+
+#[test]
+fn offsets_on_the_device_give_the_host_packer_s_bytes() {
+    let [old, new] = [1, 2].map(|seed| random_layer(scheme("w=int3:g64:offset,a=bf16"), [19, 192], seed));
+    assert_repacks(&old, &new, |device| {
+        let floats = |values: Vec<f32>| Tensor::from_f32(device, DType::Bf16, [19, 3], &values).unwrap();
+        let (codes, scales) =
+            (upload(device, &new.weights.packed_codes().unwrap()), new.weights.scales(0..19).unwrap());
+        let mut tensors = CheckpointTensors::new(CheckpointLayout::CompressedTensors, codes, floats(scales));
+        tensors.offsets = new.weights.offsets(0..19).unwrap().map(floats);
+        tensors
+    });
+}
+
+#[test]
+fn refused_blocks_leave_the_old_weights() {
+    let (device, layer) = (device("a100"), random_layer(scheme("Q4_K"), [16, 256], 0));
+    let (stream, linear) = (Stream::new(&device).unwrap(), Linear::new(&device, &layer).unwrap());
+    let reload =
+        |blocks: &HostTensor| linear.reload_from_device(&stream, &CheckpointTensors::gguf(upload(&device, blocks)));
+    assert_refused(reload(&random_blocks(scheme("Q5_K"), [16, 256], 0)), "must be 16 x 144");
+    for (at, high_byte) in [(1, 0x7E), (3, 0x70)] {
+        let mut bytes = random_blocks(layer.scheme, [16, 256], 0).bytes().to_vec();
+        bytes[15 * 144 + at] = high_byte;
+        assert_refused(reload(&HostTensor::new(DType::U8, &[16, 144], bytes).unwrap()), "1 of the new blocks");
+    }
+    assert_eq!(linear.read_back(&stream).unwrap().weights.dequantize().unwrap(), layer.weights.dequantize().unwrap());
 }

@@ -110,6 +110,11 @@ const WEIGHT_ONLY: &[&str] = &[
     "MXFP4A16",
     "w=e2m1:g16:e4m3:global,a=f16",
     "NF4",
+    "w=int4:g64:offset,a=bf16",
+    "Q2_K",
+    "Q4_K",
+    "Q6_K,a=bf16",
+    "IQ4_XS",
 ];
 
 /// Every operand type and every rounding rule.
@@ -158,6 +163,7 @@ pub fn checks() -> Vec<Check> {
     ]);
     checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16"].map(repack));
     checks.extend(tensor_memory::checks());
+    checks.push(repack_blocks());
     checks.extend(fused::checks());
     checks.extend(moe::checks());
     checks
@@ -244,6 +250,21 @@ fn repack(scheme: &'static str) -> Check {
         let linear = Linear::new(device, &old)?;
         linear.reload_from_device(&Stream::new(device)?, &checkpoint_tensors(device, &new)?)?;
         verify::live(&linear, &new, m, 2)
+    })
+}
+
+/// The same from GGUF's blocks. A block's first four bytes are its f16 scales, which must stay small.
+fn repack_blocks() -> Check {
+    let [m, n, k] = [5, 72, 512];
+    Check::new("repack", format!("Q4_K {m}x{n}x{k}"), move |device| {
+        let (scheme, row_bytes): (Scheme, _) = ("Q4_K".parse()?, k / 256 * 144);
+        let mask = |at: usize| if at % 144 < 4 { 0x0F } else { 0xFF };
+        let bytes = (0..n * row_bytes).map(|at| (at * at / 7) as u8 & mask(at)).collect();
+        let blocks = HostTensor::new(DType::U8, &[n, row_bytes], bytes)?;
+        let linear = Linear::new(device, &Layer::new(scheme, QuantizedMatrix::random(scheme.weights, n, k, 1)?)?)?;
+        let tensors = CheckpointTensors::gguf(Tensor::from_host(device, &blocks)?);
+        linear.reload_from_device(&Stream::new(device)?, &tensors)?;
+        verify::live(&linear, &Layer::new(scheme, QuantizedMatrix::from_gguf(scheme.weights, &blocks)?)?, m, 2)
     })
 }
 

@@ -27,6 +27,7 @@ pub(super) fn checks() -> Vec<Check> {
         block_check(int4, 200, plain, |_| {}),
         block_check("w=int3:g32:zp,a=f16", 20, plain, deepseek),
         block_check("MXFP4A16", 5, plain, gpt_oss),
+        block_check("Q4_K", 5, plain, |_| {}),
         block_check("w=e4m3:b128x128:f32,a=e4m3:g128:deepgemm,dtype=f16", 40, plain, |_| {}),
         block_check("w=int4:g100,a=int8:tensor,dtype=f16", 5, plain, |_| {}),
         block_check(int4, 6, plain.tilings(split, split), |_| {}),

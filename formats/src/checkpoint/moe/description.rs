@@ -61,6 +61,19 @@ const FOREIGN_KEYS: [&str; 5] = [
 #[derive(Clone, Debug, PartialEq)]
 pub struct MoeDescription(Fields);
 
+impl MoeDescription {
+    /// This description, with what it leaves out taken from `base`.
+    pub(in crate::checkpoint) fn over(&self, mut base: Self) -> Self {
+        base.0.extend(self.0.clone());
+        base
+    }
+
+    /// Whether it says which family it is like.
+    pub(in crate::checkpoint) fn names_family(&self) -> bool {
+        self.0.contains_key("like")
+    }
+}
+
 impl FromStr for MoeDescription {
     type Err = Error;
 

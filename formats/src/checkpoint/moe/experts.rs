@@ -18,6 +18,14 @@ const GATED: [&[&str]; 4] = [
 ];
 const UNGATED: [&[&str]; 2] = [&["up_proj", "down_proj"], &["w1", "w2"]];
 
+/// One layer of `module`. In GGUF's names, such as `ffn_*_shexp`, the projection takes the place of the star.
+fn member(module: &str, projection: &str) -> String {
+    match module.split_once('*') {
+        Some((start, end)) => format!("{start}{}{end}", projection.trim_end_matches("_proj")),
+        None => format!("{module}.{projection}"),
+    }
+}
+
 /// Reads the parts of one block.
 pub(super) struct Parts<'a> {
     pub checkpoint: &'a Checkpoint,
@@ -107,10 +115,10 @@ impl Parts<'_> {
             "down_proj" => "output_linear",
             other => other,
         };
-        let names =
-            [format!("experts.{projection}"), format!("experts.{projection}.weight"), format!("{granite}.weight")];
+        let modules = [format!("experts.{projection}"), granite.to_owned(), member("ffn_*_exps", projection)];
+        let names = [format!("experts.{projection}")].into_iter().chain(modules.map(|module| module + ".weight"));
         let is_stack = |name: &String| store.info(name).is_some_and(|info| info.shape.len() == 3);
-        names.into_iter().map(|name| format!("{block}.{name}")).find(is_stack)
+        names.map(|name| format!("{block}.{name}")).find(is_stack)
     }
 
     /// Routed expert `index`, which takes `width` columns.
@@ -142,11 +150,8 @@ impl Parts<'_> {
     }
 
     pub fn shared(&self, name: &str) -> Result<Expert> {
-        let form = self.form(|projection| self.is_layer(&format!("{name}.{projection}")));
-        self.expert(
-            name,
-            form.iter().map(|projection| self.layer(&format!("{name}.{projection}"))).collect::<Result<_>>()?,
-        )
+        let form = self.form(|projection| self.is_layer(&member(name, projection)));
+        self.expert(name, form.iter().map(|projection| self.layer(&member(name, projection))).collect::<Result<_>>()?)
     }
 
     /// The expert `name`, if it is three unquantized weights and nothing else.
@@ -154,7 +159,7 @@ impl Parts<'_> {
         let tensors = PlainExpert::PROJECTIONS.map(|projection| format!("{name}.{projection}.weight"));
         let has_others =
             self.checkpoint.store.names(&format!("{name}.")).any(|own| !tensors.iter().any(|one| one == own));
-        if has_others || !self.settings.gated {
+        if has_others || !self.settings.gated || name.contains('*') {
             return Ok(None);
         }
         let [gate, up, down] = tensors.map(|tensor| self.tensor(&tensor));

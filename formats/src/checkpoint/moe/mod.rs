@@ -42,7 +42,10 @@ impl Checkpoint {
     #[doc(hidden)]
     pub fn has_moe(&self, name: &str) -> bool {
         let has = |module| self.store.has_module(&format!("{name}.{module}"));
-        self.layers.blocks.contains(name) || has("experts") || has("input_linear") && has("router")
+        self.layers.blocks.contains(name)
+            || has("experts")
+            || has("ffn_down_exps")
+            || has("input_linear") && has("router")
     }
 
     #[doc(hidden)]
@@ -52,12 +55,14 @@ impl Checkpoint {
             let error = Error::NotFound(format!("there is no quantized MoE block {name:?}; {blocks}"));
             return Err(error.in_file(&self.folder));
         }
+        let config = self.gguf.as_ref().map_or(self.folder.join("config.json"), |header| header.path.clone());
         let in_config = |error: Error| match error {
             Error::InFile { .. } => error,
-            _ => error.in_layer(name).in_file(&self.folder.join("config.json")),
+            _ => error.in_layer(name).in_file(&config),
         };
         let read = || {
-            let settings = Settings::of(&self.model, description)?;
+            let own = self.gguf.as_ref().map(|header| header.describe(&self.store, name, description)).transpose()?;
+            let settings = Settings::of(&self.model, own.as_ref().or(description))?;
             self.expect_known_layouts(name)?;
             Parts { checkpoint: self, block: name, settings: &settings, used: Default::default() }.block(with_shared)
         };
@@ -135,8 +140,12 @@ impl Parts<'_> {
     fn expect_all_used(&self, with_shared: bool) -> Result<()> {
         let (settings, store, used) = (self.settings, &self.checkpoint.store, self.used.borrow());
         let is_below = |name: &str, spellings: &str| {
-            let mut modules = spellings.split('|').map(|spelling| spelling.split('.').next());
-            modules.any(|module| name.split('.').next() == module)
+            let own = name.split('.').next().unwrap_or(name);
+            spellings.split('|').filter_map(|spelling| spelling.split('.').next()).any(|module| {
+                module
+                    .split_once('*')
+                    .map_or(own == module, |(start, end)| own.starts_with(start) && own.ends_with(end))
+            })
         };
         let shared = [&settings.shared, &settings.shared_gate].into_iter().flatten().filter(|_| !with_shared);
         let routing = [&settings.choice_bias, &settings.expert_scales, &settings.router_norm].into_iter().flatten();
@@ -145,8 +154,8 @@ impl Parts<'_> {
         let prefix = format!("{}.", self.block);
         for name in store.names(&prefix).filter(|name| !used.contains(*name) && !is_empty(store, name)) {
             let member = &name[prefix.len()..];
-            let is_outside =
-                settings.whole_layer && !is_below(member, "experts") && !is_below(member, &settings.router);
+            // GGUF shortens "experts" to `exp`.
+            let is_outside = settings.whole_layer && !member.contains("exp") && !is_below(member, &settings.router);
             let is_known = is_outside || left_to_caller.iter().any(|module| is_below(member, module));
             ensure!(is_known, "{name} has no part in the block that the config describes");
         }

@@ -2,11 +2,15 @@
 //!
 //! Every check, and every compilation, comes before the first write, so refused weights leave the old ones intact.
 
+mod blocks;
 mod source;
 
-use crate::device::repack::{Allowed, PerGroup, count_faults, repack_codes, repack_groups, repack_rows};
+use crate::device::repack::{
+    Allowed, Packing, PerGroup, Stored, count_faults, repack_codes, repack_groups, repack_rows,
+};
 use bittile::{Buffer, DeviceWeights, Result, Stream, Tensor, Tiling};
 use bittile_formats::{Code, DType, GlobalScale, HostTensor, QuantizedMatrix, Regularized, WeightScheme};
+use blocks::Blocks;
 pub use source::{CheckpointLayout, CheckpointTensors};
 
 use crate::{Plan, invalid};
@@ -59,11 +63,15 @@ fn tiling() -> Tiling {
 impl Destination<'_> {
     /// Overwrites the matrix, after the stream's earlier work, and waits for it. Its columns keep their groups.
     pub fn repack(&self, stream: &Stream, origin: &mut Origin, source: &CheckpointTensors) -> Result<()> {
-        source.check(origin)?;
+        let blocks = source.blocks(origin, self.columns.is_some())?;
+        blocks.as_ref().map_or_else(|| source.check(origin), |_| Ok(()))?;
         if let Some(bias) = source::present("a bias", &source.bias, self.bias.is_some())? {
             source::expect("biases", bias, &[DType::F32, DType::F16, DType::Bf16], [1, origin.shape[0]])?;
         }
-        self.check_values(stream, origin, source)?;
+        match &blocks {
+            Some(blocks) => self.check_blocks(stream, blocks)?,
+            None => self.check_values(stream, origin, source)?,
+        }
         let divides = source.divides();
         let globals = source.global_scale.as_ref().map(|scales| scales.to_f32(stream)).transpose()?;
 
@@ -75,7 +83,7 @@ impl Destination<'_> {
             HostTensor::from_i32(&shape, &origin.groups)?.bytes(),
         )?;
         self.weights.write_with(stream, |buffers| {
-            let steps = self.steps(stream, origin, source, &groups, self.arrays(buffers)?)?;
+            let steps = self.steps(stream, origin, (source, blocks.as_ref()), &groups, self.arrays(buffers)?)?;
             steps.into_iter().try_for_each(|step| step())
         })?;
 
@@ -89,19 +97,22 @@ impl Destination<'_> {
         &'a self,
         stream: &'a Stream,
         origin: &Origin,
-        source: &'a CheckpointTensors,
+        (source, blocks): (&'a CheckpointTensors, Option<&'a Blocks>),
         groups: &'a Tensor,
-        [codes, scales, zeros, row_scales]: [Option<Tensor>; 4],
+        [codes, mut scales, mut third, row_scales]: [Option<Tensor>; 4],
     ) -> Result<Vec<Step<'a>>> {
         let (device, spec, place) = (stream.device(), self.weights.spec(), source.per_group(origin));
         let (stored_scales, exponents) = (raw(&source.scales)?, origin.scheme.scale_type == DType::E8m0);
         let per_panel = spec.layout.groups.is_some_and(|groups| groups.per_panel);
-        let mut steps: Vec<Step> = Vec::new();
+        let of_blocks = blocks.map(|blocks| self.block_steps(stream, blocks, [scales.take(), third.take()]));
+        let mut steps: Vec<Step> = of_blocks.transpose()?.unwrap_or_default();
+        let zeros = third.clone().filter(|_| spec.layout.zero_points);
 
         let group_scales = scales.map(|out| (stored_scales.clone(), out, None, per_panel));
         let zero_points = source.zeros.clone().zip(zeros.clone());
         let zero_points = zero_points.map(|(from, out)| (from, out, Some(source.zero_storage(origin)), false));
-        for (from, out, storage, per_panel) in group_scales.into_iter().chain(zero_points) {
+        let offsets = source.offsets.clone().zip(third).map(|(from, out)| (from, out, None, false));
+        for (from, out, storage, per_panel) in group_scales.into_iter().chain(zero_points).chain(offsets) {
             let mut out = raw(&out)?;
             let kernel = repack_groups::prepare_with(device, tiling(), &from, groups, &out, place, storage, per_panel)?;
             steps.push(Box::new(move || kernel.launch(stream, &from, groups, &mut out)));
@@ -121,6 +132,8 @@ impl Destination<'_> {
         if let Some(mut out) = codes {
             let (from, storage, t) =
                 (as_bytes(&source.codes)?, source.code_storage(origin), Tiling::new(1, 128, 1).warps(8));
+            let packing = blocks.map_or(storage.packing, |blocks| Packing::Blocks(blocks.format.codes));
+            let storage = Stored { packing, ..storage };
             let kernel =
                 repack_codes::prepare_with(device, t, &from, self.columns, zeros.as_ref(), &out, storage, spec)?;
             steps.push(Box::new(move || kernel.launch(stream, &from, self.columns, zeros.as_ref(), &mut out)));
@@ -155,7 +168,14 @@ impl Destination<'_> {
             checks.push(("codes", as_bytes(&source.codes)?, finite));
         }
         let in_f16 = self.weights.spec().layout.groups.is_some_and(|groups| groups.dtype == DType::F16);
-        let largest = self.plan.largest_scale().filter(|_| in_f16).unwrap_or(f32::MAX);
+        let mut largest = self.plan.largest_scale().filter(|_| in_f16).unwrap_or(f32::MAX);
+        if let Some(offsets) = &source.offsets {
+            // They are checked apart, so each gets half of the room.
+            let layout = self.weights.spec().layout;
+            let room = layout.largest_weight() / 2.0;
+            largest = room / layout.reach()[0];
+            checks.push(("offsets", offsets.clone(), between(-room, room)));
+        }
         let scales = match scale_type {
             DType::E8m0 => between(0.0, 254.0),
             // Block-scaled fp4 instructions ignore a scale's sign.

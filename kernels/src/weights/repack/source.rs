@@ -4,6 +4,7 @@ use bittile::{Result, Tensor};
 use bittile_formats::{Code, DType, StaticInput};
 
 use super::Origin;
+use super::blocks::Blocks;
 use crate::device::repack::{Packing, PerGroup, Stored};
 use crate::invalid;
 
@@ -13,7 +14,7 @@ use crate::invalid;
 pub enum CheckpointLayout {
     /// compressed-tensors, block FP8 and gpt-oss. Each row of codes is a dense bit stream of i32 or bytes, or holds
     /// one i8 per code. Scales are N x G. Zero points are i8 like the scales, or i32 with a dense stream down each
-    /// column. A global scale divides.
+    /// column. A global scale divides. With offsets, this is also MLX's layout.
     CompressedTensors,
     /// As [`CompressedTensors`](Self::CompressedTensors), but a global scale multiplies.
     ModelOpt,
@@ -29,6 +30,8 @@ pub enum CheckpointLayout {
     CompressedTensorsPadded,
     /// As [`GptqV2`](Self::GptqV2), with each 32 codes in bit planes (`gptq_p`).
     GptqPlanar,
+    /// One tensor of bytes, each row whole blocks that hold their own scales. See [`CheckpointTensors::gguf`].
+    Gguf,
 }
 
 /// One layer's tensors on a device, as a checkpoint of that layer would hold them. A vector is one row, and a scalar
@@ -44,6 +47,8 @@ pub struct CheckpointTensors {
     pub scales: Tensor,
     /// The zero points, if the scheme has them.
     pub zeros: Option<Tensor>,
+    /// The offsets, if the scheme has them. They are laid out like the scales.
+    pub offsets: Option<Tensor>,
     /// The f32 global scale, if the scheme has one: 1 x 1, or N x 1 for a fused layer.
     pub global_scale: Option<Tensor>,
     /// The bias, if the layer has one.
@@ -55,7 +60,22 @@ pub struct CheckpointTensors {
 impl CheckpointTensors {
     /// Codes and scales. Set the other fields where the layer has them.
     pub fn new(layout: CheckpointLayout, codes: Tensor, scales: Tensor) -> Self {
-        Self { layout, codes, scales, zeros: None, global_scale: None, bias: None, input: None }
+        Self { layout, codes, scales, zeros: None, offsets: None, global_scale: None, bias: None, input: None }
+    }
+
+    /// A GGUF tensor's bytes, as u8 with N rows. They are both the codes and the scales.
+    pub fn gguf(blocks: Tensor) -> Self {
+        Self::new(CheckpointLayout::Gguf, blocks.clone(), blocks)
+    }
+
+    /// The checked blocks, if that is the layout.
+    pub(super) fn blocks(&self, origin: &Origin, is_reordered: bool) -> Result<Option<Blocks>> {
+        if self.layout != CheckpointLayout::Gguf {
+            return Ok(None);
+        }
+        let others = [("zero points", &self.zeros), ("offsets", &self.offsets), ("a global scale", &self.global_scale)];
+        others.into_iter().try_for_each(|(what, tensor)| present(what, tensor, false).map(drop))?;
+        Blocks::new(&self.codes, origin, is_reordered).map(Some)
     }
 
     fn is_transposed(&self) -> bool {
@@ -100,8 +120,8 @@ impl CheckpointTensors {
             (CheckpointLayout::Awq, code) => code == Code::Int { bits: 4 },
             (_, code) => matches!(code, Code::Int { .. }),
         };
-        if scheme.is_compound() {
-            return Err(invalid(format!("the {:?} layout does not hold {scheme} weights", self.layout)));
+        if scheme.multipliers.is_some() {
+            return Err(invalid(format!("the {:?} layout does not hold {scheme} weights; GGUF's does", self.layout)));
         }
         if !holds {
             return Err(invalid(format!("the {:?} layout does not hold {} weights", self.layout, scheme.code)));
@@ -124,6 +144,9 @@ impl CheckpointTensors {
             [scheme.scale_type, if scheme.scale_type == DType::E8m0 { DType::U8 } else { scheme.scale_type }];
         let scale_shape = if self.is_transposed() { [per_group[1], per_group[0]] } else { per_group };
         expect("scales", &self.scales, &scale_types, scale_shape)?;
+        if let Some(offsets) = present("offsets", &self.offsets, scheme.offset)? {
+            expect("offsets", offsets, &scale_types, scale_shape)?;
+        }
 
         if let Some(zeros) = present("zero points", &self.zeros, scheme.zero_point)? {
             let types: &[DType] = if self.is_transposed() { &[DType::I32] } else { &[DType::I32, DType::I8] };

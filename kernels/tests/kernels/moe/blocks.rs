@@ -34,6 +34,20 @@ fn published_blocks_choose_the_same_experts_and_give_the_same_output() {
     assert!(blocks >= 2);
 }
 
+#[test]
+fn experts_with_offsets_or_multipliers() {
+    let case = |(seed, (gpu, [gate, down], count)): (u64, (&str, [&str; 2], usize))| {
+        let mut mixed = block(gate, [3, 320, 96], 2, seed);
+        let downs = block(down, [3, 320, 96], 2, seed).experts;
+        mixed.experts.iter_mut().zip(downs).for_each(|(expert, other)| expert.down = other.down);
+        let routing = skewed(&mut fastrand::Rng::with_seed(seed), count, 3, 2);
+        fault(&Moe::new(&device(gpu), &mixed).unwrap(), &mixed, &tokens(&mixed, count, seed), &routing)
+    };
+    let mlx = "w=int4:g64:offset,a=bf16";
+    let cases = [("a100", ["Q4_K", "Q6_K"], 3), ("h100", ["Q2_K", "IQ4_XS"], 70), ("b200", [mlx, "Q5_K,a=bf16"], 20)];
+    assert_no_faults((0..).zip(cases).filter_map(case));
+}
+
 /// Most slots go to a few experts, some to none, and a token may name one expert twice.
 fn skewed(rng: &mut fastrand::Rng, count: usize, experts: usize, top_k: usize) -> Routing {
     let (power, shift) = (rng.i32(1..6), rng.usize(..experts));
