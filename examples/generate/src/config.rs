@@ -2,12 +2,12 @@
 
 use std::f64::consts::TAU;
 use std::num::NonZeroUsize;
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use crate::files::read_json;
+use crate::{Weights, gguf};
 
 const MODEL_TYPES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
 
@@ -29,6 +29,12 @@ pub(crate) struct Config {
     rope_theta: Option<f64>,
     rope_scaling: Option<Rope>,
     rope_parameters: Option<Rope>,
+    /// Whether the values of a head that turn together are neighbours, and not half a head apart.
+    #[serde(skip)]
+    pub turns_neighbours: bool,
+    /// What divides each pair's frequency, which is how GGUF stores Llama 3's scaling.
+    #[serde(skip)]
+    divisors: Option<Vec<f64>>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -43,12 +49,22 @@ struct Rope {
 }
 
 impl Config {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join("config.json");
-        let json: serde_json::Value = read_json(&path)?;
+    pub fn read(weights: &Weights) -> Result<Self> {
+        let Some(file) = weights.gguf() else {
+            return Self::parse(read_json(&weights.folder().join("config.json"))?, "config.json");
+        };
+        let config = Self::parse(gguf::config(file)?, "the GGUF header")?;
+        let divisors = weights.has("rope_freqs").then(|| file.tensor("rope_freqs.weight")).transpose()?;
+        let divisors = divisors.map(|tensor| tensor.to_f64());
+        let pairs = config.head_size() / 2;
+        ensure!(divisors.as_ref().is_none_or(|all| all.len() == pairs), "rope_freqs does not have {pairs} values");
+        Ok(Self { turns_neighbours: config.model_type == "llama", divisors, ..config })
+    }
+
+    fn parse(json: serde_json::Value, source: &str) -> Result<Self> {
         let kind = &json["model_type"];
         ensure!(MODEL_TYPES.iter().any(|known| kind == known), "model_type is {kind}, not one of {MODEL_TYPES:?}");
-        let config: Self = serde_json::from_value(json).with_context(|| format!("cannot read {}", path.display()))?;
+        let config: Self = serde_json::from_value(json).with_context(|| format!("cannot read {source}"))?;
         if let Some(other) = config.hidden_act.as_ref().filter(|name| *name != "silu") {
             bail!("hidden_act is {other}, and only silu is built here");
         }
@@ -70,7 +86,8 @@ impl Config {
     pub fn frequencies(&self) -> Result<Vec<f64>> {
         let rope = self.rope_scaling.as_ref().or(self.rope_parameters.as_ref()).cloned().unwrap_or_default();
         let (theta, size) = (rope.rope_theta.or(self.rope_theta).unwrap_or(1e4), self.head_size());
-        let plain = (0..size / 2).map(|pair| theta.powf(-2.0 * pair as f64 / size as f64));
+        let divisor = |pair: usize| self.divisors.as_ref().map_or(1.0, |all| all[pair]);
+        let plain = (0..size / 2).map(|pair| theta.powf(-2.0 * pair as f64 / size as f64) / divisor(pair));
         let kind = rope.rope_type.or(rope.r#type).unwrap_or("default".into());
         let bands = (rope.low_freq_factor, rope.high_freq_factor, rope.original_max_position_embeddings);
         Ok(match (kind.as_str(), rope.factor, bands) {

@@ -5,30 +5,36 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 
-/// `model` itself if that is a path, and else the folder of the Hugging Face model of that name, downloaded if need be.
+/// `model` itself if that is a path, and else the Hugging Face model or GGUF file of that name, downloaded if need be.
 pub fn locate(model: &Path) -> Result<PathBuf> {
     let is_word = |part: &str| {
         part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     let text = model.to_string_lossy();
-    match text.split_once('/') {
+    let (is_name, failed) = (text.split('/').all(is_word), || format!("{text} is not here, and cannot be downloaded"));
+    match text.splitn(3, '/').collect::<Vec<_>>()[..] {
         _ if model.exists() => Ok(model.into()),
-        Some((owner, name)) if is_word(owner) && is_word(name) => {
-            download(owner, name).with_context(|| format!("{text} is no folder here, and cannot be downloaded"))
+        [owner, name] if is_name && !name.ends_with(".gguf") => {
+            let wanted = ["*.safetensors", "*.index.json", "*config.json", "tokenizer.json", "*.jinja"];
+            download(owner, name, &wanted, &["*/*", "consolidated*"]).with_context(failed)
         }
-        _ => bail!("{text} does not exist, and is no Hugging Face name of the form OWNER/MODEL"),
+        [owner, name, file] if is_name && file.ends_with(".gguf") => {
+            let parts = file.replace("-00001-of-", "-*-of-");
+            Ok(download(owner, name, &[&parts], &[]).with_context(failed)?.join(file))
+        }
+        _ => bail!("{text} does not exist, and is no Hugging Face name like OWNER/MODEL or OWNER/MODEL/FILE.gguf"),
     }
 }
 
 #[cfg(feature = "hub")]
-fn download(owner: &str, name: &str) -> Result<PathBuf> {
+fn download(owner: &str, name: &str, wanted: &[&str], unwanted: &[&str]) -> Result<PathBuf> {
     let patterns = |all: &[&str]| all.iter().map(|&pattern| pattern.to_owned()).collect();
     let repository = hf_hub::HFClientSync::new()?.model(owner, name);
     let fetch = |local_files_only| {
         repository
             .snapshot_download()
-            .allow_patterns(patterns(&["*.safetensors", "*.index.json", "*config.json", "tokenizer.json", "*.jinja"]))
-            .ignore_patterns(patterns(&["*/*", "consolidated*"]))
+            .allow_patterns(patterns(wanted))
+            .ignore_patterns(patterns(unwanted))
             .local_files_only(local_files_only)
             .send()
     };
@@ -38,7 +44,7 @@ fn download(owner: &str, name: &str) -> Result<PathBuf> {
 }
 
 #[cfg(not(feature = "hub"))]
-fn download(_: &str, _: &str) -> Result<PathBuf> {
+fn download(_: &str, _: &str, _: &[&str], _: &[&str]) -> Result<PathBuf> {
     bail!("this build lacks the `hub` feature")
 }
 

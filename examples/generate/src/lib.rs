@@ -2,6 +2,7 @@
 
 mod config;
 mod files;
+mod gguf;
 mod model;
 mod text;
 mod weights;

@@ -19,7 +19,7 @@ const DEFAULT_SCHEME: &str = "W8A16";
 #[derive(Parser)]
 #[command(after_help = "Example:\n  generate HuggingFaceTB/SmolLM2-135M-Instruct \"What is the capital of France?\"")]
 struct Args {
-    /// A checkpoint's folder, or its name on Hugging Face
+    /// A checkpoint's folder or GGUF file, or its name on Hugging Face: OWNER/MODEL, or OWNER/MODEL/FILE.gguf
     model: PathBuf,
     /// A question for a chat model, or else the start of a text
     prompt: String,
@@ -66,7 +66,7 @@ fn generate(args: Args) -> Result<()> {
         weights.quantize(DEFAULT_SCHEME.parse()?)?;
     }
     args.dtype.into_iter().for_each(|dtype| weights.set_dtype(dtype));
-    let text = Text::read(weights.folder())?;
+    let text = Text::of(&weights)?;
     let mut unseen = text.encode(&args.prompt, args.raw)?;
     let mut model = Model::load(&weights).with_context(|| format!("cannot load {}", args.model.display()))?;
 

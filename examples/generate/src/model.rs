@@ -4,16 +4,18 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Module, Tensor};
 use candle_nn::RmsNorm;
 use candle_nn::ops::softmax_last_dim;
-use candle_nn::rotary_emb::rope;
+use candle_nn::rotary_emb::{rope, rope_i};
 
 use crate::config::Config;
-use crate::weights::{Projection, Weights, dense};
+use crate::weights::{Embedding, Projection, Weights, dense};
+
+const EMBEDDING: &str = "model.embed_tokens";
 
 /// A model, and the keys and values of the tokens that it has seen.
 pub struct Model {
     config: Config,
     frequencies: Vec<f64>,
-    embedding: Tensor,
+    embedding: Embedding,
     blocks: Vec<Block>,
     norm: RmsNorm,
     head: Projection,
@@ -36,12 +38,13 @@ struct Positions {
     cos: Tensor,
     sin: Tensor,
     mask: Tensor,
+    turns_neighbours: bool,
 }
 
 impl Model {
     /// Loads every layer.
     pub fn load(weights: &Weights) -> Result<Self> {
-        let config = Config::read(weights.folder())?;
+        let config = Config::read(weights)?;
         let frequencies = config.frequencies()?;
         let norm =
             |name: &str| anyhow::Ok(RmsNorm::new(weights.plain(name)?.to_dtype(DType::F32)?, config.rms_norm_eps));
@@ -59,12 +62,15 @@ impl Model {
                 past: None,
             })
         };
-        let embedding = weights.plain("model.embed_tokens")?;
+        let embedding = weights.embedding(EMBEDDING)?;
         let tied = config.tie_word_embeddings && !weights.has("lm_head");
         Ok(Self {
             blocks: (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?,
             norm: norm("model.norm")?,
-            head: if tied { dense(&embedding, None)? } else { weights.projection("lm_head")? },
+            head: match &embedding {
+                Embedding::Plain(table) if tied => dense(table, None)?,
+                _ => weights.projection(if tied { EMBEDDING } else { "lm_head" })?,
+            },
             embedding,
             frequencies,
             config,
@@ -93,13 +99,12 @@ impl Model {
     }
 
     fn advance(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        let (count, room, known) = (tokens.len(), self.room(), self.embedding.dim(0)?);
+        let (count, room, known) = (tokens.len(), self.room(), self.embedding.tokens()?);
         ensure!(count > 0, "the prompt has no tokens");
         ensure!(count <= room, "{count} tokens do not fit the model's context, which has room for {room}");
         ensure!(tokens.iter().all(|&token| (token as usize) < known), "a token is not among the model's {known}");
         let (positions, size) = (self.positions(count)?, self.config.head_size());
-        let ids = Tensor::new(tokens, self.embedding.device())?;
-        let mut hidden = self.embedding.index_select(&ids, 0)?.to_dtype(DType::F32)?;
+        let mut hidden = self.embedding.look_up(tokens)?;
         for (index, block) in self.blocks.iter_mut().enumerate() {
             hidden = block.forward(&hidden, &positions, size).with_context(|| format!("model.layers.{index}"))?;
         }
@@ -115,7 +120,12 @@ impl Model {
         };
         let row = |at: usize| (0..total).map(move |to| if to <= at && at - to < window { 0.0 } else { f32::MIN });
         let mask = Tensor::from_iter((self.seen..total).flat_map(row), device)?.reshape((count, total))?;
-        Ok(Positions { cos: table(f64::cos)?, sin: table(f64::sin)?, mask })
+        Ok(Positions {
+            cos: table(f64::cos)?,
+            sin: table(f64::sin)?,
+            mask,
+            turns_neighbours: self.config.turns_neighbours,
+        })
     }
 }
 
@@ -135,7 +145,8 @@ impl Block {
         if let Some([for_query, for_key]) = &self.head_norms {
             (query, key) = (for_query.forward(&query)?, for_key.forward(&key)?);
         }
-        let turn = |heads: &Tensor| rope(heads, &positions.cos, &positions.sin);
+        let rotate = if positions.turns_neighbours { rope_i } else { rope };
+        let turn = |heads: &Tensor| rotate(heads, &positions.cos, &positions.sin);
         (query, key) = (turn(&query)?, turn(&key)?);
         if let Some([keys, values]) = &self.past {
             (key, value) = (Tensor::cat(&[keys, &key], 2)?, Tensor::cat(&[values, &value], 2)?);

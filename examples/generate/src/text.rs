@@ -4,10 +4,12 @@ use std::path::Path;
 
 use anyhow::{Context, Error, Result};
 use minijinja::{Environment, context};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
+use crate::Weights;
 use crate::files::read_optional_json;
+use crate::gguf::Vocabulary;
 
 /// A model's view of text.
 pub struct Text {
@@ -19,6 +21,18 @@ pub struct Text {
 }
 
 impl Text {
+    /// Reads what goes with `weights`: the header of a GGUF file, or else the files of their folder.
+    pub fn of(weights: &Weights) -> Result<Self> {
+        let Some(file) = weights.gguf() else { return Self::read(weights.folder()) };
+        let vocabulary = Vocabulary::read(file)?;
+        Ok(Self {
+            tokenizer: vocabulary.tokenizer().context("cannot build the tokenizer")?,
+            settings: json!({"bos_token": vocabulary.token("bos")?, "eos_token": vocabulary.token("eos")?}),
+            template: file.gguf_value("tokenizer.chat_template")?,
+            ends: vocabulary.ends()?,
+        })
+    }
+
     /// Reads the files of a model's folder.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("tokenizer.json");

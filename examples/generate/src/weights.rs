@@ -4,11 +4,48 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use bittile::formats::{Checkpoint, DType, Layer, QuantizedMatrix, Scheme};
+use bittile::formats::{Checkpoint, DType, Format, Layer, QuantizedMatrix, Scheme};
 use bittile_candle::{Backend, to_candle};
-use candle_core::{Module, Tensor};
+use candle_core::{Device, Module, Tensor};
+
+use crate::gguf;
 
 pub(crate) type Projection = Box<dyn Module>;
+
+/// A row for each token. Quantized rows stay in the mapped file, and are decoded as they are needed.
+pub(crate) enum Embedding {
+    Plain(Tensor),
+    Quantized(Box<QuantizedMatrix>, Device),
+}
+
+impl Embedding {
+    pub fn tokens(&self) -> Result<usize> {
+        Ok(match self {
+            Self::Plain(table) => table.dim(0)?,
+            Self::Quantized(table, _) => table.rows(),
+        })
+    }
+
+    pub fn device(&self) -> &Device {
+        match self {
+            Self::Plain(table) => table.device(),
+            Self::Quantized(_, device) => device,
+        }
+    }
+
+    /// In f32.
+    pub fn look_up(&self, tokens: &[u32]) -> Result<Tensor> {
+        Ok(match self {
+            Self::Plain(table) => {
+                table.index_select(&Tensor::new(tokens, table.device())?, 0)?.to_dtype(candle_core::DType::F32)?
+            }
+            Self::Quantized(table, device) => {
+                let rows = tokens.iter().map(|&token| table.dequantize_rows(token as usize..token as usize + 1));
+                Tensor::from_vec(rows.collect::<Result<Vec<_>, _>>()?.concat(), (tokens.len(), table.cols()), device)?
+            }
+        })
+    }
+}
 
 /// A checkpoint on its way to a device.
 pub struct Weights {
@@ -52,18 +89,41 @@ impl Weights {
         self.dtype = Some(dtype);
     }
 
-    pub(crate) fn device(&self) -> &candle_core::Device {
+    pub(crate) fn device(&self) -> &Device {
         self.backend.candle()
     }
 
+    /// The checkpoint, if it is a GGUF file.
+    pub(crate) fn gguf(&self) -> Option<&Checkpoint> {
+        Some(&self.checkpoint).filter(|checkpoint| checkpoint.format() == Format::Gguf)
+    }
+
+    /// The checkpoint's own name for a module. The model asks for each by its name in transformers.
+    fn stored(&self, module: &str) -> String {
+        self.gguf().map_or(module.to_owned(), |_| gguf::name(module))
+    }
+
     pub(crate) fn has(&self, module: &str) -> bool {
+        let module = &self.stored(module);
         self.quantized.contains(module) || self.tensors.contains(&format!("{module}.weight"))
     }
 
     /// The weight of a module that is not quantized, in its stored type.
     pub(crate) fn plain(&self, module: &str) -> Result<Tensor> {
-        ensure!(!self.quantized.contains(module), "{module} is quantized, and only projections may be");
+        let module = &self.stored(module);
+        ensure!(!self.quantized.contains(module), "{module} is quantized, and only matrices may be");
         self.tensor(&format!("{module}.weight"))
+    }
+
+    pub(crate) fn embedding(&self, module: &str) -> Result<Embedding> {
+        let name = &self.stored(module);
+        if !self.quantized.contains(name) {
+            return Ok(Embedding::Plain(self.plain(module)?));
+        }
+        let layer = self.checkpoint.layer(name)?;
+        let is_rotated = layer.input_rotation.is_some() || layer.output_rotation.is_some();
+        ensure!(!is_rotated, "{name} is rotated at run time, which is not built here");
+        Ok(Embedding::Quantized(Box::new(layer.weights), self.device().clone()))
     }
 
     fn tensor(&self, name: &str) -> Result<Tensor> {
@@ -71,13 +131,14 @@ impl Weights {
     }
 
     /// A linear layer: through bittile if it is quantized or becomes so, and else through candle.
-    pub(crate) fn projection(&self, name: &str) -> Result<Projection> {
+    pub(crate) fn projection(&self, module: &str) -> Result<Projection> {
+        let name = &self.stored(module);
         let load = || -> Result<Projection> {
             let bias = Some(format!("{name}.bias")).filter(|bias| self.tensors.contains(bias));
             let layer = match self.scheme {
                 _ if self.quantized.contains(name) => self.checkpoint.layer(name)?,
-                Some(scheme) if name != "lm_head" => self.round(name, scheme, bias)?,
-                _ => return dense(&self.plain(name)?, bias.map(|bias| self.tensor(&bias)).transpose()?),
+                Some(scheme) if module != "lm_head" => self.round(name, scheme, bias)?,
+                _ => return dense(&self.plain(module)?, bias.map(|bias| self.tensor(&bias)).transpose()?),
             };
             let dtype = self.dtype.unwrap_or(layer.scheme.dtype);
             Ok(Box::new(bittile_candle::Linear::new(&self.backend, &layer.with_types(dtype, dtype)?)?))

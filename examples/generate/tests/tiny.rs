@@ -44,15 +44,18 @@ fn load(folder: &Path, backend: &Backend) -> Result<Model> {
     Model::load(&weights)
 }
 
-/// The distance from transformers' logits, with the tokens given in three parts.
 fn error(kind: &str, changes: Value) -> Result<f64> {
-    let expected = TensorFile::open(data(&format!("{kind}.safetensors")))?;
-    let ids: Vec<u32> = expected.get("input_ids")?.to_i32()?.into_iter().map(|id| id as u32).collect();
     let backend = Backend::simulated("a100")?;
-    let mut model = load(copy_of(kind, changes)?.path(), &backend)?;
+    distance(load(copy_of(kind, changes)?.path(), &backend)?, &backend, kind, 2 * 7)
+}
+
+/// From transformers' logits, with the tokens given in three parts. Each of the `quantized` layers is a launch.
+fn distance(mut model: Model, backend: &Backend, name: &str, quantized: usize) -> Result<f64> {
+    let expected = TensorFile::open(data(&format!("{name}.safetensors")))?;
+    let ids: Vec<u32> = expected.get("input_ids")?.to_i32()?.into_iter().map(|id| id as u32).collect();
     backend.device().start_profile()?;
     let parts = [model.logits(&ids[..7])?, model.logits(&ids[7..8])?, model.logits(&ids[8..])?];
-    assert_eq!(backend.device().take_profile().len(), 3 * 2 * 7, "every projection is a launch");
+    assert_eq!(backend.device().take_profile().len(), 3 * quantized);
     Ok(relative_l2(&Tensor::cat(&parts, 0)?.flatten_all()?.to_vec1::<f32>()?, &expected.get("logits")?.to_f64()))
 }
 
@@ -69,6 +72,36 @@ fn each_family_agrees_with_transformers_and_would_not_without_its_own_part() -> 
         println!("{kind}: {right:.4}, and {wrong:.4} without");
         assert!(right < TOLERANCE && wrong > 0.1, "{kind}: {right}, and {wrong} without");
     }
+    Ok(())
+}
+
+/// Its down projections, of 48 columns, are not quantized, and its head is.
+#[test]
+fn each_gguf_file_agrees_with_transformers() -> Result<()> {
+    let backend = Backend::simulated("a100")?;
+    for kind in ["llama", "qwen2", "qwen3"] {
+        let model = Model::load(&Weights::open(&data(&format!("{kind}.gguf")), &backend)?)?;
+        let error = distance(model, &backend, &format!("{kind}.gguf"), 2 * 6 + 1)?;
+        println!("{kind}: {error:.4}");
+        assert!(error < TOLERANCE, "{kind}: {error}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_gguf_header_gives_the_tokenizer_the_template_and_the_ends() -> Result<()> {
+    let text = |name| Text::of(&Weights::open(&data(name), &Backend::simulated("a100")?)?);
+    let spelled = |text: &Text, ids: &[u32]| ids.iter().copied().map(text.decoder()).collect::<Result<String>>();
+    // `bc` outscores `ab`, and a line break has only a byte's token.
+    let pieces = text("llama.gguf")?;
+    assert_eq!(pieces.encode("abc ab\n", true)?, [1, 9, 8, 11, 3]);
+    assert_eq!(spelled(&pieces, &[1, 9, 8, 11, 3])?, "abc ab\n");
+    assert_eq!(pieces.encode("b", false)?, [1, 4, 6, 2]);
+    // Qwen's rule keeps digits apart, though `12` is a token.
+    let bytes = text("qwen2.gguf")?;
+    assert_eq!(bytes.encode("ab ab12<|im_end|>", true)?, [8, 3, 8, 6, 7, 10]);
+    assert_eq!(spelled(&bytes, &[8, 3, 8, 6, 7, 10])?, "ab ab12");
+    assert_eq!(Vec::from_iter((0..24).filter(|&token| bytes.is_end(token))), [2, 10]);
     Ok(())
 }
 
@@ -108,6 +141,31 @@ fn the_command_prints_the_greedy_tokens_up_to_an_end() -> Result<()> {
     assert_eq!(generate(folder.path(), &args)?, (Some(0), format!("w{first} w{second}\n"), String::new()));
     fs::write(folder.path().join("generation_config.json"), json!({"eos_token_id": [99, second]}).to_string())?;
     assert_eq!(generate(folder.path(), &args)?.1, format!("w{first}\n"));
+    Ok(())
+}
+
+#[test]
+fn the_command_runs_a_gguf_file_and_names_what_it_cannot_run() -> Result<()> {
+    let (path, folder) = (data("qwen3.gguf"), tempfile::tempdir()?);
+    let weights = Weights::open(&path, &Backend::simulated("a100")?)?;
+    let wanted = Text::of(&weights)?.decoder()(Model::load(&weights)?.next_token(&[8, 3, 8])?)?;
+    assert_ne!(wanted, "");
+    let args = ["ab ab", "--raw", "--max-tokens", "1"];
+    assert_eq!(generate(&path, &args)?, (Some(0), format!("{wanted}\n"), String::new()));
+    for (old, new, words) in [
+        ("qwen3", "gemma", "general.architecture is \"gemma\""),
+        ("qwen2", "novel", "tokenizer.ggml.pre is \"novel\""),
+        ("gpt2", "bert", "tokenizer.ggml.model is \"bert\""),
+        ("block_count", "block_cover", "qwen3.block_count is missing"),
+        ("blk.1.ffn_up", "blk.7.ffn_up", "blk.1.ffn_up"),
+    ] {
+        let mut bytes = fs::read(&path)?;
+        let at = bytes.windows(old.len()).position(|window| window == old.as_bytes()).unwrap();
+        bytes[at..at + old.len()].copy_from_slice(new.as_bytes());
+        fs::write(folder.path().join("model.gguf"), bytes)?;
+        let (status, stdout, stderr) = generate(folder.path(), &args)?;
+        assert!(status == Some(1) && stdout.is_empty() && stderr.contains(words), "{words}: {stderr}");
+    }
     Ok(())
 }
 
