@@ -7,9 +7,13 @@ use bittile_formats::{Expert, Layer, MoeBlock, Rotation};
 
 /// Equal for layers that get the same plan.
 pub fn of_layer(layer: &Layer) -> impl Eq + Hash + use<> {
-    let rotations =
-        [&layer.input_rotation, &layer.output_rotation].map(|rotation| rotation.as_ref().map(Rotation::size));
-    (layer.scheme, layer.bias.is_some(), layer.weights.outline(), layer.input_factors.is_some(), rotations)
+    (layer.scheme, layer.bias.is_some(), layer.weights.outline(), of_transforms(layer))
+}
+
+/// Equal for layers that launch the same passes around their GEMM.
+pub fn of_transforms(layer: &Layer) -> impl Eq + Hash + use<> {
+    let rotations = [&layer.input_rotation, &layer.output_rotation];
+    (layer.input_factors.is_some(), rotations.map(|rotation| rotation.as_ref().map(Rotation::size)))
 }
 
 /// Equal for blocks of one checkpoint that get the same plan. Its config gives them all one rule and one activation.

@@ -109,11 +109,22 @@ impl Layer {
     /// Refuses a layer that has factors or rotations, for a `user` that would drop them.
     #[doc(hidden)]
     pub fn expect_untransformed(&self, user: &str) -> Result<()> {
-        let factors = self.input_factors.as_ref().map(|_| Self::FACTORS);
-        match self.rotations().map(|(name, _)| name).chain(factors).next() {
+        match self.first_transform() {
             Some(what) => Err(Error::Unsupported(format!("its {what} in {user}")).in_layer(&self.name)),
             None => Ok(()),
         }
+    }
+
+    /// Warns one who takes the weight by itself, if the layer has factors or rotations. Says whether it has.
+    #[doc(hidden)]
+    pub fn warn_of_transforms(&self) -> bool {
+        let what = self.first_transform();
+        what.inspect(|what| log::warn!("the weight of {:?} is right only together with its {what}", self.name))
+            .is_some()
+    }
+
+    fn first_transform(&self) -> Option<&'static str> {
+        self.rotations().map(|(name, _)| name).chain(self.input_factors.as_ref().map(|_| Self::FACTORS)).next()
     }
 
     /// Refuses to keep only `range` of the side that `split` cuts, if that is not whole blocks of its rotation.

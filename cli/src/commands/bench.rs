@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use crate::context::Context;
 use crate::layers::{self, Arithmetic};
+use crate::outline;
 use crate::output::table;
 use crate::parse;
 
@@ -125,7 +126,8 @@ impl Args {
             let (checkpoint, mut seen) = (Checkpoint::open(path)?, HashSet::new());
             for name in layers::selected(&checkpoint, None)? {
                 let layer = self.arithmetic.layer(&checkpoint, &name)?;
-                if seen.insert((layer.scheme.to_string(), layer.weights.rows(), layer.weights.cols())) {
+                let shape = [layer.weights.rows(), layer.weights.cols()];
+                if seen.insert((layer.scheme.to_string(), shape, outline::of_transforms(&layer))) {
                     all.push(layer);
                 }
             }

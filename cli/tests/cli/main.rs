@@ -15,6 +15,7 @@ mod moe;
 mod outputs;
 mod release;
 mod replay;
+mod rotations;
 mod timings;
 mod tune;
 mod usage;

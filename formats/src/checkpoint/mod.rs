@@ -262,9 +262,10 @@ impl Checkpoint {
         if self.layers.places.is_empty() {
             return Err(Error::NotFound(format!("{} has no quantized layers", self.given.display())));
         }
-        let mut tensors = Vec::new();
+        let (mut tensors, mut has_warned) = (Vec::new(), false);
         for name in self.layers.places.keys() {
             let layer = self.layer(name)?;
+            has_warned = has_warned || layer.warn_of_transforms();
             let weight = ("weight", vec![layer.weights.rows(), layer.weights.cols()]);
             let factors = layer.input_factors.iter().map(|factors| (Layer::FACTORS, vec![factors.len()]));
             let rotations = layer.rotations().map(|(suffix, rotation)| (suffix, vec![rotation.size(); 2]));

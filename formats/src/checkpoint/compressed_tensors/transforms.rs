@@ -148,6 +148,17 @@ impl Transforms {
                 && is_rotated(module)?
             {
                 plain.insert(tensor.to_owned());
+            } else if let Some((block, stack)) = tensor.rsplit_once(".experts.")
+                && info.shape.len() == 3
+            {
+                let projection = stack.trim_end_matches(".weight");
+                let parts = if projection == "gate_up_proj" { vec!["gate_proj", "up_proj"] } else { vec![projection] };
+                let expert = |projection| format!("{block}.experts.0.{projection}");
+                for part in parts.into_iter().filter(|part| part.ends_with("proj")) {
+                    if !context.layers.contains(&expert(projection)) && is_rotated(&expert(part))? {
+                        plain.insert(tensor.to_owned());
+                    }
+                }
             }
         }
         self.plain = plain;
