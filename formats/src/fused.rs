@@ -7,6 +7,8 @@ use crate::{Activation, Error, Layer, Rank, Result, Split};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct RmsNorm {
+    /// Its module's name, for the weight checker. If empty, it is `<first projection>.norm`.
+    pub name: String,
     /// One value for each column.
     pub weight: Vec<f32>,
     /// What is added to the mean square.
@@ -19,7 +21,17 @@ impl RmsNorm {
 
     /// The norm with that weight and epsilon.
     pub fn new(weight: Vec<f32>, epsilon: f32) -> Self {
-        Self { weight, epsilon }
+        Self { name: String::new(), weight, epsilon }
+    }
+
+    /// Refuses a norm that cannot serve rows of `cols` values.
+    #[doc(hidden)]
+    pub fn validate(&self, cols: usize) -> Result<()> {
+        let Self { weight, epsilon, .. } = self;
+        ensure!(weight.len() == cols, "the norm's weight has {} values for {cols} inputs", weight.len());
+        ensure!(cols <= Self::MAX_COLS, "a norm of {cols} columns is past the limit of {}", Self::MAX_COLS);
+        ensure!(epsilon.is_finite() && *epsilon >= 0.0, "the norm's epsilon is {epsilon}, not a number from 0 on");
+        Ok(())
     }
 }
 
@@ -112,6 +124,13 @@ impl FusedLayer {
         self.down.as_ref().unwrap_or(&self.layer)
     }
 
+    /// What the weight checker calls the norm.
+    #[doc(hidden)]
+    pub fn norm_name(&self) -> String {
+        let own = self.norm.as_ref().map(|norm| norm.name.clone()).filter(|name| !name.is_empty());
+        own.unwrap_or_else(|| format!("{}.norm", self.layer.name))
+    }
+
     /// The widths of the output and of the input.
     pub fn shape(&self) -> [usize; 2] {
         [self.last().weights.rows(), self.layer.weights.cols()]
@@ -147,11 +166,7 @@ impl FusedLayer {
             ensure!(self.gating.is_some(), "a down projection needs a gated layer before it");
             ensure!(cols == inner, "the gate has {inner} outputs, but the down projection takes {cols}");
         }
-        if let Some(RmsNorm { weight, epsilon }) = &self.norm {
-            ensure!(weight.len() == k, "the norm's weight has {} values for {k} inputs", weight.len());
-            ensure!(k <= RmsNorm::MAX_COLS, "a norm of {k} columns is past the limit of {}", RmsNorm::MAX_COLS);
-            ensure!(epsilon.is_finite() && *epsilon >= 0.0, "the norm's epsilon is {epsilon}, not a number from 0 on");
-        }
+        self.norm.iter().try_for_each(|norm| norm.validate(k))?;
         ensure!(self.norm.is_some() || !self.residual.is_before(), "a residual before the layer needs a norm");
         let fits = self.residual != Residual::Around || outputs == k;
         ensure!(fits, "one residual cannot meet both {k} inputs and {outputs} outputs");

@@ -27,6 +27,11 @@ pub(crate) enum Choice {
     EvenHeight(usize),
     /// The candidate this many percent down the cost model's ranking.
     Percentile(usize),
+    /// An MLP's default tilings, with hints to L2.
+    Hinted {
+        evict_first: bool,
+        prefetch: bool,
+    },
 }
 
 impl Choice {
@@ -48,7 +53,7 @@ impl Choice {
     pub fn candidates(self, plan: &LinearPlan, model: &CostModel, rows: usize) -> Vec<Tiling> {
         let mut ranked = plan.candidates(RowRange::of(rows));
         match self {
-            Self::Default | Self::BatchInvariant => {}
+            Self::Default | Self::BatchInvariant | Self::Hinted { .. } => {}
             Self::PlainGrid => ranked.retain(|t| t.split == 1 && t.persistent == 0),
             Self::SplitK => ranked.retain(|t| t.split > 1),
             Self::StreamK => ranked.retain(Tiling::has_stream_k),

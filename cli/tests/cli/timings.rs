@@ -53,6 +53,20 @@ fn dependent_launch_is_turned_off_where_there_is_one() {
 }
 
 #[test]
+fn each_hint_to_l2_is_in_the_kernels_of_the_arms_that_name_it() {
+    for (instruction, hinted) in
+        [("createpolicy", [false, true, false, true]), ("prefetch.global", [false, false, true, true])]
+    {
+        let (driver, scratch) =
+            (TestDriver::new().gpu("h100").plant(instruction, Plant::Microseconds(7.0)), Scratch::new());
+        timings(&driver, &scratch.path("file"), "hints to L2: W4A16 MLP 3584x8192, 1 tokens").succeeds();
+        let rows = lines(&scratch.path("file"));
+        let times = Vec::from_iter(rows[1..].iter().map(|row| row["microseconds"]["median"].as_f64().unwrap().round()));
+        assert_eq!(times, hinted.map(|is_hinted| if is_hinted { 24.0 } else { 30.0 }), "{instruction}");
+    }
+}
+
+#[test]
 fn a_file_is_added_to_only_if_it_holds_timings_of_the_same_gpu() {
     let scratch = Scratch::new();
     let file = scratch.path("file");

@@ -22,7 +22,7 @@ pub use checksum::{ChecksumReport, ParallelismInfo, RankChecksums, checksum};
 pub use compare::{Comparison, Difference, Problem, compare};
 pub use entry::Entry;
 
-use crate::{DType, Error, HostTensor, Layer, Result, Rotation, Rounding};
+use crate::{DType, Error, FusedLayer, HostTensor, Layer, Result, Rotation, Rounding};
 
 /// Named weights that can be checked: a [`Checkpoint`](crate::Checkpoint), a [`Snapshot`], or live layers.
 pub trait WeightSource {
@@ -108,6 +108,15 @@ impl Snapshot {
         for (suffix, values) in plain.into_iter().filter_map(|(suffix, values)| Some((suffix, values?))) {
             let tensor = HostTensor::from_f32(DType::F32, &[values.len()], &values).expect("the shape is the length");
             self.insert(format!("{}.{suffix}", layer.name), Entry::Plain(tensor));
+        }
+    }
+
+    /// Adds each projection of a fused layer, and its norm's weight.
+    pub fn insert_fused(&mut self, fused: &FusedLayer) {
+        fused.layers().for_each(|layer| self.insert_layer(layer));
+        if let Some(weight) = fused.norm.as_ref().map(|norm| &norm.weight) {
+            let tensor = HostTensor::from_f32(DType::F32, &[weight.len()], weight).expect("the shape is the length");
+            self.insert(format!("{}.weight", fused.norm_name()), Entry::Plain(tensor));
         }
     }
 

@@ -43,6 +43,10 @@ pub(crate) fn fused_gemm(
     let (schedule, scratch) = (schedule(x, w, up, t), partials.zip(counters));
     let outlet = Outlet { plain, staged, extremes, stored, columns, most_rows, counters, plan, dtype };
     schedule.for_each(|work| {
+        // A tall tile has no registers for its residual until the loop ends, and should then not wait for memory.
+        if let Some(added) = added.filter(|_| t.m > SHORT_TILE) {
+            added.prefetch([work.row, work.col], [t.m, t.n]);
+        }
         let biased = |work: Work, sum: Tile<f32>, bias: Option<Matrix<f32>>| {
             bias.map_or(sum, |bias| sum + bias.load((0, work.col), [1, sum.shape()[1]]))
         };

@@ -157,12 +157,17 @@ fn a_graph_sees_a_reload_and_the_checker_what_it_missed() {
 
     let (mut layers, mut stored) = (LiveLayers::new(&stream), Snapshot::default());
     layers.add_fused(&linear).unwrap();
-    new.layers().for_each(|layer| stored.insert_layer(layer));
+    stored.insert_fused(&new);
     layers.scramble(&Options::default(), 1).unwrap();
-    assert_eq!(check::compare(&stored, &layers, &Options::default()).failures.len(), 6);
+    assert_eq!(check::compare(&stored, &layers, &Options::default()).failures.len(), 7);
     linear.reload(&stream, &new).unwrap();
     assert!(check::compare(&stored, &layers, &Options::default()).success);
-    assert_eq!(linear.read_back(&stream).unwrap().norm, new.norm);
+    linear.reload_norm(&stream, &norm(200, 1)).unwrap();
+    let failures = check::compare(&stored, &layers, &Options::default()).failures;
+    assert_eq!(Vec::from_iter(failures.iter().map(|failure| &failure.name[..])), ["gate.norm.weight"]);
+    assert_refused(linear.reload_norm(&stream, &norm(100, 1)), "100 values for 200 inputs");
+    linear.reload_norm(&stream, &norm(200, 6)).unwrap();
+    assert_eq!(linear.read_back(&stream).unwrap().norm.unwrap().epsilon, norm(200, 6).epsilon);
     assert_refused(linear.reload(&stream, &new.clone().with_residual(Residual::After).unwrap()), "its residual");
     for _ in 0..2 {
         graph.replay().unwrap();

@@ -25,6 +25,9 @@ pub fn checks() -> Vec<Check> {
         ("split-K", deep(INT4, 16), Choice::SplitK),
         ("stream-K", square(INT4, 1000), Choice::StreamK),
         ("moe", Subject::block(INT4, 4), Choice::Default),
+        // The last block of gate and up quantizes what all the others have stored.
+        ("fused", Subject::mlp(INT8, [1, 14336, 4096]), Choice::Default),
+        ("fused", Subject::mlp(FP8_BLOCK, [16, 3584, 8192]), Choice::Default),
         // Its consumers read scales from the ring late in a step, close to where they release the slot.
         ("default tiling", square("MXFP8", 16), Choice::Default),
         ("plain grid", square(FP8_BLOCK, 1000), Choice::PlainGrid),

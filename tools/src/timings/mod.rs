@@ -18,11 +18,12 @@ use rayon::prelude::*;
 pub use report::{Basis, Header, Report, Row, Verdict};
 
 use crate::bench::{LAUNCHES, Stopwatch, Timing};
+use crate::choice::Choice;
 use crate::invalid;
 use crate::subject::{Input, Subject, Weights, is_rehearsal};
 
 const SAMPLES: usize = 15;
-/// Copies of a block's weights in one graph. They take far longer to load than a layer's.
+/// Copies of an MLP's or a block's weights in one graph. They take far longer to load than a layer's.
 const BLOCK_LAUNCHES: usize = 4;
 
 /// One call, to be timed with each alternative of one question.
@@ -115,7 +116,7 @@ impl Timer {
 
     /// Gives `None` if the arm's edit changes nothing.
     fn time_arm(&self, arm: &Arm, weights: &Weights, input: &Input, options: LinearOptions) -> Result<Option<Timed>> {
-        let Some(edit) = arm.edit else { return self.time(weights, input, options).map(Some) };
+        let Some(edit) = arm.edit else { return self.time(weights, input, options, arm.choice).map(Some) };
         let changed = Arc::new(AtomicBool::new(false));
         let witness = changed.clone();
         // SAFETY: an arm's edit neither adds nor moves an access to memory.
@@ -123,20 +124,20 @@ impl Timer {
             unsafe { Cache::editing(move |ptx, launch| _ = witness.fetch_or(edit(ptx, launch), Ordering::Relaxed)) };
         let usual = self.device().cache();
         self.device().set_cache(editing);
-        let timed = self.time(weights, input, options);
+        let timed = self.time(weights, input, options, arm.choice);
         self.device().set_cache(usual);
         Ok(Some(timed?).filter(|_| changed.load(Ordering::Relaxed)))
     }
 
     /// Each launch of the graph has its own copy of the weights, and so meets them cold. A wrong answer is an error.
-    fn time(&self, weights: &Weights, input: &Input, options: LinearOptions) -> Result<Timed> {
+    fn time(&self, weights: &Weights, input: &Input, options: LinearOptions, choice: Choice) -> Result<Timed> {
         let stream = &self.watch.stream;
         let launches = match weights {
             _ if is_rehearsal(self.device()) => 1,
             Weights::Layer(_) => LAUNCHES,
-            Weights::Block(_) => BLOCK_LAUNCHES,
+            Weights::Mlp(_) | Weights::Block(_) => BLOCK_LAUNCHES,
         };
-        let copies: Vec<_> = (0..launches).map(|_| weights.load(input, options)).collect::<Result<_>>()?;
+        let copies = weights.load_copies(input, options, choice, launches)?;
         let workspace = copies[0].workspace(input)?;
         [input.out.buffer(), &workspace].into_iter().try_for_each(|buffer| buffer.poison(stream))?;
         let microseconds =

@@ -10,7 +10,7 @@ use crate::subject::Subject;
 pub(super) struct Question {
     pub name: &'static str,
     schemes: &'static [&'static str],
-    /// N and K of layers, each timed at all of `rows`.
+    /// N and K of layers, each timed at all of `rows`. Hints to L2 are timed in MLPs whose gate has that shape.
     layers: &'static [[usize; 2]],
     rows: &'static [usize],
     /// Tokens of an MoE block, which always takes its default tilings.
@@ -83,6 +83,19 @@ pub(super) const CHOICES: &[Question] = &[
         arms: &[DEFAULT, Arm { name: "off", choice: Choice::Default, edit: Some(launch_in_order) }],
     },
     Question {
+        name: "hints to L2",
+        schemes: INT4_AND_FP8,
+        layers: &[[3584, 8192], [14336, 4096]],
+        rows: &[1, 8],
+        block_tokens: &[],
+        arms: &[
+            DEFAULT,
+            tiled("evict-first", Choice::Hinted { evict_first: true, prefetch: false }),
+            tiled("prefetch", Choice::Hinted { evict_first: false, prefetch: true }),
+            tiled("both", Choice::Hinted { evict_first: true, prefetch: true }),
+        ],
+    },
+    Question {
         name: "proxy fences",
         schemes: INT4_AND_FP8,
         layers: &[[8192, 8192]],
@@ -123,7 +136,9 @@ impl Question {
     /// The first few already cover every scheme, and both layers and blocks.
     pub fn subjects(&self) -> Vec<Subject> {
         let shapes = self.layers.iter().flat_map(|&[n, k]| self.rows.iter().map(move |&m| [m, n, k]));
-        let layers = shapes.flat_map(|shape| self.schemes.iter().map(move |scheme| Subject::layer(scheme, shape)));
+        let has_hints = self.arms.iter().any(|arm| matches!(arm.choice, Choice::Hinted { .. }));
+        let subject = if has_hints { Subject::mlp } else { Subject::layer };
+        let layers = shapes.flat_map(|shape| self.schemes.iter().map(move |scheme| subject(scheme, shape)));
         let blocks = self.block_tokens.iter().flat_map(|&m| self.schemes.iter().map(move |s| Subject::block(s, m)));
         in_turns([layers.collect(), blocks.collect()])
     }

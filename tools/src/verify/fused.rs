@@ -1,13 +1,21 @@
 //! Runs a fused layer on seeded random input, and measures it against the f64 reference.
 
 use bittile::{Buffer, Result, Stream, Tensor};
-use bittile_formats::{FusedLayer, Residual, reference};
+use bittile_formats::{Activation, FusedLayer, Layer, QuantizedMatrix, Residual, RmsNorm, Scheme, reference};
 use bittile_kernels::FusedLinear;
 
 use super::{Accuracy, random_input};
 
 /// Inner activations that differ in their last bit may get other codes.
 const REQUANTIZED: f64 = 5e-2;
+
+/// A seeded MLP with random weights, SiLU and a norm.
+pub(crate) fn random_mlp(scheme: Scheme, [hidden, inner]: [usize; 2], residual: Residual) -> Result<FusedLayer> {
+    let layer = |n, k, seed| Layer::new(scheme, QuantizedMatrix::random(scheme.weights, n, k, seed)?);
+    let (gate, up, down) = (layer(inner, hidden, 1)?, layer(inner, hidden, 2)?, layer(hidden, inner, 3)?);
+    let norm = RmsNorm::new((0..hidden).map(|col| 0.5 + (col % 9) as f32 / 8.0).collect(), 1e-5);
+    Ok(FusedLayer::mlp(gate, up, down, Activation::Silu)?.with_norm(norm)?.with_residual(residual)?)
+}
 
 /// The relative L2 error that rounding explains. Each projection and the norm round by themselves.
 pub fn tolerance(fused: &FusedLayer) -> f64 {

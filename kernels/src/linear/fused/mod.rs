@@ -1,5 +1,6 @@
 //! Dense layers with the steps around them, in as few launches as those allow.
 
+mod norm;
 mod plan;
 mod reload;
 mod tuning;
@@ -8,7 +9,8 @@ use std::ops::RangeInclusive;
 
 use bittile::tune::Helpers;
 use bittile::{Buffer, Device, DeviceWeights, Result, Stream, Tensor};
-use bittile_formats::{DType, FusedLayer, in_pool};
+use bittile_formats::{FusedLayer, in_pool};
+use norm::DeviceNorm;
 pub use plan::FusedPlan;
 use rayon::prelude::*;
 pub use tuning::FusedTuning;
@@ -28,8 +30,7 @@ pub struct FusedLinear {
     plan: FusedPlan,
     /// The first projection, then up and down where there are such.
     stacks: Vec<Stack>,
-    /// The weight and the epsilon. They lie on the device so that a reload reaches a captured graph.
-    norm: Option<[Tensor; 2]>,
+    norm: Option<DeviceNorm>,
     /// The lines of the weights that each product may prefetch.
     lines: Vec<Tensor>,
     prepared: PreparedCalls<DenseCall, Vec<BuiltProduct>>,
@@ -49,9 +50,7 @@ impl FusedLinear {
         let parts = plan.stacks().zip(fused.layers()).zip(arranged);
         let stacks = parts.map(|((plan, layer), arranged)| Stack::new(allocator, plan, &[layer], &[arranged]));
         let stacks: Vec<Stack> = stacks.collect::<Result<_>>()?;
-        let row = |values: &[f32]| Tensor::from_f32(device, DType::F32, [1, values.len()], values);
-        let norm =
-            fused.norm.as_ref().map(|norm| Result::<_>::Ok([row(&norm.weight)?, row(&[norm.epsilon])?])).transpose()?;
+        let norm = fused.norm.as_ref().map(|norm| DeviceNorm::new(device, fused.norm_name(), norm)).transpose()?;
         let nothing = stacks[0].weights.lines()?.slice_rows(0..0);
         let lines =
             stacks.get(2).map(|down| down.weights.lines()).into_iter().chain([nothing]).collect::<Result<_>>()?;
@@ -88,6 +87,21 @@ impl FusedLinear {
     /// Compiles what views like these need: their range of M, their alignment, and the type of `out`.
     pub fn prepare_for(&self, x: &Tensor, residual: Option<&Tensor>, out: &Tensor) -> Result<()> {
         self.compile(self.plan.call(x, residual, out)?)
+    }
+
+    /// Prepares calls of `rows` rows with these hints to L2 added to each product's tiling, as the tuner would add them.
+    #[doc(hidden)]
+    pub fn prepare_hinted(&self, rows: usize, evict_first: bool, prefetch: bool) -> Result<()> {
+        self.prepared.prepare(Some(self.plan.dense_call(RowRange::of(rows))), |call| {
+            let mut searches = self.plan.searches(call);
+            let usual = self.build(&searches)?;
+            for (search, t) in searches.iter_mut().zip(usual.iter().map(BuiltProduct::tiling)) {
+                let mut offered = search.refinements(t).into_iter().chain([t]);
+                let hinted = offered.find(|t| (t.evict_first, t.prefetch > 0) == (evict_first, prefetch));
+                search.forced = Some(hinted.ok_or_else(|| invalid(format!("{t} takes no hints for {rows} rows")))?);
+            }
+            self.build(&searches)
+        })
     }
 
     /// The workspace that every call prepared so far needs, with up to `rows` rows. It may be 0.
@@ -158,7 +172,7 @@ impl FusedLinear {
         }
 
         let (first, down) = self.stacks.split_at(self.stacks.len().min(2));
-        let (mut x, arena, mut norm) = (x.into(), &mut Arena::default(), self.norm.as_ref());
+        let (mut x, arena, mut norm) = (x.into(), &mut Arena::default(), self.norm.as_ref().map(|norm| &norm.tables));
         for ((product, stacks), lines) in products.iter().zip([first, down]).zip(&self.lines) {
             let given = FusedOperands { norm: norm.take(), residual, next: down.first(), lines: Some(lines) };
             x = product.launch_steps(stream, &Operands::new(stacks, &x, out), given, workspace, arena)?;

@@ -1,7 +1,7 @@
 //! Replaces a live fused layer's weights at their old addresses, reads them back, and shows them to the weight checker.
 
 use bittile::{Result, Stream};
-use bittile_formats::{DType, FusedLayer, HostTensor, RmsNorm};
+use bittile_formats::{FusedLayer, RmsNorm};
 
 use super::FusedLinear;
 use super::plan::share_input;
@@ -28,10 +28,12 @@ impl FusedLinear {
         self.expect_shared_input(|| share_input([0, 1].map(|at| (accepted[at].layer, &accepted[at].arranged))))?;
 
         self.stacks.iter().zip(&accepted).try_for_each(|(stack, layer)| stack.reload(stream, 0, layer))?;
-        let Some((tables, norm)) = self.norm.as_ref().zip(fused.norm.as_ref()) else { return Ok(()) };
-        tables.iter().zip([&norm.weight[..], &[norm.epsilon]]).try_for_each(|(table, values)| {
-            table.upload(stream, HostTensor::from_f32(DType::F32, &table.shape(), values)?.bytes())
-        })
+        fused.norm.iter().try_for_each(|norm| self.reload_norm(stream, norm))
+    }
+
+    /// Takes only a new norm, which [`reload_from_device`](Self::reload_from_device) leaves as it is.
+    pub fn reload_norm(&self, stream: &Stream, norm: &RmsNorm) -> Result<()> {
+        self.norm.as_ref().ok_or_else(|| invalid("the layer has no norm to reload"))?.reload(stream, norm)
     }
 
     /// As [`Linear::reload_from_device`](crate::Linear::reload_from_device), with the tensors of each projection in the
@@ -63,16 +65,15 @@ impl FusedLinear {
             (Some(up), 2) => FusedLayer::gated(read(0)?, read(1)?, up.activation),
             (Some(up), _) => FusedLayer::mlp(read(0)?, read(1)?, read(2)?, up.activation),
         }?;
-        if let Some([weight, epsilon]) = &self.norm {
-            fused.norm = Some(RmsNorm::new(weight.to_f32(stream)?, epsilon.to_f32(stream)?[0]));
-        }
+        fused.norm = self.norm.as_ref().map(|norm| norm.read_back(stream)).transpose()?;
         Ok(fused.with_residual(self.plan.residual)?)
     }
 }
 
 impl<'a> LiveLayers<'a> {
-    /// Adds the projections of a fused layer. Their names must be their own.
+    /// Adds the projections and the norm of a fused layer. Their names must be their own.
     pub fn add_fused(&mut self, fused: &'a FusedLinear) -> Result<()> {
-        fused.stacks.iter().try_for_each(|stack| self.push(Box::new(Projection(stack))))
+        fused.stacks.iter().try_for_each(|stack| self.push(Box::new(Projection(stack))))?;
+        fused.norm.iter().try_for_each(|norm| self.push(Box::new(norm)))
     }
 }
