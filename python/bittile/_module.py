@@ -33,7 +33,7 @@ class DeviceModule(torch.nn.Module):
     """
 
     _handle: torch.Tensor
-    _live: _native.Linear | _native.Moe
+    _live: _native.Linear | _native.FusedLinear | _native.Moe
 
     def __init__(self, name: str, dtype: torch.dtype, out_dtype: torch.dtype, device: DeviceLike) -> None:
         super().__init__()

@@ -83,6 +83,14 @@ class Layer:
         """The type of the input."""
     @property
     def out_dtype(self) -> torch.dtype: ...
+    @property
+    def input_factors(self) -> torch.Tensor | None:
+        """What multiplies each column of the input first."""
+    @property
+    def input_rotation(self) -> torch.Tensor | None:
+        """R, by which each block of that many columns of the input is multiplied: `x @ R`."""
+    @property
+    def output_rotation(self) -> torch.Tensor | None: ...
     def with_types(self, dtype: torch.dtype | None = None, out_dtype: torch.dtype | None = None) -> Layer:
         """With a float16 or bfloat16 input, and an output of either type or float32. The weights keep their values."""
     def with_input(self, *, scale: float = 1.0, zero_point: int = 0, global_scale: float = 1.0) -> Layer:
@@ -94,7 +102,39 @@ class Layer:
     def slice(self, split: str, start: int, end: int) -> Layer:
         """As `shard`, for a range of your choice."""
     def dequantize(self) -> torch.Tensor:
-        """The weight in float32, exactly."""
+        """The weight in float32, exactly. It warns if the layer also has factors or rotations."""
+
+@final
+class FusedLayer:
+    """A dense layer with the steps around it, on the host."""
+
+    def __new__(
+        cls,
+        layer: Layer,
+        up: Layer | None = None,
+        down: Layer | None = None,
+        *,
+        activation: str = "silu",
+        limit: float | None = None,
+        alpha: float | None = None,
+        norm: torch.Tensor | None = None,
+        epsilon: float = 1e-6,
+        norm_name: str = "",
+        residual: str | None = None,
+    ) -> FusedLayer:
+        """`layer(x)`; with `up`, `activation(layer(x), up(x))`; and with `down`, that layer of the result.
+
+        `activation`, `limit` and `alpha` are as for `MoeBlock`. `norm` is the weight of an RMSNorm that comes first,
+        and `norm_name` its module's name for the checker. `residual` is `before` (the input is added to it in place,
+        and the norm reads the sum), `after` (it is added to the output) or `around` (both).
+        """
+    @property
+    def layers(self) -> list[Layer]:
+        """The projections, in the order of the arguments."""
+    @property
+    def residual(self) -> str | None: ...
+    def shard(self, split: str, rank: int, world_size: int) -> FusedLayer:
+        """As `Layer.shard`, of the last projection. Along K, only rank 0 adds the residual to its output."""
 
 @final
 class MoeBlock:
@@ -177,6 +217,16 @@ class Linear:
     def read_back(self, queue: Queue) -> Layer: ...
 
 @final
+class FusedLinear:
+    def __new__(
+        cls, device: Device, fused: FusedLayer, batch_invariant: bool, next: FusedLinear | None
+    ) -> FusedLinear: ...
+    def prepare(self, first: int, last: int) -> None: ...
+    def forward(self, queue: Queue, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor) -> None: ...
+    def reload(self, queue: Queue, fused: FusedLayer) -> None: ...
+    def read_back(self, queue: Queue) -> FusedLayer: ...
+
+@final
 class Moe:
     def __new__(cls, device: Device, block: MoeBlock, batch_invariant: bool) -> Moe: ...
     def prepare(self, first: int, last: int) -> None: ...
@@ -192,7 +242,7 @@ class Moe:
 @final
 class Model:
     def __new__(
-        cls, parts: Sequence[tuple[str, Linear | Moe, Queue]], tensors: Sequence[tuple[str, torch.Tensor]]
+        cls, parts: Sequence[tuple[str, Linear | FusedLinear | Moe, Queue]], tensors: Sequence[tuple[str, torch.Tensor]]
     ) -> Model: ...
     def scramble(self, skip: Sequence[str], seed: int) -> tuple[list[torch.Tensor], list[str]]: ...
 
@@ -203,7 +253,7 @@ def checksum(source: _Source, skip: Sequence[str], rank: int, world_size: int) -
 def runnable_blocks(checkpoint: Checkpoint) -> tuple[list[MoeBlock], list[str]]: ...
 def tune(
     device: Device,
-    weights: Sequence[Layer | MoeBlock],
+    weights: Sequence[Layer | FusedLayer | MoeBlock],
     m: Sequence[int] | None,
     batch_invariant: bool,
     budget: float | None,

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from bittile import _native
 from bittile._device import DeviceLike, resolve
-from bittile._native import Checkpoint, Layer, MoeBlock
+from bittile._native import Checkpoint, FusedLayer, Layer, MoeBlock
 from bittile._report import Report
 
 
 def tune(
-    weights: Checkpoint | Layer | MoeBlock | Iterable[Layer | MoeBlock],
+    weights: Checkpoint | Layer | FusedLayer | MoeBlock | Iterable[Layer | FusedLayer | MoeBlock],
     *,
     m: int | Iterable[int] | None = None,
     budget: float | None = None,
@@ -31,7 +31,7 @@ def tune(
         layers = [weights.layer(name) for name in weights.layer_names() if not name.startswith(experts)]
         weights = [*layers, *blocks]
     listed = list(weights) if isinstance(weights, Iterable) else [weights]
-    if not all(isinstance(item, Layer | MoeBlock) for item in listed):
-        raise TypeError("tune takes weights on the host: a Checkpoint, Layers or MoeBlocks")
+    if not all(isinstance(item, Layer | FusedLayer | MoeBlock) for item in listed):
+        raise TypeError("tune takes weights on the host: a Checkpoint, Layers, FusedLayers or MoeBlocks")
     rows = None if m is None else [m] if isinstance(m, int) else list(m)
     return Report(*_native.tune(resolve(device)[0], listed, rows, batch_invariant, budget, candidates))

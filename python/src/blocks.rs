@@ -54,20 +54,7 @@ impl MoeBlock {
             "topk_softmax" => RouterKind::TopKThenSoftmax,
             _ => return Err(refusal(format!("unknown rule {rule:?}; use softmax_topk, topk_softmax or sigmoid"))),
         };
-        let activation = match activation {
-            "clamped_swiglu" => {
-                Activation::ClampedSwiglu { limit: limit.unwrap_or(7.0), alpha: alpha.unwrap_or(1.702) }
-            }
-            _ if limit.or(alpha).is_some() => return Err(refusal("only clamped_swiglu has a limit and an alpha")),
-            "silu" => Activation::Silu,
-            "gelu" => Activation::Gelu,
-            "gelu_tanh" => Activation::GeluTanh,
-            other => {
-                return Err(refusal(format!(
-                    "unknown activation {other:?}; use silu, gelu, gelu_tanh or clamped_swiglu"
-                )));
-            }
-        };
+        let activation = activation_named(activation, limit, alpha)?;
         let experts = experts.into_iter().map(Projections::expert).collect::<Result<Vec<_>>>()?;
         let hidden = experts.first().ok_or_else(|| refusal("a block needs at least one expert"))?.gate.weights.cols();
         let expert_map = expert_map.unwrap_or_else(|| (0..experts.len() as i32).collect());
@@ -164,4 +151,17 @@ fn name_parts(block: &mut formats::MoeBlock) {
     }
     block.shared.iter_mut().for_each(|expert| name_layers(expert, "shared_experts"));
     block.router.name = format!("{stem}gate");
+}
+
+pub fn activation_named(name: &str, limit: Option<f32>, alpha: Option<f32>) -> Result<Activation> {
+    Ok(match name {
+        "clamped_swiglu" => Activation::ClampedSwiglu { limit: limit.unwrap_or(7.0), alpha: alpha.unwrap_or(1.702) },
+        _ if limit.or(alpha).is_some() => return Err(refusal("only clamped_swiglu has a limit and an alpha")),
+        "silu" => Activation::Silu,
+        "gelu" => Activation::Gelu,
+        "gelu_tanh" => Activation::GeluTanh,
+        other => {
+            return Err(refusal(format!("unknown activation {other:?}; use silu, gelu, gelu_tanh or clamped_swiglu")));
+        }
+    })
 }

@@ -8,6 +8,7 @@ use bittile_kernels::LiveLayers;
 use pyo3::prelude::*;
 
 use crate::device::Queue;
+use crate::fused::FusedLinear;
 use crate::linear::Linear;
 use crate::moe::Moe;
 use crate::tensors::{Host, TorchType, bytes_of};
@@ -17,6 +18,7 @@ use crate::{Result, json, refusal};
 #[derive(FromPyObject)]
 enum Live {
     Linear(Py<Linear>),
+    Fused(Py<FusedLinear>),
     Moe(Py<Moe>),
 }
 
@@ -29,6 +31,7 @@ impl Part {
         let mut live = LiveLayers::new(&self.2.get().stream);
         match &self.1 {
             Live::Linear(linear) => live.add(&linear.get().0)?,
+            Live::Fused(fused) => live.add_fused(&fused.get().0)?,
             Live::Moe(moe) => live.add_moe(&moe.get().0)?,
         }
         Ok(live)

@@ -3,6 +3,7 @@
 mod blocks;
 mod check;
 mod device;
+mod fused;
 mod linear;
 mod moe;
 mod tensors;
@@ -66,6 +67,7 @@ mod _native {
         blocks::MoeBlock,
         check::{Model, Snapshot, checksum, compare},
         device::{Device, Queue},
+        fused::{FusedLayer, FusedLinear},
         linear::Linear,
         moe::Moe,
         tune::{runnable_blocks, tune},

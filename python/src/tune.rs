@@ -6,19 +6,21 @@ use std::time::Duration;
 
 use bittile_formats::Error;
 use bittile_kernels::moe::MoeTuning;
-use bittile_kernels::{LinearOptions, LinearTuning, MoeOptions, RowRange};
+use bittile_kernels::{FusedTuning, LinearOptions, LinearTuning, MoeOptions, RowRange};
 use bittile_runtime::tune::Tunable;
 use bittile_tools::tune::Command;
 use pyo3::prelude::*;
 
 use crate::blocks::MoeBlock;
 use crate::device::Device;
+use crate::fused::FusedLayer;
 use crate::weights::{Checkpoint, Layer};
 use crate::{Result, json, refusal};
 
 #[derive(FromPyObject)]
 pub enum Weights {
     Layer(Py<Layer>),
+    Fused(Py<FusedLayer>),
     Block(Py<MoeBlock>),
 }
 
@@ -54,11 +56,10 @@ pub fn tune(
 
     let jobs_of = |weights: &Weights| {
         let (gpu, ranges) = (device.inner.info(), ranges.iter().copied());
+        let options = LinearOptions::default().batch_invariant(batch_invariant);
         match weights {
-            Weights::Layer(layer) => {
-                let options = LinearOptions::default().batch_invariant(batch_invariant);
-                LinearTuning::new(gpu, &layer.get().0, options, ranges).map(boxed)
-            }
+            Weights::Layer(layer) => LinearTuning::new(gpu, &layer.get().0, options, ranges).map(boxed),
+            Weights::Fused(fused) => FusedTuning::new(gpu, &fused.get().0, options, ranges).map(boxed),
             Weights::Block(block) => {
                 let options = MoeOptions::default().batch_invariant(batch_invariant);
                 MoeTuning::new(gpu, &block.get().0, options, ranges).map(boxed)

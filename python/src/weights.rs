@@ -174,6 +174,22 @@ impl Layer {
         TorchType(self.0.scheme.out)
     }
 
+    #[getter]
+    fn input_factors(&self) -> Result<Option<Host>> {
+        let factors = self.0.input_factors.as_ref().map(|all| HostTensor::from_f32(DType::F32, &[all.len()], all));
+        Ok(factors.transpose()?.map(Host))
+    }
+
+    #[getter]
+    fn input_rotation(&self) -> Result<Option<Host>> {
+        self.0.input_rotation.as_ref().map(matrix_of).transpose()
+    }
+
+    #[getter]
+    fn output_rotation(&self) -> Result<Option<Host>> {
+        self.0.output_rotation.as_ref().map(matrix_of).transpose()
+    }
+
     #[pyo3(signature = (dtype=None, out_dtype=None))]
     fn with_types(&self, dtype: Option<TorchType>, out_dtype: Option<TorchType>) -> Result<Self> {
         let (dtype, out) = types(self.0.scheme, dtype, out_dtype);
@@ -199,6 +215,7 @@ impl Layer {
     }
 
     fn dequantize(&self, py: Python<'_>) -> Result<Host> {
+        self.0.warn_of_transforms();
         let (weights, shape) = (&self.0.weights, [self.out_features(), self.in_features()]);
         Ok(Host(py.detach(|| HostTensor::from_f32(DType::F32, &shape, &weights.dequantize()?))?))
     }
@@ -216,6 +233,10 @@ impl Layer {
         layer.validate()?;
         Ok(Self(layer))
     }
+}
+
+fn matrix_of(rotation: &formats::Rotation) -> Result<Host> {
+    Ok(Host(HostTensor::from_f32(DType::F32, &[rotation.size(); 2], &rotation.to_matrix())?))
 }
 
 /// The model's type and the output's. An output in the model's type follows a change of that type.
@@ -236,7 +257,7 @@ fn scheme_for(text: &str, given: DType) -> Result<Scheme> {
     Ok(scheme)
 }
 
-fn axis(split: &str) -> Result<Split> {
+pub fn axis(split: &str) -> Result<Split> {
     match split {
         "n" | "N" => Ok(Split::N),
         "k" | "K" => Ok(Split::K),
