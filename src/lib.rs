@@ -66,6 +66,10 @@ struct DevicesPage;
 struct LinearPage;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/fused.md")]
+struct FusedPage;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/moe.md")]
 struct MoePage;
 

@@ -34,7 +34,7 @@ class FusedLinear(DeviceModule):
         self._live = _native.FusedLinear(self._device, fused, batch_invariant, following)
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        """`[..., in_features]` to `[..., out_features]`. A residual that comes before the layer gets `x` added to it."""
+        """`[..., in_features]` to `[..., out_features]`. `x` is added to a residual that comes before the layer."""
         is_changed = residual is not None and self.residual in ("before", "around")
         op = torch.ops.bittile.fused_in_place if is_changed else torch.ops.bittile.fused
         y: torch.Tensor = op(x, residual, self._handle, self.out_features, self.out_dtype)
