@@ -61,7 +61,14 @@ impl Outlet {
                 }
             }
             (None, Some(out), Some(plan), Some(stored)) => {
-                quantize_tile(in_rows(), [at.row, at.col], out, plan, Stored::load(stored, 0));
+                // Scales are stored for a few rows past the last, whose sums may be anything.
+                let height = values.shape()[0];
+                let values = if plan.layout.is_some() && height > 1 {
+                    (at.row + Tile::row_indices(height)).lt(out.rows()).select(in_rows(), 0.0)
+                } else {
+                    in_rows()
+                };
+                quantize_tile(values, [at.row, at.col], out, plan, Stored::load(stored, 0));
             }
             _ => require(false, "the kernel has no output"),
         }
