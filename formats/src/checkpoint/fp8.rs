@@ -43,6 +43,7 @@ const E4M3: [&str; 8] =
 /// The spellings of the experts' other type.
 const FP4: [&str; 2] = ["fp4", "mxfp4"];
 const MX_GROUP: u32 = 32;
+const DEEP_GEMM_BLOCK: u32 = 128;
 
 #[derive(Debug)]
 struct Config {
@@ -87,7 +88,13 @@ fn open_as(config: &Object, context: &Context, is_mx: bool) -> Result<Box<dyn Re
         None => Granularity::Tensor,
     };
     WeightScheme::new(Code::E4M3, granularity, DType::F32).validate()?;
-    let rounding = if ue8m0 { Rounding::DeepGemmUe8m0 } else { Rounding::DeepGemm };
+    // Engines fall back on kernels that divide by the scale where DeepGEMM does not take a shape. Ties then differ.
+    let is_narrow = context.model.get::<u32>("hidden_size").ok().flatten().is_some_and(|width| width < DEEP_GEMM_BLOCK);
+    let rounding = match (ue8m0, is_narrow) {
+        (true, _) => Rounding::DeepGemmUe8m0,
+        (false, true) => Rounding::Standard,
+        (false, false) => Rounding::DeepGemm,
+    };
     let input = match granularity.cols() {
         _ if choice("activation_scheme", &["dynamic", "static"])? == "static" => Some(InputScheme::fixed(DType::E4m3)),
         Some(size) => Some(InputScheme::dynamic(DType::E4m3, InputGranularity::Group(size), rounding)),

@@ -46,11 +46,8 @@ fn check_case(folder: &Path) -> Outcome {
     for name in blocks {
         let (block, x) = (checkpoint.moe(&name)?, values(&expected, &name, "moe_input"));
         let y = moe(&block, &x, &route(&block.router, &x)?)?;
-        // As in `check_layer`, DeepGEMM's rounding may settle a tie the other way.
-        let mut inputs = block.layers().filter_map(|layer| layer.scheme.input);
-        let has_ties = inputs.any(|input| input.rounding == Rounding::DeepGemm);
         let error = relative_l2(&y, &values(&expected, &name, "moe_output"));
-        require(error < if has_ties { 5e-3 } else { 1e-6 }, || format!("{name} is off by {error}"))?;
+        require(error < 1e-6, || format!("{name} is off by {error}"))?;
     }
     Ok(())
 }

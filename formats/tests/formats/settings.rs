@@ -72,6 +72,17 @@ fn blocks_start_again_at_each_shard_even_where_their_count_hides_it() {
 }
 
 #[test]
+fn inputs_of_fp8_blocks_round_as_deepgemm_s_unless_the_model_is_narrower_than_its_block() {
+    for (width, rounding) in [(64, Rounding::Standard), (128, Rounding::DeepGemm)] {
+        let draft = draft(json!({"quant_method": "fp8", "weight_block_size": [128, 128]}));
+        let mut draft =
+            draft.put("weight", DType::E4m3, &[1, 1], &[1.0]).put("weight_scale_inv", DType::F32, &[1, 1], &[1.0]);
+        draft.config["hidden_size"] = json!(width);
+        assert_eq!(layer(&draft).unwrap().scheme.input.unwrap().rounding, rounding);
+    }
+}
+
+#[test]
 fn fp4_under_fp8_needs_the_config_to_say_so() {
     let with = |key: &str, value: &str| {
         let draft = draft(json!({"quant_method": "fp8", "weight_block_size": [128, 128], key: value}));
