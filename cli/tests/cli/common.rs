@@ -1,6 +1,7 @@
 //! Running the command, always against a driver of the test's choosing, so that a real GPU changes nothing.
 
 use std::path::{Path, PathBuf};
+use std::process::Output;
 
 use bittile_test_driver::TestDriver;
 
@@ -19,12 +20,15 @@ pub fn bittile(args: &[&str]) -> Run {
 }
 
 pub fn bittile_with(driver: &TestDriver, args: &[&str]) -> Run {
-    let output = driver.command(BITTILE).args(args).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Run { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    Run::of(driver.command(BITTILE).args(args).output().unwrap())
 }
 
 impl Run {
+    pub fn of(output: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Run { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
     #[track_caller]
     pub fn succeeds(self) -> Self {
         assert_eq!(self.status, Some(0), "{self:#?}");

@@ -8,6 +8,7 @@ mod check;
 mod common;
 mod dequantize;
 mod doctor;
+mod formats;
 mod gguf;
 mod hardware;
 mod layers;

@@ -11,6 +11,7 @@ mod clusters;
 mod common;
 mod compound;
 mod determinism;
+mod field;
 mod fused;
 mod hazards;
 mod launches;
