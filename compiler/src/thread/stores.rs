@@ -2,28 +2,32 @@
 
 use super::{Block, Memory, Op, Statement, Touch};
 
-/// Has every write to scratch space, and the end of the kernel, wait until TMA has read it. Only the thread that
+const WAIT: Op = Op::WaitStores { only_reads: true };
+
+/// Has the next write to scratch space, and the end of the kernel, wait until TMA has read it. Only the thread that
 /// started the copies can tell, so the wait is marked as a read, which makes a barrier follow.
 pub(crate) fn await_stores(body: &mut Block) {
-    if body.iter().any(|statement| statement.count(|op| matches!(op, Op::StoreTensor { .. })) > 0) {
-        before_writes(body);
+    if before_writes(body, false) {
         body.push(Statement::effect(WAIT, 0));
     }
 }
 
-const WAIT: Op = Op::WaitStores { only_reads: true };
-
-fn before_writes(block: &mut Block) {
+/// Takes whether a store may be in flight before `block`, and gives whether one may be after it.
+fn before_writes(block: &mut Block, mut in_flight: bool) -> bool {
     for mut statement in std::mem::take(block) {
+        let stores = statement.count(|op| matches!(op, Op::StoreTensor { .. })) > 0;
         match &mut statement {
-            Statement::Touch(Touch { memory: memory @ Memory::Shared(_), writes: true }, origin) => {
+            Statement::Touch(Touch { memory: memory @ Memory::Shared(_), writes: true }, origin) if in_flight => {
                 let read = Touch { memory: memory.clone(), writes: false };
                 block.extend([Statement::effect(WAIT, *origin), Statement::Touch(read, *origin)]);
+                in_flight = false;
             }
-            Statement::If(_, sides) => sides.iter_mut().for_each(before_writes),
-            Statement::For { body, .. } => before_writes(body),
-            Statement::Do(_) | Statement::Touch(..) => {}
+            Statement::If(_, [yes, no]) => in_flight = before_writes(yes, in_flight) | before_writes(no, in_flight),
+            // A trip may follow another, and there may be none.
+            Statement::For { body, .. } => in_flight |= before_writes(body, in_flight || stores),
+            Statement::Do(_) | Statement::Touch(..) => in_flight |= stores,
         }
         block.push(statement);
     }
+    in_flight
 }

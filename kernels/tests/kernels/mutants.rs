@@ -87,6 +87,11 @@ fn frees_registers(lines: &[&str], at: usize) -> bool {
         && is_partial(lines[at..].iter().find(is_wait))
 }
 
+/// The wait for the very end of TMA's earlier stores, which orders two to the same place. A GEMM makes none such.
+fn orders_stores(lines: &[&str], at: usize) -> bool {
+    lines[at].split_whitespace().next() == Some("cp.async.bulk.wait_group")
+}
+
 /// What a kernel with tensor memory has because the ISA's text or examples do, although other instructions imply it.
 fn is_customary(lines: &[&str], at: usize) -> bool {
     let marks = |line: &&&str| mutated(line).is_some() || line.contains("tcgen05.") || line.contains("cp.async.bulk");
@@ -195,7 +200,8 @@ impl Subject {
     fn survivors(&self) -> Vec<String> {
         assert!(self.is_right(self.variant.ptx()).unwrap());
         let lines: Vec<&str> = self.variant.ptx().lines().collect();
-        let is_spared = |at: usize| [follows_init, frees_registers, is_customary].iter().any(|why| why(&lines, at));
+        let reasons = [follows_init, frees_registers, orders_stores, is_customary];
+        let is_spared = |at: usize| reasons.iter().any(|why| why(&lines, at));
         let required = (0..lines.len()).filter(|&at| mutated(lines[at]).is_some() && !is_spared(at));
         let mutants: Vec<_> = required.filter_map(|at| Some((at, mutated(lines[at])?))).collect();
         assert!(mutants.len() >= 6, "only {} mutants", mutants.len());
