@@ -16,7 +16,13 @@ pub(crate) fn load_before_loop(b: &mut Builder, spare: u32) {
 
     let mut free = Free::default();
     free.find(&after, false);
-    let moved = free.with_operands(free.choose(b, spare));
+    let tiles = free.tiles(b);
+    let if_they_fit = |count: usize| {
+        let wanted: FxHashSet<Reg> = tiles[..count].iter().flatten().copied().collect();
+        let (words, moved) = (wanted.len(), free.with_operands(wanted));
+        (words <= spare as usize || free.held(b, &moved, &after) <= spare as usize).then_some(moved)
+    };
+    let moved = (1..=tiles.len()).rev().find_map(if_they_fit).unwrap_or_default();
     free.leave_out(&mut after, &moved.iter().map(|one| one.first_result).collect());
 
     let keep = |one: &Instruction| Instruction { op: Op::Keep, args: vec![one.first_result], floats: false, ..*one };
@@ -63,8 +69,8 @@ impl Free {
         self.same_as.get(&register).copied().unwrap_or(register)
     }
 
-    /// The results of the loads and divisions to move. A tile moves as a whole, and the smallest go first.
-    fn choose(&self, b: &Builder, mut spare: u32) -> FxHashSet<Reg> {
+    /// The results of the loads and divisions, in the order in which they move: a tile as a whole, the smallest first.
+    fn tiles(&self, b: &Builder) -> Vec<Vec<Reg>> {
         let mut tiles: FxHashMap<u32, Vec<Reg>> = FxHashMap::default();
         for (one, in_branch) in &self.instructions {
             // A load that turns out needless costs no time, but a division does.
@@ -74,8 +80,28 @@ impl Free {
         }
         let mut tiles: Vec<Vec<Reg>> = tiles.into_values().collect();
         tiles.sort_by_key(|words| (words.len(), words[0]));
-        let fits = |words: &Vec<Reg>| spare.checked_sub(words.len() as u32).map(|left| spare = left).is_some();
-        tiles.into_iter().take_while(fits).flatten().collect()
+        tiles
+    }
+
+    /// How many registers hold what `moved` has loaded or divided until the rest of `block` reads it. Indices that only
+    /// lead to another load take none.
+    fn held(&self, b: &Builder, moved: &[Instruction], block: &Block) -> usize {
+        let mut fetched = FxHashSet::default();
+        for one in moved {
+            let is_source = matches!(one.op, Op::LoadGlobal(_)) || is_division(b, one);
+            if is_source || one.args.iter().any(|arg| fetched.contains(arg)) {
+                fetched.extend(one.results());
+            }
+        }
+        let (firsts, mut read) = (FxHashSet::from_iter(moved.iter().map(|one| one.first_result)), FxHashSet::default());
+        for statement in block {
+            statement.walk(&mut |one| {
+                if !(one.floats && firsts.contains(&self.original(one.first_result))) {
+                    read.extend(one.args.iter().map(|&arg| self.original(arg)));
+                }
+            });
+        }
+        fetched.intersection(&read).count()
     }
 
     /// The instructions that `wanted` needs, in order.
