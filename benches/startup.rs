@@ -3,6 +3,9 @@
 //! Times are CPU time. The driver is the test driver with launches that do nothing, so a launch and a warm start leave
 //! out what the real driver adds. A cold start has `ptxas` do the driver's assembling.
 
+#[path = "instructions/cpu.rs"]
+mod cpu;
+
 use std::collections::HashSet;
 use std::hint::black_box;
 use std::path::Path;
@@ -26,27 +29,20 @@ fn median(mut sample: impl FnMut() -> Result<f64>) -> Result<f64> {
     Ok(samples[samples.len() / 2])
 }
 
-/// Of this process and the children that it has waited for.
-fn cpu_seconds() -> Result<f64> {
-    let stat = std::fs::read_to_string("/proc/self/stat")?;
-    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-    Ok(fields.skip(11).take(4).map(str::parse::<f64>).sum::<std::result::Result<f64, _>>()? / 100.0)
-}
-
 /// The number of default variants, and the seconds that it takes to make PTX of them, and cubins of that.
 fn cold_start(device: &Device, layer: &Layer) -> Result<(usize, [f64; 2])> {
-    let (before, mut modules) = (cpu_seconds()?, HashSet::new());
+    let (before, mut modules) = (cpu::seconds()?, HashSet::new());
     for job in LinearTuning::new(device.info(), layer, LinearOptions::default(), RowRange::all())? {
         let build =
             |tiling| job.variants(tiling).iter().map(|(family, tiling)| family.build(device, *tiling)).collect();
         let variants: Vec<Variant> = device.cache().choose(device.info(), &job, build)?;
         modules.extend(variants.iter().map(|variant| variant.ptx().to_owned()));
     }
-    let compiled = cpu_seconds()?;
+    let compiled = cpu::seconds()?;
     for ptx in &modules {
         Cubin::assemble(ptx)?;
     }
-    Ok((modules.len(), [compiled - before, cpu_seconds()? - compiled]))
+    Ok((modules.len(), [compiled - before, cpu::seconds()? - compiled]))
 }
 
 /// Milliseconds to prepare a loaded layer for every M, with the cache that a new process would find.

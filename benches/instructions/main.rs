@@ -1,9 +1,11 @@
 //! Counts that stand in for timings, against their limits: `make instructions`. It needs no GPU.
 //!
 //! docs/performance.md explains them. The run fails if a limit is missed. Arguments name the parts to run: `loops`,
-//! `moe`, or a file in `counts/`. `--all` checks every default for spills, and `--each` lists every case.
+//! `moe`, or a file in `counts/`. `--all` checks every default for spills, `--others` sweeps other models' layers,
+//! and `--each` lists every case.
 
 mod counts;
+mod cpu;
 mod loops;
 mod models;
 mod moe;

@@ -1,13 +1,16 @@
 //! How evenly the products of a GEMM with a middle number of rows fall on the multiprocessors.
 
+use std::ops::RangeInclusive;
+
 use bittile::prelude::*;
-use bittile::{CostModel, RowRange};
+use bittile::{CostModel, RowRange, Tiling};
 use rayon::prelude::*;
 
 use super::Count;
 use crate::{Result, models};
 
 const WHAT: &str = "H100 W4A16, M = 40 to 512: the busiest SM's multiply-adds over an even share";
+const ROWS: RangeInclusive<usize> = 40..=512;
 const MEAN: f64 = 1.15;
 const WORST: f64 = 1.3;
 
@@ -21,10 +24,19 @@ pub fn rows() -> Result<Vec<Count>> {
 fn of_layer([n, k]: [usize; 2]) -> Result<Vec<(f64, String)>> {
     let plan = models::plan("h100", "W4A16".parse()?, [n, k])?;
     let model = CostModel::new(Device::open("sim:h100")?.info(), plan.arithmetic().target);
-    let case = |m| {
-        let (tiling, work) = (models::first_choice(&plan, RowRange::of(m))?, plan.workload_at(m));
-        let cycles = model.cycles(&work, tiling).ok_or("a default does not fit")?;
-        Ok((model.unevenness(&work, tiling), format!("{m}x{n}x{k}, {tiling}, {cycles:.0} cycles by the model")))
-    };
-    (40..=512).step_by(8).map(case).collect()
+    let mut cases = Vec::new();
+    for range in RowRange::all().filter(|range| ROWS.contains(range.rows().end())) {
+        let ranked = plan.candidates(range);
+        for m in range.rows().filter(|m| m.is_multiple_of(8)) {
+            let work = plan.workload_at(m);
+            let rated = |&t: &Tiling| Some((t, model.cycles(&work, t)?, model.unevenness(&work, t)));
+            let (tiling, cycles, figure) = ranked.first().and_then(rated).ok_or("no default fits")?;
+            let mut even = ranked.iter().filter_map(rated).filter(|&(.., own)| own <= WORST);
+            let price = (figure > WORST).then(|| even.next()).flatten().map(|(other, own, _)| {
+                format!("; {other} is within the limit, but the model gives it {:.2} times the time", own / cycles)
+            });
+            cases.push((figure, format!("{m}x{n}x{k}, {tiling}{}", price.unwrap_or_default())));
+        }
+    }
+    Ok(cases)
 }

@@ -2,6 +2,7 @@
 
 mod balance;
 mod blackwell;
+mod compiling;
 mod ends;
 mod gguf;
 mod launches;
@@ -17,11 +18,11 @@ const COUNTS: &[(&str, Rows)] = &[
     ("launches", launches::rows),
     ("traffic", traffic::rows),
     // Those below run `ptxas`.
+    ("compiling", compiling::rows),
     ("ends", ends::rows),
     ("blackwell", blackwell::rows),
     ("gguf", gguf::rows),
     ("spills", spills::rows),
-    ("variants", variants::rows),
 ];
 
 type Rows = fn() -> Result<Vec<Count>>;

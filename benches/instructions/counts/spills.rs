@@ -56,8 +56,12 @@ fn faults(gpu: &str, name: &str) -> Result<Vec<Option<String>>> {
     cases.truncate(if has_flag("--all") { usize::MAX } else { TIGHTEST });
     let fault = |Case { plan, rows, .. }: Case| {
         let (tiling, traced) = plan.untuned(RowRange::of(rows))?;
-        let (faults, [n, k]) = (Cubin::assemble(&traced.schedule()?.ptx()?.text)?.faults().join(", "), plan.shape());
-        Ok((!faults.is_empty()).then(|| format!("{gpu} `{name}` {rows}x{n}x{k}, {tiling}: {faults}")))
+        let (cubin, [n, k]) = (Cubin::assemble(&traced.schedule()?.ptx()?.text)?, plan.shape());
+        let (faults, case) = (cubin.faults().join(", "), format!("{gpu} `{name}` {rows}x{n}x{k}, {tiling}"));
+        if has_flag("--each") {
+            eprintln!("{case}: {} registers {faults}", cubin.registers().unwrap_or(0));
+        }
+        Ok((!faults.is_empty()).then(|| format!("{case}: {faults}")))
     };
     cases.into_iter().map(fault).collect()
 }
