@@ -16,8 +16,8 @@ const REPORT_VERSION: u32 = 1;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Context {
-    /// cuda, cuda:N or sim:G, where G is t4, a100, rtx4090, h100, h200, b200 or rtx5090 [default: the first GPU, else
-    /// sim:a100]
+    /// cuda, cuda:N or sim:G, where G is a model such as a100, h100 or b200 (`bittile doctor` lists them), or sm_75 to
+    /// sm_121 [default: the first GPU, else sim:a100]
     #[arg(long, global = true)]
     device: Option<DeviceSpec>,
     /// Print the report as JSON

@@ -18,7 +18,7 @@ pub fn shape<const SIDES: usize>(text: &str) -> Result<[usize; SIDES], String> {
 /// A model of GPU, which need not be present, or a device.
 pub fn gpu(name: &str) -> Result<DeviceSpec, String> {
     name.parse().or_else(|_| format!("sim:{name}").parse()).map_err(|_| {
-        let names = [DeviceSpec::simulated_gpus(), vec!["cuda", "cuda:N"]].concat();
+        let names = [DeviceSpec::simulated_gpus(), vec!["sm_75 to sm_121", "cuda", "cuda:N"]].concat();
         format!("use one of {}", names.join(", "))
     })
 }

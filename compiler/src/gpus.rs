@@ -124,6 +124,7 @@ const AMPERE_SMALL: Gpu = Gpu {
     rates: rates(512.0, 4.0),
     ..AMPERE
 };
+const ORIN: Gpu = Gpu { shared_kib_per_block: 163, shared_kib_per_sm: 164, rates: rates(1024.0, 9.8), ..AMPERE_SMALL };
 const ADA: Gpu = Gpu {
     capability: 89,
     ptx: 78,
@@ -162,6 +163,10 @@ const BLACKWELL: Gpu = Gpu {
     rates: Rates { best_mma: 2620.0, ..rates(1280.0, 27.0) },
     ..HOPPER
 };
+/// The B300 has about a thirtieth of the B200's integer rate.
+const BLACKWELL_ULTRA: Gpu =
+    Gpu { tensor_int8: false, rates: Rates { other_mma: 130.0, ..BLACKWELL.rates }, ..BLACKWELL };
+const THOR: Gpu = Gpu { capability: 110, ptx: 90, rates: Rates { memory: 8.7, ..BLACKWELL.rates }, ..BLACKWELL };
 const BLACKWELL_SMALL: Gpu = Gpu {
     capability: 120,
     ptx: 87,
@@ -174,10 +179,22 @@ const BLACKWELL_SMALL: Gpu = Gpu {
     rates: AMPERE_SMALL.rates,
     ..BLACKWELL
 };
+const GB10: Gpu =
+    Gpu { capability: 121, ptx: 88, rates: Rates { memory: 2.3, ..BLACKWELL_SMALL.rates }, ..BLACKWELL_SMALL };
 
 /// GeForce cards add up in f32 at half the rate.
 const fn geforce(gpu: Gpu) -> Gpu {
     Gpu { model: Some("GeForce"), rates: Rates { float_mma: gpu.rates.float_mma / 2.0, ..gpu.rates }, ..gpu }
+}
+
+/// A model that differs from its architecture in its bandwidth alone.
+const fn with_memory(gpu: Gpu, model: &'static str, memory: f64) -> Gpu {
+    Gpu { model: Some(model), rates: Rates { memory, ..gpu.rates }, ..gpu }
+}
+
+/// What a GPU can do whose capability has no `a` or `f` target here: it runs the plain code of `gpu`.
+const fn plain(gpu: Gpu) -> Gpu {
+    Gpu { wgmma: false, setmaxnreg: false, block_scales: false, tensor_memory: false, tensor_int8: false, ..gpu }
 }
 
 /// Each row follows the first capability that it serves. Models come after their architecture.
@@ -187,21 +204,33 @@ const GPUS: &[(u32, Gpu)] = &[
     (80, AMPERE),
     (86, AMPERE_SMALL),
     (86, geforce(AMPERE_SMALL)),
+    (86, with_memory(geforce(AMPERE_SMALL), "3090", 6.7)),
+    (86, with_memory(AMPERE_SMALL, "A10", 4.9)),
+    (87, ORIN),
+    (88, AMPERE_SMALL),
     (89, ADA),
     (89, geforce(ADA)),
+    (89, with_memory(ADA, "L4", 2.0)),
+    (89, with_memory(ADA, "L40S", 1.9)),
     (90, HOPPER),
     (90, H200),
-    (90, Gpu { model: Some("GH200"), ..H200 }),
+    (90, with_memory(HOPPER, "GH200", 15.5)),
+    // The GH200 that has the H200's memory.
+    (90, Gpu { model: Some("144G"), ..H200 }),
     (90, Gpu { model: Some("H20"), rates: rates(457.0, 26.8), ..HOPPER }),
+    (91, plain(HOPPER)),
     (100, BLACKWELL),
-    (101, Gpu { tensor_memory: false, tensor_int8: false, ..BLACKWELL }),
-    (103, Gpu { tensor_int8: false, ..BLACKWELL }),
-    (110, Gpu { capability: 110, ptx: 90, ..BLACKWELL }),
-    (111, Gpu { capability: 110, ptx: 90, tensor_int8: false, ..BLACKWELL }),
+    (100, with_memory(BLACKWELL, "GB200", 25.5)),
+    (101, plain(BLACKWELL)),
+    (103, BLACKWELL_ULTRA),
+    (104, Gpu { tensor_int8: false, ..BLACKWELL }),
+    (110, THOR),
+    (111, Gpu { tensor_int8: false, ..THOR }),
     (120, BLACKWELL_SMALL),
     (120, geforce(BLACKWELL_SMALL)),
-    // Later members of a family run its plain code.
-    (121, Gpu { block_scales: false, ..BLACKWELL_SMALL }),
+    (120, with_memory(BLACKWELL_SMALL, "6000", 3.6)),
+    (121, GB10),
+    (122, plain(BLACKWELL_SMALL)),
 ];
 
 /// The row of the GPU with this capability and product name, unless it is too old.

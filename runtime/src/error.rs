@@ -185,6 +185,6 @@ impl Error {
 fn device_names() -> String {
     match DeviceSpec::simulated_gpus().as_slice() {
         [] => "use cuda or cuda:N (this build lacks the `sim` feature)".into(),
-        gpus => format!("use cuda, cuda:N or sim:G, where G is one of {}", gpus.join(", ")),
+        gpus => format!("use cuda, cuda:N or sim:G, where G is one of {}, or sm_75 to sm_121", gpus.join(", ")),
     }
 }

@@ -24,7 +24,7 @@ pub struct Args {
     /// Rows of input, outputs and inputs
     #[arg(long, value_name = "MxNxK", value_parser = parse::shape::<3>)]
     shape: [usize; 3],
-    /// t4, a100, rtx4090, h100, h200, b200 or rtx5090 [default: the device]
+    /// A model such as a100, h100 or b200 (`bittile doctor` lists them), or sm_75 to sm_121 [default: the device]
     #[arg(long, value_parser = parse::gpu)]
     gpu: Option<DeviceSpec>,
     /// The file to write

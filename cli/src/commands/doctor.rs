@@ -53,7 +53,7 @@ fn describe(report: &Report) -> String {
     let compiler = if report.jit { "built in" } else { "not in this build (the `jit` feature is off)" };
     let simulator = match report.simulated_gpus.as_slice() {
         [] => "not in this build (the `sim` feature is off)".into(),
-        gpus => gpus.join(", "),
+        gpus => format!("{}, sm_75 to sm_121", gpus.join(", ")),
     };
     let mut rows =
         vec![row("bittile", report.bittile.into()), row("compiler", compiler.into()), row("simulator", simulator)];

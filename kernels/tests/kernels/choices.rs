@@ -129,19 +129,21 @@ fn the_outline_of_a_gemm_is_what_the_compiler_builds() {
 
 #[test]
 fn the_compilers_table_of_gpus_agrees_with_the_simulators() {
-    for gpu in GPUS.into_iter().chain(["h200"]) {
-        let device = device(gpu);
+    let numbered = (75..=121).map(|sm| format!("sm_{sm}"));
+    for gpu in bittile::DeviceSpec::simulated_gpus().into_iter().map(String::from).chain(numbered) {
+        let device = device(&gpu);
         let (info, target) = (device.info(), device.info().target().unwrap());
         let row = target.gpu_named(&info.name);
-        assert_eq!(row.capability, info.sm(), "{gpu}");
+        assert!(row.capability <= info.sm(), "{gpu}");
         assert_eq!(row.shared_kib_per_block * 1024, info.shared_bytes_per_block, "{gpu}");
         assert_eq!(row.shared_kib_per_sm * 1024, info.shared_bytes_per_sm, "{gpu}");
 
         // The simulator knows by itself which architecture has which instruction.
         let has = |instruction: &str, suffix: &str| {
             let ptx = format!(
-                ".version 8.7\n.target {target}{suffix}\n.address_size 64\n\
-                 .visible .entry k() {{ .reg .b32 %r; .reg .b64 %d; {instruction}; ret; }}"
+                ".version 9.0\n.target sm_{}{suffix}\n.address_size 64\n\
+                 .visible .entry k() {{ .reg .b32 %r; .reg .b64 %d; {instruction}; ret; }}",
+                row.capability
             );
             bittile::Module::load(&device, &ptx).and_then(|module| module.function("k")).is_ok()
         };
@@ -150,5 +152,8 @@ fn the_compilers_table_of_gpus_agrees_with_the_simulators() {
         assert_eq!(has("cp.async.bulk.commit_group", ""), row.best_copy >= Engine::Tma, "{gpu}");
         assert_eq!(has("griddepcontrol.wait", ""), row.dependent_launch, "{gpu}");
         assert_eq!(has("wgmma.fence.sync.aligned", "a"), row.wgmma, "{gpu}");
+        // The ISA gave Thor the number 101 for a while, so code for the sm_100 family is not trusted there.
+        let is_trusted = !(101..103).contains(&info.sm());
+        assert_eq!(is_trusted && has("tcgen05.fence::before_thread_sync", "f"), row.tensor_memory, "{gpu}");
     }
 }

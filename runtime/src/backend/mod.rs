@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 #[cfg(feature = "sim")]
-pub(crate) use sim::{gpu_names as simulated_gpus, open as simulator};
+pub(crate) use sim::{gpu_names as simulated_gpus, is_simulated, open as simulator};
 
 use crate::{DeviceInfo, Error, Function, Launch, LaunchProfile, Result, TensorMap, TensorMapSpec};
 
@@ -124,6 +124,11 @@ pub(crate) trait Backend: Send + Sync {
 #[cfg(not(feature = "sim"))]
 pub(crate) fn simulated_gpus() -> Vec<&'static str> {
     Vec::new()
+}
+
+#[cfg(not(feature = "sim"))]
+pub(crate) fn is_simulated(_: &str) -> bool {
+    false
 }
 
 #[cfg(not(feature = "sim"))]

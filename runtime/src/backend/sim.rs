@@ -23,6 +23,10 @@ pub(crate) fn gpu_names() -> Vec<&'static str> {
     Gpu::ALL.iter().map(|gpu| gpu.id).collect()
 }
 
+pub(crate) fn is_simulated(name: &str) -> bool {
+    Gpu::named(name).is_some()
+}
+
 pub(crate) fn open(name: &str) -> Result<Box<dyn Backend>> {
     let gpu = Gpu::named(name).ok_or_else(|| Error::UnknownDevice { name: format!("sim:{name}") })?;
     Ok(Box::new(Simulator {

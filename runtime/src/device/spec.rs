@@ -18,7 +18,7 @@ pub enum DeviceSpec {
 }
 
 impl DeviceSpec {
-    /// The GPUs that the simulator models. Empty without the `sim` feature.
+    /// The GPUs that the simulator knows by name. It also takes `sm_75` to `sm_121`. Empty without the `sim` feature.
     pub fn simulated_gpus() -> Vec<&'static str> {
         crate::backend::simulated_gpus()
     }
@@ -32,7 +32,7 @@ impl FromStr for DeviceSpec {
             "cuda" => Some(Self::Cuda(0)),
             lower => match lower.split_once(':') {
                 Some(("cuda", ordinal)) => ordinal.parse().ok().map(Self::Cuda),
-                Some(("sim", gpu)) if Self::simulated_gpus().contains(&gpu) => Some(Self::Sim(gpu.to_owned())),
+                Some(("sim", gpu)) if crate::backend::is_simulated(gpu) => Some(Self::Sim(gpu.to_owned())),
                 _ => None,
             },
         };

@@ -43,9 +43,10 @@ fn checks_of_tensor_memory_use_it_on_blackwell_and_pass_without_it() {
 }
 
 #[test]
-fn forced_tilings_and_graphs_pass_on_every_gpu() {
-    for gpu in DeviceSpec::simulated_gpus() {
-        let device = Device::open(&format!("sim:{gpu}")).unwrap();
+fn forced_tilings_and_graphs_pass_on_every_architecture() {
+    let devices = DeviceSpec::simulated_gpus().into_iter().map(|gpu| Device::open(&format!("sim:{gpu}")).unwrap());
+    let architectures = std::collections::BTreeMap::from_iter(devices.map(|device| (device.info().sm(), device)));
+    for device in architectures.into_values() {
         ["wide tiles", "captured graph"].into_iter().for_each(|family| run(&device, family));
     }
 }
