@@ -78,7 +78,7 @@ impl Plan {
 /// What release 0.1 decided, if a loaded bundle has its kernels for such weights.
 fn unrecorded(scheme: Scheme, gpu: &DeviceInfo, [n, k]: [usize; 2]) -> Option<Decisions> {
     let held = |first: &Decisions| gpu.holds_unplanned(scheme.weights.code, first.operand, n as u32);
-    first_release::plan(&scheme, gpu.sm(), k).filter(held)
+    first_release::plan(&scheme, gpu.target().ok()?.capability(), k).filter(held)
 }
 
 #[cfg(all(test, feature = "sim"))]

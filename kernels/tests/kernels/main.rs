@@ -13,6 +13,7 @@ mod compound;
 mod determinism;
 mod field;
 mod fused;
+mod gpus;
 mod hazards;
 mod launches;
 mod moe;

@@ -85,7 +85,7 @@ impl Bundle {
         let trials = cache.known(&gpu, problem, Basis::Measured).trials;
         let timed = trials.iter().any(|trial| trial.tiling == tiling && trial.verdict.time().is_some());
         Ok(Choice {
-            sm: gpu.sm(),
+            sm: gpu.code_sm(),
             multiprocessors: gpu.sm_count,
             gpu: gpu.name,
             rows: problem.span,
@@ -98,7 +98,7 @@ impl Bundle {
 
     /// Adds one variant, for a kernel that is built with a fixed tiling.
     pub fn add_variant(&mut self, cache: &Cache, gpu: &DeviceInfo, family: &Family, tiling: Tiling) -> Result<()> {
-        let key = key::variants(&family.key()?, gpu.sm());
+        let key = key::variants(&family.key()?, gpu.code_sm());
         self.owners.claim(&key, family.kernel())?;
         let traced = family.trace(gpu.target()?, tiling)?;
         let ir = ir_of(&traced);

@@ -72,8 +72,9 @@ impl Contents {
 
     pub fn add_choice(&mut self, subject: String, new: Choice) {
         let choices = self.choices.entry(subject).or_default();
-        let same =
-            |old: &Choice| (&old.gpu, old.multiprocessors, old.rows) == (&new.gpu, new.multiprocessors, new.rows);
+        let same = |old: &Choice| {
+            (&old.gpu, old.sm, old.multiprocessors, old.rows) == (&new.gpu, new.sm, new.multiprocessors, new.rows)
+        };
         match choices.iter_mut().find(|old| same(old)) {
             Some(old) if old.basis == Basis::Measured && new.basis != Basis::Measured => {}
             Some(old) => *old = new,
@@ -85,10 +86,10 @@ impl Contents {
         self.variants.get(key).map_or(&[], Vec::as_slice)
     }
 
-    /// One architecture has many product names. Any of its choices is correct, and the closest model's is taken.
+    /// One architecture has many product names. Any choice for `sm` is correct, and the closest model's is taken.
     ///
     /// With `stand_ins`, a choice for another part of the problem's coarse range does where there is no better one.
-    pub fn choice(&self, gpu: &DeviceInfo, problem: &Problem, stand_ins: bool) -> Option<&Choice> {
+    pub fn choice(&self, gpu: &DeviceInfo, sm: u32, problem: &Problem, stand_ins: bool) -> Option<&Choice> {
         let may_stand_in = stand_ins && problem.rows != problem.rows.coarse();
         let rated = |choice: &Choice| {
             let rows_apart = match choice.rows.serves(problem.span) {
@@ -98,7 +99,7 @@ impl Contents {
             let size_apart = choice.multiprocessors.abs_diff(gpu.sm_count);
             Some((rows_apart, size_apart, choice.basis, choice.gpu != gpu.name, choice.rows.width()))
         };
-        let choices = self.choices.get(&problem.subject)?.iter().filter(|choice| choice.sm == gpu.sm());
+        let choices = self.choices.get(&problem.subject)?.iter().filter(|choice| choice.sm == sm);
         choices.filter_map(|choice| Some((rated(choice)?, choice))).min_by_key(|rated| rated.0).map(|rated| rated.1)
     }
 }

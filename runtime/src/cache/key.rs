@@ -29,6 +29,11 @@ pub(super) fn variants(family: &str, sm: u32) -> String {
     format!("{family} sm_{sm}")
 }
 
+/// The architecture in a key that [`variants`] made.
+pub(super) fn architecture(key: &str) -> Option<u32> {
+    key.rsplit_once(" sm_")?.1.parse().ok()
+}
+
 /// A problem, apart from its range of M.
 pub(crate) fn subject(family: &str, mode: &str) -> String {
     format!("{family} {mode}")

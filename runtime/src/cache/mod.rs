@@ -3,6 +3,7 @@
 //! A kernel's key is a hash of its traced IR, which holds its tiling and target, of the compiler's build, and of the
 //! weights' layout. It has no path in it, so a copied cache hits, and a change to any code that the kernel runs misses.
 
+mod borrowing;
 mod bundle;
 mod contents;
 mod file;
@@ -21,7 +22,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Once};
 
-use bittile_compiler::{BUILD, Ptx, Summary, Tiling, Traced, launch, llvm_version};
+use bittile_compiler::{BUILD, Diagnostic, Ptx, Summary, Tiling, Traced, launch, llvm_version};
 use bittile_formats::PackedLayout;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -93,6 +94,8 @@ struct Shared {
     loaded: Mutex<HashMap<(String, Tiling), Vec<WeakVariant>>>,
     records: Records,
     bundled: Mutex<Contents>,
+    /// By a GPU's capability and shared memory, the other architecture whose bundled kernels it runs.
+    lenders: Mutex<HashMap<[u32; 2], Option<u32>>>,
     /// The kernels that have run bundled code on the strength of their ids.
     trusting: Mutex<Owners>,
     has_bundles: AtomicBool,
@@ -169,6 +172,7 @@ impl Cache {
     /// [forbidden](Self::forbid_compiling).
     pub fn add_bundle(&self, bundle: Bundle) {
         self.0.bundled.lock().merge(bundle.contents);
+        self.0.lenders.lock().clear();
         self.0.has_bundles.store(true, Ordering::Relaxed);
     }
 
@@ -192,13 +196,20 @@ impl Cache {
     /// A variant on `device`. Equal layers share one module.
     pub(crate) fn load(&self, device: &Device, family: &Family, tiling: Tiling) -> Result<Variant> {
         let (compiled, source) = self.code(device, family, tiling)?;
+        // The compiler knows the limits of an architecture, but the driver has the last word on this GPU's.
+        let (needed, limit) = (compiled.launch.shared_bytes, device.info().shared_bytes_per_block);
+        if needed > limit {
+            let message = format!("{} needs {needed} bytes of shared memory; this GPU has {limit}", compiled.label);
+            return Err(Diagnostic::new(message).into());
+        }
         let identity = (family.key()?, tiling);
         let same = |loaded: &WeakVariant| loaded.upgrade().filter(|old| old.device() == device && old.runs(&compiled));
         let loaded = self.0.loaded.lock().get(&identity).and_then(|loaded| loaded.iter().find_map(same));
         if let Some(variant) = loaded {
             return Ok(variant);
         }
-        let function = self.module(device, &compiled.ptx.text)?.function_with_source(&compiled.launch.entry, source)?;
+        let module = self.module(device, &borrowing::labelled_for(device.info(), &compiled.ptx.text))?;
+        let function = module.function_with_source(&compiled.launch.entry, source)?;
         let variant = Variant::new(family.clone(), tiling, compiled, function)?;
         let mut loaded = self.0.loaded.lock();
         let loaded = loaded.entry(identity).or_default();
@@ -255,7 +266,7 @@ impl Cache {
         traced: &Traced,
         ir: Key,
     ) -> Result<Arc<Compiled>> {
-        let label = format!("{} {} {tiling}", family.label(), gpu.target()?);
+        let label = format!("{} sm_{} {tiling}", family.label(), gpu.sm());
         let bundled = self.bundled(gpu, family, tiling)?;
         let fault = if bundled.is_some() { "has older code for" } else { "lacks" };
         let bundled = bundled.filter(|bundled| bundled.ir == *ir.to_hex());
@@ -301,13 +312,14 @@ impl Cache {
     }
 
     fn bundled(&self, gpu: &DeviceInfo, family: &Family, tiling: Tiling) -> Result<Option<Bundled>> {
-        let key = key::variants(&family.key()?, gpu.sm());
-        Ok(self.0.bundled.lock().variants_of(&key).iter().find(|bundled| bundled.tiling == tiling).cloned())
+        let (key, is_own) = (key::variants(&family.key()?, gpu.code_sm()), gpu.code_sm() == gpu.sm());
+        let serves = |bundled: &&Bundled| bundled.tiling == tiling && (is_own || bundled.compiled.runs_on(gpu));
+        Ok(self.0.bundled.lock().variants_of(&key).iter().find(serves).cloned())
     }
 
     pub(crate) fn bundled_choice(&self, gpu: &DeviceInfo, problem: &Problem) -> Option<Tiling> {
-        let stand_ins = !self.may_compile();
-        Some(self.0.bundled.lock().choice(gpu, problem, stand_ins)?.tiling)
+        let (sm, stand_ins) = (gpu.code_sm(), !self.may_compile());
+        Some(self.0.bundled.lock().choice(gpu, sm, problem, stand_ins)?.tiling)
     }
 
     /// Loads the driver's cubin where there is one, since assembling takes longer than all that comes before.

@@ -39,8 +39,8 @@ impl DeviceInfo {
     /// The plan that a bundle in this device's cache has under `name`.
     #[doc(hidden)]
     pub fn recorded_plan<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let cache = self.cache.get();
-        let plan = cache.0.bundled.lock().plans.get(&key::plan(name, self.sm())).map(T::deserialize);
+        let (cache, key) = (self.cache.get(), key::plan(name, self.code_sm()));
+        let plan = cache.0.bundled.lock().plans.get(&key).map(T::deserialize);
         let unknown = |error| format!("a bundle's plan for {name} is from a later release ({error}); update bittile");
         plan.transpose().map_err(|error| Error::invalid(unknown(error)))
     }
@@ -48,7 +48,8 @@ impl DeviceInfo {
     /// Whether such a bundle has kernels of release 0.1 for weights of `n` rows. That release recorded no plans.
     #[doc(hidden)]
     pub fn holds_unplanned(&self, code: Code, operand: DType, n: u32) -> bool {
-        self.cache.get().0.bundled.lock().unplanned.contains(&key::unplanned(self.sm(), code, operand, n))
+        let key = key::unplanned(self.code_sm(), code, operand, n);
+        self.cache.get().0.bundled.lock().unplanned.contains(&key)
     }
 }
 
@@ -67,8 +68,8 @@ impl<'a> Helpers<'a> {
     pub fn new<'s, S: Search + 's>(device: &'a Device, searches: impl IntoIterator<Item = &'s S>) -> Result<Self> {
         let (cache, mut helpers) = (device.cache(), Self::alone(device));
         for search in searches.into_iter().filter(|_| !cache.may_compile()) {
-            let problem = search.problem()?;
-            if let Some(choice) = cache.0.bundled.lock().choice(device.info(), &problem, true) {
+            let (problem, sm) = (search.problem()?, device.info().code_sm());
+            if let Some(choice) = cache.0.bundled.lock().choice(device.info(), sm, &problem, true) {
                 helpers.recorded.extend(choice.helpers.clone());
             }
         }
@@ -86,8 +87,9 @@ impl<'a> Helpers<'a> {
         if cache.may_compile() {
             return Ok(wanted);
         }
-        let (key, bundled) = (family.key()?, cache.0.bundled.lock());
-        let held = bundled.variants_of(&key::variants(&key, self.device.info().sm())).iter().map(|held| held.tiling);
+        let (key, sm) = (family.key()?, self.device.info().code_sm());
+        let bundled = cache.0.bundled.lock();
+        let held = bundled.variants_of(&key::variants(&key, sm)).iter().map(|held| held.tiling);
         let alike = held.filter(|held| held.batch_invariant == wanted.batch_invariant);
         let nearest = alike.min_by_key(|&held| distance(held, wanted));
         Ok(self.recorded.get(&key).copied().or(nearest).unwrap_or(wanted))

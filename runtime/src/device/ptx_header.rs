@@ -16,7 +16,7 @@ pub(super) struct Entry {
 }
 
 /// The `.version` that the module opens with.
-pub(super) fn version(ptx: &str) -> Option<Version> {
+pub(crate) fn version(ptx: &str) -> Option<Version> {
     let mut tokens = Tokens(ptx);
     tokens.next().filter(|&token| token == ".version")?;
     let (major, minor) = tokens.next()?.split_once('.')?;

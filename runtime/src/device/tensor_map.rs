@@ -13,7 +13,8 @@ pub struct TensorMap(pub(crate) [u8; 128]);
 impl TensorMap {
     /// Encodes `spec` for `device`. The bytes mean nothing to another kind of device.
     pub fn encode(device: &Device, spec: &TensorMapSpec) -> Result<Self> {
-        if device.info().target()?.architecture().best_copy < crate::planning::Engine::Tma {
+        let super::Version { major, minor } = device.info().compute_capability;
+        if crate::Target::new(major, minor)?.architecture().best_copy < crate::planning::Engine::Tma {
             return Err(Error::Unsupported { what: "tensor maps need a GPU of sm_90 or later" });
         }
         device.backend().encode_tensor_map(spec)

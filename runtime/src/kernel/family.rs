@@ -137,8 +137,10 @@ impl fmt::Debug for Family {
 }
 
 impl DeviceInfo {
-    /// The architecture that kernels for this device are compiled for.
+    /// The architecture that kernels for this device are compiled for. That is its own, unless nothing may be compiled
+    /// and the loaded [bundles](crate::Bundle) have only another's whose code it runs.
     pub fn target(&self) -> Result<Target> {
-        Ok(Target::new(self.compute_capability.major, self.compute_capability.minor)?)
+        let sm = self.code_sm();
+        Ok(Target::new(sm / 10, sm % 10)?)
     }
 }
