@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::Checker;
 use crate::HazardKind::{NoTcgen05Fence, Tcgen05NotAwaited};
 use crate::lanes::At;
-use crate::order::{Event, Phases};
+use crate::order::{Agent, Event, Phases, Times};
 
 /// Some lanes of some columns.
 #[derive(Clone)]
@@ -121,6 +121,16 @@ impl Checker<'_> {
     pub fn advance(&mut self, at: At, progress: Progress) {
         let (event, time) = (self.tensor_event(progress), self.order.tick());
         self.order.note(at, event, time);
+    }
+
+    /// Adds to `seen` the reads of shared memory that are over, because a commit that covers them is `known` to have arrived.
+    pub fn see_committed_reads(&self, known: &Phases, seen: &mut Times) {
+        for (&progress, &index) in &self.tensor.events {
+            if let Progress::Committed(thread) = progress {
+                let time = known.get(self.order.event(Event::Tensor(index)));
+                seen.raise(self.order.group(Agent::Mma, thread as usize / 32), 1 << (thread % 32), &[time; 32]);
+            }
+        }
     }
 
     pub fn fence_after_sync(&mut self, at: At) {

@@ -37,6 +37,7 @@ fn at<T>(line: u32, result: Result<T, Refusal>) -> Result<T> {
 /// Decodes one kernel of `source`, and lays out its parameters.
 pub fn decode<'a>(source: &'a Source<'a>, kernel: &'a Kernel<'a>) -> Result<(Program, Vec<Param>)> {
     let mut symbols = Symbols::new();
+    symbols.program.target = source.target.name;
     let mut addresses = place_variables(&mut symbols, source, kernel)?.into_iter();
     symbols.open(Labels::default());
     let mut params = Vec::new();
@@ -71,8 +72,8 @@ pub fn decode<'a>(source: &'a Source<'a>, kernel: &'a Kernel<'a>) -> Result<(Pro
     flow::rank(&mut code);
     let has_bulk_loads = code.iter().any(|instr| matches!(&instr.op, Op::Bulk(bulk) if bulk.mbarrier.is_some()));
     flow::watch_wgmma_registers(&mut code);
-    let (target, tensor_columns) = (source.target.name, tcgen05::largest_allocation(&code, &symbols.program.presets));
-    Ok((Program { code, has_bulk_loads, target, tensor_columns, bounds: kernel.bounds, ..symbols.program }, params))
+    let tensor_columns = tcgen05::largest_allocation(&code, &symbols.program.presets);
+    Ok((Program { code, has_bulk_loads, tensor_columns, bounds: kernel.bounds, ..symbols.program }, params))
 }
 
 /// Places the module's variables that the kernel names, then its own, whose addresses are returned in order.

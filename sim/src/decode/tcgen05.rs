@@ -164,11 +164,12 @@ fn mma(d: &mut Decoder) -> Result<TensorMma, Refusal> {
     };
     let keep_d = d.predicate()?;
     let weight_stationary = if stationary && d.more() { Some(d.source(B64)?) } else { stationary.then_some([ZERO; 2]) };
-    let d_exponent =
-        match if d.more() && plain && matches!(kind, MmaKind::F16 | MmaKind::Tf32) { d.immediate()? } else { 0 } {
-            exponent @ 0..16 => exponent as u32,
-            other => return Err(format!("the scale of D is {other}, not 0 to 15")),
-        };
+    let scales_d = plain && matches!(kind, MmaKind::F16 | MmaKind::Tf32) && d.more();
+    let d_exponent = match if scales_d { d.immediate()? } else { 0 } {
+        _ if scales_d && d.symbols.program.target.starts_with("sm_110") => return Err("sm_110 cannot scale D".into()),
+        exponent @ 0..16 => exponent as u32,
+        other => return Err(format!("the scale of D is {other}, not 0 to 15")),
+    };
     Ok(TensorMma {
         kind,
         d: result,

@@ -168,7 +168,7 @@ impl<'a> Cluster<'a> {
     pub fn finish_bulk_copies(&mut self) {
         let in_flight = self.mbarriers.iter().flat_map(|mbarrier| &mbarrier.in_flight);
         let mut abandoned: Vec<At> = in_flight
-            .filter(|flight| !matches!(flight.work, Work::Arrival | Work::Commit(_)))
+            .filter(|flight| !matches!(flight.work, Work::Arrival | Work::Commit(..)))
             .map(|flight| flight.at)
             .collect();
         for warp in 0..self.warps.len() {

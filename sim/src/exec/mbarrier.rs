@@ -74,10 +74,12 @@ impl Cluster<'_> {
     }
 
     pub fn touch_mbarrier_as(&mut self, access: &Access, index: usize) -> bool {
-        let MbarrierState { address, live, .. } = self.mbarriers[index];
+        let MbarrierState { address, live, is_void, .. } = self.mbarriers[index];
         let at = access.at;
         if live && self.check.is_overwritten(address) {
             self.check.report(MbarrierMisuse, at, None, "this mbarrier has been overwritten with data");
+        } else if live && is_void {
+            self.check.report(MbarrierMisuse, at, None, "this mbarrier was initialised with an arrival count of 0");
         } else if live {
             let access = Access { scope: Scope::Block, on_mbarrier: true, ..*access };
             self.check.shared(&access, Span::joint(address.into(), 8, at.lanes), |_, _| false);
@@ -105,14 +107,18 @@ impl Cluster<'_> {
 
     fn initialize(&mut self, at: At, index: usize, count: Slot) {
         let count = self.total(at, count);
-        if !(1..COUNT_LIMIT).contains(&count) {
+        // Humming gives this count to the mbarriers that a kernel does not use.
+        let is_void = count == 0;
+        if is_void {
+            self.check.warn(MbarrierMisuse, at, "the arrival count is 0, so this mbarrier must not be used");
+        } else if count >= COUNT_LIMIT {
             self.check.report(MbarrierMisuse, at, None, &format!("the arrival count is {count}, not 1 to 2^20 - 1"));
         }
         self.set_live(at, index, true);
         let MbarrierState { address, phase, .. } = self.mbarriers[index];
         let (expected, pending, first_phase) = (count, count, phase);
         self.mbarriers[index] =
-            MbarrierState { address, live: true, phase, first_phase, expected, pending, ..Default::default() };
+            MbarrierState { address, live: true, phase, first_phase, expected, pending, is_void, ..Default::default() };
         self.progress += 1;
     }
 
@@ -179,6 +185,7 @@ impl Cluster<'_> {
         }
         (mbarrier.phase, mbarrier.pending) = (mbarrier.phase + 1, mbarrier.expected);
         mbarrier.completed.join(&mbarrier.arrived);
+        mbarrier.last_multicasts = std::mem::take(&mut mbarrier.multicasts);
         self.check.mark_mbarrier_used(mbarrier.address);
         self.progress += 1;
     }
@@ -189,9 +196,10 @@ impl Cluster<'_> {
     }
 
     /// Completes work. A copy publishes the copied bytes, and nothing else that its issuer wrote.
-    fn complete(&mut self, index: usize, InFlight { at, time, phases, work }: InFlight) {
+    fn complete(&mut self, index: usize, InFlight { at, time, mut phases, work }: InFlight) {
         let (mbarrier, shape) = (&mut self.mbarriers[index], self.cx.shape);
         let (home, issuer) = (rank_of(mbarrier.address.into()), shape.rank(at.warp));
+        self.check.see_committed_reads(&phases, &mut mbarrier.arrived.local.seen);
         let bytes = match work {
             Work::Arrival => {
                 let group = self.check.order.group(Agent::CpAsync, at.warp);
@@ -199,9 +207,15 @@ impl Cluster<'_> {
                 self.land_copies(at, &[time; 32]);
                 return self.count_arrivals(at, index, at.lanes.count_ones().into(), &phases);
             }
-            Work::Commit(known) => {
+            Work::Commit(known, multicast) => {
+                // A multicast commit is one signal: where it is known to have reached one block, it has reached all.
+                let is_known = |&(entry, time): &(usize, u32)| known.local.phases.get(entry) >= time;
+                if mbarrier.last_multicasts.iter().filter(|commit| is_known(commit)).count() as i64 == mbarrier.expected
+                {
+                    phases.raise(self.check.order.event(Event::Mbarrier(index)), mbarrier.phase);
+                }
+                mbarrier.multicasts.extend(multicast.map(|entry| (entry, time)));
                 mbarrier.arrived.join(&known);
-                mbarrier.arrived.local.seen.raise(self.check.order.group(Agent::Mma, at.warp), at.lanes, &[time; 32]);
                 return self.count_arrivals(at, index, 1, &phases);
             }
             Work::Load(tile, rank) => {

@@ -5,6 +5,6 @@ mod cluster;
 mod loads;
 mod shadow;
 
-pub use clock::{Clock, Clusters, Fence, Phases};
+pub use clock::{Clock, Clusters, Fence, Phases, Times};
 pub use cluster::{Agent, Event, Order, Released};
 pub use shadow::{Cause, Cell, LINE, Line, PageShadow, Probe, Record, Span};

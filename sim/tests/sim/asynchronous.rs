@@ -177,7 +177,8 @@ fn misused_mbarriers_are_reported() {
     for code in [
         "st.shared.u32 [bars+4], 0;",
         "mbarrier.init.shared.b64 [bars], 1;",
-        "mbarrier.init.shared.b64 [bars+8], %t;",
+        "mbarrier.init.shared.b64 [bars+8], %t; mbarrier.test_wait.parity.shared.b64 %p1, [bars+8], 1;",
+        "add.u32 %r1, %t, 0x100000; mbarrier.init.shared.b64 [bars+8], %r1;",
         "mbarrier.arrive.shared.b64 _, [bars+8];",
         "mbarrier.arrive.shared.b64 _, [bars], 2;",
         "mbarrier.arrive.noComplete.shared.b64 %d1, [bars], 1;",
@@ -185,6 +186,7 @@ fn misused_mbarriers_are_reported() {
     ] {
         with(code).has(MbarrierMisuse);
     }
+    with("mbarrier.init.shared.b64 [bars+8], %t;").warns(MbarrierMisuse);
     with("mbarrier.arrive.shared.b64 _, [bars]; mbarrier.arrive.shared.b64 _, [bars];").has(MbarrierPhase);
     with("mbarrier.arrive.shared.b64 _, [bars+4];").faults(Misaligned, "multiple of 8");
     with("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [smem], [%in], 16, [bars];")

@@ -13,7 +13,7 @@ fn ptx(body: &str) -> String {
 }
 
 /// Those of the instructions that `ptxas` complains of. It stops at a syntax error, so it may take several runs.
-fn refused_by_ptxas(instructions: &BTreeSet<String>) -> BTreeSet<String> {
+pub fn refused_by_ptxas(instructions: &BTreeSet<String>, ptx: impl Fn(&str) -> String) -> BTreeSet<String> {
     let mut refused = BTreeSet::new();
     loop {
         let text = ptx(&Vec::from_iter(instructions.difference(&refused).map(String::as_str)).join("\n"));
@@ -31,7 +31,7 @@ fn refused_by_ptxas(instructions: &BTreeSet<String>) -> BTreeSet<String> {
     }
 }
 
-fn without_one_modifier(instruction: &str) -> Vec<String> {
+pub fn without_one_modifier(instruction: &str) -> Vec<String> {
     let (mnemonic, operands) = instruction.split_at(instruction.find([' ', ';']).unwrap());
     let words: Vec<&str> = mnemonic.split('.').collect();
     (1..words.len())
@@ -46,11 +46,12 @@ fn a_missing_modifier_is_refused_as_ptxas_refuses_it() {
     for (kernel, _) in arithmetic::table().filter(|(kernel, _)| !kernel.body.contains(".reg")) {
         whole.extend(kernel.body.split_inclusive(';').map(|instruction| instruction.trim().to_owned()));
     }
-    let legal = &whole - &refused_by_ptxas(&whole);
+    let legal = &whole - &refused_by_ptxas(&whole, ptx);
     for instruction in &legal {
         Module::parse(&ptx(instruction)).unwrap();
     }
-    let refused = refused_by_ptxas(&legal.iter().flat_map(|instruction| without_one_modifier(instruction)).collect());
+    let refused =
+        refused_by_ptxas(&legal.iter().flat_map(|instruction| without_one_modifier(instruction)).collect(), ptx);
     assert!(refused.contains("div.f32 %r0, %r1, %r2;") && refused.len() > 500, "{refused:#?}");
     let accepted: Vec<_> = refused.iter().filter(|instruction| Module::parse(&ptx(instruction)).is_ok()).collect();
     assert!(accepted.is_empty(), "{accepted:#?}");
@@ -61,6 +62,6 @@ fn so_is_a_modifier_or_a_type_that_makes_no_sense() {
     let unary = ["neg.u32", "abs.u32", "neg.rn.f32", "abs.sat.f32"].map(|name| format!("{name} %r0, %r1;"));
     let binary = ["min.rn.f32", "max.rz.f32", "max.sat.f32"].map(|name| format!("{name} %r0, %r1, %r2;"));
     let all: BTreeSet<String> = unary.into_iter().chain(binary).collect();
-    assert_eq!(refused_by_ptxas(&all), all);
+    assert_eq!(refused_by_ptxas(&all, ptx), all);
     assert!(all.iter().all(|instruction| Module::parse(&ptx(instruction)).is_err()));
 }

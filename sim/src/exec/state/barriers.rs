@@ -63,8 +63,9 @@ pub struct InFlight {
 pub enum Work {
     /// The arrival that follows the lanes' `cp.async`.
     Arrival,
-    /// The arrival that follows a thread's `tcgen05` operations. It passes on what the thread knew.
-    Commit(Box<Clock>),
+    /// The arrival that follows a thread's `tcgen05` operations. It passes on what the thread knew. If it is
+    /// multicast, it has the entry of the thread's commits among the phases.
+    Commit(Box<Clock>, Option<usize>),
     /// A tile that lands in the block of this rank.
     Load(Arc<Tile>, usize),
     /// This many bytes, which are in place already.
@@ -87,4 +88,9 @@ pub struct MbarrierState {
     /// Each warp's last successful wait in this phase, with its time.
     pub waiters: Vec<(At, u32)>,
     pub in_flight: VecDeque<InFlight>,
+    /// The multicast commits of this phase and of the last, each as an entry among the phases and a time.
+    pub multicasts: Vec<(usize, u32)>,
+    pub last_multicasts: Vec<(usize, u32)>,
+    /// Whether it was initialised with a count of 0.
+    pub is_void: bool,
 }

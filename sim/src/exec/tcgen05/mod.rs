@@ -131,7 +131,8 @@ impl Cluster<'_> {
         let (time, committed) = (self.check.order.now, self.check.tensor_event(Progress::Committed(at.thread())));
         let known = self.check.order.clocks(at).next().cloned().unwrap_or_default();
         let mut phases = known.local.phases.clone();
-        phases.raise(self.check.order.event(committed), time);
+        let entry = self.check.order.event(committed);
+        phases.raise(entry, time);
         for rank in ranks {
             let index = self.find_mbarrier(at, in_block(address, rank))?;
             if rank != self.cx.shape.rank(at.warp) {
@@ -139,9 +140,8 @@ impl Cluster<'_> {
                 self.check.must_outlive(at, rank, committed, time);
             }
             if self.touch_mbarrier_as(&Access { async_proxy: false, ..Access::read(at, Agent::Mma) }, index) {
-                let arrival =
-                    InFlight { at, time, phases: phases.clone(), work: Work::Commit(Box::new(known.clone())) };
-                self.mbarriers[index].in_flight.push_back(arrival);
+                let work = Work::Commit(Box::new(known.clone()), multicast.map(|_| entry));
+                self.mbarriers[index].in_flight.push_back(InFlight { at, time, phases: phases.clone(), work });
             }
         }
         self.check.order.tick();

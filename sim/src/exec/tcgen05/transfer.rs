@@ -80,9 +80,15 @@ impl Cluster<'_> {
             return Err(self.fault(at, FaultKind::Misaligned, message));
         }
         let (lanes, mut cells) = (ALL >> (32 - height) << first_lane, Vec::new());
+        let mut checked = 0;
         for start in [Some(place.column), second].into_iter().flatten() {
-            let columns = start..start + width;
-            cells.extend(columns.clone().map(|column| Cell { column, quarter }));
+            cells.extend((start..start + width).map(|column| Cell { column, quarter }));
+            // The halves of a warp may share columns.
+            let columns = start.max(checked)..start + width;
+            checked = columns.end;
+            if columns.is_empty() {
+                continue;
+            }
             self.use_tensor_memory(at, rank, usage, Region { lanes: u128::from(lanes) << own, columns })?;
         }
         Ok(Footprint { cells, first_lane, lanes })
@@ -119,6 +125,13 @@ impl Cluster<'_> {
         let memory = &mut self.tensor_memory[self.cx.shape.rank(at.warp)];
         let registers = &self.warps[at.warp].registers;
         let columns = scatter(store, &footprint, |slot| *registers.get(slot));
+        if let TransferShape::Lanes16Twice(offset) = store.shape {
+            let (first, second) = columns.split_at(columns.len() / 2);
+            if first.iter().skip(offset as usize).zip(second).any(|(ours, theirs)| ours != theirs) {
+                let detail = "the halves of the warp store different values to one column";
+                self.check.report(HazardKind::TensorMemoryMisuse, at, None, detail);
+            }
+        }
         let is_spoiled = store.values.iter().any(|&slot| registers.undefined(slot) != 0);
         let undefined = is_spoiled.then(|| scatter(store, &footprint, |slot| registers.undefined_bits(slot)));
         for (index, &cell) in footprint.cells.iter().enumerate() {
