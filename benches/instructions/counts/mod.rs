@@ -8,7 +8,6 @@ mod gguf;
 mod launches;
 mod spills;
 mod traffic;
-mod variants;
 
 use crate::Result;
 
