@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
-use bittile_formats::{Checkpoint, DType, Error, Expert, HostTensor, MoeBlock, PlainExpert, Routing, TensorFile};
+use bittile_formats::{
+    Checkpoint, DType, Error, Expert, HostTensor, MoeBlock, MoeDescription, PlainExpert, Routing, TensorFile,
+};
 use bittile_kernels::moe::{MoeTuning, Step};
 use bittile_kernels::{MoeOptions, MoePlan};
 use bittile_runtime::{Device, DeviceInfo, RowRange};
@@ -14,12 +16,29 @@ use serde::Serialize;
 use crate::layers::{Arithmetic, Axis};
 use crate::output::{self, table};
 
-impl Arithmetic {
-    pub fn block(&self, checkpoint: &Checkpoint, name: &str) -> bittile_formats::Result<MoeBlock> {
-        let (dtype, out) = self.types(checkpoint.dtype(), checkpoint.dtype());
-        checkpoint.moe(name)?.with_types(dtype, out)
-    }
+#[derive(clap::Args)]
+pub struct Described {
+    /// What the MoE blocks compute, for a model that bittile has no row for: a JSON object, or a file that holds one
+    #[arg(long, value_name = "JSON|FILE", value_parser = description)]
+    moe: Option<MoeDescription>,
+}
 
+fn description(text: &str) -> Result<MoeDescription, String> {
+    let json = match text.trim_start().starts_with('{') {
+        true => text.to_owned(),
+        false => std::fs::read_to_string(text).map_err(|error| format!("it is no JSON object, nor a file: {error}"))?,
+    };
+    json.trim_start_matches('\u{feff}').parse().map_err(|error: Error| error.to_string())
+}
+
+impl Described {
+    pub fn block(&self, checkpoint: &Checkpoint, name: &str, arithmetic: Arithmetic) -> Result<MoeBlock, Error> {
+        let (dtype, out) = arithmetic.types(checkpoint.dtype(), checkpoint.dtype());
+        checkpoint.read_moe(name, self.moe.as_ref(), true)?.with_types(dtype, out)
+    }
+}
+
+impl Arithmetic {
     pub fn moe_options(&self) -> MoeOptions {
         MoeOptions::default().batch_invariant(self.batch_invariant)
     }
@@ -38,20 +57,22 @@ pub fn cuts(ranks: usize, axes: &[Axis]) -> Vec<MoeParallel> {
 }
 
 pub fn scheme_of(block: &MoeBlock) -> String {
-    block.experts[0].gate.scheme.to_string()
+    let quantized = block.experts.iter().flat_map(Expert::layers).find(|layer| layer.is_quantized());
+    quantized.map_or("unquantized".into(), |layer| layer.scheme.to_string())
 }
 
 /// The blocks whose names contain `filter`, read one at a time. Those that bittile cannot run whole, as when it does not
-/// know their routing, are left out with a warning: their experts are still ordinary layers.
+/// know their routing, are left out with a warning unless they are `described`: their experts are still ordinary layers.
 pub fn selected<'a>(
     checkpoint: &'a Checkpoint,
     filter: Option<&'a str>,
     arithmetic: Arithmetic,
+    described: &'a Described,
 ) -> impl Iterator<Item = (String, Result<MoeBlock, Error>)> + 'a {
     let names = checkpoint.moe_names().into_iter().filter(move |name| name.contains(filter.unwrap_or_default()));
     let mut warned = false;
-    names.filter_map(move |name| match arithmetic.block(checkpoint, &name) {
-        Err(error) if matches!(error.cause(), Error::Unsupported(_)) => {
+    names.filter_map(move |name| match described.block(checkpoint, &name, arithmetic) {
+        Err(error) if described.moe.is_none() && matches!(error.cause(), Error::Unsupported(_)) => {
             if !std::mem::replace(&mut warned, true) {
                 output::note(format_args!("warning: taking experts as single layers: {error}"));
             }
@@ -143,6 +164,8 @@ pub struct Sizes {
     hidden: usize,
     inner: usize,
     shared_inner: Option<usize>,
+    /// The width that the routed experts take, if it is not H.
+    latent: Option<usize>,
     scheme: String,
     router: bittile_formats::RouterKind,
     activation: bittile_formats::Activation,
@@ -167,6 +190,7 @@ impl Summary {
                 .as_ref()
                 .map(Expert::inner)
                 .or(block.plain_shared.as_ref().map(PlainExpert::inner)),
+            latent: block.latent.as_ref().map(|latent| latent.to.weights.rows()),
             scheme: scheme_of(block),
             router: block.router.kind,
             activation: block.activation,
@@ -179,7 +203,7 @@ impl Summary {
 
     fn line(&self) -> [String; 5] {
         let call = |call: &Call| {
-            let last_product = call.launches.iter().rfind(|step| step.kernel == "grouped_gemm");
+            let last_product = call.launches.iter().rfind(|step| step.kernel.ends_with("_gemm"));
             let instructions = last_product.map(|step| step.instructions.join(" ")).unwrap_or_default();
             format!("M={}: {} launches, {instructions}", call.m, call.launches.len())
         };

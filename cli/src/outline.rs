@@ -24,7 +24,8 @@ pub fn of_block(block: &MoeBlock) -> impl Eq + Hash + use<> {
     };
     let experts: Vec<_> = block.experts.iter().chain(&block.shared).map(of_expert).collect();
     let plain = block.plain_shared.as_ref().map(|expert| expert.inner());
-    (experts, plain, block.router.weight.dtype(), block.router.bias.is_some())
+    let latent = block.latent.as_ref().map(|latent| [&latent.to, &latent.from].map(of_layer));
+    (experts, plain, latent, block.router.weight.dtype(), block.router.bias.is_some())
 }
 
 /// The layer with scales that take no reading. Only one near the top of f16's range would change the plan.
@@ -35,10 +36,6 @@ pub fn blank_layer(mut layer: Layer) -> Layer {
 
 /// As [`blank_layer`], for each layer of a block.
 pub fn blank_block(mut block: MoeBlock) -> MoeBlock {
-    for Expert { gate, up, down, .. } in block.experts.iter_mut().chain(&mut block.shared) {
-        for layer in [gate, up, down] {
-            layer.weights = layer.weights.with_blank_scales();
-        }
-    }
+    block.layers_mut().for_each(|layer| layer.weights = layer.weights.with_blank_scales());
     block
 }

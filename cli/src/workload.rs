@@ -29,6 +29,8 @@ pub struct Workload {
     m: Vec<u32>,
     #[command(flatten)]
     arithmetic: Arithmetic,
+    #[command(flatten)]
+    described: moe::Described,
     /// Take each layer's shards for this many ranks
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     tp: u16,
@@ -72,7 +74,7 @@ impl Workload {
         let mut products = Kinds::new(will_run);
         if let Some(path) = &self.checkpoint {
             let (checkpoint, ranges) = (Checkpoint::open(path)?, Vec::from_iter(self.ranges()));
-            for (name, block) in moe::selected(&checkpoint, None, self.arithmetic) {
+            for (name, block) in moe::selected(&checkpoint, None, self.arithmetic, &self.described) {
                 let own = moe::jobs(gpu, &block?, self.arithmetic, &moe::cuts(self.tp.into(), &self.split), &ranges);
                 for job in own.with_context(|| format!("block {name}"))? {
                     jobs.extend(products.jobs(job.problem()?, || Ok(vec![job]))?);

@@ -8,7 +8,7 @@ use bittile::lang::{MatrixSpec, WeightsSpec};
 use bittile_formats::{DType, RouterKind, Scheme};
 
 use crate::InputPlan;
-use crate::device::experts::{Few, Rows, Rule, Slots};
+use crate::device::experts::{Copies, Duties, Extras, Few, Rows, Rule, Slots};
 use crate::product::{Fused, Up};
 use crate::weights::{RotationPlan, StackPlan, TransformPlan};
 
@@ -21,8 +21,10 @@ impl Spelled for InputPlan {
 
 impl Spelled for Rows {
     fn spelled(&self) -> String {
-        let Self { gather, scatter } = self;
-        spell_fields("", &[("gather", gather), ("scatter", scatter)])
+        let Self { gather, scatter, by_token, copies } = self;
+        let fields: [(_, &dyn Spelled); _] =
+            [("gather", gather), ("scatter", scatter), ("by_token", by_token), ("copies", copies)];
+        spell_fields("", &fields[..if copies.is_some() { 4 } else { 2 + usize::from(*by_token) }])
     }
 }
 
@@ -42,8 +44,32 @@ impl Spelled for Few {
 
 impl Spelled for Rule {
     fn spelled(&self) -> String {
-        let Self { kind, scale, terms } = self;
-        spell_fields("", &[("kind", kind), ("scale", scale), ("terms", terms)])
+        let Self { kind, scale, terms, extras } = self;
+        let fields: [(_, &dyn Spelled); _] = [("kind", kind), ("scale", scale), ("terms", terms), ("extras", extras)];
+        spell_fields("", &fields[..3 + usize::from(*extras != Extras::default())])
+    }
+}
+
+impl Spelled for Extras {
+    fn spelled(&self) -> String {
+        let Self { logit_scale, jitter, choice_bias, expert_scales } = self;
+        let fields: [(_, &dyn Spelled); _] = [
+            ("logit_scale", logit_scale),
+            ("jitter", jitter),
+            ("choice_bias", choice_bias),
+            ("expert_scales", expert_scales),
+        ];
+        spell_fields("", &fields)
+    }
+}
+
+impl Spelled for Duties {
+    fn spelled(&self) -> String {
+        let Self { input_norm, router_norm, quantize, copies } = self;
+        let copies = copies.map(|Copies { count, each }| [count, each]);
+        let fields: [(_, &dyn Spelled); _] =
+            [("input_norm", input_norm), ("router_norm", router_norm), ("quantize", quantize), ("copies", &copies)];
+        spell_fields("", &fields[..3 + usize::from(copies.is_some())])
     }
 }
 
@@ -112,6 +138,11 @@ pub(crate) fn experts_mode(
     format!("{scheme:#} {role} {experts}x{n}x{k}{}{up} {context}", order(batch_invariant))
 }
 
+/// The mode of a problem of experts that are not quantized.
+pub(crate) fn plain_experts_mode(batch_invariant: bool, context: &str) -> String {
+    format!("unquantized experts{} {context}", order(batch_invariant))
+}
+
 /// The type that the problem of a block's down projection names as its output.
 pub(crate) fn slot_output_type(tokens: usize, result: DType, batch_invariant: bool) -> DType {
     const MOST_TOKENS_IN_F32: usize = 256;
@@ -130,20 +161,23 @@ pub(crate) struct BlockContext {
     pub plain: Option<usize>,
     pub mapped: bool,
     pub router: Option<Rule>,
+    /// Whatever else its kernels depend on, which is nothing for most blocks.
+    pub others: Vec<String>,
 }
 
 impl BlockContext {
     pub fn text(&self) -> String {
-        let Self { x, out, top_k, slots: Slots { experts, held, shared }, pools, plain, mapped, router } = self;
+        let Self { x, out, top_k, slots: Slots { experts, held, shared }, pools, plain, mapped, router, others } = self;
         let ends = format!("x={}/{} out={}/{}", x.dtype, x.align, out.dtype, out.align);
         let pools = pools.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
         let shared = format!("{}/{}", shared.unwrap_or(-1), plain.unwrap_or(0));
         let router = router.map(router_text).unwrap_or_default();
         format!("{ends} top={top_k}/{experts} held={held} banks=[{pools}] shared={shared} map={mapped} {router}")
+            + &others.concat()
     }
 }
 
-fn router_text(Rule { kind, scale, terms }: Rule) -> String {
+fn router_text(Rule { kind, scale, terms, extras }: Rule) -> String {
     let kind = match kind {
         RouterKind::SoftmaxThenTopK { renormalize } => format!("SoftmaxThenTopK {{ renormalize: {renormalize} }}"),
         RouterKind::TopKThenSoftmax => "TopKThenSoftmax".into(),
@@ -152,7 +186,8 @@ fn router_text(Rule { kind, scale, terms }: Rule) -> String {
         }
         other => other.spelled(),
     };
-    format!("router={kind} scale={scale} terms={terms}")
+    let extras = if extras == Extras::default() { String::new() } else { format!(" extras={}", extras.spelled()) };
+    format!("router={kind} scale={scale} terms={terms}{extras}")
 }
 
 /// How the rows of a grouped GEMM belong to experts.

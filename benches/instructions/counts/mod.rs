@@ -6,6 +6,7 @@ mod compiling;
 mod ends;
 mod gguf;
 mod launches;
+mod routing;
 mod spills;
 mod traffic;
 
@@ -16,6 +17,7 @@ const COUNTS: &[(&str, Rows)] = &[
     ("balance", balance::rows),
     ("launches", launches::rows),
     ("traffic", traffic::rows),
+    ("routing", routing::rows),
     // Those below run `ptxas`.
     ("compiling", compiling::rows),
     ("ends", ends::rows),

@@ -29,6 +29,8 @@ pub struct Args {
     layer: Option<String>,
     #[command(flatten)]
     arithmetic: Arithmetic,
+    #[command(flatten)]
+    described: moe::Described,
 }
 
 #[derive(Serialize)]
@@ -90,7 +92,8 @@ pub fn run(args: Args, context: &Context) -> Result<()> {
         }
         Err(error) => Summary { name, error: Some(error.to_string()), ..Summary::default() },
     };
-    let blocks = moe::selected(&checkpoint, args.layer.as_deref(), args.arithmetic).map(summary).collect();
+    let blocks =
+        moe::selected(&checkpoint, args.layer.as_deref(), args.arithmetic, &args.described).map(summary).collect();
     let report = Report { format: checkpoint.format().to_string(), device: &gpu.spec, layers, blocks };
     context.report(&report, || describe(&report))?;
     let errors = report.layers.iter().map(|row| &row.error).chain(report.blocks.iter().map(|block| &block.error));

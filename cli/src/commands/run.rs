@@ -33,6 +33,8 @@ pub struct Args {
     #[command(flatten)]
     arithmetic: Arithmetic,
     #[command(flatten)]
+    described: moe::Described,
+    #[command(flatten)]
     sharding: Sharding,
 }
 
@@ -51,7 +53,7 @@ pub fn run(args: Args, context: &Context) -> Result<()> {
     let (file, tensor) = split_input(&args.input);
     let inputs = args.routing.as_deref().into_iter().chain([file]);
     context.expect_apart(&args.output, |output| is_among(output, inputs) || checkpoint.owns_file(output))?;
-    let run = if checkpoint.moe_names().contains(&args.layer) { run_block } else { run_layer };
+    let run = if checkpoint.has_moe(&args.layer) { run_block } else { run_layer };
     let (scheme, tensors) = run(&args, context, &checkpoint, &|k, dtype| read_input(file, tensor, k, dtype))?;
     TensorFile::write(&args.output, &tensors.iter().map(|(name, tensor)| (*name, tensor)).collect::<Vec<_>>())?;
 
@@ -83,7 +85,7 @@ fn run_layer(args: &Args, context: &Context, checkpoint: &Checkpoint, input: Inp
 }
 
 fn run_block(args: &Args, context: &Context, checkpoint: &Checkpoint, input: Input) -> Result<Results> {
-    let block = args.arithmetic.block(checkpoint, &args.layer)?;
+    let block = args.described.block(checkpoint, &args.layer, args.arithmetic)?;
     let parallel = moe::cut(args.sharding.tp as usize, args.sharding.split.unwrap_or(Axis::N));
     let x = input(block.hidden(), block.experts[0].gate.scheme.dtype)?;
     let read = |path| moe::read_routing(path, &block, x.len() / block.hidden());

@@ -36,6 +36,8 @@ pub struct Args {
     #[command(flatten)]
     arithmetic: Arithmetic,
     #[command(flatten)]
+    described: moe::Described,
+    #[command(flatten)]
     sharding: Sharding,
 }
 
@@ -63,7 +65,7 @@ struct Row {
 pub fn run(args: Args, context: &Context) -> Result<()> {
     let checkpoint = Checkpoint::open(&args.checkpoint)?;
     let mut names = selected(&checkpoint, args.layer.as_deref())?;
-    let blocks: Vec<_> = moe::selected(&checkpoint, args.layer.as_deref(), args.arithmetic).collect();
+    let blocks: Vec<_> = moe::selected(&checkpoint, args.layer.as_deref(), args.arithmetic, &args.described).collect();
     let both = if args.sharding.tp > 1 { vec![Axis::N, Axis::K] } else { vec![Axis::N] };
     let mut axes = args.sharding.split.map_or(both, |axis| vec![axis]);
     if axes == [Axis::Expert] && !blocks.is_empty() {

@@ -124,16 +124,32 @@ fn verify_tune_and_selftest_notice_a_kernel_that_does_nothing() {
 }
 
 #[test]
-fn the_experts_of_an_unknown_model_are_still_layers() {
+fn the_experts_of_an_unknown_model_are_layers_until_it_is_described() {
     let scratch = Scratch::copy_of(data(CASE));
     let config = std::fs::read_to_string(scratch.path("config.json")).unwrap();
     std::fs::write(scratch.path("config.json"), config.replace("gpt_oss", "new_moe")).unwrap();
-    let done = bittile(&["inspect", &scratch.path(""), "--json"]).succeeds();
+    let (model, file) = (scratch.path(""), scratch.path("moe.json"));
+    let done = bittile(&["inspect", &model, "--json"]).succeeds();
     assert!(done.stderr.contains("new_moe") && done.json()["layers"].as_array().unwrap().len() == 8, "{done:?}");
+
+    let fields =
+        r#"{"router": "router", "score": "topk_softmax", "activation": "clamped_swiglu", "interleaved": true}"#;
+    std::fs::write(&file, fields).unwrap();
+    let (input, output) = (format!("{}:{BLOCK}.moe_input", expected_file()), scratch.path("y"));
+    bittile(&["run", &model, "--layer", BLOCK, "--input", &input, "--output", &output, "--moe", &file]).succeeds();
+    assert!(reference::relative_l2(&results(&scratch)[0].to_f32(), &expected("moe_output").to_f32()) < 1.2e-2);
+    let report = bittile(&["inspect", &model, "--json", "--moe", r#"{"like": "gpt_oss"}"#]).succeeds().json();
+    assert_eq!(report["blocks"][0]["router"], "TopKThenSoftmax");
+    let external = r#"{"like": "gpt_oss", "score": "external"}"#;
+    bittile(&["verify", &model, "--split", "expert", "--moe", external]).succeeds();
+
+    bittile(&["inspect", &model, "--moe", r#"{"scores": "sigmoid"}"#]).fails(2, "scores");
+    bittile(&["inspect", &model, "--moe", "gpt_oss"]).fails(2, "no JSON object, nor a file");
+    bittile(&["inspect", &model, "--moe", r#"{"router": "chooser"}"#]).fails(1, "chooser");
 }
 
 #[test]
-fn the_other_experts_of_a_block_with_one_that_is_not_quantized_are_still_layers() {
+fn a_block_with_a_matrix_that_is_not_quantized_is_verified_and_bundled() {
     let (scratch, block) =
         (Scratch::copy_of(data("checkpoints/ct-moe-mixtral-w5")), "model.layers.17.block_sparse_moe");
     let (file, layer) = (TensorFile::open(scratch.path("model.safetensors")).unwrap(), format!("{block}.experts.0.w1"));
@@ -143,13 +159,13 @@ fn the_other_experts_of_a_block_with_one_that_is_not_quantized_are_still_layers(
     let tensors: Vec<_> = tensors.iter().map(|(tensor, name)| (name.as_str(), tensor)).collect();
     TensorFile::write(scratch.path("model.safetensors"), &tensors).unwrap();
 
-    for command in ["inspect", "verify"] {
-        let done = bittile(&[command, &scratch.path(""), "--json"]).succeeds();
-        assert!(done.stderr.contains(&layer) && done.json()["layers"].as_array().unwrap().len() == 11, "{done:?}");
+    let nemotron = data("field-checkpoints/moe-nemotron-modelopt-mixed");
+    for (model, bundle) in [(scratch.path(""), scratch.path("one")), (nemotron, scratch.path("other"))] {
+        let report = bittile(&["inspect", &model, "--json"]).succeeds().json();
+        assert!(report["blocks"][0]["calls"][0]["launches"].is_array(), "{report:#}");
+        bittile(&["cache", "export", &model, "--m", "16", "--gpu", "a100", "--output", &bundle]).succeeds();
+        bittile(&["verify", &model, "--m", "16", "--split", "expert", "--bundle", &bundle, "--no-compile"]).succeeds();
     }
-    let (input, output) = (format!("{}:{block}.moe_input", scratch.path("expected.safetensors")), scratch.path("y"));
-    bittile(&["run", &scratch.path(""), "--layer", block, "--input", &input, "--output", &output])
-        .fails(1, "w1 is not quantized");
 }
 
 #[test]

@@ -57,6 +57,13 @@ impl Stored {
         Self { scale, zero, global }
     }
 
+    /// These where `holds`, and else the `other`.
+    pub fn or(self, holds: Scalar<bool>, other: Self) -> Self {
+        let pairs = [(self.scale, other.scale), (self.zero, other.zero), (self.global, other.global)];
+        let [scale, zero, global] = pairs.map(|(own, other)| holds.select(own, other));
+        Self { scale, zero, global }
+    }
+
     /// What multiplies the group scales of the NVFP4 rules.
     pub fn global_factor(&self, rounding: Rounding) -> Scalar<f32> {
         if rounding == Rounding::Nvfp4 { 1.0 / self.global } else { self.global }

@@ -7,12 +7,14 @@ use bittile_formats::{DType, GateUp, HostTensor, MoeBlock, Routing, in_pool};
 use rayon::prelude::*;
 
 use super::launch::{BlockKernels, Launcher};
-use super::plain::PlainLayer;
-use super::plan::{BlockCall, member};
+use super::plain::{self, PlainTensor};
+use super::plan::BlockCall;
+use super::pools::member;
+use super::projection::Held;
 use super::router::DeviceRouter;
-use super::{MAX_TOKENS, MoeOptions, MoePlan, check_ids, check_weights};
+use super::{MAX_TOKENS, MoeOptions, MoePlan, check_ids, check_weights, tokens};
 use crate::call::{PreparedCalls, check_output, check_workspace, serves};
-use crate::weights::{Allocator, Stack};
+use crate::weights::Allocator;
 use crate::{Storage, invalid};
 
 /// The experts and weights of each token, on a device.
@@ -70,13 +72,16 @@ impl DeviceRouting {
 #[derive(Debug)]
 pub struct Moe {
     name: String,
+    device: Device,
     pub(super) plan: MoePlan,
     pub(super) router: Option<DeviceRouter>,
     pub(super) map: Option<Tensor>,
-    /// Gate, up and down of each pool.
-    pub(super) stacks: Vec<[Stack; 3]>,
+    /// As the plan lists them.
+    pub(super) stacks: Vec<Held>,
+    /// The weight of the experts' norm, and the shared expert's gate.
+    pub(super) vectors: [Option<PlainTensor>; 2],
     /// Gate, up and down of a shared expert that is not quantized, or nothing.
-    pub(super) plain: Vec<PlainLayer>,
+    pub(super) plain: Vec<PlainTensor>,
     /// How the checkpoint stores the expert at each position.
     pub(super) stored_as: Vec<GateUp>,
     prepared: PreparedCalls<BlockCall, BlockKernels>,
@@ -98,20 +103,18 @@ impl Moe {
     pub fn in_storage(device: &Device, block: &MoeBlock, options: MoeOptions, storage: Storage) -> Result<Self> {
         let (plan, contents) = MoePlan::with_contents(device.info(), block, options)?;
         let mut allocator = Allocator::new(device, storage);
-        let mut stacks = Vec::new();
-        for (pool, contents) in plan.pools.iter().zip(&contents) {
-            let mut stack =
-                |plan, which: usize| Stack::new(&mut allocator, plan, &contents[which].0, &contents[which].1);
-            stacks.push([stack(pool.gate, 0)?, stack(pool.gated.up, 1)?, stack(pool.down, 2)?]);
-        }
+        let held = plan.held.stacks.iter().zip(&contents);
+        let stacks = held.map(|(&plan, contents)| Held::new(&mut allocator, plan, contents)).collect::<Result<_>>()?;
         let map = || Tensor::from_host(device, &HostTensor::from_i32(&[1, plan.experts()], &plan.map)?);
-        let plain = block.plain_shared.as_ref().map(|expert| PlainLayer::all(device, expert, plan.dtype()));
+        let plain = block.plain_shared.as_ref().map(|expert| plain::upload(device, expert, plan.dtype()));
         Ok(Self {
             plain: plain.transpose()?.unwrap_or_default(),
             name: block.name.clone(),
+            device: device.clone(),
+            vectors: tokens::upload(device, block)?,
             router: plan.router.map(|router| DeviceRouter::new(device, router, &block.router)).transpose()?,
             map: plan.is_mapped().then(map).transpose()?,
-            stored_as: plan.members.iter().map(|&index| member(block, index).stored_as).collect(),
+            stored_as: plan.held.members.iter().map(|&index| member(block, index).stored_as).collect(),
             prepared: PreparedCalls::new(),
             stacks,
             plan,
@@ -125,7 +128,7 @@ impl Moe {
 
     /// The device that holds it.
     pub fn device(&self) -> &Device {
-        self.stacks[0][0].device()
+        &self.device
     }
 
     /// How it runs.
@@ -135,7 +138,7 @@ impl Moe {
 
     /// The packed weights: gate, up and down of each run of experts that share a scheme and a shape.
     pub fn weights(&self) -> impl Iterator<Item = &DeviceWeights> {
-        self.stacks.iter().flatten().map(|stack| &stack.weights)
+        self.stacks.iter().filter_map(Held::packed).map(|stack| &stack.weights)
     }
 
     /// Compiles, on all cores, what contiguous tensors of these numbers of tokens need, with the router's top-k.
@@ -166,7 +169,8 @@ impl Moe {
     pub fn forward(&self, stream: &Stream, x: &Tensor, out: &mut Tensor, workspace: &Buffer) -> Result<()> {
         self.launch(stream, x, None, out, workspace, |launcher| {
             let routing = launcher.own_routing()?;
-            launcher.experts(&routing, launcher.route(&routing)?, out)
+            launcher.route(&routing, true)?;
+            launcher.experts(&routing, true, out)
         })
     }
 
@@ -193,7 +197,7 @@ impl Moe {
         let Some(call) = self.call(x, Some(routing), x)? else { return Ok(()) };
         let suits = |own: &BlockCall| (own.tokens, own.top_k) == (call.tokens, call.top_k) && serves(own.x, call.x);
         self.prepared.launch_any(call, suits, |kernels| {
-            self.start(stream, kernels, [x, x, &routing.ids, &routing.weights], workspace)?.route(routing).map(drop)
+            self.start(stream, kernels, [x, x, &routing.ids, &routing.weights], workspace)?.route(routing, false)
         })
     }
 
@@ -206,20 +210,29 @@ impl Moe {
         let used = routing.map_or_else(|| DeviceRouting::new(device, tokens, self.plan.top_k()), |r| Ok(r.clone()))?;
         let workspace = Buffer::new(device, self.workspace_bytes(tokens))?;
         self.launch(stream, x, Some(&used), &out, &workspace, |launcher| {
-            launcher.experts(&used, routing.is_none() && launcher.route(&used)?, &out)
+            if routing.is_none() {
+                launcher.route(&used, true)?;
+            }
+            launcher.experts(&used, routing.is_none(), &out)
         })?;
         stream.synchronize()?;
         Ok((out, used))
     }
 
     fn compile(&self, call: Option<BlockCall>) -> Result<()> {
-        self.prepared.prepare(call, |call| self.build(call, &self.plan.searches(&call)))
+        self.prepared.prepare(call, |call| self.build(call, self.plan.searches(&call)))
     }
 
     /// The call that these arguments make, or `None` if they have no rows.
     fn call(&self, x: &Tensor, routing: Option<&DeviceRouting>, out: &Tensor) -> Result<Option<BlockCall>> {
         let tokens = x.rows();
-        self.plan.pools[0].gate.check_input("the block takes", &x.into(), false)?;
+        let (hidden, dtype) = (self.plan.hidden(), self.plan.dtype());
+        if x.cols() != hidden {
+            return Err(invalid(format!("the input has {} columns, but the block takes {hidden}", x.cols())));
+        }
+        if x.dtype() != dtype {
+            return Err(invalid(format!("the input is {}, but the model's type is {dtype}", x.dtype())));
+        }
         check_output(out, x.shape())?;
         if tokens > MAX_TOKENS {
             return Err(invalid(format!("a call takes at most {MAX_TOKENS} tokens, not {tokens}")));

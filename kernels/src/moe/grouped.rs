@@ -263,12 +263,12 @@ impl GroupedLinear {
         Some(Sort::new(&self.rules, slots, [call.tokens, top_k], false, &[all], forced.as_slice()))
     }
 
-    /// The kernel that writes the table of tiles.
-    fn tiler(&self, call: &GroupedCall) -> (Family, Tiling) {
+    /// The kernels that write the table of tiles.
+    fn tiler(&self, call: &GroupedCall) -> Vec<(Family, Tiling)> {
         let masked = matches!(call.kind, Kind::Masked { .. });
         let bounds = loose(DType::I32, self.shape()[0] + usize::from(!masked));
-        let cut = || (cut_into_tiles::family(bounds, *TABLES, *TILES, masked), Tiling::default());
-        self.sort(call).map_or_else(cut, |sort| sort.variant())
+        let cut = || vec![(cut_into_tiles::family(bounds, *TABLES, *TILES, masked), Tiling::default())];
+        self.sort(call).map_or_else(cut, |sort| sort.variants())
     }
 
     fn search(&self, call: &GroupedCall) -> ProductSearch {
@@ -276,7 +276,8 @@ impl GroupedLinear {
         let (stack, top_k) = (self.stack.plan, self.top_k(kind));
         let (key, grouped) = match kind {
             Kind::Indexed { slots_per_input, weighted, .. } => {
-                let rows = Rows { gather: Some(slots_per_input as i32), scatter: Some(top_k as i32) };
+                let rows =
+                    Rows { gather: Some(slots_per_input as i32), scatter: Some(top_k as i32), ..Rows::default() };
                 let factors = weighted.then(|| routing_specs(top_k)[1]);
                 (GroupingKey::Indexed { slots_per_input }, Grouped { rows, factors, ..Grouped::default() })
             }
@@ -306,7 +307,7 @@ impl GroupedLinear {
         };
         let mut search = self.plan.search_for(product, Load::Experts(load));
         search.plans.push(self.rules.record(&stack));
-        search.others.push(self.tiler(call));
+        search.others.extend(self.tiler(call));
         search
     }
 
@@ -318,7 +319,7 @@ impl GroupedLinear {
         let tables = std::slice::from_ref(&table);
         let tiler = match self.sort(call) {
             Some(sort) => Tiler::Sorts(sort.build(device, &helpers, tables)?),
-            None => Tiler::Cuts(helpers.build(self.tiler(call))?, Table::upload(device, tables)?),
+            None => Tiler::Cuts(helpers.build(self.tiler(call).remove(0))?, Table::upload(device, tables)?),
         };
         Ok(GroupedKernels { tiler, table, product })
     }

@@ -1,57 +1,62 @@
 //! The kernels of one kind of call to a block, and the order in which they run.
 
-use bittile::lang::MatrixSpec;
 use bittile::tune::Helpers;
-use bittile::{Argument, Buffer, Result, Stream, Tensor, Variant};
+use bittile::{Argument, Buffer, QuantizedTensor, Result, Stream, Tensor, Variant};
 
-use super::plan::{BlockCall, DOWN, GATE_UP};
-use super::sorter::{Sorted, Sorter, Table};
+use super::passes::PassSearch;
+use super::plan::BlockCall;
+use super::pools::{Pass, Place};
+use super::projection::Held;
+use super::sorter::{Sorter, Table};
+use super::staging::Staged;
+use super::tokens::PreparationSpecs;
+use super::workspace::{PoolRegions, Regions};
 use super::{DeviceRouting, Moe};
-use crate::call::arena::{Arena, Region, aligned};
-use crate::device::experts::routing_specs;
-use crate::invalid;
-use crate::product::{BuiltProduct, Extent, Operands, ProductSearch};
+use crate::call::arena::Region;
+use crate::product::{BuiltProduct, Grouped, Operands};
+use crate::{InputPlan, invalid};
 
 #[derive(Clone, Debug)]
 pub(super) struct BlockKernels {
-    call: BlockCall,
-    /// Whether the router also sorts, and the two products of a pool share a table.
+    pub call: BlockCall,
+    /// Whether the router also sorts, and the passes of a pool share a table.
     few: bool,
-    router: Option<Variant>,
-    sorter: Sorter,
+    pub router: Option<Variant>,
+    /// What prepares the tokens in the router's place.
+    preparer: Option<Variant>,
+    /// The parameters of that and of the router.
+    pub preparations: [PreparationSpecs; 2],
+    pub staged_tokens: Option<Staged>,
+    pub staged_slots: Option<Staged>,
+    /// Whether the router takes the place of the first of `plain`.
+    pub shared_with_router: bool,
+    pub sorter: Sorter,
     tables: Vec<Table>,
     /// The two launches of a shared expert that is not quantized.
     plain: Vec<Variant>,
-    /// Gate and up, and down, of each pool.
-    products: Vec<[BuiltProduct; 2]>,
+    weigher: Option<Variant>,
+    pub passes: Vec<BuiltPass>,
     sum: Option<Variant>,
 }
 
-/// One product of a block.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Which {
-    pub pool: usize,
-    /// `GATE_UP` or `DOWN`.
-    pub half: usize,
+#[derive(Clone, Debug)]
+pub(super) enum BuiltPass {
+    Packed(Box<BuiltProduct>),
+    Plain(Variant, Box<Grouped>),
 }
 
-impl Which {
-    /// Those of that many pools, in the order in which they run.
-    pub fn all(pools: usize) -> impl Iterator<Item = Self> {
-        (0..pools).flat_map(|pool| [GATE_UP, DOWN].map(|half| Self { pool, half }))
+impl BuiltPass {
+    fn height(&self) -> i32 {
+        match self {
+            Self::Packed(product) => product.tiling().m,
+            Self::Plain(kernel, _) => kernel.tiling().m,
+        }
     }
-}
 
-/// The workspace of one call.
-pub(super) struct Regions {
-    routing: [Region; 2],
-    sorted: Sorted,
-    outputs: Region,
-    logits: Option<Region>,
-    /// Where the pools' inner activations and their gains start, one over the other, and after them each product's scratch.
-    inner: Arena,
-    scratch: Arena,
-    pub bytes: usize,
+    /// How it quantizes the next pass's input, if it does.
+    pub fn next_input(&self) -> Option<InputPlan> {
+        if let Self::Packed(built) = self { built.product.next_input(built.tiling()) } else { None }
+    }
 }
 
 /// One call's arguments, which have been checked.
@@ -65,100 +70,84 @@ pub(super) struct Launcher<'a> {
 }
 
 impl Moe {
-    /// Compiles a call's kernels, with the products that `searches` give.
-    pub(super) fn build(&self, call: BlockCall, searches: &[[ProductSearch; 2]]) -> Result<BlockKernels> {
+    /// Compiles a call's kernels, with the passes that `searches` give.
+    pub(super) fn build(&self, call: BlockCall, searches: Vec<PassSearch>) -> Result<BlockKernels> {
         let (device, plan) = (self.device(), &self.plan);
-        let sort = plan.sort(&call);
-        let helpers = Helpers::new(device, searches.as_flattened())?;
-        let mut products = Vec::new();
-        let mut tables = Vec::new();
-        for (pool, [gate_up, down]) in plan.pools.iter().zip(searches) {
-            let both = [gate_up.build(device, &helpers)?, down.build(device, &helpers)?];
-            let with_own_table = if sort.few.is_some() { &both[..1] } else { &both };
-            let table =
-                |product: &BuiltProduct| Table { positions: pool.positions.clone(), height: product.tiling().m };
-            tables.extend(with_own_table.iter().map(table));
-            products.push(both);
-        }
+        let (sort, helpers) = (plan.sort(&call), Helpers::new(device, &searches)?);
         let build = |variant| helpers.build(variant);
+        let mut passes: Vec<BuiltPass> = Vec::new();
+        for (pass, mut search) in plan.passes.iter().zip(searches) {
+            if passes.last().and_then(BuiltPass::next_input).is_some() {
+                search.skip_stage();
+            }
+            passes.push(match search {
+                PassSearch::Packed(search) => BuiltPass::Packed(Box::new(search.build(device, &helpers)?)),
+                PassSearch::Plain(search) => {
+                    BuiltPass::Plain(build(search.variant)?, Box::new(plan.grouped(pass, &call)))
+                }
+            });
+        }
+        let table =
+            |(pass, built): (&Pass, &BuiltPass)| Table { positions: pass.positions.clone(), height: built.height() };
+        let tables: Vec<Table> = match &sort.few {
+            Some(few) => plan.runs().into_iter().map(|positions| Table { positions, height: few.height }).collect(),
+            None => plan.passes.iter().zip(&passes).map(table).collect(),
+        };
         Ok(BlockKernels {
             call,
             few: sort.few.is_some(),
             router: plan.router_variant(&call).map(build).transpose()?,
+            preparer: plan.preparing_variant(&call).map(build).transpose()?,
+            preparations: [false, true].map(|routes| plan.preparation(&call, routes)),
+            staged_tokens: plan.staged_tokens(&call),
+            staged_slots: plan.staged_slots(&call),
+            shared_with_router: plan.shared_with_router(&call).is_some(),
             sorter: sort.build(device, &helpers, &tables)?,
             plain: plan.plain_variants(&call).into_iter().map(build).collect::<Result<_>>()?,
+            weigher: plan.weighing_variant(&call).map(build).transpose()?,
             sum: plan.sum_variant(&call).map(build).transpose()?,
             tables,
-            products,
+            passes,
         })
     }
 }
 
 impl BlockKernels {
-    /// The index of a product's table, and the most tiles in it.
-    fn table_of(&self, moe: &Moe, which: Which, tokens: usize) -> (usize, usize) {
-        let index = if self.few { which.pool } else { 2 * which.pool + which.half };
-        let table = &self.tables[index];
-        (index, table.most_tiles(tokens * moe.plan.slots_among(&table.positions, self.call.top_k)))
+    /// The index of a pass's table, and the most tiles in it.
+    pub fn table_of(&self, moe: &Moe, pass: usize, tokens: usize) -> (usize, usize) {
+        let positions = &moe.plan.passes[pass].positions;
+        let index =
+            if self.few { self.tables.partition_point(|table| table.positions.start < positions.start) } else { pass };
+        (index, self.tables[index].most_tiles(tokens * moe.plan.slots_among(positions, self.call.top_k)))
     }
-
-    /// The inner activations of a pool, and their gains.
-    fn inner_of(&self, pool: usize) -> (MatrixSpec, Option<MatrixSpec>) {
-        let gate_up = &self.products[pool][GATE_UP].product;
-        (gate_up.out, gate_up.grouped.and_then(|grouped| grouped.gains))
-    }
-
-    pub fn regions(&self, moe: &Moe, tokens: usize) -> Regions {
-        let (plan, mut arena) = (&moe.plan, Arena::default());
-        let slots = tokens * plan.slots.per_token(self.call.top_k as i32) as usize;
-        let tiles = |which| self.table_of(moe, which, tokens).1;
-        let all = || Which::all(self.products.len());
-        let routing = routing_specs(self.call.top_k).map(|spec| arena.matrix(spec, tokens));
-        let sorted = self.sorter.reserve(&mut arena, slots, all().map(tiles).max().unwrap_or(0));
-
-        // The logits are dead before the first expert runs, so everything that follows lies over them.
-        let mut routing_end = arena;
-        let parts = self.router.as_ref().zip(plan.router).map(|(kernel, router)| (kernel.tiling().split, router));
-        let logits = parts
-            .map(|(split, router)| routing_end.matrix(router.logits(), tokens * (split * router.rule.terms) as usize));
-        let outputs = arena.matrix(plan.outputs(&self.call), slots);
-        let inner = arena;
-        let of_pools =
-            (0..self.products.len()).map(|pool| self.inner_of(pool)).map(|(spec, gains)| (spec, gains, slots));
-        let of_plain = plan.plain.map(|plain| (aligned(plan.dtype(), plain.inner), plain.gains, tokens));
-        for (spec, gains, rows) in of_pools.chain(of_plain) {
-            let mut own = inner;
-            reserve_inner(&mut own, spec, gains, rows);
-            arena.cover(own);
-        }
-        let scratch = arena;
-        for which in all() {
-            let mut own = scratch;
-            let inputs = if which.half == GATE_UP { tokens } else { slots };
-            self.products[which.pool][which.half]
-                .reserve(&mut own, Extent { inputs, slots, tiles: Some(tiles(which)) });
-            arena.cover(own);
-        }
-        arena.cover(routing_end);
-        Regions { routing, sorted, outputs, logits, inner, scratch, bytes: arena.end }
-    }
-}
-
-fn reserve_inner(
-    arena: &mut Arena,
-    spec: MatrixSpec,
-    gains: Option<MatrixSpec>,
-    rows: usize,
-) -> (Region, Option<Region>) {
-    (arena.matrix(spec, rows), gains.map(|gains| arena.matrix(gains, rows)))
 }
 
 impl Launcher<'_> {
-    /// The workspace's room for inner activations and their gains.
-    fn inner(&self, spec: MatrixSpec, gains: Option<MatrixSpec>, rows: usize) -> Result<(Tensor, Option<Tensor>)> {
+    fn view(&self, region: Option<Region>) -> Result<Option<Tensor>> {
+        region.map(|region| region.view(self.workspace)).transpose()
+    }
+
+    fn pool(&self, pool: Option<usize>) -> PoolRegions {
         let mut arena = self.regions.inner;
-        let (values, gains) = reserve_inner(&mut arena, spec, gains, rows);
-        Ok((values.view(self.workspace)?, gains.map(|gains| gains.view(self.workspace)).transpose()?))
+        self.kernels.reserve_pool(self.moe, &mut arena, pool, self.x.rows())
+    }
+
+    /// The matrix at `place`. `pool` has the regions of the pass that asks.
+    fn at(&self, place: Place, pool: Option<PoolRegions>, out: &Tensor) -> Result<Tensor> {
+        let latent = |which: usize| self.regions.latent.map(|regions| regions[which]);
+        let region = match place {
+            Place::Tokens => self.regions.normed,
+            Place::Latent => latent(0),
+            Place::Sum => latent(1),
+            Place::Shared => latent(2),
+            Place::Weighed => self.regions.weighed,
+            Place::Half => pool.and_then(|pool| pool.half),
+            Place::Inner => pool.map(|pool| pool.inner),
+            Place::Slots => Some(self.regions.outputs),
+            Place::Output => None,
+        };
+        // Without a norm the tokens are the input, and without a latent space the sum is the output.
+        Ok(self.view(region)?.unwrap_or_else(|| if place == Place::Tokens { self.x } else { out }.clone()))
     }
 
     /// The workspace's own room for a routing.
@@ -167,73 +156,167 @@ impl Launcher<'_> {
         Ok(DeviceRouting { ids: ids?, weights: weights? })
     }
 
-    /// Writes `routing`, and says whether it is sorted too.
-    pub fn route(&self, routing: &DeviceRouting) -> Result<bool> {
+    fn stored(&self, stack: Option<usize>) -> Option<&Tensor> {
+        self.moe.stacks.get(stack?)?.packed()?.stored.as_ref()
+    }
+
+    /// Launches `kernel` with the arguments by which it prepares the tokens, between the `first` and the `last`.
+    fn prepare(&self, kernel: &Variant, [first, last]: [&[Argument]; 2], routes: bool) -> Result<()> {
         let Self { moe, kernels, workspace, regions, .. } = self;
-        let (Some(kernel), Some(router), Some(logits)) = (&kernels.router, &moe.router, regions.logits) else {
+        let factors = kernels.preparations[usize::from(routes)].factors.and(regions.factors);
+        let (normed, factors) = (self.view(regions.normed)?, self.view(factors)?);
+        let quantized = regions.quantized.map(|region| region.view(workspace)).transpose()?;
+        let [norm, gate] = moe.vectors.each_ref().map(|vector| vector.as_ref().map(|vector| &vector.tensor));
+        let stacks = kernels.staged_tokens.map_or([None; 2], |staged| [Some(staged.stack), staged.last]);
+        let [stored, last_stored] = stacks.map(|stack| self.stored(stack));
+        let own = [norm, gate, stored, last_stored, normed.as_ref(), factors.as_ref()].map(Argument::from);
+        kernel.launch(self.stream, &[first, &own, &[quantized.as_ref().into()], last].concat())
+    }
+
+    /// Writes `routing` and prepares the tokens. If they are few, it also sorts. Only if the experts `follow` may it
+    /// start the shared one.
+    pub fn route(&self, routing: &DeviceRouting, follow: bool) -> Result<()> {
+        let Self { moe, kernels, regions, .. } = self;
+        let (Some(kernel), Some(router), Some(logits)) = (&kernels.router, &moe.router, self.view(regions.logits)?)
+        else {
             return Err(invalid("this block has no router of its own; give it a routing with `forward_routed`"));
         };
-        let [logits, order, tiles] =
-            [logits, regions.sorted.order, regions.sorted.tiles].map(|part| part.view(workspace));
-        let (logits, order, tiles) = (logits?, order?, tiles?);
+        let [order, tiles] =
+            [regions.sorted.order, regions.sorted.tiles].map(|part| self.view(kernels.few.then_some(part)));
+        let (order, tiles, [weight, vectors]) = (order?, tiles?, router.arguments());
         let [x, weight, vectors, logits, ids, weights] =
-            [self.x, &router.weight, &router.vectors, &logits, &routing.ids, &routing.weights].map(Argument::from);
+            [self.x, weight, vectors, &logits, &routing.ids, &routing.weights].map(Argument::from);
         let [map, order, tiles] =
-            [moe.map.as_ref(), Some(&order), Some(&tiles)].map(|tensor| tensor.filter(|_| kernels.few).into());
-        kernel.launch(self.stream, &[x, weight, vectors, logits, ids, weights, map, order, tiles])?;
-        Ok(kernels.few)
+            [moe.map.as_ref().filter(|_| kernels.few), order.as_ref(), tiles.as_ref()].map(Argument::from);
+        let own = kernels.shared_with_router.then(|| self.pool(None));
+        let rows = if follow { self.x.rows() } else { 0 };
+        let inner = self.view(own.map(|own| own.inner))?.map(|inner| inner.slice_rows(..rows)).transpose()?;
+        let gains = self.view(own.and_then(|own| own.gains))?;
+        let [gate, up] = [0, 1].map(|which| own.map(|_| &moe.plain[which].tensor));
+        let shared = [gate, up, inner.as_ref(), gains.as_ref()].map(Argument::from);
+        self.prepare(kernel, [&[x, weight, vectors, logits, ids, weights, map, order, tiles], &shared], true)
     }
 
-    /// Everything after the router.
-    pub fn experts(&self, routing: &DeviceRouting, is_sorted: bool, out: &Tensor) -> Result<()> {
-        let Self { moe, kernels, stream, workspace, regions, .. } = self;
-        if !is_sorted {
-            kernels.sorter.launch(stream, &routing.ids, moe.map.as_ref(), regions.sorted, workspace)?;
+    /// Everything after the router, which `has_run` unless the routing is the caller's.
+    pub fn experts(&self, routing: &DeviceRouting, has_run: bool, out: &Tensor) -> Result<()> {
+        let Self { moe: Moe { plan, map, .. }, kernels, stream, workspace, regions, .. } = self;
+        if let Some(kernel) = kernels.preparer.as_ref().filter(|_| !has_run) {
+            self.prepare(kernel, [&[self.x.into()], &[]], false)?;
         }
-        self.plain_expert()?;
-        Which::all(kernels.products.len()).try_for_each(|which| self.product(which, routing, out))?;
-        let Some(sum) = &kernels.sum else { return Ok(()) };
-        let outputs = regions.outputs.view(workspace)?;
-        sum.launch(stream, &[(&outputs).into(), (&routing.ids).into(), moe.map.as_ref().into(), out.into()])
+        if !(has_run && kernels.few) {
+            kernels.sorter.launch(stream, &routing.ids, map.as_ref(), regions.sorted, workspace)?;
+        }
+        self.plain_expert(out, has_run && kernels.shared_with_router)?;
+        let at = |place| self.at(place, None, out);
+        for pass in 0..kernels.passes.len() {
+            if let Some(kernel) = kernels.weigher.as_ref().filter(|_| plan.weighs_before(pass)) {
+                self.weigh(kernel, routing, out)?;
+            }
+            self.pass(pass, routing, out)?;
+            if let Some(kernel) = kernels.sum.as_ref().filter(|_| plan.sums_after(pass)) {
+                let (parts, total) = (at(Place::Slots)?, at(Place::Sum)?);
+                let gates = self.view(plan.summed_gates().and(regions.factors))?;
+                let arguments = [Some(&parts), Some(&routing.ids), map.as_ref(), Some(&total), gates.as_ref()];
+                kernel.launch(stream, &arguments.map(Argument::from))?;
+            }
+        }
+        Ok(())
     }
 
-    fn plain_expert(&self) -> Result<()> {
-        let &Self { moe, kernels, stream, x, workspace, ref regions } = self;
-        let ([first, second], [gate, up, down]) = (&kernels.plain[..], &moe.plain[..]) else { return Ok(()) };
-        let gains = moe.plan.plain.and_then(|plain| plain.gains);
-        let (inner, gains) = self.inner(aligned(x.dtype(), gate.weight.rows()), gains, x.rows())?;
-        let (all, top_k) = (regions.outputs.view(workspace)?, kernels.call.top_k);
-        let (offset, stride) = (all.byte_offset() + top_k * all.row_stride_bytes(), (top_k + 1) * all.row_stride());
-        let last_slots = Tensor::from_buffer(workspace.clone(), offset, all.dtype(), x.shape(), stride)?;
-        first.launch(
-            stream,
-            &[Some(x), Some(&gate.weight), Some(&up.weight), Some(&inner), gains.as_ref()].map(Argument::from),
-        )?;
-        second.launch(
-            stream,
-            &[Some(&inner), Some(&down.weight), None, Some(&last_slots), gains.as_ref()].map(Argument::from),
-        )
-    }
-
-    pub fn product(&self, which: Which, routing: &DeviceRouting, out: &Tensor) -> Result<()> {
-        let Self { moe, kernels, workspace, regions, .. } = self;
-        let outputs = regions.outputs.view(workspace)?;
-        let order = regions.sorted.order.view(workspace)?;
-        let (spec, gains) = kernels.inner_of(which.pool);
-        let (inner, gains) = self.inner(spec, gains, order.rows())?;
-        let (table, most) = kernels.table_of(moe, which, self.x.rows());
-        let (gate_up, down) = moe.stacks[which.pool].split_at(2);
-        let (stacks, x, to) = if which.half == GATE_UP { (gate_up, self.x, &inner) } else { (down, &inner, &outputs) };
-        let operands = Operands {
-            stacks,
-            x: &x.into(),
-            out: to,
-            tiles: Some(&regions.sorted.table(&regions.sorted.tiles.view(workspace)?, table, most)?),
-            order: Some(&order),
-            factors: Some(&routing.weights),
-            total: [Some(&routing.ids), moe.map.as_ref(), Some(out)],
-            gains: gains.as_ref(),
+    fn weigh(&self, kernel: &Variant, routing: &DeviceRouting, out: &Tensor) -> Result<()> {
+        let x = self.at(if self.moe.plan.has_latent() { Place::Latent } else { Place::Tokens }, None, out)?;
+        let Some(region) = self.regions.staged_slots else {
+            let to = self.at(Place::Weighed, None, out)?;
+            return kernel.launch(self.stream, &[&x, &routing.weights, &to].map(Argument::from));
         };
-        kernels.products[which.pool][which.half].launch(self.stream, &operands, workspace, regions.scratch)
+        let (to, stored) = (region.view(self.workspace)?, self.stored(self.kernels.staged_slots.map(|own| own.stack)));
+        let [x, weights, ids, map, stored] =
+            [Some(&x), Some(&routing.weights), Some(&routing.ids), self.moe.map.as_ref(), stored].map(Argument::from);
+        kernel.launch(self.stream, &[x, weights, ids, map, stored, Some(&to).into()])
+    }
+
+    fn plain_expert(&self, out: &Tensor, has_inner: bool) -> Result<()> {
+        let &Self { moe, kernels, stream, workspace, .. } = self;
+        let ([first, second], [gate, up, down]) = (&kernels.plain[..], &moe.plain[..]) else { return Ok(()) };
+        let (own, x) = (self.pool(None), self.at(Place::Tokens, None, out)?);
+        let (inner, gains) = (own.inner.view(workspace)?, self.view(own.gains)?);
+        let to = if moe.plan.has_latent() {
+            self.at(Place::Shared, None, out)?
+        } else {
+            // The last slot of each token.
+            let (all, top_k) = (self.at(Place::Slots, None, out)?, kernels.call.top_k);
+            let (offset, stride) = (all.byte_offset() + top_k * all.row_stride_bytes(), (top_k + 1) * all.row_stride());
+            Tensor::from_buffer(workspace.clone(), offset, all.dtype(), x.shape(), stride)?
+        };
+        let [gate, up, down] = [gate, up, down].map(|layer| Some(&layer.tensor));
+        if !has_inner {
+            first.launch(stream, &[Some(&x), gate, up, Some(&inner), gains.as_ref()].map(Argument::from))?;
+        }
+        second.launch(stream, &[Some(&inner), down, None, Some(&to), gains.as_ref()].map(Argument::from))
+    }
+
+    pub fn pass(&self, index: usize, routing: &DeviceRouting, out: &Tensor) -> Result<()> {
+        let Self { moe, kernels, stream, workspace, regions, .. } = self;
+        let (pass, built) = (&moe.plan.passes[index], &kernels.passes[index]);
+        let grouped = match built {
+            BuiltPass::Packed(built) => built.product.grouped.unwrap_or_default(),
+            BuiltPass::Plain(_, grouped) => **grouped,
+        };
+        let pool = pass.pool.map(|_| self.pool(pass.pool));
+        let at = |place| self.at(place, pool, out);
+        let (x, to, order) = (at(pass.from)?, at(pass.to)?, regions.sorted.order.view(workspace)?);
+        let (table, most) = kernels.table_of(moe, index, self.x.rows());
+        let tiles = regions.sorted.table(&regions.sorted.tiles.view(workspace)?, table, most)?;
+        let gains = self.view(grouped.gains.and(pool).and_then(|pool| pool.gains))?;
+        let (shared, gates) =
+            (grouped.shared.map(|_| at(Place::Shared)).transpose()?, self.view(grouped.gates.and(regions.factors))?);
+        let factors = grouped.factors.map(|_| &routing.weights);
+
+        let kernel = match built {
+            BuiltPass::Plain(kernel, _) => kernel,
+            BuiltPass::Packed(product) => {
+                let inner = pool.and_then(|pool| pool.quantized);
+                let staged = match pass.from {
+                    Place::Inner => inner,
+                    Place::Weighed => regions.staged_slots,
+                    _ => regions.quantized,
+                };
+                let staged = staged.filter(|_| grouped.is_staged);
+                let x = staged.map_or_else(|| Ok(QuantizedTensor::from(&x)), |region| region.view(workspace))?;
+                let next = built.next_input().and(inner).map(|region| region.view(workspace)).transpose()?;
+                let stored = self.stored(Some(pass.stacks.end));
+                let mut stacks = moe.stacks[pass.stacks.clone()].iter().filter_map(Held::packed);
+                let first = stacks.next().expect("a product has quantized weights");
+                let operands = Operands {
+                    stacks: std::slice::from_ref(first),
+                    up: stacks.next(),
+                    x: &x,
+                    out: &to,
+                    tiles: Some(&tiles),
+                    order: Some(&order),
+                    factors,
+                    total: [Some(&routing.ids), moe.map.as_ref(), Some(&at(Place::Sum)?)],
+                    gains: gains.as_ref(),
+                    next: stored.zip(next.as_ref()),
+                    shared: [shared.as_ref(), gates.as_ref()],
+                };
+                return product.launch(stream, &operands, workspace, regions.scratch);
+            }
+        };
+        let parts = |stack: Option<usize>| {
+            let stack = stack.and_then(|stack| moe.stacks[stack].plain());
+            (stack.map(|stack| &stack.weights), stack.and_then(|stack| stack.bias.as_ref()))
+        };
+        let [x, tiles, order, to] = [&x, &tiles, &order, &to].map(Some);
+        if pass.to != Place::Inner {
+            let (w, bias) = parts(Some(pass.stacks.start));
+            let arguments = [x, w, bias, tiles, order, factors, to, gains.as_ref(), shared.as_ref(), gates.as_ref()];
+            return kernel.launch(stream, &arguments.map(Argument::from));
+        }
+        let (sides, is_given) = moe.plan.plain_sides(pass);
+        let ([(gate, gate_bias), (up, up_bias)], given) =
+            (sides.map(parts), is_given.then(|| at(Place::Half)).transpose()?);
+        let arguments = [x, gate, up, gate_bias, up_bias, given.as_ref(), tiles, order, to, gains.as_ref()];
+        kernel.launch(stream, &arguments.map(Argument::from))
     }
 }

@@ -6,13 +6,19 @@
 mod block;
 mod grouped;
 mod launch;
+mod passes;
 mod plain;
 mod plan;
+mod pools;
+mod projection;
 mod reload;
 mod router;
 mod rules;
 mod sorter;
+mod staging;
+mod tokens;
 mod tuning;
+mod workspace;
 
 #[doc(hidden)]
 pub use crate::product::realistic_routing;

@@ -1,11 +1,12 @@
 //! A shared expert that its checkpoint leaves unquantized. Its slot is sorted like any other, but lies in no table of
-//! tiles: two dense launches fill it.
+//! tiles: two dense launches fill it. Also here: any tensor that a device holds as it is.
 
 use bittile::lang::MatrixSpec;
 use bittile::{Device, Family, Result, Stream, Target, Tensor, Tiling};
 use bittile_formats::check::{Entry, Snapshot};
 use bittile_formats::{Activation, DType, HostTensor, PlainExpert};
 
+use super::projection::fill_with_noise;
 use crate::call::arena::{aligned, contiguous};
 use crate::device::experts::plain_layer;
 use crate::weights::live::Live;
@@ -19,18 +20,22 @@ pub(super) struct PlainPlan {
     pub gains: Option<MatrixSpec>,
 }
 
+/// For unquantized weights and this many rows. Few get narrow tiles, so that many blocks fetch the weights.
+pub(super) fn tiling(rows: usize, target: Target, batch_invariant: bool) -> Tiling {
+    let tiling = match rows {
+        ..=16 => Tiling::new(rows.max(1).next_multiple_of(8) as i32, 16, 256),
+        17..=256 => Tiling::new(32, 32, 128),
+        _ => Tiling::new(128, 64, 64),
+    };
+    tiling.stages(if target.multiplies(DType::Bf16) { 3 } else { 2 }).batch_invariant(batch_invariant)
+}
+
 impl PlainPlan {
-    /// Gate and up from `x`, then down to `out`. Few tokens get narrow tiles, so that many blocks fetch the weights.
+    /// Gate and up from `x`, then down to `out`.
     pub fn variants(&self, tokens: usize, [x, out]: [MatrixSpec; 2], batch_invariant: bool) -> [(Family, Tiling); 2] {
         let (hidden, inner) = (x.cols as usize, aligned(x.dtype, self.inner));
         let (wide, narrow) = (contiguous(x.dtype, hidden), contiguous(x.dtype, self.inner));
-        let tiling = match tokens {
-            ..=16 => Tiling::new(tokens.max(8) as i32, 16, 256),
-            17..=256 => Tiling::new(32, 32, 128),
-            _ => Tiling::new(128, 64, 64),
-        };
-        let stages = if self.target.multiplies(DType::Bf16) { 3 } else { 2 };
-        let tiling = tiling.stages(stages).batch_invariant(batch_invariant);
+        let tiling = tiling(tokens, self.target, batch_invariant);
         [
             (
                 plain_layer::family(x, wide, Some(wide), inner, self.activation, self.gains, self.gains.is_some()),
@@ -41,55 +46,61 @@ impl PlainPlan {
     }
 }
 
-/// One projection, in the model's type.
+/// Gate, up and down, in the model's type.
+pub(super) fn upload(device: &Device, expert: &PlainExpert, dtype: DType) -> Result<Vec<PlainTensor>> {
+    let layer = |(role, weight): (&str, &HostTensor)| {
+        PlainTensor::new(device, format!("{}.{role}.weight", expert.name), &weight.cast(dtype), weight.shape(), dtype)
+    };
+    PlainExpert::PROJECTIONS.into_iter().zip(&expert.weights).map(layer).collect()
+}
+
+/// A tensor's name as the weight checker takes it: its module, and the rest.
+pub(super) fn split_name(name: &str) -> (&str, &str) {
+    name.rsplit_once('.').unwrap_or((name, "weight"))
+}
+
+/// The one entry `name`.
+pub(super) fn entry(name: &str, values: HostTensor) -> Snapshot {
+    let (mut entries, (module, suffix)) = (Snapshot::default(), split_name(name));
+    entries.insert(format!("{module}.{suffix}"), Entry::Plain(values));
+    entries
+}
+
 #[derive(Debug)]
-pub(super) struct PlainLayer {
+pub(super) struct PlainTensor {
     name: String,
-    pub weight: Tensor,
+    pub tensor: Tensor,
+    /// The shape and the type in which the checker sees it, unless its values do not fit that type.
+    shape: Vec<usize>,
+    dtype: DType,
 }
 
-impl PlainLayer {
-    /// Gate, up and down.
-    pub fn all(device: &Device, expert: &PlainExpert, dtype: DType) -> Result<Vec<Self>> {
-        let layer = |(role, weight): (&str, &HostTensor)| {
-            Ok(Self {
-                name: format!("{}.{role}", expert.name),
-                weight: Tensor::from_host(device, &weight.cast(dtype))?,
-            })
-        };
-        PlainExpert::PROJECTIONS.into_iter().zip(&expert.weights).map(layer).collect()
+impl PlainTensor {
+    pub fn new(device: &Device, name: String, matrix: &HostTensor, shape: &[usize], dtype: DType) -> Result<Self> {
+        Ok(Self { name, tensor: Tensor::from_host(device, matrix)?, shape: shape.to_vec(), dtype })
     }
 
-    pub fn write(&self, stream: &Stream, weight: &HostTensor) -> Result<()> {
-        self.weight.upload(stream, weight.cast(self.weight.dtype()).bytes())
-    }
-
-    fn entries(&self, weight: HostTensor) -> Snapshot {
-        let mut entries = Snapshot::default();
-        entries.insert(format!("{}.weight", self.name), Entry::Plain(weight));
-        entries
+    pub fn write(&self, stream: &Stream, values: &HostTensor) -> Result<()> {
+        self.tensor.upload(stream, values.cast(self.tensor.dtype()).bytes())
     }
 }
 
-impl Live for &PlainLayer {
+impl Live for &PlainTensor {
     fn name(&self) -> String {
-        self.name.clone()
+        split_name(&self.name).0.to_owned()
     }
 
     fn outline(&self) -> Result<Snapshot> {
-        Ok(self.entries(HostTensor::from_i32(&[0], &[])?))
+        Ok(entry(&self.name, HostTensor::from_i32(&[0], &[])?))
     }
 
     fn read(&self, stream: &Stream, _with_weights: bool) -> Result<Snapshot> {
-        Ok(self.entries(self.weight.to_host(stream)?))
+        let held = self.tensor.to_host(stream)?.reshape(&self.shape)?;
+        let narrowed = held.cast(self.dtype);
+        Ok(entry(&self.name, if narrowed.cast(held.dtype()).bytes() == held.bytes() { narrowed } else { held }))
     }
 
     fn scramble(&self, stream: &Stream, chosen: &dyn Fn(&str) -> bool, seed: u64) -> Result<()> {
-        if !chosen("weight") {
-            return Ok(());
-        }
-        let (shape, mut rng) = (self.weight.shape(), fastrand::Rng::with_seed(seed));
-        let noise: Vec<f32> = (0..shape[0] * shape[1]).map(|_| rng.f32() - 0.5).collect();
-        self.write(stream, &HostTensor::from_f32(DType::F32, &shape, &noise)?)
+        if chosen(split_name(&self.name).1) { fill_with_noise(stream, &self.tensor, seed) } else { Ok(()) }
     }
 }

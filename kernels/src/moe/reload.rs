@@ -5,9 +5,10 @@ use bittile_formats::check::Snapshot;
 use bittile_formats::{Expert, GateUp, Layer, MoeBlock};
 
 use super::Moe;
-use super::plan::{member, projections, take_input_alike};
+use super::pools::{member, take_input_alike};
+use super::projection::{Held, Replacement, entries};
+use super::tokens::{PreparationPlan, vectors};
 use crate::weights::live::{Live, entries_of};
-use crate::weights::{Accepted, Stack};
 use crate::{CheckpointTensors, LiveLayers, invalid};
 
 /// One expert of a block.
@@ -34,7 +35,8 @@ pub enum Projection {
 /// Where an expert lies.
 #[derive(Clone, Copy)]
 struct Place<'a> {
-    stacks: &'a [Stack; 3],
+    /// Any gate, up and down.
+    stacks: &'a [Held],
     index: usize,
     /// Whether its up projection reads the input that is staged for its gate.
     shares_input: bool,
@@ -49,24 +51,36 @@ impl Moe {
     pub fn reload(&self, stream: &Stream, block: &MoeBlock) -> Result<()> {
         block.validate()?;
         let (plan, plain) = (&self.plan, block.plain_shared.as_ref());
-        let held = |&position: &i32| usize::try_from(position).map_or(-1, |at| plan.members[at] as i32);
+        let held = |&position: &i32| usize::try_from(position).map_or(-1, |at| plan.held.members[at] as i32);
         let same_experts = block.expert_map.iter().copied().eq(plan.map.iter().map(held))
-            && block.shared.is_some() == (plan.slots.shared.is_some() && plan.plain.is_none())
+            && block.shared.is_some() == (plan.has_shared && plan.plain.is_none())
             && plain.map(|expert| expert.inner()) == plan.plain.map(|plain| plain.inner)
             && block.hidden() == plan.hidden()
-            && block.experts.len() + usize::from(block.shared.is_some()) == plan.members.len();
-        if !same_experts || block.activation != plan.pools[0].gated.activation {
+            && block.experts.len() + usize::from(block.shared.is_some()) == plan.held.members.len();
+        if !same_experts || block.activation != plan.activation {
             return Err(invalid(
                 "cannot reload in place: the new block holds other experts, or has another activation",
             ));
         }
+        let new = (PreparationPlan::new(block), block.weights_input, block.latent.is_some());
+        if new != (plan.preparation, plan.weights_input, plan.has_latent()) {
+            return Err(invalid(
+                "cannot reload in place: the new block differs in its norms, its shared expert's gate, its latent space \
+                 or where it applies routing weights",
+            ));
+        }
         let router = self.router.as_ref().map(|router| router.accept(&block.router)).transpose()?;
         let accept = |(position, &index)| self.place_at(position).accept(member(block, index));
-        let experts = plan.members.iter().enumerate().map(accept).collect::<Result<Vec<_>>>()?;
+        let experts = plan.held.members.iter().enumerate().map(accept).collect::<Result<Vec<_>>>()?;
+        let latent = block.latent.iter().flat_map(|latent| [&latent.to, &latent.from]);
+        let latent = self.stacks[plan.held.latent()].iter().zip(latent).map(|(stack, layer)| stack.accept(layer));
+        let latent = latent.collect::<Result<Vec<_>>>()?;
 
         self.router.iter().zip(&router).try_for_each(|(router, new)| router.write(stream, new))?;
-        let mut plain = self.plain.iter().zip(plain.into_iter().flat_map(|expert| &expert.weights));
-        plain.try_for_each(|(layer, weight)| layer.write(stream, weight))?;
+        let plain = self.plain.iter().zip(plain.into_iter().flat_map(|expert| &expert.weights));
+        let vectors = self.vectors.iter().flatten().zip(vectors(block).into_iter().flatten().map(|new| &new.values));
+        plain.chain(vectors).try_for_each(|(tensor, new)| tensor.write(stream, new))?;
+        latent.iter().try_for_each(|layer| layer.write(stream, 0))?;
         experts.iter().enumerate().try_for_each(|(position, layers)| self.place_at(position).write(stream, layers))
     }
 
@@ -88,15 +102,25 @@ impl Moe {
         tensors: &CheckpointTensors,
     ) -> Result<()> {
         let place = self.place(id)?;
-        let ([gate, up, _], index) = (place.stacks, place.index);
-        let shared = tensors.input.filter(|_| place.shares_input);
-        if projection == Projection::Up && shared.is_some() && shared != Some(gate.read(stream, index, false)?.input) {
+        let (index, of) = (place.index, |which: Projection| (which as usize + place.stacks.len()).checked_sub(3));
+        let packed = |which| of(which).and_then(|at| place.stacks[at].packed());
+        let Some(stack) = packed(projection) else {
+            return Err(invalid(format!(
+                "this expert has no quantized {projection:?} projection; use `reload_expert`"
+            )));
+        };
+        let shared =
+            tensors.input.zip(packed(Projection::Gate).zip(packed(Projection::Up))).filter(|_| place.shares_input);
+        if let Some((new, (gate, _))) = shared.filter(|_| projection == Projection::Up)
+            && new != gate.read(stream, index, false)?.input
+        {
             return Err(invalid(
                 "gate and up share their input scales here; reload the gate first, with the same ones",
             ));
         }
-        place.stacks[projection as usize].reload_from_device(stream, index, tensors)?;
-        shared.iter().filter(|_| projection == Projection::Gate).try_for_each(|new| up.store_input(stream, index, new))
+        stack.reload_from_device(stream, index, tensors)?;
+        let follows = shared.filter(|_| projection == Projection::Gate);
+        follows.map_or(Ok(()), |(new, (_, up))| up.store_input(stream, index, &new))
     }
 
     /// One expert as the kernels see it, unpacked from the device. Its weights have the values that were loaded,
@@ -109,26 +133,33 @@ impl Moe {
     fn place(&self, id: ExpertId) -> Result<Place<'_>> {
         let (position, name) = match id {
             ExpertId::Routed(id) => (self.plan.map.get(id).copied().filter(|&at| at >= 0), format!("expert {id}")),
-            ExpertId::Shared => {
-                (self.plan.slots.shared.filter(|_| self.plain.is_empty()), "quantized shared expert".into())
-            }
+            ExpertId::Shared => (
+                self.plan.slots.shared.filter(|_| self.plan.has_shared && self.plain.is_empty()),
+                "quantized shared expert".into(),
+            ),
         };
         Ok(self.place_at(position.ok_or_else(|| invalid(format!("this block holds no {name}")))? as usize))
     }
 
     fn place_at(&self, position: usize) -> Place<'_> {
-        let at = self.plan.pools.partition_point(|pool| pool.positions.end <= position);
-        let (pool, stored_as) = (&self.plan.pools[at], self.stored_as[position]);
+        let at = self.plan.held.pools.partition_point(|pool| pool.positions.end <= position);
+        let (pool, stored_as) = (&self.plan.held.pools[at], self.stored_as[position]);
         let index = position - pool.positions.start;
-        Place { stacks: &self.stacks[at], index, shares_input: !pool.gated.apart, stored_as }
+        Place { stacks: &self.stacks[pool.stacks.clone()], index, shares_input: !pool.apart, stored_as }
     }
 }
 
-impl Place<'_> {
-    fn accept<'a>(self, expert: &'a Expert) -> Result<[Accepted<'a>; 3]> {
-        let [gate, up, down] = [0, 1, 2].map(|which| self.stacks[which].accept(projections(expert)[which]));
-        let layers = [gate?, up?, down?];
-        if self.shares_input && !take_input_alike([0, 1].map(|which| (layers[which].layer, &layers[which].arranged))) {
+impl<'a> Place<'a> {
+    fn accept(self, expert: &'a Expert) -> Result<Vec<Replacement<'a>>> {
+        if expert.layers().count() != self.stacks.len() {
+            return Err(invalid("cannot reload in place: only one of the old expert and the new one has a gate"));
+        }
+        let layers = self.stacks.iter().zip(expert.layers()).map(|(stack, layer)| stack.accept(layer));
+        let layers = layers.collect::<Result<Vec<_>>>()?;
+        if let [Replacement::Packed(_, gate), Replacement::Packed(_, up), _] = &layers[..]
+            && self.shares_input
+            && !take_input_alike([gate, up].map(|own| (own.layer, &own.arranged)))
+        {
             return Err(invalid(
                 "cannot reload in place: the new gate and up differ in input scales or in act-order, and the old ones \
                  did not; load the block anew",
@@ -137,64 +168,69 @@ impl Place<'_> {
         Ok(layers)
     }
 
-    fn write(self, stream: &Stream, layers: &[Accepted; 3]) -> Result<()> {
-        self.stacks.iter().zip(layers).try_for_each(|(stack, layer)| stack.reload(stream, self.index, layer))
+    fn write(self, stream: &Stream, layers: &[Replacement]) -> Result<()> {
+        layers.iter().try_for_each(|layer| layer.write(stream, self.index))
     }
 
-    fn expert(self, layer: impl Fn(&Stack) -> Result<Layer>) -> Result<Expert> {
-        let [gate, up, down] = self.stacks.each_ref().map(layer);
-        let mut expert = Expert::new(gate?, up?, down?)?;
+    fn expert(self, layer: impl Fn(&Held) -> Result<Layer>) -> Result<Expert> {
+        let mut expert = match self.stacks {
+            [gate, up, down] => Expert::new(layer(gate)?, layer(up)?, layer(down)?)?,
+            ungated => Expert::ungated(layer(&ungated[0])?, layer(&ungated[1])?)?,
+        };
         expert.stored_as = self.stored_as;
         Ok(expert)
     }
 }
 
-/// What a checkpoint stores as one layer: one projection, or gate and up together.
+/// What a checkpoint stores as one layer: one projection, or the gate and up of a `place` together.
 struct Stored<'a> {
-    place: Place<'a>,
-    stacks: &'a [Stack],
+    place: Option<Place<'a>>,
+    stacks: &'a [Held],
+    index: usize,
 }
 
 impl Stored<'_> {
     /// The layer as it is stored, from what `of` gives for each stack.
-    fn layer(&self, of: impl Fn(&Stack) -> Result<Layer>) -> Result<Layer> {
-        let [_, _] = self.stacks else { return of(&self.stacks[0]) };
-        let down = &self.place.stacks[2];
-        let of = |stack: &Stack| if std::ptr::eq(stack, down) { down.outline(self.place.index) } else { of(stack) };
-        Ok(self.place.expert(of)?.stored_gate_up()?.expect("only a fused expert is shown as one layer"))
+    fn layer(&self, of: impl Fn(&Held) -> Result<Layer>) -> Result<Layer> {
+        let (Some(place), [_, _]) = (self.place, self.stacks) else { return of(&self.stacks[0]) };
+        let down = &place.stacks[2];
+        let of = |stack: &Held| if std::ptr::eq(stack, down) { down.outline(self.index) } else { of(stack) };
+        Ok(place.expert(of)?.stored_gate_up()?.expect("only a fused expert is shown as one layer"))
     }
 }
 
 impl Live for Stored<'_> {
     fn name(&self) -> String {
-        let name = &self.stacks[0].names[self.place.index];
-        if self.stacks.len() == 1 { name.clone() } else { GateUp::fused_name(name) }
+        let name = self.stacks[0].name(self.index);
+        if self.stacks.len() == 1 { name.to_owned() } else { GateUp::fused_name(name) }
     }
 
     fn outline(&self) -> Result<Snapshot> {
-        let mut layer = self.stacks[0].outline(self.place.index)?;
+        let mut layer = self.stacks[0].outline(self.index)?;
         layer.name = self.name();
         Ok(entries_of(&layer))
     }
 
     fn read(&self, stream: &Stream, with_weights: bool) -> Result<Snapshot> {
-        Ok(entries_of(&self.layer(|stack| stack.read(stream, self.place.index, with_weights))?))
+        entries(&self.layer(|stack| stack.read(stream, self.index, with_weights))?)
     }
 
     fn scramble(&self, stream: &Stream, chosen: &dyn Fn(&str) -> bool, seed: u64) -> Result<()> {
-        self.stacks.iter().try_for_each(|stack| stack.scramble(stream, self.place.index, chosen, seed))
+        self.stacks.iter().try_for_each(|stack| stack.scramble(stream, self.index, chosen, seed))
     }
 }
 
 impl<'a> LiveLayers<'a> {
-    /// Adds a block's router and the layers of all its experts. Each must have a name of its own.
+    /// Adds a block's router, its vectors and all its layers. Each must have a name of its own.
     pub fn add_moe(&mut self, moe: &'a Moe) -> Result<()> {
-        moe.router.iter().try_for_each(|router| self.push(Box::new(router)))?;
-        moe.plain.iter().try_for_each(|layer| self.push(Box::new(layer)))?;
-        for place in (0..moe.plan.members.len()).map(|position| moe.place_at(position)) {
-            let together = if place.stored_as == GateUp::Apart { 1 } else { 2 };
-            place.stacks.chunks(together).try_for_each(|stacks| self.push(Box::new(Stored { place, stacks })))?;
+        moe.router.iter().flat_map(|router| router.parts()).try_for_each(|part| self.push(Box::new(part)))?;
+        moe.plain.iter().chain(moe.vectors.iter().flatten()).try_for_each(|tensor| self.push(Box::new(tensor)))?;
+        for place in (0..moe.plan.held.members.len()).map(|position| moe.place_at(position)) {
+            let together = if matches!(place.stored_as, GateUp::Apart | GateUp::Ungated) { 1 } else { 2 };
+            let stored = |stacks| Stored { place: Some(place), stacks, index: place.index };
+            place.stacks.chunks(together).try_for_each(|stacks| self.push(Box::new(stored(stacks))))?;
         }
-        Ok(())
+        let mut latent = moe.stacks[moe.plan.held.latent()].chunks(1);
+        latent.try_for_each(|stacks| self.push(Box::new(Stored { place: None, stacks, index: 0 })))
     }
 }

@@ -29,18 +29,51 @@ pub(super) struct TokenRules {
     /// Whether inner activations may exceed the range of an f16 model.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub wide_inner: bool,
+    /// Whether inputs are quantized in the kernel that produces them, where that can be done.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fused_quantizers: bool,
+    /// Up to this many bytes, tokens are quantized for every expert while the router chooses, and not for the chosen ones
+    /// afterwards. Writing them costs well under a launch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copied_bytes: Option<usize>,
+    /// Whether the router's launch may also hold gate and up of a shared expert that is not quantized.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shared_with_router: bool,
+    /// With more slots than this, the sort is a counting sort.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub counting_sort: Option<usize>,
 }
 
 impl TokenRules {
-    fn today(dtype: DType) -> Self {
+    pub fn today(dtype: DType) -> Self {
         let steps = (0..=12).map(|power| 1 << power).collect();
-        Self { steps, few: 16, wide: 256, wide_for_f16: true, wide_inner: dtype == DType::F16 }
+        Self {
+            steps,
+            few: 16,
+            wide: 256,
+            wide_for_f16: true,
+            wide_inner: dtype == DType::F16,
+            fused_quantizers: true,
+            copied_bytes: Some(2 << 20),
+            shared_with_router: true,
+            counting_sort: Some(4096),
+        }
     }
 
     /// Frozen: the bundles of release 0.1 do not record theirs.
     fn of_first_release() -> Self {
         let steps = vec![1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096];
-        Self { steps, few: 16, wide: 256, wide_for_f16: false, wide_inner: false }
+        Self {
+            steps,
+            few: 16,
+            wide: 256,
+            wide_for_f16: false,
+            wide_inner: false,
+            fused_quantizers: false,
+            copied_bytes: None,
+            shared_with_router: false,
+            counting_sort: None,
+        }
     }
 
     /// The rules of experts whose first projection is `stack`: a loaded bundle's if there are any, and else today's.

@@ -9,12 +9,19 @@ use bittile::{Argument, Buffer, Device, Family, Result, Stream, Tensor, Tiling, 
 use bittile_formats::{DType, HostTensor};
 
 use super::rules::TokenRules;
-use crate::call::arena::{Arena, Region, loose};
+use crate::call::arena::{Arena, Region, aligned, loose};
 use crate::device::experts::routing_specs;
-use crate::device::experts::{FEW_SLOTS, Few, ORDER, Slots, TILES, sort_few, sort_many};
+use crate::device::experts::{
+    FEW_SLOTS, Few, ORDER, RUNS, Slots, TILES, count_slots, place_slots, sort_few, sort_many,
+};
 
 pub(super) static TABLES: LazyLock<MatrixSpec> = LazyLock::new(|| loose(DType::I32, 3));
 static SPANS: LazyLock<MatrixSpec> = LazyLock::new(|| loose(DType::I32, 2));
+
+/// A run's count for each of `held` positions.
+fn counts_spec(held: usize) -> MatrixSpec {
+    aligned(DType::I32, held.next_multiple_of(4))
+}
 
 /// One table of tiles.
 #[derive(Clone, Debug)]
@@ -46,6 +53,8 @@ pub(super) struct Sort {
     /// Set if one block does it.
     pub few: Option<Few>,
     tokens: usize,
+    /// Whether it is a counting sort.
+    counts: bool,
 }
 
 impl Sort {
@@ -64,30 +73,36 @@ impl Sort {
         };
         let stacks = stacks.iter().map(|stack| [stack.start as i32, stack.end as i32]).collect();
         let few = rules.height_for_few(tokens).filter(fits).map(|height| Few { tokens: tokens as i32, height, stacks });
-        Self { slots, top_k, map: mapped.then(|| loose(DType::I32, slots.experts as usize)), few, tokens }
+        let counts = rules.counting_sort.is_some_and(|most| tokens * slots.per_token(top_k as i32) as usize > most);
+        Self { counts, slots, top_k, map: mapped.then(|| loose(DType::I32, slots.experts as usize)), few, tokens }
     }
 
     pub fn per_token(&self) -> usize {
         self.slots.per_token(self.top_k as i32) as usize
     }
 
-    pub fn variant(&self) -> (Family, Tiling) {
-        let [ids, _] = routing_specs(self.top_k);
-        if let Some(few) = &self.few {
-            return (
-                sort_few::family(ids, self.map, *ORDER, *TILES, self.slots, few.clone()),
-                Tiling::default().warps(8),
-            );
-        }
-        let at_once = if self.tokens * self.per_token() <= 1024 { 1024 } else { 4096 };
-        let family = sort_many::family(ids, self.map, *TABLES, *ORDER, *SPANS, *TILES, self.slots);
-        (family, Tiling::new(1, at_once, 1).warps(8))
+    /// Its kernels, in order.
+    pub fn variants(&self) -> Vec<(Family, Tiling)> {
+        let ([ids, _], &Self { map, slots, .. }) = (routing_specs(self.top_k), self);
+        let variants = if let Some(few) = &self.few {
+            vec![(sort_few::family(ids, map, *ORDER, *TILES, slots, few.clone()), Tiling::default())]
+        } else if self.counts {
+            let counts = counts_spec(slots.held as usize);
+            vec![
+                (count_slots::family(ids, map, counts, slots), Tiling::new(1, 512, 1)),
+                (place_slots::family(ids, map, *TABLES, counts, counts, *ORDER, *TILES, slots), Tiling::default()),
+            ]
+        } else {
+            let at_once = if self.tokens * self.per_token() <= 1024 { 1024 } else { 4096 };
+            vec![(sort_many::family(ids, map, *TABLES, *ORDER, *SPANS, *TILES, slots), Tiling::new(1, at_once, 1))]
+        };
+        variants.into_iter().map(|(family, tiling)| (family, tiling.warps(8))).collect()
     }
 
     pub fn build(&self, device: &Device, helpers: &Helpers, tables: &[Table]) -> Result<Sorter> {
         let described = self.few.is_none().then(|| Table::upload(device, tables)).transpose()?;
         Ok(Sorter {
-            kernel: helpers.build(self.variant())?,
+            kernels: self.variants().into_iter().map(|variant| helpers.build(variant)).collect::<Result<_>>()?,
             described,
             tables: tables.len(),
             held: self.slots.held as usize,
@@ -97,7 +112,7 @@ impl Sort {
 
 #[derive(Clone, Debug)]
 pub(super) struct Sorter {
-    kernel: Variant,
+    kernels: Vec<Variant>,
     described: Option<Tensor>,
     tables: usize,
     held: usize,
@@ -108,7 +123,8 @@ pub(super) struct Sorter {
 pub(super) struct Sorted {
     pub order: Region,
     pub tiles: Region,
-    spans: Region,
+    /// The experts' spans, or the runs' counts and next places.
+    scratch: [Region; 2],
     length: usize,
 }
 
@@ -122,8 +138,12 @@ impl Sorted {
 impl Sorter {
     /// Room for `slots` slots, which make at most `most_tiles` tiles in any table.
     pub fn reserve(&self, arena: &mut Arena, slots: usize, most_tiles: usize) -> Sorted {
-        let (order, spans, length) = (arena.matrix(*ORDER, slots), arena.matrix(*SPANS, self.held), most_tiles + 1);
-        Sorted { order, spans, tiles: arena.matrix(*TILES, self.tables * length), length }
+        let (order, length) = (arena.matrix(*ORDER, slots), most_tiles + 1);
+        let scratch = match self.kernels.len() {
+            1 => [arena.matrix(*SPANS, self.held); 2],
+            _ => [(); 2].map(|()| arena.matrix(counts_spec(self.held), RUNS as usize)),
+        };
+        Sorted { order, scratch, tiles: arena.matrix(*TILES, self.tables * length), length }
     }
 
     pub fn launch(
@@ -134,11 +154,16 @@ impl Sorter {
         to: Sorted,
         workspace: &Buffer,
     ) -> Result<()> {
-        let views = [to.order.view(workspace)?, to.spans.view(workspace)?, to.tiles.view(workspace)?];
-        let [order, spans, tiles] = views.each_ref().map(Argument::from);
-        match &self.described {
-            None => self.kernel.launch(stream, &[ids.into(), map.into(), order, tiles]),
-            Some(tables) => self.kernel.launch(stream, &[ids.into(), map.into(), tables.into(), order, spans, tiles]),
+        let view = |region: Region| region.view(workspace);
+        let views = [view(to.order)?, view(to.tiles)?, view(to.scratch[0])?, view(to.scratch[1])?];
+        let ([order, tiles, first, second], ids, map) = (views.each_ref().map(Argument::from), ids.into(), map.into());
+        match (&self.kernels[..], &self.described) {
+            ([count, place], Some(tables)) => {
+                count.launch(stream, &[ids, map, first])?;
+                place.launch(stream, &[ids, map, tables.into(), first, second, order, tiles])
+            }
+            (kernels, Some(tables)) => kernels[0].launch(stream, &[ids, map, tables.into(), order, first, tiles]),
+            (kernels, None) => kernels[0].launch(stream, &[ids, map, order, tiles]),
         }
     }
 }

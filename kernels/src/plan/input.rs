@@ -64,6 +64,11 @@ impl InputPlan {
         self.scheme.dynamic && self.scheme.granularity == InputGranularity::Tensor
     }
 
+    /// Whether a layer's stored scales matter, so that layers cannot share a quantized input.
+    pub(crate) fn reads_stored_scales(&self) -> bool {
+        !self.scheme.dynamic || self.scheme.rounding.has_global_scale()
+    }
+
     /// What the quantizer writes for inputs of `k` columns, and the GEMM is specialised on.
     pub fn spec(&self, k: u32) -> ActivationsSpec {
         let rounding = self.scheme.rounding;

@@ -33,8 +33,9 @@ pub(crate) struct Extent {
 
 /// The tensors of one launch. Those that the product has no use for are ignored.
 pub(crate) struct Operands<'a> {
-    /// The stack, and after it the up projection's.
+    /// The stack, and after it the up projection's unless that is `up`.
     pub stacks: &'a [Stack],
+    pub up: Option<&'a Stack>,
     pub x: &'a QuantizedTensor,
     pub out: &'a Tensor,
     pub tiles: Option<&'a Tensor>,
@@ -43,12 +44,28 @@ pub(crate) struct Operands<'a> {
     /// The ids, the map and the output of a [`Total`](super::Total).
     pub total: [Option<&'a Tensor>; 3],
     pub gains: Option<&'a Tensor>,
+    /// The stored scales and the result of the quantizer that it runs on its output.
+    pub next: Option<(&'a Tensor, &'a QuantizedTensor)>,
+    /// The shared expert's output, and the tokens' factors.
+    pub shared: [Option<&'a Tensor>; 2],
 }
 
 impl<'a> Operands<'a> {
     /// All that a dense product needs.
     pub fn new(stacks: &'a [Stack], x: &'a QuantizedTensor, out: &'a Tensor) -> Self {
-        Self { stacks, x, out, tiles: None, order: None, factors: None, total: [None; 3], gains: None }
+        Self {
+            stacks,
+            x,
+            out,
+            tiles: None,
+            order: None,
+            factors: None,
+            total: [None; 3],
+            gains: None,
+            up: None,
+            next: None,
+            shared: [None; 2],
+        }
     }
 }
 
@@ -75,7 +92,7 @@ impl Scratch {
 impl Product {
     /// Compiles what goes with `gemm`, a variant of [`gemm`](Self::gemm).
     pub(super) fn build(&self, helpers: &Helpers, gemm: Variant) -> Result<BuiltProduct> {
-        let [own, up] = self.stages().map(|stage| stage.map(|stage| stage.build(helpers)).transpose());
+        let [own, up] = self.own_stages().map(|stage| stage.map(|stage| stage.build(helpers)).transpose());
         let steps = self.has_steps().then(|| self.build_steps(helpers, gemm.tiling()).map(Box::new)).transpose()?;
         Ok(BuiltProduct { product: *self, stages: [own?, up?], gemm, steps })
     }
@@ -98,7 +115,7 @@ impl BuiltProduct {
         let mut counters = shared.map_or(0, |shared| shared.counters);
         if let Some(grouped) = &product.grouped {
             counters += grouped.total.map_or(0, |_| product.stack.outputs().div_ceil(t.n as usize));
-            counters += grouped.gated.and(grouped.gains).and(extent.tiles).unwrap_or(0);
+            counters += extent.tiles.filter(|_| product.counts_rows(t)).unwrap_or(0);
         }
         let steps = self.steps.as_ref().map(|steps| steps.reserve(arena, extent.slots));
         Scratch { stages, partials, counters: counters + usize::from(steps.is_some()), steps }
@@ -117,7 +134,7 @@ impl BuiltProduct {
         let partials = scratch.partials.map(|region| region.view(workspace)).transpose()?;
 
         let mut staged = [None, None];
-        for (index, stack) in stacks.iter().enumerate() {
+        for (index, stack) in stacks.iter().chain(given.up).enumerate() {
             let Some((stage, at)) = self.stages[index].as_ref().zip(scratch.stages[index]) else { continue };
             let (stored, columns) = (stack.stored.as_ref(), stack.columns.as_ref());
             let inputs = StageInputs { x: x.values(), stored, columns, tiles, order };
@@ -133,13 +150,20 @@ impl BuiltProduct {
 
         let order = order.filter(|_| self.product.gemm_rows() != Rows::default());
         let [tiles, order, gains] = [tiles, order, given.gains].map(Argument::from);
-        if let [_, up] = stacks {
+        if self.product.activation().is_some() {
             let x_up = staged[1].as_ref().into();
-            let (up, up_bias) = ((&up.weights).into(), up.bias.as_ref().into());
-            return self.gemm.launch(stream, &[x, x_up, w, up, bias, up_bias, tiles, order, out, partials, gains]);
+            let (up, up_bias) =
+                (given.up.map(|up| &up.weights).into(), given.up.and_then(|up| up.bias.as_ref()).into());
+            let (stored, next) = given.next.unzip();
+            return self.gemm.launch(
+                stream,
+                &[x, x_up, w, up, bias, up_bias, tiles, order, out, partials, gains, stored.into(), next.into()],
+            );
         }
         let [ids, map, total] = given.total.map(|tensor| grouped.total.and(tensor).into());
         let factors = grouped.factors.and(given.factors).into();
-        self.gemm.launch(stream, &[x, w, bias, tiles, order, factors, out, partials, ids, map, total, gains])
+        let [shared, gates] = given.shared.map(Argument::from);
+        self.gemm
+            .launch(stream, &[x, w, bias, tiles, order, factors, out, partials, ids, map, total, gains, shared, gates])
     }
 }

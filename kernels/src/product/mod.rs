@@ -14,12 +14,15 @@ pub use load::realistic_routing;
 pub(crate) use load::{ExpertLoad, Load, most_tiles};
 pub(crate) use search::ProductSearch;
 
-use crate::RowRange;
 use crate::call::arena::{aligned, contiguous};
-use crate::device::experts::{ORDER, Rows, Slots, TILES, gate_up, grouped_gemm};
+use crate::device::experts::{ORDER, QUANTIZED_AT_ONCE, Rows, Slots, TILES, gate_up, grouped_gemm};
 use crate::gemm::{Schedule, gemm};
 use crate::input::{BySlot, InputStage};
 use crate::weights::StackPlan;
+use crate::{InputPlan, RowRange};
+
+/// The tallest tile whose rows one block may quantize alone, after the others have finished.
+const TALLEST_QUANTIZED_LAST: i32 = 16;
 
 /// The up projection that goes with a gate.
 #[derive(Clone, Copy, Debug)]
@@ -60,15 +63,63 @@ pub(crate) struct Product {
 pub(crate) struct Grouped {
     pub rows: Rows,
     pub gated: Option<Gated>,
+    /// The activation of experts that have no gate.
+    pub ungated: Option<Activation>,
     pub factors: Option<MatrixSpec>,
     pub total: Option<Total>,
     /// The gains of the inner activations, which gate and up write and down reads.
     pub gains: Option<MatrixSpec>,
+    /// The shared expert's output, which it adds, and the tokens' factors, for that or for the total.
+    pub shared: Option<MatrixSpec>,
+    pub gates: Option<MatrixSpec>,
+    /// Whether there is one expert, so that its stored scales serve every token.
+    pub is_one_expert: bool,
+    /// Whether an earlier kernel does its input stage, which then leaves each row in its place.
+    pub is_staged: bool,
+    /// The quantizer of its output, which it runs where its tiling allows.
+    pub next: Option<InputPlan>,
 }
 
 impl Product {
     pub fn gated(&self) -> Option<Gated> {
         self.grouped?.gated
+    }
+
+    /// Set if it gives inner activations.
+    fn activation(&self) -> Option<Activation> {
+        self.gated().map(|gated| gated.activation).or(self.grouped?.ungated)
+    }
+
+    /// The plan of an input stage that does nothing but quantize each row.
+    pub fn lone_quantizer(&self) -> Option<InputPlan> {
+        let [Some(InputStage { plan, columns: None, x: _, rows: _, by_slot: _ }), None] = self.stages() else {
+            return None;
+        };
+        plan.filter(|plan| !plan.needs_extremes() && !self.has_steps())
+    }
+
+    /// Whether the GEMM itself picks the rows of its input.
+    pub fn gathers(&self) -> bool {
+        self.gemm_rows().gather.is_some()
+    }
+
+    /// The quantizer that the GEMM runs on its output, with the tiling `t`.
+    pub fn next_input(&self, t: Tiling) -> Option<InputPlan> {
+        let fits = |plan: &InputPlan, width| plan.fits_tiles(width, self.out.cols);
+        self.grouped?
+            .next
+            .filter(|plan| fits(plan, t.n) || t.m <= TALLEST_QUANTIZED_LAST && fits(plan, QUANTIZED_AT_ONCE))
+    }
+
+    /// Whether the blocks of each row of tiles count each other.
+    fn counts_rows(&self, t: Tiling) -> bool {
+        let quantizes_last = self.next_input(t).is_some_and(|plan| !plan.fits_tiles(t.n, self.out.cols));
+        quantizes_last || self.activation().is_some() && self.grouped.is_some_and(|grouped| grouped.gains.is_some())
+    }
+
+    /// The stages that it launches itself.
+    fn own_stages(&self) -> [Option<InputStage>; 2] {
+        if self.grouped.is_some_and(|grouped| grouped.is_staged) { [None; 2] } else { self.stages() }
     }
 
     /// The weights whose K the blocks share.
@@ -98,12 +149,16 @@ impl Product {
         }
         // If all experts take a token alike, it is quantized once, and the GEMM gathers.
         let is_common = |rows: Rows| {
-            let ignores_expert = self.stack.plan.input.is_some_and(|plan| {
-                plan.scheme.dynamic && !plan.scheme.rounding.has_global_scale() && !plan.needs_extremes()
-            });
+            let is_one = self.grouped.is_some_and(|grouped| grouped.is_one_expert);
+            let ignores_expert = self
+                .stack
+                .plan
+                .input
+                .is_some_and(|plan| (is_one || !plan.reads_stored_scales()) && !plan.needs_extremes());
             ignores_expert && apart.is_none() && !self.stack.reorders && rows.gather > Some(1)
         };
-        let rows = self.grouped.map(|grouped| grouped.rows).filter(|&rows| !is_common(rows));
+        let is_gathered = |own: &Grouped| is_common(own.rows) || own.is_staged && own.rows.gather.is_some();
+        let rows = self.grouped.filter(|grouped| !is_gathered(grouped)).map(|grouped| grouped.rows);
         [Some(self.stack), apart].map(|stack| {
             stack.map(|stack| InputStage {
                 x: self.x.values,
@@ -117,7 +172,7 @@ impl Product {
 
     /// The kernels that run before the GEMM, in order.
     pub fn input_kernels(&self) -> Vec<(Family, Tiling)> {
-        let stages = self.stages().iter().flatten().flat_map(InputStage::variants).collect();
+        let stages = self.own_stages().iter().flatten().flat_map(InputStage::variants).collect();
         [self.kernels_of_passes(usize::MAX), stages].concat()
     }
 
@@ -143,7 +198,7 @@ impl Product {
         }
         let (x, w, out) = (self.operand(), self.stack.weights, self.out);
         let partials = self.partials(t);
-        let Some(Grouped { gated, factors, total, gains, .. }) = self.grouped else {
+        let Some(Grouped { gated, factors, total, gains, shared, gates, .. }) = self.grouped else {
             let bias = self.stack.has_bias().then(|| aligned(DType::F32, w.n as usize));
             return gemm::family(x, w, bias, out, partials, partials.is_some());
         };
@@ -151,19 +206,23 @@ impl Product {
         let bias = biases(self.stack);
         let rows = self.gemm_rows();
         let order = (rows != Rows::default()).then(|| *ORDER);
-        if let Some(Gated { up, activation, .. }) = gated {
+        if let Some(activation) = self.activation() {
             let x_up = self.stages()[1].map(|stage| stage.out());
-            let counters = partials.is_some() || gains.is_some();
-            let (up, up_bias) = (up.weights, biases(up));
+            let counters = partials.is_some() || self.counts_rows(t);
+            let (up, up_bias) = (gated.map(|gated| gated.up.weights), gated.and_then(|gated| biases(gated.up)));
+            let next = self.next_input(t);
+            let (stored, quantized) = next.map(|plan| (aligned(DType::F32, 4), plan.spec(out.cols))).unzip();
             return gate_up::family(
-                x, x_up, w, up, bias, up_bias, *TILES, order, out, partials, counters, rows, activation, gains,
+                x, x_up, w, up, bias, up_bias, *TILES, order, out, partials, counters, rows, activation, gains, stored,
+                quantized, next,
             );
         }
         let counters = partials.is_some() || total.is_some();
         let (ids, map) = (total.map(|total| total.ids), total.and_then(|total| total.map));
         let (slots, total) = (total.map(|total| total.slots), total.map(|total| total.out));
         grouped_gemm::family(
-            x, w, bias, *TILES, order, factors, out, partials, ids, map, total, counters, rows, slots, gains,
+            x, w, bias, *TILES, order, factors, out, partials, ids, map, total, counters, rows, slots, gains, shared,
+            gates,
         )
     }
 
@@ -171,9 +230,12 @@ impl Product {
     /// Their range changes no main loop, so results from release 0.1 still hold.
     fn as_tuned(&self) -> Self {
         let plain_out = aligned(self.stack.plan.scheme.dtype, self.out.cols as usize);
-        let grouped = self.grouped.map(|grouped| Grouped { gains: None, ..grouped });
+        let grouped = self.grouped.map(|grouped| {
+            let rows = Rows { copies: None, ..grouped.rows };
+            Grouped { rows, gains: None, next: None, is_one_expert: false, is_staged: false, ..grouped }
+        });
         // How a tile is handed on follows from the tiling, which is no part of a problem.
         let fused = self.fused.map(|fused| Fused { next: None, ..fused });
-        Self { out: if self.gated().is_some() { plain_out } else { self.out }, grouped, fused, ..*self }
+        Self { out: if self.activation().is_some() { plain_out } else { self.out }, grouped, fused, ..*self }
     }
 }

@@ -112,7 +112,16 @@ impl ProductSearch {
         blocks as f64 * IDLE_BLOCK_CYCLES / f64::from(self.model.multiprocessors() * t.blocks as u32)
     }
 
-    /// The tilings of one height with their cycles. Their order stays the dense one, but for what empty tiles cost.
+    /// What the next product's quantizer costs, if other tiles would take its place and those of `t` do not.
+    fn quantizer_cycles(&self, load: &ExpertLoad, t: Tiling) -> f64 {
+        let is_left =
+            self.product.grouped.is_some_and(|own| own.next.is_some()) && self.product.next_input(t).is_none();
+        let values = f64::from(load.counts.iter().sum::<u32>()) * f64::from(self.product.out.cols);
+        if is_left { LAUNCH_CYCLES + values / VALUES_QUANTIZED_PER_CYCLE } else { 0.0 }
+    }
+
+    /// The tilings of one height with their cycles. Their order stays the dense one, but for what empty tiles and a
+    /// quantizer cost.
     fn rated(&self, load: &ExpertLoad, height: u32) -> Vec<(f64, Tiling)> {
         let work = self.workload(height);
         let is_sparse = height <= SHORT_TILE && load.most_tiles(height) > SPARSE * work.matrices as usize;
@@ -126,10 +135,11 @@ impl ProductSearch {
                 continue;
             }
             slowest = slowest.max(self.busy_cycles(t).unwrap_or(f64::INFINITY));
-            rated.push((slowest + self.idle_cycles(load, t), t));
+            let quantizer = self.quantizer_cycles(load, t);
+            rated.push((slowest + self.idle_cycles(load, t) + quantizer, t));
             if is_sparse && load.may_persist && t.split == 1 && t.persistent == 0 && !t.batch_invariant {
                 let t = t.persistent(t.blocks * self.model.multiprocessors() as i32);
-                rated.extend(self.busy_cycles(t).map(|cycles| (cycles.max(slowest), t)));
+                rated.extend(self.busy_cycles(t).map(|cycles| (cycles.max(slowest) + quantizer, t)));
             }
         }
         rated

@@ -36,7 +36,7 @@ pub enum Storage<'a> {
 
 /// Finds the memory of one layer's stacks.
 pub(crate) struct Allocator<'a> {
-    pub(super) device: &'a Device,
+    pub device: &'a Device,
     storage: Storage<'a>,
     /// How many stacks have their memory.
     pub(super) stacks: usize,

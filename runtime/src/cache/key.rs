@@ -6,7 +6,7 @@
 use bittile_compiler::lang::{ActivationsSpec, InputGroups, MatrixSpec, WeightsSpec};
 use bittile_formats::{
     Activation, Code, DType, GroupScales, InputGranularity, InputScheme, PackedLayout, Rounding, RouterKind,
-    ScaleLayout,
+    ScaleLayout, Scoring,
 };
 
 use crate::kernel::{Spec, Spelled, spell_fields, spell_name, spell_wrapped};
@@ -180,6 +180,15 @@ impl Spelled for RouterKind {
             Self::GroupedSigmoid { groups, kept_groups, renormalize } => spell_fields(
                 "GroupedSigmoid",
                 &[("groups", groups), ("kept_groups", kept_groups), ("renormalize", renormalize)],
+            ),
+            Self::Scored(Scoring { score, groups, kept_groups, group_top, renormalize, .. }) => spell_fields(
+                &format!("Scored{score:?}"),
+                &[
+                    ("groups", groups),
+                    ("kept_groups", kept_groups),
+                    ("group_top", group_top),
+                    ("renormalize", renormalize),
+                ],
             ),
             other => unlisted(other),
         }

@@ -1,7 +1,10 @@
 //! The checks of MoE blocks and grouped GEMMs.
 
 use bittile::{Buffer, Result, Stream, Tensor, Tiling};
-use bittile_formats::{Activation, DType, HostTensor, MoeBlock, RouterKind, reference};
+use bittile_formats::{
+    Activation, DType, Expert, HostTensor, Latent, Layer, MoeBlock, Norm, Parameter, PlainExpert, RouterKind, Score,
+    Scoring, reference,
+};
 use bittile_kernels::{GroupedLinear, Grouping, MoeOptions};
 
 use super::{Check, random_layer};
@@ -32,6 +35,10 @@ pub(super) fn checks() -> Vec<Check> {
         block_check("w=int4:g100,a=int8:tensor,dtype=f16", 5, plain, |_| {}),
         block_check(int4, 6, plain.tilings(split, split), |_| {}),
         block_check(int4, 90, plain.tilings(streamed, streamed), |_| {}),
+        described_check("w=e4m3:tensor,a=e4m3:tensor:static,dtype=f16", 2, "a plain shared expert", plain_shared),
+        described_check("w=int8:channel,a=int8:token,dtype=f16", 7, "norms and weighed inputs", normed),
+        described_check(int4, 30, "ungated and unquantized experts in a latent space", latent),
+        block_check(int4, 1030, plain, deepseek),
         grouped_check(false),
         grouped_check(true),
     ]
@@ -44,6 +51,49 @@ fn block_check(scheme: &'static str, tokens: usize, options: MoeOptions, adapt: 
         adapt(&mut block);
         verify(device, &block, options, MoeParallel::default(), tokens, 2)
     })
+}
+
+fn described_check(scheme: &'static str, tokens: usize, parts: &str, adapt: fn(&mut MoeBlock) -> Result<()>) -> Check {
+    Check::new("moe", format!("{scheme}, {tokens} tokens, {parts}"), move |device| {
+        let mut block = random_block(scheme.parse()?, [6, 256, 256], 2, 1)?;
+        adapt(&mut block)?;
+        verify(device, &block, MoeOptions::default(), MoeParallel::default(), tokens, 2)
+    })
+}
+
+/// `len` values around `middle`.
+fn vector(len: usize, middle: f32) -> Result<Parameter> {
+    let values: Vec<f32> = (0..len).map(|at| middle + (at as f32).sin() / 8.0).collect();
+    Ok(Parameter::new("", HostTensor::from_f32(DType::F32, &[len], &values)?))
+}
+
+fn plain_shared(block: &mut MoeBlock) -> Result<()> {
+    let Expert { gate, up, down, .. } = &block.experts[0];
+    let [gate, up, down] = [gate, up, down].map(|layer| layer.weights_as(DType::F16));
+    block.plain_shared = Some(PlainExpert::new("shared", [gate?, up?, down?])?);
+    block.shared_gate = Some(vector(block.hidden(), 0.0)?);
+    block.router.kind = RouterKind::Scored(Scoring::new(Score::SqrtSoftplus, true));
+    block.activation = Activation::ClampedSilu { limit: 1.0 };
+    block.experts.iter_mut().step_by(2).for_each(|own| (own.gate.input.scale, own.up.input.scale) = (0.03, 0.03));
+    Ok(())
+}
+
+fn normed(block: &mut MoeBlock) -> Result<()> {
+    let norm = Norm::new(vector(block.hidden(), 1.0)?, 1e-6);
+    (block.input_norm, block.router.norm, block.weights_input) = (Some(norm.clone()), Some(norm), true);
+    block.router.expert_scales = Some(vector(block.router.experts(), 1.0)?);
+    Ok(())
+}
+
+fn latent(block: &mut MoeBlock) -> Result<()> {
+    let plain = |layer: &Layer| Layer::unquantized(&layer.weights_as(DType::F16)?, DType::F16);
+    block.latent = Some(Latent::new(block.experts[0].gate.clone(), plain(&block.experts[1].gate)?));
+    for expert in &mut block.experts {
+        *expert = Expert::ungated(expert.up.clone(), expert.down.clone())?;
+    }
+    block.experts[0] = Expert::ungated(plain(&block.experts[0].up)?, plain(&block.experts[0].down)?)?;
+    (block.activation, block.router.kind, block.router.jitter) = (Activation::Relu2, RouterKind::SparseMixer, 0.1);
+    Ok(())
 }
 
 /// Three experts that use all of their 20 rows each.

@@ -4,6 +4,7 @@ use bittile::{Device, Result};
 use bittile_formats::{Activation, Expert, HostTensor, Layer, MoeBlock, QuantizedMatrix, Router, RouterKind};
 use bittile_formats::{Routing, Scheme, reference};
 use bittile_kernels::MoeOptions;
+use bittile_kernels::moe::realistic_routing;
 
 use crate::ranks::MoeParallel;
 use crate::verify::{Accuracy, random_input};
@@ -34,11 +35,11 @@ pub fn tolerance(block: &MoeBlock) -> f64 {
         Some(_) => 2e-2,
         None => 3.0 * crate::verify::tolerance(&layer.scheme),
     };
-    let experts = block.experts.iter().chain(&block.shared);
-    experts.flat_map(|expert| [&expert.gate, &expert.up, &expert.down]).map(of_layer).fold(0.0, f64::max)
+    block.layers().map(of_layer).fold(0.0, f64::max)
 }
 
-/// Runs `rows` random tokens through `block`, cut as `parallel` says. The reference does its own routing.
+/// Runs `rows` random tokens through `block`, cut as `parallel` says. The reference does its own routing. A block
+/// without a router gets a random one.
 pub fn verify(
     device: &Device,
     block: &MoeBlock,
@@ -48,17 +49,24 @@ pub fn verify(
     seed: u64,
 ) -> Result<Accuracy> {
     block.validate()?;
-    let values = decisive_input(block, rows, seed)?;
+    let values = random_tokens(block, rows, seed)?;
     let x = HostTensor::from_f32(block.experts[0].gate.scheme.dtype, &[rows, block.hidden()], &values)?;
-    let (y, _) = parallel.run(device, block, options, &x, None)?;
-    let expected = parallel.reference(block, &values, &reference::route(&block.router, &values)?)?;
+    let Router { kind, top_k, .. } = block.router;
+    let given = (kind == RouterKind::External).then(|| realistic_routing(rows, block.router.experts(), top_k, seed));
+    let (y, _) = parallel.run(device, block, options, &x, given.as_ref())?;
+    let routing = given.map_or_else(|| reference::route(&block.router, &values), Ok)?;
+    let expected = parallel.reference(block, &values, &routing)?;
     Ok(Accuracy { relative_l2: reference::relative_l2(&y.to_f32(), &expected), tolerance: tolerance(block) })
 }
 
 /// Random tokens, less those whose choice of experts is so close that f32 may rightly make another.
-fn decisive_input(block: &MoeBlock, rows: usize, seed: u64) -> Result<Vec<f32>> {
-    let (gate, hidden, candidates) = (&block.experts[0].gate, block.hidden(), 2 * rows + 8);
-    let (x, noise) = (random_input(gate, candidates, seed), random_input(gate, candidates, !seed));
+pub fn random_tokens(block: &MoeBlock, rows: usize, seed: u64) -> Result<Vec<f32>> {
+    let first = block.latent.as_ref().map_or(&block.experts[0].gate, |latent| &latent.to);
+    let (hidden, candidates) = (block.hidden(), 2 * rows + 8);
+    if block.router.kind == RouterKind::External {
+        return Ok(random_input(first, rows, seed));
+    }
+    let (x, noise) = (random_input(first, candidates, seed), random_input(first, candidates, !seed));
     let chosen = |nudge: f32| {
         let nudged: Vec<f32> = x.iter().zip(&noise).map(|(x, noise)| x + nudge * noise).collect();
         let Routing { top_k, mut ids, .. } = reference::route(&block.router, &nudged)?;

@@ -4,22 +4,34 @@
 //! expert gives their *order*, in which an expert's rows lie together with no padding. A table of *tiles* then cuts
 //! each expert's rows into pieces that one block multiplies.
 
+mod choice;
+mod counting;
+mod epilogue;
 mod gemm;
+mod plain;
 mod range;
 mod router;
 mod slots;
 mod sort;
 mod stage;
+mod tokens;
 
 use std::sync::LazyLock;
 
 use bittile::lang::MatrixSpec;
 use bittile_formats::DType;
-pub(crate) use gemm::{Rows, activate, gate_up, grouped_gemm, plain_layer, sum_slots};
-pub(crate) use router::{Rule, SLICE_UNIT, route};
+pub(crate) use choice::CHOOSING_WARPS;
+pub(crate) use counting::{RUNS, count_slots, place_slots};
+pub(crate) use epilogue::{QUANTIZED_AT_ONCE, Rows, activate};
+pub(crate) use gemm::{gate_up, grouped_gemm, sum_slots};
+pub(crate) use plain::{plain_gate_up, plain_gemm, plain_layer};
+pub(crate) use router::{Extras, Rule, SLICE_UNIT, route};
 pub(crate) use slots::Slots;
 pub(crate) use sort::{FEW_SLOTS, Few, cut_into_tiles, sort_few, sort_many};
 pub(crate) use stage::{extremes_of_experts, stage_rows};
+pub(crate) use tokens::{
+    Copies, Duties, TOKEN_FACTORS, WIDEST_TOKEN, prepare_tokens, weigh_and_quantize, weigh_inputs,
+};
 
 use crate::call::arena::{aligned, loose};
 

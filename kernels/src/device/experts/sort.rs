@@ -32,6 +32,18 @@ pub(crate) fn sort_few(
     slots: Slots,
     few: Few,
 ) {
+    sort_in_block(ids, map, [order, tiles], slots, &few, false);
+}
+
+/// The body of [`sort_few`]. A router's ids are `distinct`: no token has an expert twice.
+pub(super) fn sort_in_block(
+    ids: Matrix<i32>,
+    map: Option<Matrix<i32>>,
+    [order, tiles]: [MatrixMut<i32>; 2],
+    slots: Slots,
+    few: &Few,
+    distinct: bool,
+) {
     let side = padded(few.tokens * slots.per_token(ids.width()));
     require(side <= FEW_SLOTS, format_args!("one block sorts at most {FEW_SLOTS} slots"));
     let (slot, other) = (Tile::row_indices(side), Tile::col_indices(side));
@@ -46,16 +58,20 @@ pub(crate) fn sort_few(
     let length = tiles.rows() / few.stacks.len() as i32;
     for (index, &[from, to]) in (0..).zip(&few.stacks) {
         let table = tiles.narrow(index * length, length);
-        // The first slot of each tile writes it. Such a grid is never persistent, so nothing reads their number.
-        let leads = own.ge(from) & own.lt(to) & (within % few.height).eq(0);
-        let index = one(leads.t() & (less | earlier)).sum(1);
-        table.store([1, 0], Tile::zeros([side, TILE_FIELDS]));
-        RowTile::nth(own - from, [first, count], within / few.height, few.height.into_tile())
-            .store(table, index, leads);
+        // The first slot of each tile writes it, and the others an empty one after those. Such a grid is never
+        // persistent, so nothing reads their number.
+        let is_first = if distinct && few.tokens == 1 { own.ge(0) } else { (within % few.height).eq(0) };
+        let leads = own.ge(from) & own.lt(to) & is_first;
+        let counts = (one(leads.t() & (less | earlier)) + (one(leads.t() | other.lt(slot)) << 8)).sum(1);
+        let tile = RowTile::nth(own - from, [first, count], within / few.height, few.height.into_tile());
+        let [expert, first, rows, all] =
+            [tile.expert, tile.first, tile.rows, tile.leads].map(|field| leads.select(field, 0));
+        let index = leads.select(counts & 0xff, counts >> 8);
+        RowTile { expert, first, rows, leads: all }.store(table, index, index.ge(0));
     }
 }
 
-/// Sorts any number of slots, `t.n` at a time. Each block collects those of one expert, and notes their first place
+/// Sorts slots `t.n` at a time, which suits up to about that many. Each block collects those of one expert, and notes their first place
 /// and their number in its row of `spans`. The last block writes a table of tiles for each row of `tables`.
 #[quant_kernel(id = "bittile_kernels::moe::kernels::sort::sort_many", grid = [ids.rows().min(1) * slots.held])]
 #[allow(clippy::too_many_arguments)]
@@ -71,8 +87,9 @@ pub(crate) fn sort_many(
     t: Tiling,
 ) {
     let (expert, all) = (block_id(0), ids.rows() * slots.per_token(ids.width()));
-    let (mut before, mut own) = (Tile::zeros([1, t.n]), Tile::zeros([1, t.n]));
-    for start in range(0, all, t.n) {
+    let head = slots.position_of(ids, map, Tile::col_indices(t.n));
+    let (mut before, mut own) = (one(head.lt(expert)), one(head.eq(expert)));
+    for start in range(t.n, all, t.n) {
         let position = slots.position_of(ids, map, start + Tile::col_indices(t.n));
         (before, own) = (before + one(position.lt(expert)), own + one(position.eq(expert)));
     }
@@ -84,13 +101,19 @@ pub(crate) fn sort_many(
         let shape = [padded(slots.held), 1];
         write_tables([0, 1].map(|field| spans.load([0, field], shape)), tables, tiles);
     }
-    let mut next = first;
-    for start in range(0, count.min(1) * all, t.n) {
-        let slot = start + Tile::col_indices(t.n);
-        let is_own = slots.position_of(ids, map, slot).eq(expert);
-        let place = is_own.select(next + one(is_own).cumsum(1) - 1, -1);
-        order.store([place, Tile::zeros([1, t.n])], slot);
-        next += one(is_own).sum(1);
+    let place = |position: Tile<i32>, start: Scalar<i32>, next: Scalar<i32>| {
+        let is_own = position.eq(expert);
+        let places = is_own.select(next + one(is_own).cumsum(1) - 1, -1);
+        order.store([places, Tile::zeros([1, t.n])], start + Tile::col_indices(t.n));
+    };
+    if when(count.gt(0)) {
+        place(head, 0.into_tile(), first);
+        let (mut next, mut last) = (first, head);
+        for start in range(t.n, all, t.n) {
+            next += one(last.eq(expert)).sum(1);
+            last = slots.position_of(ids, map, start + Tile::col_indices(t.n));
+            place(last, start, next);
+        }
     }
 }
 
@@ -119,14 +142,14 @@ pub(crate) fn cut_into_tiles(
     write_tables(span, tables, tiles);
 }
 
-fn one(holds: Tile<bool>) -> Tile<i32> {
+pub(super) fn one(holds: Tile<bool>) -> Tile<i32> {
     holds.select(1.into_tile(), 0)
 }
 
 /// `first` and `count` are columns with the rows of each position. A row of `tables` has the first position of a stack,
 /// the one after its last, and the height of its tiles.
 #[device_fn]
-fn write_tables([first, count]: [Tile<i32>; 2], tables: Matrix<i32>, tiles: MatrixMut<i32>) {
+pub(super) fn write_tables([first, count]: [Tile<i32>; 2], tables: Matrix<i32>, tiles: MatrixMut<i32>) {
     const CLEARED_AT_ONCE: i32 = 256;
     let (position, length) = (Tile::row_indices(count.shape()[0]), tiles.rows() / tables.rows().max(1));
     for index in range(0, tables.rows(), 1) {

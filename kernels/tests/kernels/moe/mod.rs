@@ -1,6 +1,7 @@
 //! MoE blocks and grouped GEMMs.
 
 mod blocks;
+mod described;
 mod grouped;
 mod offsets;
 mod range;

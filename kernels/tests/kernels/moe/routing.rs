@@ -1,6 +1,6 @@
 //! The router's choices, and what becomes of routing that names no expert.
 
-use bittile_formats::{DType, HostTensor, Router, RouterKind};
+use bittile_formats::{DType, HostTensor, Router, RouterKind, Score, Scoring};
 use bittile_kernels::moe::realistic_routing;
 use bittile_runtime::Error;
 
@@ -29,6 +29,11 @@ fn route(gpu: &str, block: &MoeBlock, x: &[f32]) -> Routing {
 fn every_rule_gives_the_reference_s_experts_and_weights() {
     let sigmoid = |groups, kept_groups, renormalize| RouterKind::GroupedSigmoid { groups, kept_groups, renormalize };
     let softmax = |renormalize| RouterKind::SoftmaxThenTopK { renormalize };
+    let scored = |score, [groups, kept_groups, group_top]: [usize; 3], renormalize| {
+        let mut scoring = Scoring::new(score, renormalize);
+        (scoring.groups, scoring.kept_groups, scoring.group_top) = (groups, kept_groups, group_top);
+        RouterKind::Scored(scoring)
+    };
     let cases = [
         (softmax(true), [128, 600, 8, 3], DType::F16, "f16"),
         (softmax(false), [60, 70, 4, 300], DType::F32, "f16"),
@@ -39,6 +44,11 @@ fn every_rule_gives_the_reference_s_experts_and_weights() {
         (sigmoid(6, 3, true), [6, 64, 3, 5], DType::F16, "f16"),
         (softmax(true), [1, 64, 1, 5], DType::F16, "f16"),
         (softmax(false), [1024, 32, 32, 3], DType::F16, "f16"),
+        (scored(Score::Softmax, [8, 3, 1], false), [160, 64, 6, 20], DType::Bf16, "bf16"),
+        (scored(Score::SqrtSoftplus, [1, 1, 2], true), [384, 1100, 6, 1], DType::F32, "bf16"),
+        (scored(Score::Sigmoid, [1, 1, 2], false), [16, 64, 1, 9], DType::F16, "f16"),
+        (scored(Score::Softmax, [3, 2, 2], true), [450, 64, 4, 4], DType::F16, "f16"),
+        (RouterKind::SparseMixer, [16, 64, 2, 40], DType::Bf16, "bf16"),
     ];
     for (index, (kind, [experts, hidden, top_k, count], stored, dtype)) in cases.into_iter().enumerate() {
         let mut rng = fastrand::Rng::with_seed(index as u64);
@@ -46,7 +56,9 @@ fn every_rule_gives_the_reference_s_experts_and_weights() {
         let weight = HostTensor::from_f32(stored, &[experts, hidden], &noise(experts * hidden)).unwrap();
         let mut router = Router::new(weight, kind, top_k);
         router.bias = (kind == RouterKind::TopKThenSoftmax).then(|| noise(experts));
-        if matches!(kind, RouterKind::GroupedSigmoid { .. }) {
+        router.jitter = 0.3;
+        if matches!(kind, RouterKind::GroupedSigmoid { .. }) || matches!(kind, RouterKind::Scored(_)) && index % 2 == 0
+        {
             // Below zero, an expert of a dropped group must still lose.
             (router.choice_bias, router.scale) = (Some(noise(experts).iter().map(|bias| bias - 1.0).collect()), 2.5);
         }
@@ -114,6 +126,21 @@ fn one_expert_may_get_every_slot() {
         let routing = Routing { top_k: 4, ids: vec![5; 4 * count], weights: vec![0.25; 4 * count] };
         assert_computes(&moe, &block, &tokens(&block, count, 2), &routing);
     }
+}
+
+#[test]
+fn many_slots_are_sorted_with_work_that_does_not_grow_with_the_experts() {
+    let work = |experts| {
+        let (device, whole) = (device("a100"), block(SMALL, [experts, 16, 16], 8, 1));
+        let (moe, routing) = (Moe::new(&device, &whole).unwrap(), realistic_routing(2100, experts, 8, 1));
+        device.start_profile().unwrap();
+        assert_computes(&moe, &whole, &tokens(&whole, 2100, 2), &routing);
+        let sorts = ["bittile_count_slots", "bittile_place_slots"];
+        let launches = device.take_profile().into_iter().filter(|launch| sorts.contains(&&*launch.kernel));
+        launches.map(|launch| launch.counters.warp_instructions).sum::<u64>()
+    };
+    let [few, many] = [16, 256].map(work);
+    assert!(few > 0 && many < 2 * few, "{few} and {many}");
 }
 
 #[test]
