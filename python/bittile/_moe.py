@@ -35,10 +35,12 @@ class Moe(DeviceModule):
         out_dtype: torch.dtype | None = None,
         device: DeviceLike = None,
         batch_invariant: bool = False,
+        description: dict[str, object] | None = None,
     ) -> "Moe":
-        """The block `name` of a published checkpoint. The types default to the model's."""
+        """The block `name` of a published checkpoint, as from `Checkpoint.moe`. The types default to the model's."""
         opened = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
-        return cls(opened.moe(name).with_types(dtype, out_dtype), device=device, batch_invariant=batch_invariant)
+        block = opened.moe(name, description=description)
+        return cls(block.with_types(dtype, out_dtype), device=device, batch_invariant=batch_invariant)
 
     def forward(
         self, x: torch.Tensor, topk_ids: torch.Tensor | None = None, topk_weights: torch.Tensor | None = None
@@ -64,7 +66,7 @@ class Moe(DeviceModule):
         """Takes a new router and new experts at the old addresses. A refusal changes nothing."""
         self._live.reload(self._queue(), block)
 
-    def reload_expert(self, expert: int | None, gate: Layer, up: Layer, down: Layer) -> None:
+    def reload_expert(self, expert: int | None, gate: Layer | None, up: Layer, down: Layer) -> None:
         """As `reload`, for one expert."""
         self._live.reload_expert(self._queue(), expert, (gate, up, down))
 
@@ -90,8 +92,8 @@ class Moe(DeviceModule):
         stored = stored_input(input_scale, input_zero_point, input_global_scale)
         self._live.reload_tensors(self._queue(), expert, projection, self._new_tensors(layout, tensors) | stored)
 
-    def read_back(self, expert: int | None) -> tuple[Layer, Layer, Layer]:
-        """One expert's gate, up and down projections, unpacked from the device."""
+    def read_back(self, expert: int | None) -> tuple[Layer | None, Layer, Layer]:
+        """One expert's gate, up and down projections, unpacked from the device. An ungated one's gate is `None`."""
         return self._live.read_back(self._queue(), expert)
 
     def extra_repr(self) -> str:

@@ -6,7 +6,7 @@ import torch
 
 __version__: str
 
-_Expert = tuple[Layer, Layer, Layer]
+_Expert = tuple[Layer | None, Layer, Layer]
 
 class Error(RuntimeError):
     """A refusal or a failure that names its cause."""
@@ -24,8 +24,11 @@ class Checkpoint:
     def layer(self, name: str) -> Layer: ...
     def moe_names(self) -> list[str]:
         """The blocks that have quantized experts."""
-    def moe(self, name: str, *, shared: bool = True) -> MoeBlock:
-        """One block. Without `shared`, its shared expert is left to the caller."""
+    def moe(self, name: str, *, shared: bool = True, description: dict[str, object] | None = None) -> MoeBlock:
+        """One block. Without `shared`, its shared expert is left to the caller.
+
+        A `description` says what it computes, for a model that bittile has no row for. docs/moe.md lists its keys.
+        """
     def tensor_names(self) -> list[str]: ...
     def tensor(self, name: str) -> torch.Tensor:
         """A stored tensor as it is, such as an embedding."""
@@ -67,6 +70,11 @@ class Layer:
     @staticmethod
     def from_gguf(scheme: str, blocks: torch.Tensor, *, bias: torch.Tensor | None = None, name: str = ...) -> Layer:
         """A GGUF tensor: N rows of whole blocks, in uint8. `scheme` is its type, such as `Q4_K`, or `MXFP4A16`."""
+    @staticmethod
+    def unquantized(
+        weight: torch.Tensor, *, dtype: torch.dtype | None = None, bias: torch.Tensor | None = None, name: str = ...
+    ) -> Layer:
+        """A projection of an `MoeBlock` that runs in the model's `dtype`, by default that of `weight`."""
     @staticmethod
     def fuse(layers: Sequence[Layer]) -> Layer:
         """Stacks layers that take the same input along N. Each keeps its own scales."""
@@ -138,7 +146,7 @@ class FusedLayer:
 
 @final
 class MoeBlock:
-    """A router and its quantized experts on the host. Methods return a new one."""
+    """A router and its experts on the host. Methods return a new one."""
 
     def __new__(
         cls,
@@ -159,13 +167,24 @@ class MoeBlock:
         shared: _Expert | None = None,
         expert_map: Sequence[int] | None = None,
         name: str = ...,
+        group_top: int = 2,
+        jitter: float = 0.01,
+        logit_scale: float = 1.0,
+        expert_scales: torch.Tensor | None = None,
+        router_norm: torch.Tensor | None = None,
+        input_norm: torch.Tensor | None = None,
+        epsilon: float = 1e-6,
+        shared_gate: torch.Tensor | None = None,
+        weights_input: bool = False,
+        latent: tuple[Layer, Layer] | None = None,
     ) -> MoeBlock:
-        """Each expert is its gate, up and down projection.
+        """Each expert is its gate, up and down projection. An ungated one has `None` as its gate.
 
         `router` is `[experts, hidden]`; without one, every call brings its own routing. `rule` is `softmax_topk`
-        (Qwen3, Mixtral), `topk_softmax` (gpt-oss) or `sigmoid` (DeepSeek, with `choice_bias`, `groups` and
-        `kept_groups`). `activation` is `silu`, `gelu`, `gelu_tanh` or `clamped_swiglu`, which alone takes `limit`
-        and `alpha` (by default 7 and 1.702, as in gpt-oss).
+        (Qwen3, Mixtral), `topk_softmax` (gpt-oss), `sigmoid` (DeepSeek), `sqrt_softplus` or `sparse_mixer` (Phi).
+        `activation` is `silu`, `gelu`, `gelu_tanh`, `relu2`, `clamped_silu` (with a `limit`, by default 10) or
+        `clamped_swiglu` (with `limit` and `alpha`, by default 7 and 1.702, as in gpt-oss). The other options are the
+        keys of a description in docs/moe.md, with tensors and layers in place of their names.
         `expert_map` gives each of the router's experts its index in `experts`, or -1 if another rank holds it.
         """
     @property

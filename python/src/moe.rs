@@ -113,9 +113,9 @@ impl Moe {
         Ok(py.detach(|| self.0.reload_from_device(&queue.stream, expert_id(id), projection, &tensors))?)
     }
 
-    fn read_back(&self, py: Python<'_>, queue: &Queue, id: Option<usize>) -> Result<(Layer, Layer, Layer)> {
+    fn read_back(&self, py: Python<'_>, queue: &Queue, id: Option<usize>) -> Result<(Option<Layer>, Layer, Layer)> {
         let expert = py.detach(|| self.0.read_back(&queue.stream, expert_id(id)))?;
-        Ok((Layer(expert.gate), Layer(expert.up), Layer(expert.down)))
+        Ok((expert.is_gated().then_some(Layer(expert.gate)), Layer(expert.up), Layer(expert.down)))
     }
 }
 

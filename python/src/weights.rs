@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use bittile_formats::{self as formats, Code, DType, GlobalScale, HostTensor, QuantizedMatrix, Rank, Scheme, Split};
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
 use crate::blocks::MoeBlock;
 use crate::tensors::{Host, TorchType};
@@ -36,9 +37,14 @@ impl Checkpoint {
         self.0.moe_names()
     }
 
-    #[pyo3(signature = (name, *, shared=true))]
-    fn moe(&self, name: &str, shared: bool) -> Result<MoeBlock> {
-        Ok(MoeBlock(if shared { self.0.moe(name) } else { self.0.routed_moe(name) }?))
+    #[pyo3(signature = (name, *, shared=true, description=None))]
+    fn moe(&self, name: &str, shared: bool, description: Option<Bound<'_, PyDict>>) -> Result<MoeBlock> {
+        let as_json = |fields: Bound<'_, PyDict>| -> PyResult<String> {
+            fields.py().import("json")?.call_method1("dumps", (&fields,))?.extract()
+        };
+        let json = description.map(as_json).transpose()?;
+        let description = json.map(|json| json.parse::<formats::MoeDescription>()).transpose()?;
+        Ok(MoeBlock(self.0.read_moe(name, description.as_ref(), shared)?))
     }
 
     fn tensor_names(&self) -> Vec<String> {
@@ -137,6 +143,13 @@ impl Layer {
     fn from_gguf(scheme: &str, blocks: Host, bias: Option<Host>, name: String) -> Result<Self> {
         let scheme: Scheme = scheme.parse()?;
         Self::assemble(scheme, QuantizedMatrix::from_gguf(scheme.weights, &blocks.0)?, bias, name)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (weight, *, dtype=None, bias=None, name=String::new()))]
+    fn unquantized(weight: Host, dtype: Option<TorchType>, bias: Option<Host>, name: String) -> Result<Self> {
+        let layer = formats::Layer::unquantized(&weight.0, dtype.map_or(weight.0.dtype(), |dtype| dtype.0))?;
+        Self::assemble(layer.scheme, layer.weights, bias, name)
     }
 
     #[staticmethod]

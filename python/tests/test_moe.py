@@ -1,9 +1,11 @@
+import json
 import re
+import shutil
 
 import pytest
 import torch
-from support import CHECKPOINTS, error, expected_of, random_expert, tokens
-from torch.nn.functional import silu
+from support import CHECKPOINTS, error, expected_of, random_expert, random_layer, tokens
+from torch.nn.functional import rms_norm, silu, softplus
 
 import bittile
 from bittile import Checkpoint, Moe, MoeBlock
@@ -38,6 +40,46 @@ def test_a_block_from_tensors_routes_by_its_rule(experts):
     assert torch.equal(moe.route(x)[0], ids.int())
     assert error(moe(x), reference(experts, x, ids, 2.5 * weights)) < 2e-3
     assert moe(x[:0]).shape == (0, 3, 128)
+
+
+def test_a_description_runs_a_model_that_has_no_row(tmp_path):
+    folder, case = tmp_path / "model", "ct-moe-mixtral-w5"
+    shutil.copytree(CHECKPOINTS / case, folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "new_moe"}))
+    expected, [name] = expected_of(case), Checkpoint(folder).moe_names()
+    with pytest.raises(bittile.Error, match="without a description"):
+        Checkpoint(folder).moe(name)
+    with pytest.raises(bittile.Error, match="normalise"):
+        Checkpoint(folder).moe(name, description={"normalise": True})
+    moe = Moe.from_checkpoint(folder, name, device="cpu", description={"score": "softmax", "normalize": True})
+    assert error(moe(expected[f"{name}.moe_input"].to(moe.dtype)), expected[f"{name}.moe_output"]) < 1.2e-2
+
+
+def test_every_part_of_a_description_can_be_given_as_tensors():
+    experts = [(None, random_layer(128, 256), random_layer(256, 128)) for _ in range(4)]
+    experts[1] = (None, *(bittile.Layer.unquantized(layer.dequantize().half()) for layer in experts[1][1:]))
+    shared, latent = (None, *random_expert()[1:]), (random_layer(256, 128), random_layer(128, 256))
+    router, bias, scales, gate = torch.randn(4, 128), torch.rand(4), torch.rand(4) + 0.5, torch.randn(128) / 11
+    norms, x = torch.rand(2, 128) + 0.5, tokens(5, 128)
+    routing = {"router": router, "rule": "sqrt_softplus", "choice_bias": bias, "expert_scales": scales}
+    parts = {"shared": shared, "shared_gate": gate, "latent": latent, "router_norm": norms[0], "input_norm": norms[1]}
+    block = MoeBlock(experts, 2, activation="relu2", weights_input=True, logit_scale=0.1, **routing, **parts)
+
+    def mlp(expert, x):
+        return (x @ expert[1].dequantize().T).relu().square() @ expert[2].dequantize().T
+
+    for_router, for_experts = (rms_norm(x.float(), [128], weight, 1e-6) for weight in norms)
+    scores = softplus(for_router @ router.T * 0.1).sqrt()
+    chosen = scores * torch.zeros(5, 4).scatter(1, (scores + bias).topk(2).indices, 1.0)
+    weights, inside = chosen / chosen.sum(-1, keepdim=True) * scales, for_experts @ latent[0].dequantize().T
+    routed = sum(mlp(expert, inside * weights[:, [index]]) for index, expert in enumerate(experts))
+    y = routed @ latent[1].dequantize().T + (x.float() @ gate).sigmoid()[:, None] * mlp(shared, for_experts)
+    moe = Moe(block, device="cpu")
+    assert error(moe(x), y) < 4e-3
+    moe.reload_expert(1, *moe.read_back(1))
+    assert moe.read_back(0)[0] is None
+    assert error(moe(x), y) < 4e-3
 
 
 def test_an_engines_routing_and_expert_map_are_used_as_given(experts):
