@@ -1,4 +1,4 @@
-//! What an MoE block does at decode besides multiplying: its launches, and the serial end of its router.
+//! What an MoE block does besides multiplying: its launches, the serial end of its router, and the ends of its tiles.
 
 use bittile::formats::{Activation, Expert, HostTensor, MoeBlock, Parameter, PlainExpert, RouterKind};
 use bittile::kernels::{DeviceRouting, MoePlan};
@@ -51,9 +51,12 @@ pub fn rows() -> Result<Vec<Count>> {
     let launches = Vec::from_iter(calls).into_par_iter().map(launches).collect::<Result<_>>()?;
     let routers = [("h100", DType::Bf16), ("a100", DType::Bf16), ("b200", DType::Bf16), ("h100", DType::F32)];
     let barriers = routers.into_par_iter().map(barriers).collect::<Result<_>>()?;
+    let calls = (0..BLOCKS.len()).step_by(2).chain([BLOCKS.len() - 1]);
+    let grids = Vec::from_iter(calls).into_par_iter().map(exposed_grids).collect::<Result<_>>()?;
     Ok(vec![
         Count::worst("Launches for an MoE block at decode, with its shared expert", 5.0, launches)?,
         Count::worst("DeepSeek's router at one token: barriers on the last block's path", 8.0, barriers)?,
+        Count::worst("H100 MoE at 4096 tokens: GEMMs with one block on an SM and no persistent grid", 0.0, grids)?,
     ])
 }
 
@@ -62,7 +65,21 @@ fn zeros(dtype: DType, shape: &[usize]) -> Result<HostTensor> {
 }
 
 fn launches((index, tokens): (usize, usize)) -> Result<(f64, String)> {
-    let ((name, scheme, sizes @ [_, hidden, ..], shared), gpu) = (BLOCKS[index], GPUS[(index + tokens) % GPUS.len()]);
+    let ((name, scheme, ..), gpu) = (BLOCKS[index], GPUS[(index + tokens) % GPUS.len()]);
+    Ok((plan(gpu, index)?.steps(tokens)?.len() as f64, format!("{gpu} {name} in `{scheme}`, {tokens} tokens")))
+}
+
+/// Nothing hides the start and the end of such a kernel's tiles.
+fn exposed_grids(index: usize) -> Result<(f64, String)> {
+    let ((name, scheme, ..), mut steps) = (BLOCKS[index], plan("h100", index)?.steps(4096)?);
+    steps.retain(|step| ["gate_up", "grouped_gemm"].contains(&step.kernel));
+    let exposed = steps.iter().filter(|step| step.tile.persistent == 0 && step.tile.blocks == 1).count();
+    let tiles = Vec::from_iter(steps.iter().map(|step| step.tile.to_string()));
+    Ok((exposed as f64, format!("{name} in `{scheme}`, {}", tiles.join("; "))))
+}
+
+fn plan(gpu: &str, index: usize) -> Result<MoePlan> {
+    let (name, scheme, sizes @ [_, hidden, ..], shared) = BLOCKS[index];
     let mut block = models::block(scheme.parse()?, sizes)?;
     block.router.kind = if name.starts_with("DeepSeek-V3") { DEEPSEEK } else { RouterKind::TopKThenSoftmax };
     match shared {
@@ -86,8 +103,7 @@ fn launches((index, tokens): (usize, usize)) -> Result<(f64, String)> {
         }
     }
     let block = block.with_types(DType::Bf16, DType::Bf16)?;
-    let plan = MoePlan::new(Device::open(&format!("sim:{gpu}"))?.info(), &block, MoeOptions::default())?;
-    Ok((plan.steps(tokens)?.len() as f64, format!("{gpu} {name} in `{scheme}`, {tokens} tokens")))
+    Ok(MoePlan::new(Device::open(&format!("sim:{gpu}"))?.info(), &block, MoeOptions::default())?)
 }
 
 /// By the simulator's counts, from the kernel's first instruction to the end of the sort.

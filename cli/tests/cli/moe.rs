@@ -109,7 +109,7 @@ fn verify_and_inspect_list_the_block_beside_its_layers() {
 
     let block = &bittile(&["inspect", &data(CASE), "--device", "sim:h100", "--json"]).succeeds().json()["blocks"][0];
     assert_eq!([&block["experts"], &block["top_k"], &block["hidden"], &block["inner"]], [4, 2, 160, 64]);
-    assert_eq!([0, 1].map(|call| block["calls"][call]["launches"].as_array().unwrap().len()), [3, 5]);
+    assert_eq!([0, 1].map(|call| block["calls"][call]["launches"].as_array().unwrap().len()), [3, 6]);
     let text = bittile(&["inspect", &data(CASE), "--device", "sim:t4"]).succeeds().stdout;
     assert!(text.lines().any(|line| line.contains("2 of 4") && line.contains("--dtype f16")), "{text}");
 }
@@ -188,7 +188,7 @@ fn a_block_is_tuned_on_a_gpu_and_a_bundle_holds_all_that_it_launches() {
     let export = json(&gpu, "maker", &["cache", "export", &case, "--m", "20", "--gpu", "a100", "--output", &bundle]);
     assert_eq!(export["measured_choices"], 2);
 
-    json(&gpu, "server", &["verify", &case, "--m", "17,32", "--bundle", &bundle]);
+    json(&gpu, "server", &["verify", &case, "--m", "17,24", "--bundle", &bundle]);
     let entries = json(&gpu, "server", &["cache", "list"]);
     assert!(entries["entries"].as_array().unwrap().iter().all(|entry| entry["kind"] == "cubin"), "{entries:#}");
 }

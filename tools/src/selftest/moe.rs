@@ -38,7 +38,9 @@ pub(super) fn checks() -> Vec<Check> {
         described_check("w=e4m3:tensor,a=e4m3:tensor:static,dtype=f16", 2, "a plain shared expert", plain_shared),
         described_check("w=int8:channel,a=int8:token,dtype=f16", 7, "norms and weighed inputs", normed),
         described_check(int4, 30, "ungated and unquantized experts in a latent space", latent),
-        block_check(int4, 1030, plain, deepseek),
+        described_check(int4, 1030, "a counting sort", |block| {
+            random_block(block.experts[0].up.scheme, [6, 64, 64], 4, 1).map(|small| *block = small)
+        }),
         grouped_check(false),
         grouped_check(true),
     ]

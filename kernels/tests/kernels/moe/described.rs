@@ -20,7 +20,7 @@ fn blocks_from_the_field_choose_the_same_experts_and_give_the_same_output() {
     let (mut faults, mut blocks) = (Vec::new(), 0);
     for entry in cases_folder().with_file_name("field-checkpoints").read_dir().unwrap() {
         let (folder, case) = entry.map(|entry| (entry.path(), entry.file_name().into_string().unwrap())).unwrap();
-        if !case.contains("moe") && !case.contains("gptoss") || case.starts_with("gguf") {
+        if !case.contains("moe") && !case.contains("gptoss") {
             continue;
         }
         let checkpoint = Checkpoint::open(&folder).unwrap();
