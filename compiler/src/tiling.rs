@@ -47,6 +47,9 @@ pub struct Tiling {
     /// The blocks of a cluster along the three axes of the grid, which for a GEMM are M, N and K: at most 8 in all.
     /// They run at the same time, load the tiles that they share once, and can add up each other's sums.
     pub cluster: [i32; 3],
+    /// Whether two teams of 4 `warps` take the trips of a block's loop over tiles in turn, so that one multiplies while
+    /// the other stores. It needs a loader, and so sm_90 or later.
+    pub ping_pong: bool,
     /// Pins the instruction family, the place of scales and the order of sums inside a block, so that an output's
     /// bits depend on none of `m`, `n`, `k`, `warps`, `stages` and `blocks`.
     pub batch_invariant: bool,
@@ -73,6 +76,7 @@ impl Default for Tiling {
             persistent: 0,
             whole_tiles: false,
             cluster: [1; 3],
+            ping_pong: false,
             batch_invariant: false,
             evict_first: false,
             prefetch: 0,
@@ -140,6 +144,12 @@ impl Tiling {
         self.cluster.into_iter().fold(1, i32::saturating_mul)
     }
 
+    /// Sets [`ping_pong`](Self#structfield.ping_pong).
+    #[must_use]
+    pub fn ping_pong(self, ping_pong: bool) -> Self {
+        Self { ping_pong, ..self }
+    }
+
     /// Turns batch invariance on or off.
     #[must_use]
     pub fn batch_invariant(self, batch_invariant: bool) -> Self {
@@ -178,6 +188,9 @@ impl Tiling {
         if self.warps.count_ones() != 1 {
             return Err(Diagnostic::new(format!("the tiling has {} warps, which is no power of two", self.warps)));
         }
+        if self.ping_pong && self.warps != 4 {
+            return Err(Diagnostic::new(format!("ping-pong has two teams of 4 warps, not of {}", self.warps)));
+        }
         if self.cluster.iter().any(|&side| side < 1) || self.cluster_size() > LARGEST_CLUSTER {
             let [m, n, k] = self.cluster;
             let message = format!("the tiling has a cluster of {m}x{n}x{k}, outside 1 to {LARGEST_CLUSTER} blocks");
@@ -200,6 +213,9 @@ impl fmt::Display for Tiling {
         if !is_one_block(&self.cluster) {
             let [m, n, k] = self.cluster;
             write!(f, " cluster={m}x{n}x{k}")?;
+        }
+        if self.ping_pong {
+            f.write_str(" ping_pong=true")?;
         }
         if self.evict_first {
             f.write_str(" evict_first=true")?;
@@ -227,6 +243,8 @@ struct Written {
     stream_k: bool,
     #[serde(skip_serializing_if = "is_one_block")]
     cluster: [i32; 3],
+    #[serde(skip_serializing_if = "is_default")]
+    ping_pong: bool,
     batch_invariant: bool,
     #[serde(skip_serializing_if = "is_default")]
     evict_first: bool,
@@ -257,6 +275,7 @@ impl From<Tiling> for Written {
             stream_k: t.has_stream_k(),
             cluster,
             batch_invariant,
+            ping_pong: t.ping_pong,
             evict_first: t.evict_first,
             prefetch: t.prefetch,
             pins,
@@ -269,6 +288,7 @@ impl From<Written> for Tiling {
         let Written { m, n, k, warps, stages, blocks, split, persistent, cluster, batch_invariant, pins, .. } = written;
         Self { m, n, k, warps, stages, blocks, split, persistent, cluster, batch_invariant, pins, ..Self::default() }
             .stream_k(written.stream_k)
+            .ping_pong(written.ping_pong)
             .evict_first(written.evict_first)
             .prefetch(written.prefetch)
     }

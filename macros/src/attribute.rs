@@ -6,8 +6,20 @@ use syn::meta::ParseNestedMeta;
 use syn::parse::Parser;
 use syn::{Error, Expr, ExprArray, Ident, LitStr, Result};
 
-const AXES: [&str; 11] =
-    ["m", "n", "k", "warps", "stages", "blocks", "split", "persistent", "cluster", "evict_first", "prefetch"];
+const AXES: [&str; 12] = [
+    "m",
+    "n",
+    "k",
+    "warps",
+    "stages",
+    "blocks",
+    "split",
+    "persistent",
+    "cluster",
+    "ping_pong",
+    "evict_first",
+    "prefetch",
+];
 
 #[derive(Default)]
 pub struct Options {

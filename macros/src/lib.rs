@@ -19,7 +19,7 @@ use syn::ItemFn;
 /// | Option | Meaning |
 /// |---|---|
 /// | `grid = [x, y, z]` | Blocks along one to three axes, or a call that gives them. The expressions see the parameters, and the tiling as `t`. |
-/// | `tune(m = [..], ..)` | Values to try for `m`, `n`, `k`, `warps`, `stages`, `blocks`, `split`, `persistent`, `cluster`, `evict_first` and `prefetch`. |
+/// | `tune(m = [..], ..)` | Values to try for `m`, `n`, `k`, `warps`, `stages`, `blocks`, `split`, `persistent`, `cluster`, `ping_pong`, `evict_first` and `prefetch`. |
 /// | `bits = 2..=8` or `[4, 8]` | The widths of weights that the kernel takes. |
 /// | `scales = [channel, group(128)]` | Their scales: `tensor`, `channel`, `group`, `group(G)` or `block(R, C)`. |
 /// | `id = "my_crate.gemm"` | Its name in bundles and tuning results. The default is its module and its name. |

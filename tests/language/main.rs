@@ -16,6 +16,7 @@ mod launch;
 mod memory;
 mod messages;
 mod overflow;
+mod ping_pong;
 mod plans;
 mod programs;
 mod reductions;

@@ -89,6 +89,7 @@ fn tiling(text: &str) -> Result<Tiling, String> {
             Some(("stream_k", "true" | "1")) => stream_k = Some(true),
             Some(("stream_k", "false" | "0")) => stream_k = Some(false),
             Some(("evict_first", value @ ("true" | "false"))) => t.evict_first = value == "true",
+            Some(("ping_pong", value @ ("true" | "false"))) => t.ping_pong = value == "true",
             Some(("mma", kind)) => t.pins.mma = Some(kind.parse()?),
             Some(("copy", engine)) => t.pins.copy = Some(engine.parse()?),
             Some(("store", engine)) => t.pins.store = Some(engine.parse()?),
@@ -118,7 +119,7 @@ fn sized(t: Tiling, word: &str) -> Result<Tiling, String> {
         None if word == "batch-invariant" => Ok(t.batch_invariant(true)),
         _ => Err(format!(
             "`{word}` is none of warps=N, stages=N, blocks=N, split=N, persistent=N, stream_k=true|false, \
-             cluster=MxNxK, evict_first=true|false, mma=, copy=, store= and loaders="
+             cluster=MxNxK, ping_pong=true|false, evict_first=true|false, mma=, copy=, store= and loaders="
         )),
     }
 }

@@ -5,7 +5,8 @@ use inkwell::types::BasicTypeEnum;
 use inkwell::values::{BasicValue, BasicValueEnum, IntValue, PointerValue};
 
 use super::emit::{Built, Emitter, GLOBAL, SHARED, Words, operand_list};
-use crate::thread::{Global, Op, Shared, Width};
+use crate::layout::{LANES, WARPGROUP_WARPS};
+use crate::thread::{Global, Op, Shared, Team, Width};
 
 impl<'c> Emitter<'c, '_> {
     pub(super) fn memory(&self, op: Op, args: &[IntValue<'c>]) -> Built<Words<'c>> {
@@ -40,6 +41,7 @@ impl<'c> Emitter<'c, '_> {
             Op::Barrier(Some((number, threads))) => {
                 call("barrier.cta.sync.aligned.count", &[self.word(number), self.word(threads)])
             }
+            Op::Team(op) => self.team_barrier(op),
             Op::SyncWarp => call("bar.warp.sync", &[self.word(u32::MAX)]),
             Op::Elect => Ok(call("elect.sync", &[self.word(u32::MAX)])?.split_off(1)),
             Op::PrefetchMaps => {
@@ -95,6 +97,21 @@ impl<'c> Emitter<'c, '_> {
             4 => self.context.i32_type().into(),
             _ => self.context.i32_type().vec_type(bytes / 4).into(),
         }
+    }
+
+    /// Each kind has a pair of named barriers, after those of the roles.
+    fn team_barrier(&self, op: Team) -> Built<Words<'c>> {
+        const THREADS: u32 = LANES * WARPGROUP_WARPS;
+        let (kind, first, threads) = match op {
+            Team::Meet => ("sync", 4, THREADS),
+            Team::Take(section) => ("sync", 6 + 2 * section as u32, 2 * THREADS),
+            // That of the other team.
+            Team::Give(section) => ("arrive", 7 + 2 * section as u32, 2 * THREADS),
+        };
+        let thread = self.intrinsic("nvvm.read.ptx.sreg.tid.x", &[], &[])?[0];
+        let team = self.builder.build_right_shift(thread, self.word(THREADS.ilog2()), false, "")?;
+        let number = self.builder.build_xor(team, self.word(first), "")?;
+        self.intrinsic(&format!("nvvm.barrier.cta.{kind}.aligned.count"), &[], &[number, self.word(threads)])
     }
 
     fn load(&self, pointer: PointerValue<'c>, bytes: u32) -> Built<Words<'c>> {

@@ -23,6 +23,7 @@ mod reduce;
 mod ring;
 mod roles;
 mod shared;
+mod teams;
 mod tensor;
 mod tma_store;
 mod trips;
@@ -67,6 +68,8 @@ struct Lowerer<'k> {
     dots: FxHashMap<DotId, Multiplying>,
     /// The parity of the next round of each sum across the cluster.
     sum_rounds: Vec<Variable>,
+    /// Whether it is the turn of the thread's team, if there are teams.
+    turn: Option<Variable>,
     parameters: Vec<Parameter>,
     /// The address of the block's tensor memory, once this role has read it.
     tensor_base: Option<Reg>,
@@ -90,6 +93,7 @@ pub(crate) fn lower(kernel: &Kernel, plan: &Plan, schedule: &Schedule) -> Result
         in_registers: FxHashMap::default(),
         dots: FxHashMap::default(),
         sum_rounds: schedule.sums.iter().map(|_| cluster_sum::first_round(&mut b)).collect(),
+        turn: None,
         parameters: Vec::new(),
         tensor_base: None,
         scratch_start: 0,

@@ -222,6 +222,11 @@ impl Lowerer<'_> {
         }
     }
 
+    pub(super) fn step_over(&mut self, ring: RingId) {
+        let Position::Cursors { reads, .. } = self.position(ring) else { unreachable!("teams have a loader") };
+        self.step_cursor(ring, reads);
+    }
+
     pub(super) fn drain(&mut self, ring: RingId) {
         let Position::Cursors { fills, .. } = self.position(ring) else { unreachable!("peers signal mbarriers") };
         for _ in 0..self.schedule[ring].slots {

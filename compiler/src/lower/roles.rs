@@ -2,19 +2,23 @@
 
 use super::Lowerer;
 use crate::error::Result;
-use crate::ir::Compare;
-use crate::layout::LANE_BITS;
+use crate::ir::{Binary, Compare};
+use crate::layout::{LANE_BITS, WARPGROUP_WARPS};
 use crate::schedule::{Body, RoleId, Threads};
-use crate::thread::{Op, Reg, Statement, sync};
+use crate::thread::{Op, Reg, Statement, Team, sync};
 
 impl Lowerer<'_> {
     pub(super) fn own_role(&self) -> RoleId {
         self.role.unwrap_or(RoleId::COMPUTE)
     }
 
-    /// How many bits of the thread's number count within its role.
+    fn has_teams(&self, role: RoleId) -> bool {
+        self.schedule.has_teams && role == RoleId::COMPUTE
+    }
+
+    /// How many bits of the thread's number count within its role, or its team.
     pub(super) fn thread_bits(&self) -> usize {
-        self.schedule[self.own_role()].threads().ilog2() as usize
+        self.schedule[self.own_role()].threads().ilog2() as usize - usize::from(self.has_teams(self.own_role()))
     }
 
     /// The barrier for all threads that run this code.
@@ -23,6 +27,9 @@ impl Lowerer<'_> {
     }
 
     pub(super) fn barrier_of(&self, role: RoleId) -> Op {
+        if self.has_teams(role) {
+            return Op::Team(Team::Meet);
+        }
         // Barrier 0 is the whole block's.
         Op::Barrier((self.schedule.roles.len() > 1).then(|| (role.0 + 1, self.schedule[role].threads())))
     }
@@ -88,6 +95,8 @@ impl Lowerer<'_> {
     /// Runs `body` in one thread of the role, always the same. Elected, it is known to the assembler to be alone.
     pub(super) fn elected(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let warp = self.warp();
+        let warp =
+            if self.has_teams(self.own_role()) { self.b.with(Binary::And, warp, WARPGROUP_WARPS - 1) } else { warp };
         let is_first_warp = self.b.compare_with(Compare::Eq, warp, self.schedule[self.own_role()].warps.start);
         self.only_if(is_first_warp, |this| {
             let elected = this.b.effect(Op::Elect, &[])[0];

@@ -49,6 +49,12 @@ impl Lowerer<'_> {
             Op::Roles(ref bodies) => self.roles(bodies)?,
             Op::Only(threads, ref body) => self.only(threads, body)?,
 
+            Op::ByTurn(ref bodies) => self.by_turn(bodies)?,
+            Op::NextTurn => self.next_turn(),
+            Op::Take(section) => self.emit(thread::Op::Team(thread::Team::Take(section))),
+            Op::Give(section) => self.emit(thread::Op::Team(thread::Team::Give(section))),
+            Op::StepOver(ring) => self.step_over(ring),
+
             Op::Using(ring, ref body) => self.using(ring, body)?,
             Op::Ahead { ring, trips, from, ref body } => self.ahead(self.schedule[ring].owner, from, trips, body)?,
             Op::AfterFirstRound(ring, ref body) => {

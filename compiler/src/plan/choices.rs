@@ -53,7 +53,7 @@ pub(super) fn mma_kind(target: Target, tiling: Tiling, sums: [u32; 2], operand: 
 
 /// `wgmma` leaves no issue slots or registers for copying, so by default it gets a loader. `tcgen05` always has one.
 pub(super) fn loaders(tiling: Tiling, is_asynchronous: bool) -> u32 {
-    tiling.pins.loaders.map_or(u32::from(is_asynchronous), u32::from)
+    tiling.pins.loaders.map_or(u32::from(is_asynchronous || tiling.ping_pong), u32::from)
 }
 
 /// By default TMA is driven by a loader alone: among computing warps, its thread would wait for the slowest.
@@ -109,6 +109,9 @@ impl Choices {
         }
         if tiling.pins.loaders.is_some_and(|wanted| u32::from(wanted) != self.loaders) {
             return Err("asks for a loader, but no loop has anything to copy".into());
+        }
+        if tiling.ping_pong && self.asynchronous.values().any(|&kind| kind == MmaKind::Tcgen05) {
+            return Err("asks for ping-pong on `tcgen05`, whose epilogue has warps of its own already".into());
         }
         if self.engine > best_copy {
             return Err(format!("asks for {}, which {target} lacks", self.engine));

@@ -65,7 +65,7 @@ pub(crate) struct Registers {
 impl Registers {
     /// For a computing role that needs `estimate`, beside loaders whose simplest engines are given.
     pub(super) fn share(target: Target, tiling: Tiling, loaders: &[Engine], estimate: u32) -> Self {
-        let warps = tiling.warps as u32;
+        let warps = tiling.warps as u32 * if tiling.ping_pong { 2 } else { 1 };
         let threads = LANES * (warps + WARPGROUP_WARPS * loaders.len() as u32);
         let share = REGISTERS_PER_SM / (threads * tiling.blocks as u32);
         let at_launch = (share / GRANULE * GRANULE).clamp(TMA_LOADER, MOST_AT_LAUNCH);

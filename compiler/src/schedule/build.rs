@@ -16,6 +16,7 @@ struct Builder<'k> {
 pub(super) fn run(kernel: &Kernel, plan: &Plan) -> Schedule {
     let schedule = Schedule {
         starts_early: kernel.target.architecture().dependent_launch,
+        has_teams: kernel.tiling.ping_pong,
         spare_registers: plan.registers.for_early_loads(),
         shared_limit: kernel.target.shared_bytes_per_block(),
         roles: plan.registers.roles.clone(),

@@ -30,6 +30,8 @@ use crate::plan::{Plan, Role};
 pub(crate) struct Schedule {
     /// Whether the kernel may start before the previous one ends.
     pub starts_early: bool,
+    /// Whether the computing role is two teams of a warpgroup each.
+    pub has_teams: bool,
     /// The registers of a computing thread that nothing needs during the main loop.
     pub spare_registers: u32,
     /// The shared memory that a block may have.

@@ -2,6 +2,7 @@
 
 use super::{BufferId, DotId, RingId, RoleId, Schedule, TensorOp, Token};
 use crate::ir::Value;
+use crate::thread::Section;
 
 pub(crate) type Body = Vec<Op>;
 
@@ -60,6 +61,15 @@ pub(crate) enum Op {
     /// Each role runs its own body.
     Roles(Vec<Body>),
     Only(Threads, Body),
+
+    /// The team whose turn it is runs the first body, and the other team the second.
+    ByTurn([Body; 2]),
+    NextTurn,
+    /// Waits until the other team has given it the section.
+    Take(Section),
+    Give(Section),
+    /// Goes on to the ring's next slot, as the other team reads this one.
+    StepOver(RingId),
 
     /// One run of a ring's loop, with what goes before. What its trips have in common is hoisted to here.
     Using(RingId, Body),
@@ -154,7 +164,7 @@ impl Op {
     pub fn bodies(&self) -> Vec<&Body> {
         match self {
             Self::For { entry, body, .. } => vec![entry, body],
-            Self::If { branches, .. } => branches.iter().collect(),
+            Self::If { branches, .. } | Self::ByTurn(branches) => branches.iter().collect(),
             Self::Roles(bodies) => bodies.iter().collect(),
             Self::Only(_, body) | Self::Using(_, body) | Self::AfterFirstRound(_, body) => vec![body],
             Self::Ahead { body, .. } => vec![body],
@@ -165,7 +175,7 @@ impl Op {
     pub fn bodies_mut(&mut self) -> Vec<&mut Body> {
         match self {
             Self::For { entry, body, .. } => vec![entry, body],
-            Self::If { branches, .. } => branches.iter_mut().collect(),
+            Self::If { branches, .. } | Self::ByTurn(branches) => branches.iter_mut().collect(),
             Self::Roles(bodies) => bodies.iter_mut().collect(),
             Self::Only(_, body) | Self::Using(_, body) | Self::AfterFirstRound(_, body) => vec![body],
             Self::Ahead { body, .. } => vec![body],

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::*;
+use crate::thread::Section;
 
 struct Words(VecDeque<String>);
 
@@ -19,6 +20,7 @@ impl Schedule {
             schedule.shared_limit = words.after("shared_limit");
             schedule.spare_registers = words.after("spare_registers");
             schedule.starts_early = words.has("starts_early");
+            schedule.has_teams = words.has("teams");
         }
         while let Some(name) = words.0.pop_front_if(|word| word.ends_with(':')) {
             match name.trim_end_matches(|c: char| !c.is_alphabetic()) {
@@ -144,6 +146,10 @@ impl Words {
         body
     }
 
+    fn section(&mut self) -> Section {
+        [Section::Rings, Section::Rest].into_iter().find(|section| self.has(section.name())).expect("a section")
+    }
+
     fn op(&mut self, name: &str) -> Op {
         match name {
             "run" => Op::Run { name: self.word(), value: Value(self.number()), reads: self.list("reads") },
@@ -154,6 +160,10 @@ impl Words {
             "only" if self.has("rank") => Op::Only(Threads::OfRank(self.number()), self.body()),
             "tensor" => Op::Tensor(self.tensor_op()),
             "only" => Op::Only(Threads::Numbered(self.after("thread")), self.body()),
+            "by_turn" => Op::ByTurn([self.body(), self.expect("else").body()]),
+            "next_turn" => Op::NextTurn,
+            "take" => Op::Take(self.section()),
+            "give" => Op::Give(self.section()),
             "hoist_loads" => Op::HoistLoads,
             "prefetch_tensor_maps" => Op::PrefetchTensorMaps,
             "barrier" => Op::Barrier,
@@ -200,6 +210,7 @@ impl Words {
             "in_trip" => Op::Ahead { ring, trips: self.number(), from: Origin::First, body: self.body() },
             "ahead" => Op::Ahead { ring, trips: self.number(), from: Origin::Current, body: self.body() },
             "after_first_round" => Op::AfterFirstRound(ring, self.body()),
+            "step_over" => Op::StepOver(ring),
             "rewind" => Op::Rewind(ring),
             "acquire" => Op::Acquire(ring, self.optional("slot")),
             "copy" => Op::Copy(BufferId(subject)),

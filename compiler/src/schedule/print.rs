@@ -31,7 +31,7 @@ fn list(key: &str, buffers: &[BufferId]) -> String {
 
 impl Display for Schedule {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let early = flag("starts_early", self.starts_early);
+        let early = flag("starts_early", self.starts_early) + &flag("teams", self.has_teams);
         writeln!(f, "schedule shared_limit {} spare_registers {}{early}", self.shared_limit, self.spare_registers)?;
         for (id, role) in (0..).map(RoleId).zip(&self.roles) {
             writeln!(f, "{id}: warps {:?} registers {}", role.warps, role.registers)?;
@@ -105,6 +105,7 @@ pub(super) fn write_body(f: &mut impl fmt::Write, body: &Body, depth: usize) -> 
             Op::For { entry, body, .. } if entry.is_empty() => vec![(String::new(), body)],
             Op::For { entry, body, .. } => vec![(" entry".into(), entry), (" each".into(), body)],
             Op::If { branches: [yes, no], .. } if !no.is_empty() => vec![(String::new(), yes), (" else".into(), no)],
+            Op::ByTurn([own, other]) => vec![(String::new(), own), (" else".into(), other)],
             Op::Roles(bodies) => (0..).map(|role| format!(" {}", RoleId(role))).zip(bodies).collect(),
             _ => op.bodies().into_iter().take(1).map(|body| (String::new(), body)).collect(),
         };
@@ -131,6 +132,11 @@ fn head(op: &Op) -> String {
         Op::Only(Threads::Numbered(thread), _) => format!("only thread {thread}"),
         Op::Only(Threads::Elected, _) => "only elected".into(),
         Op::Only(Threads::OfRank(rank), _) => format!("only rank {rank}"),
+        Op::ByTurn(_) => "by_turn".into(),
+        Op::NextTurn => "next_turn".into(),
+        Op::Take(section) => format!("take {}", section.name()),
+        Op::Give(section) => format!("give {}", section.name()),
+        Op::StepOver(ring) => format!("step_over {ring}"),
         Op::Using(ring, _) => format!("using {ring}"),
         Op::Ahead { ring, trips, from: Origin::First, .. } => format!("in_trip {ring} {trips}"),
         Op::Ahead { ring, trips, from: Origin::Current, .. } => format!("ahead {ring} {trips}"),

@@ -64,6 +64,31 @@ pub(crate) struct Mma {
     pub scales: Option<(DType, u32)>,
 }
 
+/// A part of a tile's work that only one of two teams does at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Section {
+    /// The loops that read the rings.
+    Rings,
+    /// All that follows them, with the scratch space.
+    Rest,
+}
+
+impl Section {
+    pub fn name(self) -> &'static str {
+        if self == Self::Rings { "rings" } else { "rest" }
+    }
+}
+
+/// The barriers of two teams, which are a block's first two warpgroups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Team {
+    /// For the thread's own team.
+    Meet,
+    /// Waits for the own team, and for the other's `Give`.
+    Take(Section),
+    Give(Section),
+}
+
 /// What concerns the other blocks of a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Cluster {
@@ -207,6 +232,7 @@ pub(crate) enum Op {
     },
 
     Cluster(Cluster),
+    Team(Team),
     /// In a pair, for both of its blocks.
     Tensor {
         op: Tensor,
@@ -234,7 +260,7 @@ impl Op {
             Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,
             Tensor { op: super::Tensor::Load { words, .. }, .. } => words,
             Tensor { .. } => 0,
-            Prefetch(_) | PrefetchMaps | Cluster(_) => 0,
+            Prefetch(_) | PrefetchMaps | Team(_) | Cluster(_) => 0,
             Keep | StoreTensor { .. } | CommitStores | WaitStores { .. } => 0,
             Set(_) | StoreGlobal(_) | AtomicAdd(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
             CommitCopies | WaitCopies(_) | CopyTensor { .. } | InitBarrier { .. } | Arrive { .. } | ProxyFence => 0,

@@ -1,6 +1,6 @@
 //! Places what orders memory: barriers between threads of a block, and the wait for the previous kernel.
 
-use super::{Block, Memory, Op, Statement, Touch};
+use super::{Block, Memory, Op, Section, Statement, Team, Touch};
 
 impl Touch {
     fn conflicts_with(&self, other: &Self) -> bool {
@@ -21,6 +21,7 @@ fn separate(block: &mut Block, barrier: Op, pending: &mut Vec<Touch>) {
     for mut statement in std::mem::take(block) {
         match &mut statement {
             Statement::Do(instruction) if instruction.op == barrier => pending.clear(),
+            Statement::Do(instruction) if instruction.op == Op::Team(Team::Take(Section::Rest)) => pending.clear(),
             Statement::Do(_) => {}
             Statement::Touch(touch, origin) => {
                 if pending.iter().any(|earlier| earlier.conflicts_with(touch)) {

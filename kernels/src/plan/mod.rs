@@ -6,6 +6,7 @@
 mod clusters;
 mod first_release;
 mod input;
+mod ping_pong;
 mod recorded;
 pub(crate) mod tilings;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bittile::planning::{Outline, StoreEngine};
 use bittile::{CostModel, Tiling, Workload};
 
-use super::clusters;
+use super::{clusters, ping_pong};
 
 /// Columns and warps of a block, after the most rows that they serve. Of two that the model rates alike, the earlier
 /// wins.
@@ -25,6 +25,8 @@ const HEIGHT_STEPS: [u32; 2] = [8, 16];
 /// Past this many rows, a range of M is too wide for a height to be fitted to it.
 const MOST_ROWS_CUT_EVENLY: u32 = 512;
 const HEIGHTS_FOR_MANY_ROWS: [i32; 4] = [64, 128, 176, TALLEST];
+/// With 128 columns of 8-bit operands, the shortest of those that a pair of blocks can feed from L2 at the full rate.
+const HEIGHT_FOR_PAIRS: i32 = 192;
 const MOST_ROWS_OF_TILES: u32 = 12;
 /// How many heights get all their lengths of a step and depths of the ring rated.
 const HEIGHTS_KEPT: usize = 3;
@@ -70,6 +72,7 @@ pub(crate) fn ranked(model: &CostModel, work: Workload, cuts: Cuts) -> Vec<Tilin
     }
     let mut ranked = ranked_among(model, work, cuts, &heights);
     if let Some(&best) = ranked.first() {
+        ranked.splice(1..1, ping_pong::candidate(model, &work, &ranked));
         ranked.splice(1..1, stored_otherwise(model, work, best));
     }
     ranked
@@ -112,14 +115,11 @@ fn rated(model: &CostModel, work: Workload, cuts: Cuts, blocks: &[Tiling]) -> Ve
     }
     rated.sort_by(|a, b| a.0.total_cmp(&b.0));
     let best = rated.iter().take(TRIED_ON_CLUSTERS);
-    for tiling in
-        Vec::from_iter(best.flat_map(|(_, tiling, outline)| clusters::variants(model, &work, *tiling, outline)))
-    {
+    let on_clusters = best.flat_map(|(_, tiling, outline)| clusters::variants(model, &work, *tiling, outline));
+    for tiling in Vec::from_iter(on_clusters) {
         let Some(outline) = model.outline(&cuts.applied(work, tiling), tiling) else { continue };
-        let cycles = model.cycles_with(&work, tiling, &outline);
-        rated.extend(
-            cycles.map(|cycles| (cycles * doubt(model, &work, tiling) * clusters::doubt(tiling), tiling, outline)),
-        );
+        let doubt = doubt(model, &work, tiling) * clusters::doubt(tiling);
+        rated.extend(model.cycles_with(&work, tiling, &outline).map(|cycles| (cycles * doubt, tiling, outline)));
     }
     rated.sort_by(|a, b| a.0.total_cmp(&b.0));
     rated.into_iter().map(|(_, tiling, _)| tiling).collect()
@@ -127,7 +127,7 @@ fn rated(model: &CostModel, work: Workload, cuts: Cuts, blocks: &[Tiling]) -> Ve
 
 /// The model cannot tell a few percent apart. Within that, a tiling wins by being like those that other libraries have
 /// measured to be best, and by sharing the products evenly, whose cost is the model's surest term.
-fn doubt(model: &CostModel, work: &Workload, t: Tiling) -> f64 {
+pub(super) fn doubt(model: &CostModel, work: &Workload, t: Tiling) -> f64 {
     let unusual = [t.stages != STAGES[0], !has_usual_size(work, t)];
     let uneven = if work.m > FEW_ROWS as u32 { model.unevenness(work, t) / USUAL_UNEVENNESS } else { 1.0 };
     uneven.clamp(1.0, DOUBT * DOUBT) * DOUBT.powi(unusual.into_iter().filter(|&unusual| unusual).count() as i32)
@@ -142,7 +142,7 @@ fn has_usual_size(work: &Workload, t: Tiling) -> bool {
 fn heights(work: Workload) -> Vec<i32> {
     let rows = work.m.max(1);
     if rows > MOST_ROWS_CUT_EVENLY {
-        return HEIGHTS_FOR_MANY_ROWS.to_vec();
+        return HEIGHTS_FOR_MANY_ROWS.into_iter().chain((work.operand_bits == 8).then_some(HEIGHT_FOR_PAIRS)).collect();
     }
     let steps = &HEIGHT_STEPS[..if work.operand_bits == 8 && rows > 16 { 2 } else { 1 }];
     let counts = 1..=rows.div_ceil(FEW_ROWS as u32).min(MOST_ROWS_OF_TILES);

@@ -71,6 +71,9 @@ impl ProductSearch {
         let mut work = Workload::of(product.stack.plan.target, rows, product.operand(), product.deepest());
         work.n *= product.matrices() as u32;
         work.matrices = self.experts().map_or(1, |load| load.tiles(rows));
+        // The tall tiles of one expert run side by side, and find its weights in L2.
+        let read = |load: &ExpertLoad| if rows > SHORT_TILE { load.tiles(u32::MAX) } else { work.matrices };
+        work.in_memory = self.experts().map(|load| [read(load), load.counts.iter().sum()]);
         work.gathers = product.gemm_rows().gather.is_some();
         work
     }

@@ -58,7 +58,7 @@ fn slices_of_k_are_added_up_in_the_cluster() {
         ("rtx5090", "MXFP8", tile([16, 128, 128], [1, 1, 4]).split(4), 19),
         ("b200", "W4A16", tile([24, 64, 64], [1, 1, 3]).split(3), 19),
         // From tensor memory.
-        ("b200", "W4A16", tile([32, 128, 64], [1, 1, 4]).split(4), 37),
+        ("b200", "W4A16", tile([64, 128, 64], [1, 1, 4]).split(4), 37),
         ("b200", "FP8_BLOCK", tile([8, 128, 128], [1, 1, 2]).split(2), 5),
         // With multicast, and then on through global memory.
         ("h100", "FP8_BLOCK", tile(SMALL, [2, 1, 2]).split(4), 70),
@@ -68,9 +68,26 @@ fn slices_of_k_are_added_up_in_the_cluster() {
         let layer = with_bias(random_layer(scheme(text), [136, 1280], 3), 1);
         let code = ptx(gpu, text, [136, 1280], tiling);
         assert!(code.contains("st.async") && code.contains("atom.") == (tiling.split > tiling.cluster[2]), "{tiling}");
+        assert_eq!(code.contains("tcgen05.mma"), gpu == "b200" && tiling.n == 128, "{tiling}");
         fault(gpu, &layer, LinearOptions::default().tiling(tiling), rows)
     });
     assert_no_faults(faults.into_iter().flatten());
+}
+
+/// The compiler would take `mma.sync` for a tiling that `tcgen05` has no room for.
+#[test]
+fn blackwell_keeps_its_instruction_on_the_planners_clusters() {
+    for (text, rows) in [("W4A16", 256), ("FP8_BLOCK", 128), ("NVFP4", 16), ("NVFP4", 4096)] {
+        let plan =
+            LinearPlan::for_shape(device("b200").info(), scheme(text), [4096, 14336], Default::default()).unwrap();
+        let candidates = plan.candidates(bittile::RowRange::of(rows));
+        let clustered = Vec::from_iter(candidates.into_iter().filter(|t| t.cluster_size() > 1 && t.n >= 128).take(2));
+        assert_eq!(clustered.len(), 2, "{text}");
+        for t in clustered {
+            let scheduled = plan.gemm(t).trace(plan.arithmetic().target, t).unwrap().schedule().unwrap();
+            assert!(scheduled.schedule_ir().contains("by tcgen05"), "{text} {t}");
+        }
+    }
 }
 
 #[test]

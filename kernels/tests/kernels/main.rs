@@ -21,6 +21,7 @@ mod mutants;
 mod not_finite;
 mod numerics;
 mod parts;
+mod ping_pong;
 mod planner;
 mod production;
 mod quantizer;

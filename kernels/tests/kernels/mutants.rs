@@ -283,14 +283,47 @@ fn b200() {
     }
 }
 
+/// Asserts that the only instructions whose deletion goes unnoticed are these, and gives the subject.
+#[track_caller]
+fn all_count_but(mut tiling: Tiling, shape: [usize; 3], spare: &[&str]) -> Subject {
+    tiling.pins.store = Some(bittile_runtime::planning::StoreEngine::Plain);
+    let subject = Subject::new("h100", tiling, shape);
+    let found = subject.survivors();
+    let are_those = found.len() == spare.len() && found.iter().zip(spare).all(|(line, own)| line.contains(own));
+    assert!(are_those, "{found:#?}");
+    subject
+}
+
+/// With a barrier of the block in place of the cluster's, only what reaches a peer is out of order.
+#[track_caller]
+fn assert_peers_must_start(subject: &Subject) {
+    let within_block = |line| match line {
+        _ if str::contains(line, "barrier.cluster.arrive") => "",
+        _ if str::contains(line, "barrier.cluster.wait") => "bar.sync 0;",
+        _ => line,
+    };
+    let ptx = Vec::from_iter(subject.variant.ptx().lines().map(within_block)).join("\n");
+    let error = subject.is_right(&ptx).unwrap_err().to_string();
+    assert!(error.contains("peer_not_running"), "{error}");
+}
+
+/// The loader ends by waiting for both slots. On the simulator, the release of the second shows that of the first.
 #[test]
 fn h100_with_multicast() {
     let tiling = Tiling::new(64, 128, 64).stages(2).persistent(2).stream_k(false).cluster([1, 2, 1]);
-    assert_no_faults(Subject::new("h100", tiling, [64, 512, 128]).survivors());
+    assert_peers_must_start(&all_count_but(tiling, [64, 512, 128], &["mbarrier.try_wait"]));
 }
 
+/// Either of two barriers gathers a warp before it says that the strips may land on the ring.
 #[test]
 fn h100_with_a_sum_across_the_cluster() {
     let tiling = Tiling::new(16, 64, 64).stages(2).split(2).cluster([1, 1, 2]);
-    assert_no_faults(Subject::new("h100", tiling, [16, 64, 384]).survivors());
+    assert_peers_must_start(&all_count_but(tiling, [16, 64, 384], &["bar.sync", "bar.warp.sync"]));
+}
+
+/// The last two waits order nothing. They only leave no barrier with half of its arrivals.
+#[test]
+fn h100_with_ping_pong() {
+    let tiling = Tiling::new(32, 64, 64).stages(2).persistent(1).stream_k(false).ping_pong(true);
+    all_count_but(tiling, [32, 320, 192], &[", 256;"; 2]);
 }

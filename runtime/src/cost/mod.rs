@@ -7,6 +7,7 @@
 
 mod clusters;
 mod constants;
+mod ping_pong;
 mod tensor;
 mod workload;
 
@@ -158,6 +159,7 @@ impl CostModel {
         let gain = |tensor| tensor::overlap_gain(t, tensor, share.pieces, epilogue, main_loop / waves / share.pieces);
         let head_start = head_start + waves * outline.tensor.map_or(0.0, gain);
 
+        let ends = ends - self.ping_pong_gain(t, &share, main_loop);
         let total = main_loop + ends - head_start + fix_up + first_trip + setting_up;
         // Emulated products are slow, and need a newer driver.
         Some(if outline.emulated { EMULATION_SLOWDOWN * total } else { total })
@@ -206,8 +208,9 @@ impl CostModel {
     }
 
     fn memory_cycles(&self, work: &Workload) -> f64 {
-        let [m, n, k, bits] = [work.m, work.n, work.k, work.operand_bits].map(f64::from);
-        let bytes = f64::from(work.matrices) * (k * (n * work.weight_bits + m * bits) / 8.0 + OUTPUT_BYTES * m * n);
+        let [m, n, k, bits, all] = [work.m, work.n, work.k, work.operand_bits, work.matrices].map(f64::from);
+        let [matrices, rows] = work.in_memory.map_or([all, all * m], |own| own.map(f64::from));
+        let bytes = k * (matrices * n * work.weight_bits + rows * bits) / 8.0 + OUTPUT_BYTES * rows * n;
         bytes / self.constants.memory_rate / f64::from(self.multiprocessors)
     }
 }

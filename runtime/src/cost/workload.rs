@@ -30,6 +30,9 @@ pub struct Workload {
     /// Whether rows of activations are gathered.
     #[doc(hidden)]
     pub gathers: bool,
+    /// The different matrices of weights and the rows of all products, if some share the former or lack the latter.
+    #[doc(hidden)]
+    pub in_memory: Option<[u32; 2]>,
     /// The forms of the operands, unless they are plain matrices.
     pub(crate) forms: Option<(ActivationsSpec, PackedLayout)>,
 }
@@ -48,6 +51,7 @@ impl Workload {
             scales_sums_every: None,
             keeps_total: false,
             gathers: false,
+            in_memory: None,
             forms: None,
         }
     }

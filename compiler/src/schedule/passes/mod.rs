@@ -6,6 +6,7 @@ mod cluster_sums;
 mod hand_over;
 mod multicast;
 mod partition;
+mod ping_pong;
 mod pipeline;
 mod slice_k;
 mod synchronise;
@@ -16,13 +17,14 @@ use super::{Refusal, Schedule};
 
 type Pass = fn(&mut Schedule) -> Result<(), Refusal>;
 
-const PASSES: [Pass; 9] = [
+const PASSES: [Pass; 10] = [
     slice_k::run,
     partition::run,
     hand_over::run,
     pipeline::run,
     allocate::run,
     synchronise::run,
+    ping_pong::run,
     multicast::run,
     cluster_sums::run,
     claim::run,

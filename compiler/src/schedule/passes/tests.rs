@@ -396,6 +396,30 @@ fn a_sum_across_a_cluster_takes_the_rings_only_after_their_last_use() {
 }
 
 #[test]
+fn teams_take_the_tiles_in_turn_on_every_path() {
+    let declarations = gemm(TWO_ROLES, BY_LOADER, WGMMA).replace("starts_early", "starts_early teams");
+    let schedule = |empty: u32, computing: &str| {
+        let roles = two_roles(computing, &format!("for %4 {{ if %5 {{ {} }} }}", in_loop(FILL)));
+        format!("only thread 0 {{ init_mbarriers ring0 full 1 empty {empty} }} barrier {roles}")
+    };
+    let product = in_loop(&reading("multiply dot0"));
+    let before = format!("for %4 {{ if %5 {{ carry %9 {product} run store %20 }} run store %21 }}");
+    let after = format!(
+        "by_turn {{ }} else {{ give rings  give rest }}
+         for %4 {{
+           by_turn {{
+             if %5 {{ carry %9  take rings  {product}  give rings  take rest  run store %20 }}
+             else {{ take rings  give rings  take rest }}
+             run store %21  give rest
+           }} else {{ if %5 {{ for %9 {{ step_over ring0 }} }} }}
+           next_turn
+         }}
+         by_turn {{ take rings  take rest }} else {{ }}"
+    );
+    check(ping_pong::run, &declarations, &schedule(8, &before), &schedule(4, &after));
+}
+
+#[test]
 fn the_verifier_names_each_broken_protocol() {
     let sound = format!("{}\n{}", gemm(ONE_ROLE, BY_ALL, WGMMA), plainest(&format!("{WGMMA_STEPS} end dot0")));
     Schedule::parse(&sound).verify().unwrap();

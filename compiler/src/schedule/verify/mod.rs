@@ -193,7 +193,7 @@ impl Walk<'_> {
                 self.state.rings.remove(&ring);
                 Ok(())
             }
-            Op::If { .. } | Op::Only(..) | Op::Ahead { .. } | Op::AfterFirstRound(..) => {
+            Op::If { .. } | Op::ByTurn(_) | Op::Only(..) | Op::Ahead { .. } | Op::AfterFirstRound(..) => {
                 op.bodies().into_iter().try_for_each(|body| self.balanced(body))
             }
             _ => self.ring_op(op).and_then(|()| self.mma_op(op)),

@@ -49,7 +49,7 @@ impl Threads<'_> {
     fn can_run(self, op: &Op) -> Check {
         let takes_one = match *op {
             Op::Expect(..) | Op::InitMbarriers { .. } | Op::InitSum(_) | Op::Drain(_) => true,
-            Op::ClusterBarrier => false,
+            Op::ClusterBarrier | Op::Take(_) | Op::Give(_) => false,
             Op::Tensor(TensorOp::FenceAfter) => return Ok(()),
             Op::Tensor(op) => op.is_issued(),
             Op::Wait(_) if self.schedule.issuer() == Some(self.role) => true,
