@@ -1,6 +1,6 @@
 //! Ways to pick a layer's tiling that make sense on every GPU, because they choose among the planner's candidates.
 
-use bittile::planning::StoreEngine;
+use bittile::planning::{MmaKind, StoreEngine};
 use bittile::tune::first_that_fits;
 use bittile::{CostModel, Device, Result, RowRange, Tiling, Variant};
 use bittile_kernels::{LinearOptions, LinearPlan};
@@ -17,8 +17,14 @@ pub(crate) enum Choice {
     BatchInvariant,
     /// The best candidate with a block for each tile.
     PlainGrid,
-    /// The best that cuts K evenly across blocks.
+    /// The best that cuts K evenly across blocks, and adds the slices up in global memory.
     SplitK,
+    /// The same in a cluster's shared memory.
+    ClusterSplitK,
+    /// The best whose blocks share their loads in pairs, or the same tiling without that.
+    Multicast(bool),
+    /// The one whose two teams take tiles in turn.
+    PingPong,
     /// The best with persistent blocks that share the K steps of their last wave.
     StreamK,
     /// The best with persistent blocks that take whole tiles in turn, and what stores them unless the compiler chooses.
@@ -55,7 +61,20 @@ impl Choice {
         match self {
             Self::Default | Self::BatchInvariant | Self::Hinted { .. } => {}
             Self::PlainGrid => ranked.retain(|t| t.split == 1 && t.persistent == 0),
-            Self::SplitK => ranked.retain(|t| t.split > 1),
+            Self::SplitK => ranked.retain(|t| t.split > 1 && t.cluster[2] == 1),
+            Self::ClusterSplitK => ranked.retain(|t| t.cluster[2] > 1),
+            Self::Multicast(shares) => {
+                ranked.retain(|t| t.cluster[0] * t.cluster[1] > 1 && !t.ping_pong);
+                ranked.iter_mut().filter(|_| !shares).for_each(|t| t.cluster = [1; 3]);
+            }
+            Self::PingPong => {
+                // A shape of a single wave has no such candidate of its own.
+                let work = plan.workload_at(rows);
+                ranked.retain(|&t| t.persistent > 0 && [t.warps, t.blocks] == [4, 1]);
+                ranked.retain(|&t| model.mma(&work, t) == MmaKind::Wgmma);
+                ranked.sort_by_key(|t| !t.ping_pong);
+                ranked.iter_mut().for_each(|t| *t = t.stream_k(false).ping_pong(true));
+            }
             Self::StreamK => ranked.retain(Tiling::has_stream_k),
             Self::WholeTiles(store) => {
                 // A shape of a single wave has such grids only with stream-K.

@@ -64,7 +64,7 @@ fn the_check_runs_checkpoints_on_tensor_cores_each_schedule_and_the_whole_corpus
     let (status, summary) = Archive::new().run(&hopper().ignore_hazards(), "hardware-check.sh", &options);
     assert_eq!(status, Some(0), "{summary}");
     assert_eq!((count(&summary, "uses", " wgmma."), count(&summary, "ok", "ct-w4-sym-g128")), (1, 1), "{summary}");
-    assert_eq!(count(&summary, "ok", "  stress "), 18, "{summary}");
+    assert_eq!(count(&summary, "ok", "  stress "), 21, "{summary}");
     // Of the corpus, only Blackwell's nine cases are left out.
     assert!(count(&summary, "ok", "  sm") >= 27 && count(&summary, "skipped", "  sm") == 9, "{summary}");
     assert_eq!(count(&summary, "skipped", "torch"), 1, "{summary}");

@@ -1,5 +1,6 @@
 //! A short run of every kernel family on one device, against the f64 reference.
 
+mod clusters;
 mod fused;
 mod moe;
 pub mod stress;
@@ -71,6 +72,8 @@ pub struct Check {
     family: &'static str,
     name: String,
     body: Body,
+    /// The first architecture that has what it is about.
+    least_sm: u32,
 }
 
 impl Check {
@@ -79,7 +82,7 @@ impl Check {
         name: String,
         body: impl Fn(&Device) -> Result<Accuracy> + Send + Sync + 'static,
     ) -> Self {
-        Self { family, name, body: Box::new(body) }
+        Self { family, name, body: Box::new(body), least_sm: 0 }
     }
 
     /// The kernels or the schedule that it is about.
@@ -94,6 +97,9 @@ impl Check {
 
     /// Compiles and runs it.
     pub fn run(&self, device: &Device) -> Outcome {
+        if device.info().sm() < self.least_sm {
+            return Outcome::Refused { reason: format!("it needs sm_{} or later", self.least_sm) };
+        }
         (self.body)(device).into()
     }
 }
@@ -164,6 +170,7 @@ pub fn checks() -> Vec<Check> {
     checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16"].map(repack));
     checks.extend(tensor_memory::checks());
     checks.push(repack_blocks());
+    checks.extend(clusters::checks());
     checks.extend(fused::checks());
     checks.extend(moe::checks());
     checks

@@ -70,9 +70,26 @@ pub(super) const CHOICES: &[Question] = &[
         block_tokens: &[],
         arms: &[
             tiled("split-K", Choice::SplitK),
+            tiled("split-K in a cluster", Choice::ClusterSplitK),
             tiled("stream-K", Choice::StreamK),
             tiled("uncut", Choice::PlainGrid),
         ],
+    },
+    Question {
+        name: "multicast",
+        schemes: INT4_AND_FP8,
+        layers: &[[8192, 8192]],
+        rows: &[4096, 512],
+        block_tokens: &[],
+        arms: &[tiled("on", Choice::Multicast(true)), tiled("off", Choice::Multicast(false))],
+    },
+    Question {
+        name: "ping-pong",
+        schemes: INT4_AND_FP8,
+        layers: &[[32768, 512], [8192, 1024]],
+        rows: &[4096],
+        block_tokens: &[],
+        arms: &[DEFAULT, tiled("ping-pong", Choice::PingPong)],
     },
     Question {
         name: "dependent launch",

@@ -43,6 +43,17 @@ fn checks_of_tensor_memory_use_it_on_blackwell_and_pass_without_it() {
 }
 
 #[test]
+fn clusters_and_ping_pong_pass_from_sm_90_on_and_are_refused_before() {
+    let families = ["multicast", "cluster split-K", "ping-pong"];
+    for gpu in ["sim:b200", "sim:rtx5090"] {
+        families.into_iter().for_each(|family| run(&Device::open(gpu).unwrap(), family));
+    }
+    for check in selftest::checks().into_iter().filter(|check| families.contains(&check.family())) {
+        assert_eq!(check.run(&Device::open("sim:a100").unwrap()).to_string(), "refused: it needs sm_90 or later");
+    }
+}
+
+#[test]
 fn forced_tilings_and_graphs_pass_on_every_architecture() {
     let devices = DeviceSpec::simulated_gpus().into_iter().map(|gpu| Device::open(&format!("sim:{gpu}")).unwrap());
     let architectures = std::collections::BTreeMap::from_iter(devices.map(|device| (device.info().sm(), device)));
