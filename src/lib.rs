@@ -50,6 +50,10 @@ struct Readme;
 struct LanguagePage;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/clusters.md")]
+struct ClustersPage;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/tutorial.md")]
 struct TutorialPage;
 
