@@ -160,8 +160,8 @@ impl Checkpoint {
         self.quantization.as_ref().map_or(Format::Unquantized, |found| found.format)
     }
 
-    /// The model's type. Where the config gives neither f16 nor bf16, it is f16 for GPTQ, AWQ and GGUF, and
-    /// otherwise bf16.
+    /// The model's type. Where the config gives neither f16 nor bf16, it is f16 for GPTQ, AWQ and most GGUF
+    /// files, and otherwise bf16.
     pub fn dtype(&self) -> DType {
         self.dtype
     }

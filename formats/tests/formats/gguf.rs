@@ -144,6 +144,7 @@ fn a_type_from_the_future_and_an_old_header_leave_the_rest_usable() {
     let mut bytes = file.key("Tokens", 9, &tokens).key("gpt-oss.shift", 3, &(-2i16).to_le_bytes()).bytes();
     bytes[4] = 2;
     let checkpoint = open(&bytes).unwrap();
+    assert_eq!(checkpoint.dtype(), DType::Bf16);
     assert_refused(checkpoint.layer("new"), &["number 777"]);
     assert_eq!(checkpoint.layer("old").unwrap().weights.cols(), 32);
     assert_eq!(checkpoint.gguf_value::<Vec<String>>("Tokens").unwrap().unwrap(), ["a", "\u{fffd}"]);

@@ -71,7 +71,7 @@ impl Checkpoint {
                 folder,
                 renames: Renames::new(&model),
                 model,
-                dtype: DType::F16,
+                dtype: model_type(&architecture),
                 quantization: Some(Quantization { format: Format::Gguf, file, reader }),
                 store,
                 layers,
@@ -81,6 +81,11 @@ impl Checkpoint {
         };
         open().map_err(|error| error.in_file(&path))
     }
+}
+
+/// A file does not record it. f16 holds the blocks' scales exactly, but these families' activations outgrow it.
+fn model_type(architecture: &str) -> DType {
+    if architecture == "gpt-oss" || architecture.starts_with("gemma") { DType::Bf16 } else { DType::F16 }
 }
 
 /// The layers among the `quantized` tensors, and the number of each one's type.
