@@ -41,6 +41,6 @@ def test_offsets_make_a_layer_and_reload_it():
     codes, scales, offsets = torch.randint(16, (8, 128)).byte(), torch.rand(8, 2).half(), torch.randn(8, 2).half()
     scheme = "w=int4:g64:offset,a=f16"
     linear = Linear(Layer.from_tensors(scheme, codes, scales, offsets=-offsets), device="cpu")
-    linear.reload_tensors("mlx", codes[:, ::2] + 16 * codes[:, 1::2], scales, offsets=offsets)
+    linear.reload_tensors("mlx", (codes[:, ::2] + 16 * codes[:, 1::2]).view(torch.int32), scales, offsets=offsets)
     weight = codes * scales.float().repeat_interleave(64, 1) + offsets.float().repeat_interleave(64, 1)
     assert torch.equal(linear.read_back().dequantize(), weight)

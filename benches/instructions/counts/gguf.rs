@@ -1,5 +1,7 @@
-//! What GGUF's second level of scale costs in the main loop, against integer zero points in groups of the same size.
+//! What GGUF's types cost: in memory against the file, and in the main loop against zero points in groups of the same size.
 
+use bittile::formats::BlockFormat;
+use bittile::prelude::*;
 use bittile::{RowRange, Tiling};
 use rayon::prelude::*;
 
@@ -17,20 +19,37 @@ const CASES: [(&str, usize, &str); 6] = [
     ("h100", 16, "bf16"),
     ("h100", 4096, "f16"),
 ];
-/// `--all` lists these too, with no limit.
-const OTHERS: [&str; 10] = ["Q4_0", "Q4_1", "Q8_0", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "NF4"];
+/// `--all` lists the loop of each, with no limit.
+const TYPES: [&str; 13] =
+    ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4A16"];
 
 pub fn rows() -> Result<Vec<Count>> {
-    Ok(vec![Count::worst(WHAT, LIMIT, CASES.into_par_iter().map(ratio).collect::<Result<_>>()?)?])
+    Ok(vec![
+        Count::worst(
+            "A GGUF type's bytes on the device over those in the file",
+            1.1,
+            TYPES.map(bytes).into_iter().collect::<Result<_>>()?,
+        )?,
+        Count::worst(WHAT, LIMIT, CASES.into_par_iter().map(ratio).collect::<Result<_>>()?)?,
+    ])
+}
+
+fn bytes(name: &str) -> Result<(f64, String)> {
+    let (scheme, [n, k]): (Scheme, _) = (name.parse()?, [64, SHAPE[1]]);
+    let layer = Layer::new(scheme, QuantizedMatrix::random(scheme.weights, n, k, 0)?)?;
+    let (linear, blocks) =
+        (Linear::new(&Device::open("sim:h100")?, &layer)?, BlockFormat::of_gguf(scheme.weights)?.codes);
+    let in_file = n * k / blocks.count as usize * blocks.block_bytes as usize;
+    Ok((linear.weights().bytes() as f64 / in_file as f64, name.into()))
 }
 
 fn ratio((gpu, m, dtype): (&str, usize, &str)) -> Result<(f64, String)> {
     let default =
         |scheme: &str| -> Result<Tiling> { Ok(models::plan(gpu, scheme.parse()?, SHAPE)?.untuned(RowRange::of(m))?.0) };
-    for other in OTHERS.iter().filter(|_| has_flag("--all")) {
+    for other in TYPES.iter().filter(|_| has_flag("--all")) {
         let scheme = format!("{other},a={dtype}");
         let tiling = default(&scheme)?;
-        eprintln!("{gpu} {scheme} M = {m}, {tiling}: {:.1}", per_1024(gpu, &scheme, tiling)?);
+        eprintln!("{gpu} {scheme} M = {m}, {tiling}: {:.1?}", per_1024(gpu, &scheme, tiling));
     }
     let scheme = format!("Q4_K,a={dtype}");
     let tiling = default(&scheme)?;

@@ -1,7 +1,7 @@
 //! Weights with offsets or two levels of scale, through the shipped layers.
 
 use bittile_formats::{BlockFormat, DType, HostTensor, Layer, QuantizedMatrix, Rank, Scheme, Split};
-use bittile_kernels::{CheckpointLayout, CheckpointTensors, Linear, LinearOptions};
+use bittile_kernels::{CheckpointLayout, CheckpointTensors, Linear, LinearOptions, LinearPlan, RowRange};
 use bittile_runtime::{Device, Stream, Tensor};
 
 use crate::common::*;
@@ -137,4 +137,19 @@ fn refused_blocks_leave_the_old_weights() {
         assert_refused(reload(&HostTensor::new(DType::U8, &[16, 144], bytes).unwrap()), "1 of the new blocks");
     }
     assert_eq!(linear.read_back(&stream).unwrap().weights.dequantize().unwrap(), layer.weights.dequantize().unwrap());
+}
+
+/// A real layer's default tiling, which decodes into tensor memory, runs on a small one.
+#[test]
+fn many_rows_take_tcgen05() {
+    let names = GGUF.iter().map(|(name, _)| *name).chain(["MXFP4A16"]);
+    let cases = (0..).zip(names).filter_map(|(seed, name)| {
+        let scheme = scheme(&format!("{name},a={}", ["f16", "bf16"][seed as usize % 3 / 2]));
+        let plan = LinearPlan::for_shape(device("b200").info(), scheme, [4096; 2], Default::default()).unwrap();
+        let (tiling, traced) = plan.untuned(RowRange::of(300)).unwrap();
+        let schedule = traced.schedule().unwrap();
+        assert!(schedule.summary().instructions.iter().any(|own| own.contains("tcgen05")), "{name} {tiling}");
+        fault("b200", &random_layer(scheme, [136, 512], seed), LinearOptions::default().tiling(tiling), 300)
+    });
+    assert_no_faults(cases);
 }

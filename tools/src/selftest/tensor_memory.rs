@@ -7,8 +7,9 @@ use super::{Check, W8A8, random_layer};
 use crate::verify;
 
 /// Decoded weights; weights that TMA hands to the MMA; sums that are promoted; and each kind of block scales.
-const SCHEMES: [&str; 8] = [
+const SCHEMES: [&str; 9] = [
     "W4A16",
+    "Q4_K",
     W8A8,
     "w=e4m3:channel,a=e4m3:token,dtype=f16",
     "w=e4m3:b128x128:f32,a=e4m3:g128:deepgemm,dtype=f16",
