@@ -80,8 +80,11 @@ fn schedule(x: Activations, w: Weights, up: Option<Weights>, t: Tiling) -> Sched
 fn finish(result: Tile<f32>, work: Work, added: Option<Matrix<Any>>, outlet: Outlet, outputs: i32, t: Tiling) {
     let shape @ [_, width] = result.shape();
     let result = added.map_or(result, |added| {
+        // Narrowed first, a tall tile crosses shared memory in half the rounds, and leaves registers for the residual.
+        // Short ones round alike, so that the height changes no bit.
+        let result = result.cast_to(outlet.result_type());
         let result = if t.m > SHORT_TILE { result.reshape(shape) } else { result };
-        result + added.load([work.row, work.col], shape).cast::<f32>()
+        result.cast::<f32>() + added.load([work.row, work.col], shape).cast::<f32>()
     });
     let at = Place { row: work.row, col: work.col, index: work.col / width, across: (outputs + width - 1) / width };
     if t.cluster_size() == 1 {

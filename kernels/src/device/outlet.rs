@@ -46,9 +46,14 @@ pub(crate) struct Place {
 }
 
 impl Outlet {
+    /// What the result is rounded to.
+    pub fn result_type(self) -> DType {
+        self.plain.map_or(self.dtype, |plain| plain.dtype())
+    }
+
     /// Takes each tile of the result exactly once.
     pub fn write(self, values: Tile<f32>, at: Place) {
-        let narrowed = values.cast_to(self.plain.map_or(self.dtype, |plain| plain.dtype()));
+        let narrowed = values.cast_to(self.result_type());
         // An accumulator spreads a row over many warps, whose extremes would meet in shared memory.
         let in_rows = || narrowed.reshape(values.shape()).cast::<f32>();
         match (self.plain, self.staged, self.plan, self.stored) {

@@ -3,7 +3,7 @@
 use bittile::tune::{Search, Tunable, Tuner};
 use bittile::{Buffer, Bundle, Cache, Device, Stream, Tensor, Tiling};
 use bittile_formats::check::{self, Options, Snapshot};
-use bittile_formats::{Activation, DType, FusedLayer, Layer, Rank, Residual, RmsNorm, Split, reference};
+use bittile_formats::{Activation, DType, FusedLayer, HostTensor, Layer, Rank, Residual, RmsNorm, Split, reference};
 use bittile_kernels::{FusedLinear, FusedTuning, Linear, LinearOptions, LiveLayers, RowRange};
 use bittile_tools::verify::fused::{live, random_inputs, run, tolerance};
 
@@ -129,6 +129,21 @@ fn a_batch_invariant_mlp_has_the_bits_of_its_parts_at_any_m() {
         for inputs in [&few, &inputs] {
             assert_eq!(bits(&run(&mlp, &whole, inputs).unwrap()[0][..expected.len()]), expected, "{text}");
         }
+    }
+}
+
+#[test]
+fn short_and_tall_tiles_add_a_residual_as_a_separate_kernel_would() {
+    let (device, layer) = (device("a100"), with_bias(random_layer(scheme("W4A16"), [128, 128], 1), 1));
+    let fused = FusedLayer::new(layer.clone()).unwrap().with_residual(Residual::After).unwrap();
+    let inputs = random_inputs(&fused, 40, 1);
+    for height in [16, 64] {
+        let options = LinearOptions::default().tiling(Tiling::new(height, 64, 64));
+        let alone = forward(&Linear::with_options(&device, &layer, options).unwrap(), &inputs[0]).unwrap();
+        let sums = Vec::from_iter(alone.iter().zip(&inputs[1]).map(|(y, residual)| y + residual));
+        let expected = HostTensor::from_f32(layer.scheme.out, &[sums.len()], &sums).unwrap().to_f32();
+        let [out, _] = run(&FusedLinear::with_options(&device, &fused, options).unwrap(), &fused, &inputs).unwrap();
+        assert_eq!(bits(&out), bits(&expected), "{height}");
     }
 }
 
