@@ -35,6 +35,7 @@ fn rows() -> Vec<(&'static str, (&'static str, usize), Tiling, Limit)> {
         (mxfp4, h100, deep, 110),
         (int4_int8, h100, deep.warps(4), 50),
         ("FP8_BLOCK", h100, tile(16, 64, 256, 4), 27),
+        ("MXFP4XFP8", h100, tile(16, 128, 256, 4).split(2), 56),
         (int4_f16, h100_large, tall, 78),
         (int4_bf16, h100_large, tall, 86),
         (int3_f16, h100_large, tall, 95),

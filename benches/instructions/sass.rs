@@ -32,9 +32,9 @@ impl<'a> Instruction<'a> {
         Some(Self { address: hexadecimal(address)?, opcode, target })
     }
 
-    /// One warp's share, if this is a product such as `HMMA.16816.F32` or `HGMMA.64x176x16.F32`.
+    /// One warp's share, if this is a product such as `HMMA.16816.F32`, `OMMA.SF.16864.F32` or `HGMMA.64x176x16.F32`.
     fn multiply_adds(&self) -> Option<u64> {
-        let mut parts = self.opcode.split('.');
+        let mut parts = self.opcode.split('.').filter(|&part| part != "SF");
         let (name, shape) = (parts.next()?, parts.next()?);
         if name.ends_with("GMMA") {
             return Some(shape.split('x').map(|side| side.parse::<u64>().ok()).product::<Option<u64>>()? / 4);

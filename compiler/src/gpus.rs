@@ -57,6 +57,13 @@ pub struct Gpu {
     pub rates: Rates,
 }
 
+impl Gpu {
+    /// Whether it has `cvt` from and to e2m1, which takes the target of its fp4 products.
+    pub fn converts_fp4(&self) -> bool {
+        self.tensor_memory || self.block_scales
+    }
+}
+
 /// For one multiprocessor and one cycle. Two 8-bit products count as one of 16 bits.
 ///
 /// Those of sm_80, sm_89 and sm_90 are what published timings sustain, as docs/performance.md says. The others come
@@ -173,6 +180,7 @@ const BLACKWELL_SMALL: Gpu = Gpu {
     shared_kib_per_block: 99,
     shared_kib_per_sm: 100,
     multicast: false,
+    setmaxnreg: true,
     block_scales: true,
     tensor_memory: false,
     tensor_int8: false,

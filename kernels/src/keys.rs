@@ -14,8 +14,10 @@ use crate::weights::{RotationPlan, StackPlan, TransformPlan};
 
 impl Spelled for InputPlan {
     fn spelled(&self) -> String {
-        let Self { scheme, values, group, layout } = self;
-        spell_fields("", &[("scheme", scheme), ("values", values), ("group", group), ("layout", layout)])
+        let Self { scheme, values, group, layout, packs_e4m3 } = self;
+        let fields: [(_, &dyn Spelled); _] =
+            [("scheme", scheme), ("values", values), ("group", group), ("layout", layout), ("packs_e4m3", packs_e4m3)];
+        spell_fields("", &fields[..fields.len() - usize::from(!packs_e4m3)])
     }
 }
 

@@ -140,6 +140,10 @@ macro_rules! tunable {
                     self.search.variants(tiling)
                 }
 
+                fn for_other_values(&self) -> Vec<Box<dyn Search>> {
+                    self.search.for_other_values()
+                }
+
                 fn admits(&self, tiling: Tiling) -> bool {
                     self.search.admits(tiling)
                 }

@@ -6,6 +6,7 @@ mod compiling;
 mod ends;
 mod gguf;
 mod launches;
+mod narrow;
 mod routing;
 mod spills;
 mod traffic;
@@ -23,6 +24,7 @@ const COUNTS: &[(&str, Rows)] = &[
     ("ends", ends::rows),
     ("blackwell", blackwell::rows),
     ("gguf", gguf::rows),
+    ("narrow", narrow::rows),
     ("spills", spills::rows),
 ];
 

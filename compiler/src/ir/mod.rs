@@ -221,7 +221,8 @@ impl Kernel {
         let Op::Dot(operands) = self[dot].op else { return None };
         let region = self[dot].region;
         let index = self[region].yields.iter().position(|&yielded| yielded == dot)?;
-        let private = [dot, operands.acc].iter().all(|&value| uses[usize::from(value)] == 1);
+        let of_dot = 1 + u32::from(operands.b_sums.is_some());
+        let private = uses[usize::from(dot)] == of_dot && uses[usize::from(operands.acc)] == 1;
         let is_owner = |&value: &Value| matches!(self[value].op, Op::For { body, .. } if body == region);
         let owner = self[self[region].parent?].body.iter().copied().find(is_owner)?;
         (private && self[region].parameters[index + 1] == operands.acc).then_some((owner, index))

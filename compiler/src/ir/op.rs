@@ -106,11 +106,19 @@ pub(crate) struct Dot {
     pub b_scales: Option<Value>,
     /// M x N. Gone after `sink_scales`.
     pub outer: Option<Value>,
+    /// 1 x N, where `a`'s zero points have left the loop. The dot's one `Result` is this plus each column's sum of
+    /// `b_scales * b`.
+    pub b_sums: Option<Value>,
     /// Whether an integer sum over all of K is known to fit 32 bits.
     pub sum_fits: bool,
 }
 
 impl Dot {
+    /// Whether the columns of `b` are added up, for `a`'s zero points.
+    pub fn sums_weights(&self) -> bool {
+        self.a_zeros.is_some() || self.b_sums.is_some()
+    }
+
     /// Everything but the accumulator and the outer scale.
     pub fn factors(&self) -> Vec<Value> {
         [Some(self.a), Some(self.b), self.a_scales, self.a_zeros, self.b_scales].into_iter().flatten().collect()
@@ -142,17 +150,20 @@ pub(crate) enum Op {
     /// The integer in each element of 8 or 16 bits, as f16.
     Unpack(BitField, Value),
     Reindex(Reindex, Value),
+    /// The four bytes of each word, side by side, as elements of an 8-bit type.
+    Bytes(Value),
     /// An entry of a table of up to 32 f32, given by their bits.
     Lookup(Vec<u32>, Value),
     /// The unsigned codes in packed words.
     Codes(PackedLayout, Value),
-    /// Packed words, less zero points, as operands: the true values over `2^decode_exponent`.
+    /// Packed words, less zero points, as operands: the true values over `2^decode_exponent`. A folded layout has its
+    /// group scales in the place of zero points. From nibbles to bf16 they are also [`RAISED_BY`] a constant.
     Decode(PackedLayout, Value, Option<Value>),
     /// From a view that the kernel does not write.
     Load(Access),
     /// A loop's index or one of its carried values.
     Parameter,
-    /// One of the values that a loop or a branch ends with.
+    /// One of the values that a loop or a branch ends with, or a dot's sums of weights.
     Result(Value, usize),
 
     /// From a view that the kernel writes.
@@ -189,7 +200,7 @@ impl Op {
             Self::ClusterSum(_, x) => vec![*x],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => vec![*a, *b],
             Self::Fma(terms) => terms.to_vec(),
-            Self::Unpack(_, x) => vec![*x],
+            Self::Unpack(_, x) | Self::Bytes(x) => vec![*x],
             Self::Select(condition, a, b) => vec![*condition, *a, *b],
             Self::Decode(_, words, zeros) => std::iter::once(*words).chain(*zeros).collect(),
             Self::Load(access) | Self::LoadPinned(access) => access.operands(),
@@ -197,7 +208,7 @@ impl Op {
             | Self::AtomicAdd(access, x)
             | Self::Arrive(access, x)
             | Self::Prefetch(access, x) => access.operands().into_iter().chain([*x]).collect(),
-            Self::Dot(dot) => dot.factors().into_iter().chain([dot.acc]).chain(dot.outer).collect(),
+            Self::Dot(dot) => dot.factors().into_iter().chain([dot.acc]).chain(dot.outer).chain(dot.b_sums).collect(),
             Self::For { bounds, initial, .. } => bounds.iter().chain(initial).copied().collect(),
         }
     }
@@ -225,7 +236,7 @@ impl Op {
                 self,
                 Constant(_) | Word(_) | ClusterId(_) | BlockInCluster(_) | Iota(_) | Reindex(..) | Load(_)
             )
-            || matches!(self, Codes(..) | Decode(..))
+            || matches!(self, Codes(..) | Decode(..) | Bytes(_))
     }
 
     /// Whether it changes memory, or what a cache holds.
@@ -234,11 +245,16 @@ impl Op {
     }
 }
 
+/// What bf16 operands that were decoded from nibbles have too much.
+pub(crate) const RAISED_BY: f32 = 0.75;
+
 /// The power of two by which decoded operands fall short of the true values. Bit tricks leave it; scales absorb it.
 pub(crate) fn decode_exponent(layout: &PackedLayout) -> i32 {
     use bittile_formats::{Code, DType};
     let bias = |exponent_bits: u8| (1 << (exponent_bits - 1)) - 1;
     match (layout.code, layout.operand) {
+        (_, DType::Bf16) if layout.nibbles => 5,
+        _ if layout.folded || layout.nibbles => 0,
         (Code::Int { bits }, DType::I8 | DType::I4) if !layout.zero_points => {
             i32::from(bits) - layout.operand.bits() as i32
         }

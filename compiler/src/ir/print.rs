@@ -111,7 +111,10 @@ fn place(access: &Access) -> String {
 }
 
 fn packing(layout: &PackedLayout) -> String {
-    format!("{} for {}{}", layout.code, layout.operand, if layout.zero_points { " with zeros" } else { "" })
+    let with = [(layout.zero_points, " with zeros"), (layout.folded, " folded"), (layout.nibbles, " in nibbles")]
+        .into_iter()
+        .filter(|(has, _)| *has);
+    format!("{} for {}{}", layout.code, layout.operand, with.map(|(_, words)| words).collect::<String>())
 }
 
 impl Op {
@@ -137,6 +140,7 @@ fn describe(op: &Op, ty: Type) -> String {
         Op::Reindex(how, _) => named(how),
         Op::Select(..) => format!("select {operands}"),
         Op::Cast(_) => format!("cast {operands}"),
+        Op::Bytes(_) => format!("bytes {operands}"),
         Op::Bitcast(_) => format!("bitcast {operands}"),
         Op::Fma(_) => format!("fma {operands}"),
         Op::Unpack(field, _) => format!("unpack {} bits at {} of {operands} less {}", field.bits, field.at, field.zero),
@@ -159,6 +163,7 @@ fn describe(op: &Op, ty: Type) -> String {
                 ("a_zeros", dot.a_zeros),
                 ("b_scales", dot.b_scales),
                 ("outer", dot.outer),
+                ("b_sums", dot.b_sums),
             ];
             let extras = parts.iter().filter_map(|(name, part)| Some(format!(", {name} {}", (*part)?)));
             let fits = if dot.sum_fits { ", sum fits" } else { "" };

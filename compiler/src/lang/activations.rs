@@ -22,12 +22,26 @@ pub struct InputGroups {
     pub layout: ScaleLayout,
     /// A type that holds every scale exactly: f32, e4m3 or e8m0. The last two can go into a block-scaled MMA.
     pub dtype: DType,
+    /// Whether column-major e4m3 scales are stored as bytes, four groups to an i32, as [`ScaleLayout::PackedUe8m0`] has
+    /// its exponents. Each word is then what a block-scaled fp4 MMA takes for one row.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub packs_e4m3: bool,
 }
 
 impl InputGroups {
     /// Groups of `size` columns.
     pub fn new(size: u32, layout: ScaleLayout, dtype: DType) -> Self {
-        Self { size, layout, dtype }
+        Self { size, layout, dtype, packs_e4m3: false }
+    }
+
+    /// The type of the scales, if they are stored as bytes.
+    #[doc(hidden)]
+    pub fn bytes(&self) -> Option<DType> {
+        match self.layout {
+            ScaleLayout::PackedUe8m0 => Some(DType::E8m0),
+            ScaleLayout::ColumnMajor if self.packs_e4m3 => Some(DType::E4m3),
+            ScaleLayout::ColumnMajor | ScaleLayout::RowMajor => None,
+        }
     }
 }
 
@@ -99,8 +113,8 @@ impl Activations {
             };
             let scales = spec.groups.map(|spec| match spec.layout {
                 ScaleLayout::RowMajor => array("scales", DType::F32, groups, true),
-                ScaleLayout::ColumnMajor => array("scales", DType::F32, groups, false),
-                ScaleLayout::PackedUe8m0 => array("scales", DType::I32, groups.div_ceil(4), false),
+                _ if spec.bytes().is_some() => array("scales", DType::I32, groups.div_ceil(4), false),
+                _ => array("scales", DType::F32, groups, false),
             });
             let row_scales = spec.row_scales.then(|| array("row_scales", DType::F32, 1, true));
             let zeros = spec.zero_points.then(|| array("zeros", DType::I32, groups, true));
@@ -135,7 +149,7 @@ impl Activations {
             let first = t.int(0);
             Scaled {
                 scales: self.scales.zip(self.spec.groups).map(|(array, spec)| {
-                    let scales = load_scales(t, array, spec.layout, [row, group], [shape[0], groups]);
+                    let scales = load_scales(t, array, spec, [row, group], [shape[0], groups]);
                     // A block-scaled MMA takes the narrow type; anywhere else a cast would only cost time.
                     let narrow = t.kernel.target.scales_in_mma(self.spec.values.dtype, spec.dtype, spec.size);
                     if narrow { t.cast(scales, spec.dtype) } else { scales }
@@ -171,24 +185,26 @@ fn round_up_to_4(t: &mut Tracer, count: Value) -> Value {
 fn load_scales(
     t: &mut Tracer,
     array: Window,
-    layout: ScaleLayout,
+    spec: InputGroups,
     [row, group]: [Value; 2],
     [m, groups]: Shape,
 ) -> Value {
-    if layout == ScaleLayout::RowMajor {
+    if spec.layout == ScaleLayout::RowMajor {
         return t.load(array, [row, group], [m, groups]);
     }
-    let per_word = if layout == ScaleLayout::PackedUe8m0 { 4 } else { 1 };
+    let per_word = if spec.bytes().is_some() { 4 } else { 1 };
     let at = [divide(t, group, per_word), t.transpose(row)];
     let lines = t.load(array, at, [groups.div_ceil(per_word), m]);
     let stored = t.transpose(lines);
-    if per_word == 1 {
-        return stored;
-    }
-    let (words, shifts) = (t.repeat(stored, [m, groups]), byte_shifts(t, group, groups));
-    let shifted = t.binary(Binary::ShrUnsigned, words, shifts);
-    let exponents = t.binary_with(Binary::And, shifted, 0xff);
-    let bytes = t.pure(Op::Bitcast(exponents), DType::E8m0, [m, groups]);
+    let Some(dtype) = spec.bytes() else { return stored };
+    let bytes = if groups.is_multiple_of(per_word) {
+        Op::Bytes(stored)
+    } else {
+        let (words, shifts) = (t.repeat(stored, [m, groups]), byte_shifts(t, group, groups));
+        let shifted = t.binary(Binary::ShrUnsigned, words, shifts);
+        Op::Bitcast(t.binary_with(Binary::And, shifted, 0xff))
+    };
+    let bytes = t.pure(bytes, dtype, [m, groups]);
     t.cast(bytes, DType::F32)
 }
 
@@ -198,6 +214,17 @@ fn byte_shifts(t: &mut Tracer, first: Value, groups: u32) -> Value {
     let indices = t.indices(first, 1, groups);
     let bytes = t.binary_with(Binary::And, indices, 3);
     t.binary_with(Binary::Mul, bytes, 8)
+}
+
+/// The e8m0 or e4m3 codes of `scales`, which that type holds.
+#[track_caller]
+fn bytes_of(scales: Tile<f32>, dtype: DType) -> Tile<i32> {
+    if dtype == DType::E8m0 {
+        return (scales.to_bits() >> 23) & 0xff;
+    }
+    // With e4m3's bias, an f32 has that code on top of its mantissa. NaN has more than fits.
+    let bits = (scales * 2f32.powi(-120)).to_bits();
+    ((bits >> 20) & 0x7ff).min(0x7f) | ((bits >> 24) & 0x80)
 }
 
 impl ActivationsMut {
@@ -219,22 +246,22 @@ impl ActivationsMut {
         self.store_part(self.zeros, "zero points", at, zeros.value);
     }
 
-    /// Writes rows x groups of scales; `at` is a row and a group. Packed scales are powers of two, and are written
-    /// in whole words: the first group and the number of groups are multiples of 4.
+    /// Writes rows x groups of scales; `at` is a row and a group. Packed scales are exact in their type, and are
+    /// written in whole words: the first group and the number of groups are multiples of 4.
     #[track_caller]
     pub fn store_scales(&self, at: impl At, scales: Tile<f32>) {
         let [row, group] = at.into_tiles();
-        match self.spec.groups.map(|groups| (groups.layout, groups.size)) {
-            None | Some((ScaleLayout::RowMajor, _)) => self.store_part(self.scales, "group scales", at, scales.value),
-            Some((ScaleLayout::ColumnMajor, _)) => self.store_part(self.scales, "", [group, row.t()], scales.t().value),
-            Some((ScaleLayout::PackedUe8m0, size)) => {
+        match self.spec.groups.map(|groups| (groups.layout, groups.bytes(), groups.size)) {
+            None | Some((ScaleLayout::RowMajor, ..)) => self.store_part(self.scales, "group scales", at, scales.value),
+            Some((_, None, _)) => self.store_part(self.scales, "", [group, row.t()], scales.t().value),
+            Some((_, Some(dtype), size)) => {
                 let aligned = with(|t| t.kernel[group.value].facts.is_multiple_of(4));
                 super::require(aligned, "packed scales must be written from a group that is a multiple of 4");
                 let index = Tile::col_indices(scales.shape()[1]);
                 let used = (group + index).lt(self.spec.values.cols.div_ceil(size) as i32);
                 // Unused bytes hold the scale 1.
-                let exponents = used.select((scales.to_bits() >> 23) & 0xff, 127);
-                let words = (exponents << ((index & 3) * 8)).sum_runs(1, 4);
+                let bytes = used.select(bytes_of(scales, dtype), dtype.encode(1.0) as i32);
+                let words = (bytes << ((index & 3) * 8)).sum_runs(1, 4);
                 self.store_part(self.scales, "", [group / 4, row.t()], words.t().value);
             }
         }

@@ -4,7 +4,7 @@ use bittile_formats::{Code, DType};
 
 use super::tracer::{Tracer, is_run, size, with};
 use super::{Element, Number, Tile};
-use crate::ir::{Binary, Dot, Op, Position, Value};
+use crate::ir::{Binary, Dot, Op, Position, RAISED_BY, Value};
 use crate::plan::scales::{Group, LONGEST_INTEGER_SUM, Scales};
 
 /// Where a tile of weights lies along K. Past `k` its decoded values are finite, but need not be zero.
@@ -26,6 +26,8 @@ pub struct Scaled {
     pub(super) outer: Option<Value>,
     /// A power of two that is still to be applied.
     pub(super) exponent: i32,
+    /// Whether [`RAISED_BY`] is still to be taken off the values.
+    pub(super) is_raised: bool,
     pub(super) code: Option<Code>,
     pub(super) edge: Option<Edge>,
     pub(super) k_axis: Option<usize>,
@@ -33,7 +35,17 @@ pub struct Scaled {
 
 impl Scaled {
     pub(super) fn plain(values: Value) -> Self {
-        Self { values, scales: None, zeros: None, outer: None, exponent: 0, code: None, edge: None, k_axis: None }
+        Self {
+            values,
+            scales: None,
+            zeros: None,
+            outer: None,
+            exponent: 0,
+            is_raised: false,
+            code: None,
+            edge: None,
+            k_axis: None,
+        }
     }
 
     /// Rows x K `values` with rows x groups `scales`. The groups are equal, and a power of two long.
@@ -62,6 +74,7 @@ impl Scaled {
     pub fn dequantize(self) -> Tile<f32> {
         Tile::build(|t| {
             let mut this = self;
+            this.lower(t, false);
             this.mask(t);
             this.values = t.cast(this.values, DType::F32);
             this.subtract_zeros(t);
@@ -84,6 +97,23 @@ impl Scaled {
         let groups = t.cast(groups, ty.dtype);
         let each = t.repeat(groups, ty.shape);
         self.values = t.binary(op, self.values, each);
+    }
+
+    /// Takes off what the decoder has added. `with_scales`, those of 8 bits share that instruction: it is exact for them.
+    fn lower(&mut self, t: &mut Tracer, with_scales: bool) {
+        if !std::mem::take(&mut self.is_raised) {
+            return;
+        }
+        let ty = t.kernel[self.values].ty;
+        let less = t.float(-RAISED_BY, ty.dtype);
+        let Some(scales) = self.scales.take_if(|scales| with_scales && t.kernel.dtype(*scales).bits() == 8) else {
+            return self.apply(t, Binary::Add, less);
+        };
+        let scales = t.cast(scales, ty.dtype);
+        let less = t.repeat(less, t.kernel.shape(scales));
+        let offsets = t.binary(Binary::Mul, scales, less);
+        let [scales, offsets] = [scales, offsets].map(|groups| t.repeat(groups, ty.shape));
+        self.values = t.pure(Op::Fma([self.values, scales, offsets]), ty.dtype, ty.shape);
     }
 
     fn subtract_zeros(&mut self, t: &mut Tracer) {
@@ -143,6 +173,11 @@ fn multiply(t: &mut Tracer, mut a: Scaled, mut b: Scaled, acc: Value) -> Value {
         t.fail(message, help);
         return acc;
     }
+    // So small a power of two can wait for the sums.
+    let deferred = if b.is_raised { std::mem::take(&mut b.exponent) } else { 0 };
+    let with_scales = scales_go_on_weights(t, &a, &b);
+    a.lower(t, false);
+    b.lower(t, with_scales);
     if !b.edge.is_some_and(|edge| a.ends_at(t, &edge)) {
         b.mask(t);
     }
@@ -164,13 +199,14 @@ fn multiply(t: &mut Tracer, mut a: Scaled, mut b: Scaled, acc: Value) -> Value {
             b.apply(t, Binary::Mul, scales);
         }
     }
-    let exponent = a.exponent + b.exponent;
+    let exponent = a.exponent + b.exponent + deferred;
     let factor = (exponent != 0).then(|| t.float(2f32.powi(exponent), DType::F32));
     let ty = t.kernel[acc].ty;
     let outer = product(t, [factor, b.outer, a.outer]).map(|outer| t.repeat(outer, ty.shape));
     let sum_fits = b.edge.is_some_and(|edge| edge.k <= LONGEST_INTEGER_SUM);
     let (a_scales, a_zeros, b_scales) = (a.scales, a.zeros, b.scales);
-    t.pinned(Op::Dot(Dot { a: a.values, b: b.values, acc, a_scales, a_zeros, b_scales, outer, sum_fits }), ty)
+    let dot = Dot { a: a.values, b: b.values, acc, a_scales, a_zeros, b_scales, outer, b_sums: None, sum_fits };
+    t.pinned(Op::Dot(dot), ty)
 }
 
 fn is_fp8(dtype: DType) -> bool {

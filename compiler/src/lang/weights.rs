@@ -134,6 +134,7 @@ impl Weights {
                     let row = t.load(scales, at, [1, shape[0]]);
                     t.transpose(row)
                 }),
+                ends_in_zeros: self.spec.experts == 1 && !layout.operand.is_float() && !layout.zero_points,
                 edge: Edge { start: at[1], k: self.spec.k, inside },
             }
         })
@@ -184,6 +185,14 @@ fn load_per_group(
     t.transpose(stored)
 }
 
+/// The powers of two that the bytes of folded scales stand for.
+fn unfold(t: &mut Tracer, bytes: Value) -> Value {
+    let bytes = t.cast(bytes, DType::I32);
+    let exponents = t.binary_with(Binary::Add, bytes, 127 - PackedLayout::FOLDED_SCALE_OF_ONE);
+    let bits = t.binary_with(Binary::Shl, exponents, 23);
+    t.pure(Op::Bitcast(bits), DType::F32, t.kernel.shape(bits))
+}
+
 /// A tile of packed weights. Give it to [`dot_scaled`](super::dot_scaled), or decode it yourself.
 #[derive(Clone, Copy, Debug)]
 pub struct WeightTile {
@@ -195,6 +204,8 @@ pub struct WeightTile {
     /// Stands in for those two where there are offsets or multipliers.
     compound: Option<Compound>,
     row_scales: Option<Value>,
+    /// Whether it decodes to zeros past K: no other matrix follows, and bits of zero are the code for that.
+    ends_in_zeros: bool,
     edge: Edge,
 }
 
@@ -227,6 +238,7 @@ impl WeightTile {
     pub fn scales(&self) -> Tile<f32> {
         Tile::build(|t| {
             let scales = self.compound.map(|compound| compound.scales(t, DType::F32)).or(self.scales);
+            let scales = scales.map(|scales| if self.layout.folded { unfold(t, scales) } else { scales });
             let levels = [scales, self.row_scales].map(|level| level.map(|scales| t.cast(scales, DType::F32)));
             let product = super::dot::product(t, levels).unwrap_or_else(|| t.float(1.0, DType::F32));
             let scales = t.repeat(product, self.shape);
@@ -257,17 +269,22 @@ impl From<WeightTile> for Scaled {
     fn from(tile: WeightTile) -> Self {
         let layout = tile.layout;
         let values = with(|t| {
+            if layout.folded {
+                let scales = tile.scales.map(|scales| t.repeat(scales, tile.shape));
+                return t.pure(Op::Decode(layout, tile.words, scales), DType::E5m2, tile.shape);
+            }
             let zeros = tile.compound.and_then(|compound| compound.zero(t)).or(tile.zeros);
             let zeros = zeros.map(|zeros| t.repeat(zeros, tile.shape));
             t.pure(Op::Decode(layout, tile.words, zeros), layout.operand, tile.shape)
         });
         let values = with(|t| tile.compound.map_or(values, |compound| compound.apply(t, values)));
         Self {
-            scales: tile.scales,
+            scales: tile.scales.filter(|_| !layout.folded),
             outer: tile.row_scales,
             exponent: decode_exponent(&layout),
+            is_raised: layout.nibbles && layout.operand == DType::Bf16,
             code: Some(layout.code),
-            edge: Some(tile.edge),
+            edge: Some(Edge { inside: tile.edge.inside || tile.ends_in_zeros, ..tile.edge }),
             k_axis: Some(1),
             ..Self::plain(values)
         }
@@ -281,8 +298,12 @@ impl Edge {
             return tile;
         }
         let ty = t.kernel[tile].ty;
-        let (indices, k) = (t.indices(self.start, axis, ty.shape[axis]), t.int(self.k as i32));
-        let (inside, zero) = (t.compare(Compare::Below, indices, k), t.pure(Op::Constant(0), ty.dtype, ty.shape));
+        // One comparison serves each run of columns that K cannot end in.
+        let run = crate::layout::power_of_two_in(self.k).min(ty.shape[axis]);
+        let first = divide(t, self.start, run);
+        let (indices, runs) = (t.indices(first, axis, ty.shape[axis] / run), t.int((self.k / run) as i32));
+        let (inside, zero) = (t.compare(Compare::Below, indices, runs), t.pure(Op::Constant(0), ty.dtype, ty.shape));
+        let inside = t.repeat(inside, ty.shape);
         t.select(inside, tile, zero)
     }
 }

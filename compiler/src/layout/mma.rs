@@ -4,7 +4,7 @@
 //! warp and instruction, and the left side (tokens) its B operand, 8 rows of M at a time. `mma.sync` and `wgmma`
 //! then share every register layout.
 
-use super::{Coord, LANE_BITS, Layout, Parts, WARP_LANES};
+use super::{Coord, LANE_BITS, Layout, Parts, WARP_LANES, power_of_two_in};
 use crate::pins::MmaKind;
 
 /// What one warp's instruction covers of the product: a *block* of rows of M, and a *panel* of columns of N.
@@ -142,13 +142,25 @@ impl MmaPlan {
         self.layout(Self::sum_lanes(), [K, N], self.panels().into_iter().flat_map(|n| [[k, n], [k, n + 8]]).collect())
     }
 
-    /// What a block-scaled MMA at column `k` takes of the M x K and the K x N scales: a word per block or panel.
-    pub fn block_scales(&self, k: u32, group: u32) -> [Layout; 2] {
+    /// What a block-scaled MMA at column `k` takes of the M x K and the K x N scales, a word at a time, and how many
+    /// blocks or panels the lanes of one word serve: as many as lie in different banks of shared memory.
+    pub fn block_scales(&self, k: u32, group: u32) -> [(Layout, u32); 2] {
         let groups = || (k..k + self.step()).step_by(group as usize);
-        let lanes = |first, axis| [first, NOWHERE, along(axis, 1), along(axis, 2), along(axis, 4)];
-        let tokens = self.token_blocks().into_iter().flat_map(|m| groups().map(move |k| [m, k])).collect();
-        let outputs = self.panels().into_iter().flat_map(|n| groups().map(move |k| [k, n])).collect();
-        [self.layout(lanes(NOWHERE, M), [M, K], tokens), self.layout(lanes(along(N, 8), N), [K, N], outputs)]
+        let (blocks, panels) = (self.token_blocks(), self.panels());
+        let per_word = [(blocks.len(), 4 / self.warps[M]), (panels.len(), (8 / self.warps[N]).min(2))];
+        let [of_blocks, of_panels] = per_word.map(|(count, most)| power_of_two_in(count as u32).min(most.max(1)));
+        let next =
+            |axis, side: u32, nth, served| along(axis, if nth < served { nth * side * self.warps[axis] } else { 0 });
+        let lanes = |[first, second]: [Step; 2], axis| [first, second, along(axis, 1), along(axis, 2), along(axis, 4)];
+
+        let tokens = blocks.into_iter().step_by(of_blocks as usize).flat_map(|m| groups().map(move |k| [m, k]));
+        let outputs = panels.into_iter().step_by(of_panels as usize).flat_map(|n| groups().map(move |k| [k, n]));
+        let token_lanes = lanes([1, 2].map(|nth| next(M, MMA_ROWS, nth, of_blocks)), M);
+        let output_lanes = lanes([along(N, 8), next(N, MMA_COLUMNS, 1, of_panels)], N);
+        [
+            (self.layout(token_lanes, [M, K], tokens.collect()), of_blocks),
+            (self.layout(output_lanes, [K, N], outputs.collect()), of_panels),
+        ]
     }
 
     fn sum_lanes() -> [Step; 5] {

@@ -12,6 +12,12 @@ pub(crate) const TENSOR_GRANULE: u32 = 32;
 /// The first lane of a warp, by the bits of its number. A second warpgroup takes the other half of each quarter.
 pub(crate) const WARP_LANES: [u32; 3] = [32, 64, 16];
 
+/// Weights are added up by a product with this many rows of ones in each block, for one step of 32 bytes. A pair has
+/// twice the columns of sums, and no narrower instruction for integers.
+pub(crate) const ONES_ROWS: u32 = 16;
+pub(crate) const ONES_BYTES: u32 = ONES_ROWS * 32;
+pub(crate) const WEIGHT_SUM_COLUMNS: u32 = 2 * ONES_ROWS;
+
 /// A chunk has the scales of 128 rows and 4 groups, and fills 4 columns.
 pub(crate) const CHUNK_BYTES: u32 = 512;
 pub(crate) const CHUNK_COLUMNS: u32 = 4;

@@ -154,6 +154,7 @@ impl<'c> Emitter<'c, '_> {
             Conversion::Narrow(to @ (DType::E4m3 | DType::E5m2)) => {
                 self.one(&format!("nvvm.ff.to.{to}x2.rn"), &[], &[args[1], args[0]])
             }
+            Conversion::Narrow(DType::E2m1) => self.one("nvvm.ff.to.e2m1x2.rn.satfinite", &[], &[args[1], args[0]]),
             Conversion::Narrow(to) => {
                 let ty = self.pair_type(to);
                 let pair = (0..).zip(args).try_fold(ty.get_poison(), |pair, (half, &wide)| {
@@ -163,6 +164,12 @@ impl<'c> Emitter<'c, '_> {
                 self.to_word(pair)
             }
             Conversion::E4m3ToF16 => self.one("nvvm.e4m3x2.to.f16x2.rn", &[], args),
+            // The intrinsic takes the lowest byte alone. Named like this, any byte is free.
+            Conversion::E2m1ToF16(byte) => {
+                let text =
+                    format!("{{ .reg .b8 b<4>; mov.b32 {{b0, b1, b2, b3}}, $1; cvt.rn.f16x2.e2m1x2 $0, b{byte}; }}");
+                Ok(self.assembly(text, 1, 0, args, false)?[0])
+            }
         }
     }
 }

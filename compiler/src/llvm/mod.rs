@@ -81,6 +81,12 @@ impl Unit<'_> {
         let tensor_int8 =
             self.uses(|op| matches!(op, Op::Tensor { op: Tensor::Mma { mma, .. }, .. } if !mma.operands[0].is_float()));
         let architecture = self.target.architecture();
+        let fp4_convert = self.uses(|op| {
+            matches!(op, Op::Convert(Conversion::E2m1ToF16(_) | Conversion::Narrow(bittile_formats::DType::E2m1)))
+        });
+        // That conversion takes the target of the GPU's fp4 products.
+        let tensor_memory = tensor_memory || fp4_convert && architecture.tensor_memory;
+        let block_scales = block_scales || fp4_convert && architecture.block_scales;
         let needs =
             [(warpgroups || asynchronous || self.launch.cluster.is_some(), 80), (fp8_convert, 81), (fp8_mma, 84)];
         let needs = needs.into_iter().chain([(self.evict_first, 74), (sends, 81), (tensor_memory, 88)]);

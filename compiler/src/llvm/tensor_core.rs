@@ -25,13 +25,7 @@ impl<'c> Emitter<'c, '_> {
         if let Some((scale, count)) = scales {
             let kind = if a == DType::E2m1 { "mxf4nvf4" } else { "mxf8f6f4" };
             let name = format!("nvvm.mma.block.scale.{shape}.{kind}.scale.{count}x.f32.{a}.{b}.f32.u{scale}");
-            // Each scale register is followed by its byte and thread selectors.
-            let ((fragments, scales), first) = (args.split_at(args.len() - 2), self.word(0));
-            return self.intrinsic(
-                &name,
-                &[],
-                &[fragments, &[scales[0], first, first, scales[1], first, first]].concat(),
-            );
+            return self.intrinsic(&name, &[], args);
         }
         let types = match a {
             DType::F16 => "f32.f32".into(),

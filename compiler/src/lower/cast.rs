@@ -4,7 +4,7 @@ use bittile_formats::DType;
 
 use super::fields::{whole, words};
 use super::{Field, Lowerer};
-use crate::ir::{Binary, Compare, Unary};
+use crate::ir::{Binary, Compare, RAISED_BY, Unary};
 use crate::thread::{Conversion, Op, Reg};
 
 /// The exponent and mantissa bits of a float of under 16 bits.
@@ -65,8 +65,11 @@ impl Lowerer<'_> {
     }
 
     fn narrow(&mut self, floats: &[Reg], to: DType) -> Vec<Field> {
-        let in_hardware =
-            to.bits() == 16 || matches!(to, DType::E4m3 | DType::E5m2) && self.kernel.target.architecture().fp8_convert;
+        let in_hardware = match to {
+            DType::E4m3 | DType::E5m2 => self.kernel.target.architecture().fp8_convert,
+            DType::E2m1 => self.kernel.target.architecture().converts_fp4(),
+            _ => to.bits() == 16,
+        };
         if in_hardware {
             let narrow = |pair: &[Reg]| {
                 let word = self.b.pure(Op::Convert(Conversion::Narrow(to)), &[pair[0], pair[pair.len() - 1]]);
@@ -111,6 +114,12 @@ impl Lowerer<'_> {
             let bytes = self.b.pack(&pair, 8);
             return self.b.pure(Op::Convert(Conversion::E4m3ToF16), &bytes);
         }
+        if from == DType::E2m1 && self.kernel.target.architecture().converts_fp4() {
+            let Field { word, slot } = pair[0];
+            let is_byte = slot.is_multiple_of(2) && pair[1] == Field { word, slot: slot + 1 };
+            let (word, byte) = if is_byte { (word, slot / 2) } else { (self.b.pack(&pair, 4)[0], 0) };
+            return self.b.pure(Op::Convert(Conversion::E2m1ToF16(byte as u8)), &[word]);
+        }
         let top = self.spread_to_halves(pair, from.bits());
         let Some((exponent @ ..5, _)) = small_float(from) else { return top };
         let magnitude = self.b.with(Binary::And, top, 0x7fff * BOTH_HALVES);
@@ -124,6 +133,17 @@ impl Lowerer<'_> {
         let (signed, factor) = (self.b.mask_or(top, 0x8000 * BOTH_HALVES, aligned), (30 - bias(exponent)) << 10);
         let factor = self.b.constant(factor * BOTH_HALVES);
         self.b.arithmetic(Binary::Mul, DType::F16, signed, factor)
+    }
+
+    /// Gives `RAISED_BY + x / 32` in bf16, which no `cvt` makes before PTX 9.1. Those values share an exponent, as do
+    /// the f16 with the same bits, so one multiply-add in f16 writes them.
+    pub(super) fn e2m1_to_raised_bf16(&mut self, fields: &[Field]) -> Vec<Field> {
+        self.in_pairs(fields, |this, pair| {
+            let halves = this.small_floats_to_f16(pair, DType::E2m1);
+            let [factor, base] = [DType::F16.encode(1.0 / 128.0), DType::Bf16.encode(RAISED_BY)]
+                .map(|half| this.b.constant(half * BOTH_HALVES));
+            this.b.pure(Op::PairFma(DType::F16), &[halves, factor, base])
+        })
     }
 
     /// For e8m0 scales of weights, none of which is NaN. Code 0 becomes the subnormal 2^-127.

@@ -19,7 +19,7 @@ pub(super) struct Carried<'k> {
 
 impl<'k> Lowerer<'k> {
     /// The nodes that stand for what `construct` ends with, in order.
-    fn results_of(&self, construct: Value) -> Vec<Value> {
+    pub(super) fn results_of(&self, construct: Value) -> Vec<Value> {
         let nodes = (0..).map(Value).zip(&self.kernel.nodes);
         let mut results: Vec<(usize, Value)> = nodes
             .filter_map(|(value, node)| match node.op {

@@ -1,4 +1,4 @@
-//! Packed words to operands, by the bit-placement table that the packer used. No conversion instruction is needed:
+//! Packed words to operands, by the bit-placement table that the packer used. Most need no conversion:
 //! an integer placed in the mantissa of a suitable power of two *is* that power plus the integer.
 
 use bittile_formats::{Code, DType, Encoding, PackedLayout, Placement, Register};
@@ -93,8 +93,25 @@ impl Lowerer<'_> {
         })
     }
 
+    /// Codes in nibbles are what `cvt` takes.
+    pub(super) fn convert_nibbles(
+        &mut self,
+        packing: &PackedLayout,
+        packed: Value,
+        layout: &Layout,
+    ) -> Result<Vec<Field>> {
+        let codes = self.each_element(&packing.placement(), packed, layout, |_, _, source| {
+            let low = source.register.pieces[0];
+            Field { word: source.words[low.word as usize], slot: low.shift.unsigned_abs() / 4 + source.slot }
+        })?;
+        Ok(match packing.operand {
+            DType::Bf16 => self.e2m1_to_raised_bf16(&codes),
+            operand => self.cast(&codes, DType::E2m1, operand),
+        })
+    }
+
     /// Elements of one register come to the same instructions, which the builder shares.
-    fn each_element(
+    pub(super) fn each_element(
         &mut self,
         table: &Placement,
         packed: Value,

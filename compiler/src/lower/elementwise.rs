@@ -15,6 +15,18 @@ impl Builder {
         self.pure(if dtype.is_float() { Op::Float(op, dtype) } else { Op::Integer(op) }, &[a, b])
     }
 
+    /// Chooses among as many elements as a word holds: all at once, if they are a word and share their condition.
+    fn select_word(&mut self, conditions: &[Field], sides: [&[Field]; 2], bits: u32) -> Vec<Field> {
+        let is_one_word = sides[0] == Field::all(&[sides[0][0].word], bits, conditions.len());
+        let together =
+            if is_one_word && conditions.iter().all(|own| *own == conditions[0]) { conditions.len() } else { 1 };
+        let choose = |first: usize| {
+            let [yes, no] = sides.map(|side| self.pack(&side[first..][..together], bits)[0]);
+            Field::all(&[self.select(conditions[first].word, yes, no)], bits, together)
+        };
+        (0..conditions.len()).step_by(together).flat_map(choose).collect()
+    }
+
     /// The `field` of two elements of `bits` each, as a pair of f16. It goes into the mantissa of the power of two in
     /// which its lowest bit is worth 1, and that power is subtracted with the zero.
     fn unpack_pair(&mut self, mut pair: [Field; 2], bits: u32, field: BitField) -> Reg {
@@ -65,10 +77,13 @@ impl Lowerer<'_> {
                 let pair = |pair: &[Field]| self.b.unpack_pair([pair[0], pair[pair.len() - 1]], from.bits(), field);
                 Field::all(&inputs[0].chunks(2).map(pair).collect::<Vec<_>>(), 16, layout.registers.len())
             }
-            ir::Op::Select(..) => whole((0..layout.registers.len()).map(|index| {
-                let [yes, no] = [1, 2].map(|side| self.b.pack(&[inputs[side][index]], dtype.bits())[0]);
-                self.b.select(inputs[0][index].word, yes, no)
-            })),
+            ir::Op::Select(..) => {
+                let [conditions, yes, no] = [0, 1, 2].map(|operand| inputs[operand].chunks(32 / dtype.bits() as usize));
+                let words = conditions.zip(yes).zip(no);
+                words
+                    .flat_map(|((conditions, yes), no)| self.b.select_word(conditions, [yes, no], dtype.bits()))
+                    .collect()
+            }
             ir::Op::Cast(x) if (from, dtype) == (DType::E8m0, DType::Bf16) && self.is_finite(x) => {
                 self.finite_e8m0_to_bf16(&inputs[0])
             }

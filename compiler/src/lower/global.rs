@@ -11,6 +11,8 @@ use crate::launch::Parameter;
 use crate::layout::Layout;
 use crate::thread::{Global, Memory, Op, Reg, Touch};
 
+const MOST_SEPARATE_ADDRESSES: usize = 16;
+
 /// One instruction's worth of a tile.
 pub(super) struct Run {
     pub global: Global,
@@ -55,6 +57,10 @@ impl Lowerer<'_> {
         let (stride, element) = (self.scalar(view.stride_bytes)?, self.b.constant(bits.div_ceil(8)));
         let first = (once && layout.copies() != 0).then(|| self.is_first_along(layout.copies()));
 
+        // Addresses that each follow from the last cannot all be worked out ahead, and so take few registers.
+        let is_plain = axes.iter().all(|axis| axis.own.iter().all(|(own, _)| own.is_none()));
+        let chains = is_plain && starts.registers.len() > MOST_SEPARATE_ADDRESSES && self.b.hoist_to.is_none();
+        let mut last: Option<(u32, Reg)> = None;
         let run = |index: usize| {
             let [(own_row, row), (own_col, col)] = [axes[0].own[index], axes[1].own[index]];
             // An immediate offset has 24 bits in the machine's encoding.
@@ -63,7 +69,15 @@ impl Lowerer<'_> {
             rows.extend(row_bytes.is_none().then(|| self.b.constant(row)));
             let cols = axes[1].shared.iter().copied().chain(own_col);
             let cols = cols.map(|col| self.b.with(Binary::Shr, col, u32::from(bits == 4))).collect();
-            let address = self.address(base, [(rows, stride), (cols, element)]);
+            let address = match last {
+                Some((last_row, address)) if last_row == row => address,
+                Some((last_row, address)) => {
+                    let distance = self.b.constant(row.wrapping_sub(last_row));
+                    self.b.pure(Op::Advance, &[address, distance, stride])
+                }
+                None => self.address(base, [(rows, stride), (cols, element)]),
+            };
+            last = (chains && self.b.value_of(stride).is_none()).then_some((row, address));
             let inside = axes.iter().filter_map(|axis| self.is_inside(axis, index)).collect::<Vec<_>>();
             let guard = inside.into_iter().chain(first).reduce(|a, b| self.b.integer(Binary::And, a, b));
             let (bytes, offset) = (length * bits / 8, row_bytes.unwrap_or(0) + col * bits / 8);

@@ -14,6 +14,7 @@ mod decode;
 mod elementwise;
 mod exchange;
 mod fields;
+mod folded;
 mod global;
 mod launch;
 mod mbarriers;

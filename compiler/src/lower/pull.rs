@@ -88,6 +88,17 @@ impl Lowerer<'_> {
         }
     }
 
+    /// A byte stays in its word, unless threads differ in which one they take.
+    fn bytes(&mut self, words: Value, layout: &Layout) -> Result<Vec<Field>> {
+        let words = self.pull(words, &layout.map(|[row, col]| [row, col / 4]))?;
+        let shift = self.thread_offset(&layout.map(|[_, col]| [0, col % 4 * 8]), 1);
+        let byte = |(own, [_, col]): (Field, &Coord)| Field {
+            word: self.b.integer(Binary::ShrUnsigned, own.word, shift),
+            slot: col % 4,
+        };
+        Ok(words.into_iter().zip(&layout.registers).map(byte).collect())
+    }
+
     fn make(&mut self, value: Value, layout: &Layout) -> Result<Vec<Field>> {
         let (kernel, count) = (self.kernel, layout.registers.len());
         let ty = kernel[value].ty;
@@ -108,7 +119,12 @@ impl Lowerer<'_> {
                 Some(tile) => self.staged(value, &tile.layout, layout)?,
                 None => self.load_read_only(&access, ty, layout)?,
             },
+            Op::Bytes(words) => self.bytes(words, layout)?,
             Op::Codes(packing, words) => self.codes(&packing, words, layout)?,
+            Op::Decode(packing, words, Some(scales)) if packing.folded => {
+                self.decode_folded(&packing, words, scales, layout)?
+            }
+            Op::Decode(packing, words, _) if packing.nibbles => self.convert_nibbles(&packing, words, layout)?,
             Op::Decode(packing, words, zeros) => self.decode(&packing, words, zeros, layout)?,
             ref op if op.is_elementwise() => self.elementwise(op, ty.dtype, layout)?,
             _ => return Err(self.error(format!("internal compiler error: {value} has no value here"))),

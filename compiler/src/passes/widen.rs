@@ -1,4 +1,4 @@
-//! Widens e2m1 operands to bf16, exactly, where a kernel is pinned to an `mma.sync` that does not take them.
+//! Widens e2m1 operands to f16, exactly, where a kernel is pinned to an `mma.sync` that does not take them.
 
 use bittile_formats::DType;
 
@@ -14,7 +14,7 @@ pub(super) fn run(kernel: &mut Kernel) {
             && kernel.dtype(dot.b) == DType::E2m1
         {
             let [a, b] = [dot.a, dot.b].map(|operand| {
-                let ty = Type { dtype: DType::Bf16, shape: kernel.shape(operand) };
+                let ty = Type { dtype: DType::F16, shape: kernel.shape(operand) };
                 kernel.pure(Op::Cast(operand), ty, kernel[value].site)
             });
             kernel[value].op = Op::Dot(Dot { a, b, ..dot });

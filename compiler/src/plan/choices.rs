@@ -20,6 +20,7 @@ const WGMMA_ROWS: u32 = 256;
 /// With fewer rows `mma.sync` keeps up with memory, and starts sooner.
 const WGMMA_PAYS_FROM_ROWS: u32 = 32;
 const TCGEN05_PAYS_FROM_ROWS: u32 = 24;
+const MOST_FP4_ROWS_WITHOUT_LOADER: u32 = 32;
 
 pub(super) struct Choices {
     /// The instruction of each dot that does not run on `mma.sync`.
@@ -51,9 +52,14 @@ pub(super) fn mma_kind(target: Target, tiling: Tiling, sums: [u32; 2], operand: 
     if exists && tiling.pins.mma.map_or(pays, |pinned| pinned == kind) { kind } else { MmaKind::Sync }
 }
 
-/// `wgmma` leaves no issue slots or registers for copying, so by default it gets a loader. `tcgen05` always has one.
-pub(super) fn loaders(tiling: Tiling, is_asynchronous: bool) -> u32 {
-    tiling.pins.loaders.map_or(u32::from(is_asynchronous || tiling.ping_pong), u32::from)
+/// Whether a product of that many rows leaves no issue slots or registers for copying. `tcgen05` always has a loader.
+pub(super) fn wants_loader(target: Target, tiling: Tiling, kind: MmaKind, rows: u32, operand: DType) -> bool {
+    let is_large = rows > MOST_FP4_ROWS_WITHOUT_LOADER && [4, 8].contains(&tiling.warps);
+    kind.is_asynchronous() || operand == DType::E2m1 && target.architecture().block_scales && is_large
+}
+
+pub(super) fn loaders(tiling: Tiling, is_wanted: bool) -> u32 {
+    tiling.pins.loaders.map_or(u32::from(is_wanted || tiling.ping_pong), u32::from)
 }
 
 /// By default TMA is driven by a loader alone: among computing warps, its thread would wait for the slowest.
@@ -88,8 +94,12 @@ pub(super) fn make(kernel: &Kernel, loops: &[DotLoop]) -> Result<Choices> {
             }
         }
     }
-    let loaders =
-        if loops.is_empty() { 0 } else { loaders(tiling, !asynchronous.is_empty() && not_followed.is_none()) };
+    let is_wanted = loops.iter().flat_map(|one| &one.dots).any(|value| {
+        let Op::Dot(dot) = &kernel[*value].op else { return false };
+        let kind = asynchronous.get(value).copied().unwrap_or(MmaKind::Sync);
+        wants_loader(target, tiling, kind, kernel.shape(*value)[0], kernel.dtype(dot.b))
+    });
+    let loaders = if loops.is_empty() { 0 } else { loaders(tiling, is_wanted && not_followed.is_none()) };
     let choices = Choices { asynchronous, engine: engine(target, tiling, loaders), loaders };
 
     if let Some(one) = not_followed.filter(|_| choices.loaders > 0 || choices.engine == Engine::Tma) {

@@ -68,7 +68,14 @@ impl Assigner<'_> {
         let kernel = self.kernel;
         for &value in &kernel[region].body {
             let home = match kernel[value].op {
-                Op::Dot(_) => Home { of_sums: true, ..Home::new(self.plan.dots[&value].sums()) },
+                Op::Dot(dot) => {
+                    let sums = self.plan.dots[&value].sums();
+                    if let Some(of_weights) = dot.b_sums {
+                        let layout = sums.coarsened(kernel.shape(value), kernel.shape(of_weights)).distinct();
+                        self.results.insert((value, 0), Home::new(layout));
+                    }
+                    Home { of_sums: true, ..Home::new(sums) }
+                }
                 Op::LoadPinned(access) => Home::new(self.for_memory(&access, value)),
                 Op::Arrive(..) => self.fallback(value),
                 Op::Scan(_, x) => self.take_operand(value, x),
@@ -116,7 +123,8 @@ impl Assigner<'_> {
         for (index, ((&parameter, &yielded), &start)) in
             region.parameters[1..].iter().zip(&region.yields).zip(initial).enumerate()
         {
-            let sums = self.plan.dots.contains_key(&yielded).then(|| self.anchors[&yielded].clone());
+            let source = if let Op::Result(of, _) = self.kernel[yielded].op { of } else { yielded };
+            let sums = self.anchor(yielded).filter(|_| self.plan.dots.contains_key(&source));
             let home = sums.or_else(|| self.best_of(&[yielded, start])).unwrap_or_else(|| self.fallback(yielded));
             self.anchors.insert(parameter, home.clone());
             self.results.insert((value, index), home);

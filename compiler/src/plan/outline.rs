@@ -106,9 +106,12 @@ const MOST_RESIDENT_BLOCKS: u32 = 4;
 impl Gemm {
     /// The tensor-core instruction.
     pub fn mma(&self, target: Target, tiling: Tiling) -> MmaKind {
-        let kind = choices::mma_kind(target, tiling, [tiling.m as u32, tiling.n as u32], self.operand);
-        let has_zeros = self.x.is_some_and(|x| x.zero_points) && self.operand.bits() < 16;
-        if kind == MmaKind::Tcgen05 && has_zeros { MmaKind::Sync } else { kind }
+        choices::mma_kind(target, tiling, [tiling.m as u32, tiling.n as u32], self.operand)
+    }
+
+    /// 16-bit operands lose their zero points before they are multiplied.
+    fn sums_weights(&self) -> bool {
+        self.x.is_some_and(|x| x.zero_points) && self.operand.bits() < 16
     }
 
     /// `None` if the tiling is out of range, or the scales have no place in it.
@@ -116,7 +119,7 @@ impl Gemm {
         tiling.check().ok()?;
         let size = [tiling.m, tiling.n, tiling.k].map(|side| side as u32);
         let mma = self.mma(target, tiling);
-        let loaders = choices::loaders(tiling, mma.is_asynchronous());
+        let loaders = choices::loaders(tiling, choices::wants_loader(target, tiling, mma, size[0], self.operand));
         let engine = choices::engine(target, tiling, loaders);
         let mut plan = dots::spread(mma, tiling, size, self.operand, true);
         let (scales, scales_weights) = self.scales(tiling);
@@ -136,13 +139,14 @@ impl Gemm {
         let extras = Extras {
             keeps_total: self.keeps_total,
             row_scales: self.x.is_some_and(|x| x.row_scales),
-            zero_points: self.x.is_some_and(|x| x.zero_points),
+            weight_sums: self.sums_weights(),
+            zero_points: self.x.is_some_and(|x| x.zero_points && (x.groups.is_some() || !self.sums_weights())),
             staged_bytes: if engine == Engine::Plain { stage_bytes } else { 0 },
         };
         // The last loader has the activations.
         let engines = [engine, if self.gathers { engine.min(Engine::CpAsync) } else { engine }];
         let engines = &engines[engines.len() - loaders as usize..];
-        let per_token = PerToken { scales: scales.tokens.is_some(), zero_points: scales.token_zeros.is_some() };
+        let per_token = PerToken { scales: scales.tokens.is_some(), zero_points: self.sums_weights() };
         let share = |tiling, footprint, need| tensor::share_registers(tiling, engines, &[footprint], need);
         let needs = |tiling: Tiling| {
             let mut alone = [plan.clone()];
@@ -177,8 +181,9 @@ impl Gemm {
                 };
                 let has_columns =
                     Slots::choose(&[footprint], false, blocks).is_some_and(|s| s.blocks(&[footprint]) >= blocks);
-                has_columns
-                    && share(tiling, footprint, estimate).available() >= expected.min(estimate + tensor::EPILOGUE_SPARE)
+                // Zero points come off all sums before the first is stored.
+                let spare = tensor::EPILOGUE_SPARE + u32::from(extras.weight_sums) * size[0] / 4;
+                has_columns && share(tiling, footprint, estimate).available() >= expected.min(estimate + spare)
             }
         };
 
@@ -210,7 +215,7 @@ impl Gemm {
         };
         let decodes = !is_direct || plan.size[1] < TENSOR_LANES || self.scales(tiling).1;
         let is_paired = pairs::exists(tiling, plan.size[0], self.operand) && engine == Engine::Tma && !self.gathers;
-        (Footprint::of(plan, decodes, !matches!(plan.scaling, Scaling::PerRun(_))), is_paired)
+        (Footprint::of(plan, decodes, !matches!(plan.scaling, Scaling::PerRun(_)), self.sums_weights()), is_paired)
     }
 
     fn packing(&self) -> Option<PackedLayout> {
@@ -222,13 +227,16 @@ impl Gemm {
         let k = tiling.k as u32;
         let group = |size: u32, dtype| Group { size: size.min(k), dtype };
         let tokens = self.x.and_then(|x| x.groups).map(|groups| group(groups.size, groups.dtype));
-        // 16-bit operands lose their zero points before they are multiplied.
-        let has_zeros = self.x.is_some_and(|x| x.zero_points) && self.operand.bits() < 16;
         let mut scales = Scales {
             operand: self.operand,
             tokens,
-            token_zeros: has_zeros.then(|| group(tokens.map_or(k, |group| group.size), DType::I32)),
-            weights: self.packing().and_then(|w| w.groups).map(|groups| group(groups.size, groups.dtype)),
+            // Those of a whole row come off the finished sum.
+            token_zeros: tokens.filter(|_| self.sums_weights()).map(|tokens| group(tokens.size, DType::I32)),
+            weights: self
+                .packing()
+                .filter(|w| !w.folded)
+                .and_then(|w| w.groups)
+                .map(|groups| group(groups.size, groups.dtype)),
         };
         let on_weights = self.packing().is_some_and(|w| w.is_compound())
             || scales.go_on_weights(self.packing().map(|w| w.code), tiling.m as u32, tiling.batch_invariant);
@@ -252,7 +260,7 @@ impl Gemm {
             let count = k.div_ceil(groups.size);
             tiles.push(match groups.layout {
                 ScaleLayout::RowMajor => plain([m, count], 32),
-                ScaleLayout::PackedUe8m0 => plain([count.div_ceil(4), m], 32),
+                _ if groups.bytes().is_some() => plain([count.div_ceil(4), m], 32),
                 _ => plain([count, m], 32),
             });
             tiles.extend(x.zero_points.then(|| plain([m, count], 32)));

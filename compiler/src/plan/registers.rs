@@ -29,6 +29,8 @@ const MOST_EXPECTED: u32 = 240;
 /// Where blocks share a multiprocessor: what each is left beyond that, and the fewest that it is left.
 const SPARE_BESIDE_OTHERS: u32 = 16;
 const FEWEST_FOR_A_GEMM: u32 = 112;
+/// The columns of one 8-bit instruction.
+const SHORT_RUN: u32 = 32;
 /// Bytes of a stage that cost a warp one register, addresses included, where stages pass through registers.
 const STAGED_BYTES_PER_REGISTER: u32 = 48;
 /// The fewest and the most that hold the epilogue's loads during the main loop.
@@ -139,6 +141,8 @@ pub(super) fn estimate(together: &[MmaPlan]) -> u32 {
 pub(super) struct Extras {
     pub keeps_total: bool,
     pub row_scales: bool,
+    /// Whether the loop adds up the weights for the tokens' zero points, and whether it holds those too.
+    pub weight_sums: bool,
     pub zero_points: bool,
     /// Of a stage that passes through registers.
     pub staged_bytes: u32,
@@ -152,9 +156,14 @@ pub(super) fn expected(plan: &MmaPlan, extras: Extras) -> u32 {
     // A zero point is held in three parts. A thread has sums of a quarter of the rows.
     let per_row = u32::from(extras.row_scales) + 3 * u32::from(extras.zero_points);
     let staging = extras.staged_bytes / (STAGED_BYTES_PER_REGISTER << plan.warp_bits);
-    let whole = sets * plan.sum_words() + per_row * plan.size[0] / 4 + staging + WORKING;
+    let weight_sums = u32::from(extras.weight_sums) * plan.weight_words();
+    let whole = sets * plan.sum_words() + per_row * plan.size[0] / 4 + weight_sums + staging + WORKING;
+    // The scales of the next short run are loaded while those of this one are in use.
+    let has_short_runs = plan.kind != MmaKind::Tcgen05 && matches!(plan.scaling, Scaling::PerRun(..=SHORT_RUN));
+    let unseen_in_loop = staging + u32::from(has_short_runs) * plan.size[0] / 2;
     // Nothing of a part is loaded ahead, and the epilogue has its scratch sums.
-    if plan.parts.is_some() { whole.max(estimate(std::slice::from_ref(plan))) } else { whole }
+    let loop_decides = plan.parts.is_some() || unseen_in_loop > 0;
+    if loop_decides { whole.max(estimate(std::slice::from_ref(plan)) + unseen_in_loop) } else { whole }
 }
 
 /// Whether each of the tiling's blocks has room for `expected` registers in its computing threads. A loader that
@@ -205,7 +214,7 @@ fn fit_region(kernel: &Kernel, dot: Value, dots: &mut FxHashMap<Value, MmaPlan>,
     let any = |has: fn(&Op) -> bool| values.iter().any(|&value| has(&kernel[value].op));
     let per_token = PerToken {
         scales: any(|op| matches!(op, Op::Dot(dot) if dot.a_scales.is_some())),
-        zero_points: any(|op| matches!(op, Op::Dot(dot) if dot.a_zeros.is_some())),
+        zero_points: any(|op| matches!(op, Op::Dot(dot) if dot.sums_weights())),
     };
     parts::choose(&mut together, per_token, room);
     let need = estimate(&together);

@@ -20,6 +20,7 @@ use crate::gpus::REGISTERS_PER_SM;
 use crate::ir::{Dot, Kernel, Op, Reindex, Value, decode_exponent};
 use crate::layout::{
     LANES, MmaPlan, ScaleChunks, Scaling, TENSOR_COLUMNS, TENSOR_GRANULE, TENSOR_LANES, WARPGROUP_WARPS,
+    WEIGHT_SUM_COLUMNS,
 };
 use crate::pins::{Engine, MmaKind};
 use crate::{Target, Tiling};
@@ -64,7 +65,7 @@ pub(super) fn can_be_handed_over(kernel: &Kernel, within: &DotLoop, value: Value
     let is_index = |node: Value| kernel[kernel[node].region].parameters.first() == Some(&node);
     let is_free = |&node: &Value| kernel[node].op.is_pure() || is_index(node);
     let in_every_trip = kernel[within.owner].op.regions().contains(&kernel[value].region);
-    in_every_trip && dot.a_zeros.is_none() && kernel.reach(dot.factors(), Op::is_pure).iter().all(is_free)
+    in_every_trip && kernel.reach(dot.factors(), Op::is_pure).iter().all(is_free)
 }
 
 /// Whether packed words are the operands themselves, in the 8 x 16-byte matrices that the MMA reads.
@@ -82,6 +83,8 @@ pub(super) fn needs_no_decoding(packing: &PackedLayout) -> bool {
 pub(crate) struct Footprint {
     /// Of a slot of sums.
     pub sums: u32,
+    /// Where the sums of the weights start in that slot, if the tokens have zero points.
+    pub weight_sums: Option<u32>,
     /// Of a slot of decoded weights, or 0.
     pub weights: u32,
     pub scales: Option<ScaleChunks>,
@@ -90,13 +93,15 @@ pub(crate) struct Footprint {
 }
 
 impl Footprint {
-    pub(super) fn of(plan: &MmaPlan, decodes: bool, is_held: bool) -> Self {
+    pub(super) fn of(plan: &MmaPlan, decodes: bool, is_held: bool, sums_weights: bool) -> Self {
         let ([m, _, k], bands) = (plan.size, plan.size[1].div_ceil(TENSOR_LANES));
         let weights = if decodes { bands * k / plan.per_word } else { 0 };
         let [sums, weights] = [bands * m, weights].map(|columns| columns.next_multiple_of(COLUMN_ALIGNMENT));
         let scales =
             plan.group_in_mma().map(|group| ScaleChunks { rows: [m, bands * TENSOR_LANES], groups: k / group });
-        Self { sums, weights, scales, turns: !is_held }
+        let weight_sums = sums_weights.then_some(sums);
+        let sums = sums + u32::from(sums_weights) * bands * WEIGHT_SUM_COLUMNS;
+        Self { sums, weight_sums, weights, scales, turns: !is_held }
     }
 
     pub(super) fn is_fed(&self) -> bool {
@@ -147,6 +152,8 @@ pub(crate) struct TensorDot {
     pub owner: Value,
     /// Its place among what that loop carries, if its sums stay in tensor memory until the loop has ended.
     pub held: Option<usize>,
+    /// The same for its sums of weights.
+    pub held_weight_sums: Option<usize>,
     pub weights: Weights,
     pub footprint: Footprint,
 }
@@ -165,7 +172,7 @@ pub(crate) struct TensorPlan {
 impl TensorPlan {
     /// Whether the loop `of` leaves what it carries at `index` in tensor memory.
     pub fn holds(&self, of: Value, index: usize) -> bool {
-        self.dots.values().any(|dot| (dot.owner, dot.held) == (of, Some(index)))
+        self.dots.values().any(|dot| dot.owner == of && [dot.held, dot.held_weight_sums].contains(&Some(index)))
     }
 
     pub(super) fn footprints(&self) -> Vec<Footprint> {
@@ -195,8 +202,10 @@ pub(super) fn plan(
             if let Weights::Packed(words, bits) = weights {
                 lay_out_in_planes(kernel, staged, words, bits);
             }
-            let footprint = Footprint::of(plan, weights == Weights::Decoded, held.is_some());
-            dots.insert(value, TensorDot { owner: staged.owner, held, weights, footprint });
+            let footprint = Footprint::of(plan, weights == Weights::Decoded, held.is_some(), dot.sums_weights());
+            let carried = &kernel[kernel[value].region].parameters[1..];
+            let held_weight_sums = held.and_then(|_| carried.iter().position(|&own| Some(own) == dot.b_sums));
+            dots.insert(value, TensorDot { owner: staged.owner, held, held_weight_sums, weights, footprint });
             let mut around = std::iter::successors(Some(kernel[staged.owner].region), |&region| kernel[region].parent);
             repeats |= around.any(|region| !kernel[region].parameters.is_empty());
             last = Some(value);

@@ -132,7 +132,7 @@ impl Builder<'_> {
             Some(tensor) => {
                 // Scales have a path of their own, and sums that are not held leave in each trip at the latest.
                 (operands, scales) =
-                    (self.reads([dot.b]), self.reads([dot.a_scales, dot.b_scales].into_iter().flatten()));
+                    (self.reads([dot.b]), self.reads([dot.a_scales, dot.a_zeros, dot.b_scales].into_iter().flatten()));
                 let (accumulator, tensor) = self.schedule.add_tensor_dot(tensor, value, run.is_some());
                 run = run.or((!tensor.held).then_some(plan.depth()));
                 (accumulator, Some(tensor))
@@ -147,7 +147,7 @@ impl Builder<'_> {
             run,
             parts: plan.parts,
             in_flight: self.plan.registers.steps_in_flight(plan),
-            zero_points: dot.a_zeros.is_some(),
+            zero_points: dot.sums_weights(),
             direct,
             inputs: self.reads(computed.chain([dot.acc])),
             operands,

@@ -8,7 +8,7 @@ use std::fmt::{self, Display, Formatter};
 use super::print::flag;
 use super::{Buffer, BufferId, DotId, Ring, RingId, RoleId, Schedule, Space};
 use crate::ir::Value;
-use crate::layout::{CHUNK_BYTES, CHUNK_COLUMNS, Extent};
+use crate::layout::{CHUNK_BYTES, CHUNK_COLUMNS, Extent, ONES_BYTES};
 use crate::plan::tensor::{self, COLUMN_ALIGNMENT, TensorPlan, Weights};
 
 /// The buffers of a dot on `tcgen05`, besides its accumulator and its tokens.
@@ -26,7 +26,7 @@ pub(crate) struct TensorDot {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum TensorOp {
-    /// The first warp takes the block's columns, and leaves their address in shared memory.
+    /// The first warp takes the block's columns, and leaves their address in shared memory, with any matrix of ones.
     Allocate,
     /// All roles but the loaders meet, and read that address.
     Locate,
@@ -92,6 +92,12 @@ impl Schedule {
         self.rings.push(Ring { owner, slots, filled_by: Some(issuer), memory: None });
     }
 
+    /// The bytes of a matrix of ones, which follows the mbarriers and the address of the columns, if one is needed.
+    pub fn ones(&self, mbarriers_end: u32) -> Option<std::ops::Range<u32>> {
+        let start = (mbarriers_end + 4).next_multiple_of(128);
+        self.dots.iter().any(|dot| dot.tensor.is_some() && dot.zero_points).then_some(start..start + ONES_BYTES)
+    }
+
     pub fn tensor_dot(&self, id: DotId) -> TensorDot {
         self[id].tensor.expect("only a dot on `tcgen05` uses tensor memory")
     }
@@ -136,7 +142,7 @@ impl Schedule {
         value: Value,
         scales_runs: bool,
     ) -> (BufferId, TensorDot) {
-        let tensor::TensorDot { owner, held, weights, footprint } = plan.dots[&value];
+        let tensor::TensorDot { owner, held, weights, footprint, .. } = plan.dots[&value];
         let (issuer, feeder) = (RoleId(plan.issuer), RoleId(plan.issuer + 1));
         let buffer = |space, size, align, label: &str| Buffer {
             space,

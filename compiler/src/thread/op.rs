@@ -16,6 +16,8 @@ pub(crate) enum Conversion {
     Narrow(DType),
     /// A pair of e4m3 in the low 16 bits to a pair of f16.
     E4m3ToF16,
+    /// The pair of e2m1 in this byte to a pair of f16.
+    E2m1ToF16(u8),
 }
 
 /// A global address plus `offset`. With `guarded`, the last argument says whether the access happens; a load that
@@ -149,7 +151,7 @@ pub(crate) enum Op {
     Shuffle,
     /// The sum, the least or the largest of all lanes' signed words.
     ReduceWarp(Binary),
-    /// A, B, C, and with block scales A's and B's.
+    /// A, B, C, and with block scales A's and B's, each with its selectors of bytes and lanes.
     Mma(Mma),
 
     /// Its argument, but tied to this place, so that nothing computed from it moves out.

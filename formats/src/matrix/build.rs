@@ -193,9 +193,12 @@ impl QuantizedMatrix {
         let block = self.scheme.granularity.rows().unwrap_or(1) as usize;
         // Enough columns for a scale in every group, however short this matrix's groups are.
         let cols = self.cols.max((self.group_count - 1) * group + 1);
+        let has_powers = self.scheme.code == Code::E4M3 && self.scheme.scale_type == crate::DType::F32 && group > 1;
+        let has_powers = has_powers && self.with_e8m0_scales().is_some();
+        let random = if has_powers { Self::random_with_powers_of_two } else { Self::random };
         let scramble = |(seed, part): (u64, &Part)| {
             let first = part.first % block;
-            let noise = Self::random(self.scheme, first + part.rows.len(), cols, seed)?.parts.remove(0);
+            let noise = random(self.scheme, first + part.rows.len(), cols, seed)?.parts.remove(0);
             Ok(Part { rows: part.rows.clone(), first, ..noise })
         };
         let mut rng = fastrand::Rng::with_seed(seed);

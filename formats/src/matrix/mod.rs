@@ -8,6 +8,7 @@ mod build;
 mod compound;
 mod outline;
 mod plain;
+mod powers;
 mod quantize;
 mod read;
 mod regularize;

@@ -150,7 +150,7 @@ impl QuantizedMatrix {
             let sign = u32::from(negated) << (scales.dtype.bits() - 1);
             let written = out.chunks_mut(rows.len()).flat_map(|group| &mut group[..own.len()]);
             if scales.dtype != self.scheme.scale_type {
-                written.for_each(|bits| *bits = scales.dtype.decode(*bits ^ sign).to_bits());
+                written.for_each(|bits| *bits = self.scheme.scale_type.encode(scales.dtype.decode(*bits ^ sign)));
             } else if negated {
                 written.for_each(|bits| *bits ^= sign);
             }

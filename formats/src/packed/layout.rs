@@ -57,6 +57,12 @@ pub struct PackedLayout {
     /// The second level of scale. Its span is shorter than the scheme's where a shard starts inside one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub multipliers: Option<Multipliers>,
+    /// Whether MXFP4 group scales are folded into the decoded weights, which are then e5m2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub folded: bool,
+    /// Whether e2m1 codes for 16-bit operands lie two to a byte, as the conversion instruction takes them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub nibbles: bool,
 }
 
 /// The shape of one array of one matrix. Rows follow each other directly and start on 16 bytes.
@@ -82,7 +88,8 @@ impl PackedLayout {
     pub const VERSION: u32 = 1;
     /// The code that compiled kernels take their addresses and bit positions from, for keys that must change with it.
     #[doc(hidden)]
-    pub const SOURCE: &str = concat!(include_str!("layout.rs"), include_str!("placement.rs"));
+    pub const SOURCE: &str =
+        concat!(include_str!("layout.rs"), include_str!("placement.rs"), include_str!("folded.rs"));
     /// Rows of N in a panel: the A side of one MMA.
     #[doc(hidden)]
     pub const PANEL: u32 = 16;
@@ -93,7 +100,11 @@ impl PackedLayout {
     /// The bit-placement table.
     #[doc(hidden)]
     pub fn placement(&self) -> Placement {
-        Placement::new(self.code, self.operand, self.zero_points)
+        match (self.folded, self.nibbles) {
+            (true, _) => Placement::folded(),
+            (_, true) => Placement::nibbles(),
+            _ => Placement::new(self.code, self.operand, self.zero_points),
+        }
     }
 
     /// Whether it has offsets or multipliers. Such weights are decoded whole, and leave no scale for the sums.
@@ -134,6 +145,7 @@ impl PackedLayout {
             Some(Multipliers { span, .. }) => {
                 array(if self.offsets { DType::I32 } else { scales.dtype }, k.div_ceil(span as usize), padded)
             }
+            None if self.folded => array(DType::U8, groups, padded),
             None => array(scales.dtype, groups, if scales.per_panel { panels } else { padded }),
         });
         let third = match (self.multipliers, self.offsets) {

@@ -1,6 +1,7 @@
 //! The form in which weights lie on a device, and the host code that converts to and from it.
 
 mod compound;
+mod folded;
 mod layout;
 mod pack;
 mod placement;

@@ -61,7 +61,9 @@ impl PackedLayout {
         let row_scales = groups.is_none() || scheme.global_scale;
         let (code, zero_points, offsets) = (scheme.code, scheme.zero_point, scheme.offset);
         let multipliers = scheme.multipliers.map(|own| Multipliers { span: matrix.shared_span(), ..own });
-        let layout = PackedLayout { code, operand, groups, zero_points, row_scales, offsets, multipliers };
+        let (folded, nibbles) = (false, false);
+        let layout =
+            PackedLayout { code, operand, groups, zero_points, row_scales, offsets, multipliers, folded, nibbles };
         layout.check()?;
         Ok(layout)
     }
@@ -76,6 +78,8 @@ impl PackedLayout {
         if self.is_compound() && (operand.bits() != 16 || self.groups.is_none() || self.row_scales) {
             return Err(Error::Unsupported(format!("packing offsets or multipliers for {operand} operands")));
         }
+        ensure!(!self.folded || self.unfolded().folding() == Some(*self), "{self:?} has no scales to fold");
+        ensure!(!self.nibbles || code == Code::E2M1 && operand.bits() == 16, "only e2m1 for 16 bits lies in nibbles");
         let float_fields = match operand {
             DType::F16 => Some((5, 10)),
             DType::Bf16 => Some((8, 7)),
@@ -105,7 +109,8 @@ impl PackedLayout {
         mut sink: impl FnMut(PackedChunk<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         self.check_matrix(matrix)?;
-        let packer = Packer { layout: self, matrix, shuffle: Shuffle::new(&self.placement()) };
+        let folds = if self.folded { super::folded::bases(matrix)? } else { Vec::new() };
+        let packer = Packer { layout: self, matrix, folds, shuffle: Shuffle::new(&self.placement()) };
         let arrays = self.arrays(matrix.rows(), matrix.cols());
         // A chunk of gathered columns reads every row whole, so there should be few.
         let most = Self::STAGING_BYTES * if matrix.gathers_columns() { 8 } else { 1 };
@@ -147,7 +152,9 @@ impl PackedLayout {
     }
 
     fn check_matrix(&self, matrix: &QuantizedMatrix) -> Result<()> {
-        let own = Self::for_matrix(matrix, self.operand)?;
+        let own = Self { nibbles: self.nibbles, ..Self::for_matrix(matrix, self.operand)? };
+        own.check()?;
+        let own = own.folding().filter(|_| self.folded).unwrap_or(own);
         ensure!(self.shared_with(own) == Some(*self), "weights with the layout {own:?} cannot be packed as {self:?}");
         Ok(())
     }
@@ -168,6 +175,8 @@ impl PackedLayout {
 pub(super) struct Packer<'a> {
     pub layout: &'a PackedLayout,
     pub matrix: &'a QuantizedMatrix,
+    /// What [`PackedLayout::fold_row`] gives for each row, if the layout is folded.
+    pub folds: Vec<(i32, f32)>,
     shuffle: Shuffle,
 }
 
@@ -250,8 +259,11 @@ impl Packer<'_> {
     }
 
     fn group_scales(&self, tile: Tile) -> Result<()> {
-        let scales = self.matrix.read_floats(Term::Scale, tile.rows.clone(), tile.steps.clone());
+        let mut scales = self.matrix.read_floats(Term::Scale, tile.rows.clone(), tile.steps.clone());
         self.check_scales(&scales, &tile)?;
+        if self.layout.folded {
+            self.fold_scales(&mut scales, &tile);
+        }
         self.place(&scales, self.matrix.scheme().scale_type.bits(), tile);
         Ok(())
     }
@@ -309,6 +321,7 @@ impl Packer<'_> {
 
     fn row_scales(&self, mut tile: Tile) -> Result<()> {
         let mut scales = match self.layout.groups {
+            Some(_) if self.layout.folded => self.folds[tile.rows.clone()].iter().map(|&(_, scale)| scale).collect(),
             Some(_) => vec![1.0; tile.rows.len()],
             None => self.matrix.scales(tile.rows.clone())?,
         };

@@ -13,7 +13,7 @@ pub struct Piece {
     pub word: u32,
     /// Distance to the left; a negative one is a logical shift to the right.
     pub shift: i32,
-    /// The bits taken, after the shift, repeated for every slot.
+    /// The bits taken, after the shift. Every slot has the same, except in the folded and the nibble layout.
     pub mask: u32,
 }
 
@@ -29,7 +29,7 @@ pub struct Register {
 /// How the bits of a register become numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
-    /// The code as it is: an integer that still needs its zero subtracted, or a codebook index.
+    /// The code as it is: an integer that still needs its zero subtracted, a codebook index, or a nibble.
     Unsigned,
     /// A two's-complement integer at the top of the slot.
     Signed,
@@ -72,6 +72,16 @@ impl Placement {
         table.place_whole_codes(&mut free, largest_offset);
         table.place_in_spare_bits(&mut free);
         table
+    }
+
+    /// Each byte holds the two 4-bit codes of one register.
+    pub(super) fn nibbles() -> Self {
+        let register = |index: u32| {
+            let (word, low) = (index / 4, 8 * (index % 4) as i32);
+            let pieces = vec![Piece { word, shift: -low, mask: 0xf }, Piece { word, shift: 12 - low, mask: 0xf_0000 }];
+            Register { pieces, offset: 0 }
+        };
+        Self { bits: 4, slot: 16, encoding: Encoding::Unsigned, registers: (0..16).map(register).collect() }
     }
 
     /// The bits of a slot that hold `code`, before a register's offset.

@@ -38,12 +38,13 @@ impl Shuffle {
         let inverted = (0..=u8::MAX >> (8 - table.bits)).find(|&code| table.field(code) == 0).unwrap_or(0);
         let mut moves: Vec<Move> = Vec::new();
         for (register, entry) in table.registers.iter().enumerate() {
-            for bit in 0..table.bits {
-                let target = table.field(inverted ^ (1 << bit)) << entry.offset;
+            let slots = (0..u32::BITS).step_by(table.slot as usize);
+            for (slot, bit) in slots.flat_map(|slot| (0..table.bits).map(move |bit| (slot, bit))) {
+                let (target, bit) = (table.field(inverted ^ (1 << bit)) << (entry.offset + slot), slot + bit);
                 let piece = entry.pieces.iter().find(|piece| piece.mask & target != 0).expect("every bit is placed");
                 let distance = target.trailing_zeros() as i32 - piece.shift - bit as i32;
                 let (word, left, right) = (piece.word as usize, distance.max(0) as u32, (-distance).max(0) as u32);
-                let mask = table.splat(1 << bit);
+                let mask = 1 << bit;
                 match moves.iter_mut().find(|m| (m.register, m.word, m.left, m.right) == (register, word, left, right))
                 {
                     Some(same) => same.mask |= mask,

@@ -28,7 +28,8 @@ impl PackedLayout {
         let [codes, group_scales, zeros, row_scales] = arrays;
         let bits = self.code.bits();
         let group_count = self.groups.map_or(1, |groups| k.div_ceil(groups.size as usize));
-        let row_scales: Vec<f32> = row_scales.as_chunks().0.iter().take(n).map(|x| f32::from_le_bytes(*x)).collect();
+        let mut row_scales: Vec<f32> =
+            row_scales.as_chunks().0.iter().take(n).map(|x| f32::from_le_bytes(*x)).collect();
 
         let unsigned = |bytes: Vec<u8>, len| StoredCodes::in_rows(bytes.into(), bits, Packing::Unsigned, Along::K, len);
         let codes = unsigned(self.unpack_codes(n, k, codes), k.next_multiple_of(UNIT));
@@ -39,7 +40,10 @@ impl PackedLayout {
         let (granularity, scales, globals) = match self.groups {
             Some(groups) => {
                 let column = if groups.per_panel { |row| row / PANEL } else { paired };
-                let scales = by_row(group_scales, groups.dtype.bytes_for(1), n, group_count, column);
+                let mut scales = by_row(group_scales, groups.dtype.bytes_for(1), n, group_count, column);
+                if self.folded {
+                    super::folded::unfold_scales(&mut scales, &std::mem::take(&mut row_scales));
+                }
                 let scales = StoredScales::row_major(scales.into(), groups.dtype, group_count);
                 (Granularity::Group(groups.size), scales, restore_divisors(&row_scales, globals))
             }

@@ -1,6 +1,7 @@
 //! The kernels that the layers launch besides the dense [`gemm`](crate::gemm). Each has an id that outlasts its path.
 
 pub(crate) mod experts;
+pub(crate) mod fold;
 pub(crate) mod fused_gemm;
 pub(crate) mod input;
 pub(crate) mod norm;

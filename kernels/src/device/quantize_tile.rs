@@ -23,7 +23,7 @@ impl InputPlan {
 
     /// The columns whose group scales are written together.
     pub(crate) fn least_width(&self) -> u32 {
-        let is_packed = !matches!(self.layout, None | Some(ScaleLayout::RowMajor | ScaleLayout::ColumnMajor));
+        let is_packed = self.packs_e4m3 || self.layout == Some(ScaleLayout::PackedUe8m0);
         self.group.unwrap_or(1) * if is_packed { SCALES_PER_WORD } else { 1 }
     }
 

@@ -88,7 +88,7 @@ pub(crate) struct PerGroup {
 
 impl PerGroup {
     /// Rows past N give zero bits.
-    fn load(self, tensor: Matrix<Any>, n: Tile<i32>, group: Tile<i32>) -> Tile<Any> {
+    pub(super) fn load(self, tensor: Matrix<Any>, n: Tile<i32>, group: Tile<i32>) -> Tile<Any> {
         let row = n.lt(self.rows).select(n / self.block, -1);
         tensor.load(if self.transposed { [group, row] } else { [row, group] }, n.shape())
     }
@@ -148,7 +148,10 @@ fn field(table: &Placement, code: Tile<i32>) -> Tile<i32> {
 }
 
 /// Packs group scales, or zero points if `storage` is given. `groups` names the checkpoint's group for each row of `out`.
+///
+/// Scales are folded if there are `bases`, one for each row of N. From f32 to bytes, they are powers of two.
 #[quant_kernel(grid = [out.rows(), out.cols().div_ceil(t.n)])]
+#[allow(clippy::too_many_arguments)]
 pub(crate) fn repack_groups(
     source: Matrix<Any>,
     groups: Matrix<i32>,
@@ -156,6 +159,7 @@ pub(crate) fn repack_groups(
     place: PerGroup,
     storage: Option<Stored>,
     per_panel: bool,
+    bases: Option<Matrix<i32>>,
     t: Tiling,
 ) {
     let (row, first) = (block_id(0), block_id(1) * t.n);
@@ -163,7 +167,17 @@ pub(crate) fn repack_groups(
     let n = if per_panel { col * PANEL } else { unpaired(col) };
     let values = match storage {
         Some(storage) => n.lt(place.rows).select(storage.read(source, n / place.block, group), 0).cast_to(out.dtype()),
-        None => place.load(source, n, group).cast_to(out.dtype()),
+        None => {
+            let (scales, (low, high)) = (place.load(source, n, group), PackedLayout::FOLDED_SCALES.into_inner());
+            let bytes = match bases {
+                Some(bases) => {
+                    let folded = (scales.cast::<i32>() - bases.load((0, n), [1, t.n])).clamp(low, high);
+                    Some(n.lt(place.rows).select(folded, 0))
+                }
+                None => (source.dtype().bits() > out.dtype().bits()).then(|| scales.cast::<f32>().to_bits() >> 23),
+            };
+            bytes.map_or_else(|| scales.cast_to(out.dtype()), |bytes| bytes.cast_to(out.dtype()))
+        }
     };
     out.store([row, first], values);
 }
@@ -199,6 +213,7 @@ pub(crate) struct Allowed {
     pub high: f32,
     /// Whether the tensor is the bytes of 8-bit floats, whose sign does not count.
     pub without_sign: bool,
+    pub powers_of_two: bool,
 }
 
 /// Adds the number of elements of `values` that are not `allowed` to the one element of `count`.
@@ -208,7 +223,12 @@ pub(crate) fn count_faults(values: Matrix<Any>, count: MatrixMut<i32>, allowed: 
     let stored = values.load([row, col], [t.m, t.n]);
     let value = if allowed.without_sign { (stored.cast::<i32>() & 0x7F).cast::<f32>() } else { stored.cast() };
     let inside = (row + Tile::row_indices(t.m)).lt(values.rows()) & (col + Tile::col_indices(t.n)).lt(values.cols());
-    let faulty = inside & !(value.ge(allowed.low) & value.le(allowed.high));
+    let mut is_allowed = value.ge(allowed.low) & value.le(allowed.high);
+    if allowed.powers_of_two {
+        // The smallest e8m0 is a subnormal f32.
+        is_allowed = is_allowed & ((value.to_bits() & 0x7F_FFFF).eq(0) | value.eq(allowed.low));
+    }
+    let faulty = inside & !is_allowed;
     let faults = faulty.select(Tile::full([t.m, t.n], 1), 0).sum(1).sum(0);
     if when(faults.gt(0)) {
         count.atomic_add([0, 0], faults);

@@ -15,7 +15,14 @@ pub(super) fn plan(scheme: &Scheme, sm: u32, k: usize) -> Option<Decisions> {
     let decodes = |operand: &DType| multiplies(sm, *operand) && holds(scheme, *operand);
     let Some(input) = scheme.input else {
         let operand = Some(scheme.dtype).filter(decodes)?;
-        return Some(Decisions { operand, packing: PACKING, block_scaled: false, input: None });
+        return Some(Decisions {
+            operand,
+            packing: PACKING,
+            block_scaled: false,
+            input: None,
+            packs_by_values: false,
+            nibbles: false,
+        });
     };
     let group = match input.granularity {
         InputGranularity::Group(size) if (size as usize) < k => Some(size),
@@ -43,7 +50,14 @@ pub(super) fn plan(scheme: &Scheme, sm: u32, k: usize) -> Option<Decisions> {
     let native = whole_bytes.filter(|&operand| block_scaled(operand) || whole_steps(operand));
     let operand = native.chain([scheme.dtype, DType::Bf16]).find(decodes)?;
     let input = Some(input_form(input, group, operand, sm)?);
-    Some(Decisions { operand, packing: PACKING, block_scaled: block_scaled(operand), input })
+    Some(Decisions {
+        operand,
+        packing: PACKING,
+        block_scaled: block_scaled(operand),
+        input,
+        packs_by_values: false,
+        nibbles: false,
+    })
 }
 
 fn multiplies(sm: u32, operand: DType) -> bool {
@@ -83,5 +97,5 @@ fn input_form(input: InputScheme, group: Option<u32>, operand: DType, sm: u32) -
         (DType::E8m0, _) if sm >= 100 => Some(ScaleLayout::PackedUe8m0),
         _ => Some(ScaleLayout::ColumnMajor),
     };
-    Some(InputForm { values, group, layout: group.and(layout) })
+    Some(InputForm { values, group, layout: group.and(layout), packs_e4m3: false })
 }

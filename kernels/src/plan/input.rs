@@ -22,6 +22,9 @@ pub struct InputPlan {
     pub group: Option<u32>,
     /// How group scales are stored. `None` with groups means that they are multiplied into the values, exactly.
     pub layout: Option<ScaleLayout>,
+    /// Whether those scales are e4m3 bytes, as [`InputGroups::packs_e4m3`] describes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub packs_e4m3: bool,
 }
 
 impl InputPlan {
@@ -34,7 +37,7 @@ impl InputPlan {
                 format!("the packed ue8m0 layout holds only powers of two, and the scales of {scheme} are not");
             return Err(invalid(message));
         }
-        Ok(Self { scheme, values: scheme.dtype, group, layout: group.map(|_| layout) })
+        Ok(Self { scheme, values: scheme.dtype, group, layout: group.map(|_| layout), packs_e4m3: false })
     }
 
     pub(super) fn for_operand(
@@ -56,7 +59,8 @@ impl InputPlan {
             matches!((scale_type, values), (DType::E4m3, DType::F16 | DType::Bf16) | (DType::E8m0, DType::Bf16));
         let packed = scale_type == DType::E8m0 && gpu.target()?.architecture().packs_e8m0;
         let layout = if packed { ScaleLayout::PackedUe8m0 } else { ScaleLayout::ColumnMajor };
-        Ok(Self { scheme, values, group, layout: group.filter(|_| !folds).map(|_| layout) })
+        let packs_e4m3 = group.is_some() && (scale_type, values) == (DType::E4m3, DType::E2m1);
+        Ok(Self { scheme, values, group, layout: group.filter(|_| !folds).map(|_| layout), packs_e4m3 })
     }
 
     /// Whether a scale depends on more than one row, so that a kernel has to find the extremes first.
@@ -72,8 +76,11 @@ impl InputPlan {
     /// What the quantizer writes for inputs of `k` columns, and the GEMM is specialised on.
     pub fn spec(&self, k: u32) -> ActivationsSpec {
         let rounding = self.scheme.rounding;
-        let groups =
-            self.group.zip(self.layout).map(|(size, layout)| InputGroups::new(size, layout, rounding.scale_type()));
+        let groups = self.group.zip(self.layout).map(|(size, layout)| {
+            let mut groups = InputGroups::new(size, layout, rounding.scale_type());
+            groups.packs_e4m3 = self.packs_e4m3;
+            groups
+        });
         let row_scales = self.group.is_none() || rounding.has_global_scale();
         let zero_points = !self.scheme.symmetric && self.values == self.scheme.dtype;
         ActivationsSpec::new(MatrixSpec::new(self.values, k, 16), groups, row_scales, zero_points)

@@ -30,6 +30,12 @@ pub struct Plan {
     pub block_scaled: bool,
     /// The form in which the quantizer hands its result to the GEMM, if inputs are quantized.
     pub input: Option<InputPlan>,
+    /// Whether the weights take a faster form where the values of their scales allow it.
+    #[serde(skip)]
+    pub(crate) packs_by_values: bool,
+    /// Whether e2m1 weights are packed for the conversion instruction.
+    #[serde(skip)]
+    pub(crate) nibbles: bool,
 }
 
 impl Plan {
@@ -53,7 +59,15 @@ impl Plan {
             if !holds(target, &scheme, dtype) {
                 return Err(Refusal::CodeOutOfRange { code, dtype }.into());
             }
-            return Ok(Self { scheme, target, operand: dtype, block_scaled: false, input: None });
+            return Ok(Self {
+                scheme,
+                target,
+                operand: dtype,
+                block_scaled: false,
+                input: None,
+                packs_by_values: false,
+                nibbles: converts(target, &scheme, dtype),
+            });
         };
         let group = match input.granularity {
             InputGranularity::Group(size) if (size as usize) < k => Some(size),
@@ -65,7 +79,9 @@ impl Plan {
             native.or(wide).ok_or(Refusal::CodeOutOfRange { code: scheme.weights.code, dtype: DType::F16 })?;
         let block_scaled = scales_in_mma(target, &scheme, input, group, operand);
         let input = Some(InputPlan::for_operand(input, group, operand, gpu)?);
-        Ok(Self { scheme, target, operand, block_scaled, input })
+        let packs_by_values = gains_by_values(target, &scheme, group, operand);
+        let nibbles = converts(target, &scheme, operand);
+        Ok(Self { scheme, target, operand, block_scaled, input, packs_by_values, nibbles })
     }
 
     /// Gives `matrices`, one layer's or the experts of a stack, the groups and the scale type that the kernels take.
@@ -153,6 +169,25 @@ fn native_operand(target: Target, scheme: &Scheme, input: InputScheme, group: Op
         scales_in_mma(target, scheme, input, group, operand)
             || operand != DType::E2m1 && groups.into_iter().flatten().all(|size| whole_steps(operand, size))
     })
+}
+
+/// Whether an instruction takes the weights to `operand`.
+fn converts(target: Target, scheme: &Scheme, operand: DType) -> bool {
+    let is_fp4 = scheme.weights.code == Code::E2M1 && !scheme.weights.is_compound();
+    is_fp4 && operand.bits() == 16 && target.architecture().converts_fp4()
+}
+
+/// Whether one of the forms of `weights::by_values` would pay.
+fn gains_by_values(target: Target, scheme: &Scheme, group: Option<u32>, operand: DType) -> bool {
+    let (weights, Some(size)) = (scheme.weights, scheme.weights.granularity.cols()) else { return false };
+    let has_e8m0_inputs = group.is_some() && scheme.input.is_some_and(|x| x.rounding.scale_type() == DType::E8m0);
+    match (weights.code, weights.scale_type, operand) {
+        (Code::E2M1, DType::E8m0, DType::E4m3) => {
+            target.promotion_interval(operand).is_some_and(|run| group.unwrap_or(run).min(run) > size)
+        }
+        (_, DType::F32, DType::E4m3 | DType::E5m2) => has_e8m0_inputs && target.architecture().packs_e8m0,
+        _ => false,
+    }
 }
 
 fn scales_in_mma(target: Target, scheme: &Scheme, input: InputScheme, group: Option<u32>, operand: DType) -> bool {

@@ -17,6 +17,10 @@ pub(super) struct Decisions {
     pub packing: u32,
     pub block_scaled: bool,
     pub input: Option<InputForm>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub packs_by_values: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub nibbles: bool,
 }
 
 /// An [`InputPlan`] without its scheme.
@@ -26,6 +30,8 @@ pub(super) struct InputForm {
     pub values: DType,
     pub group: Option<u32>,
     pub layout: Option<ScaleLayout>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub packs_e4m3: bool,
 }
 
 impl Plan {
@@ -40,7 +46,7 @@ impl Plan {
         let Some(decisions) = gpu.recorded_plan(&name)?.or_else(|| unrecorded(scheme, gpu, shape)) else {
             return Ok(None);
         };
-        let Decisions { operand, packing, block_scaled, input } = decisions;
+        let Decisions { operand, packing, block_scaled, input, packs_by_values, nibbles } = decisions;
         if packing != PackedLayout::VERSION {
             return Err(invalid(format!(
                 "a bundle's kernels for {name} read weight layout {packing}, which this release does not pack; export \
@@ -48,9 +54,14 @@ impl Plan {
             )));
         }
         let input = scheme.input.zip(input);
-        let input =
-            input.map(|(scheme, InputForm { values, group, layout })| InputPlan { scheme, values, group, layout });
-        Ok(Some(Self { scheme, target: gpu.target()?, operand, block_scaled, input }))
+        let input = input.map(|(scheme, InputForm { values, group, layout, packs_e4m3 })| InputPlan {
+            scheme,
+            values,
+            group,
+            layout,
+            packs_e4m3,
+        });
+        Ok(Some(Self { scheme, target: gpu.target()?, operand, block_scaled, input, packs_by_values, nibbles }))
     }
 
     /// Whether a loaded bundle of release 0.1 holds such a layer.
@@ -59,9 +70,14 @@ impl Plan {
     }
 
     fn decisions(&self) -> Decisions {
-        let Self { scheme: _, target: _, operand, block_scaled, input } = *self;
-        let input = input.map(|InputPlan { scheme: _, values, group, layout }| InputForm { values, group, layout });
-        Decisions { operand, packing: PackedLayout::VERSION, block_scaled, input }
+        let Self { scheme: _, target: _, operand, block_scaled, input, packs_by_values, nibbles } = *self;
+        let input = input.map(|InputPlan { scheme: _, values, group, layout, packs_e4m3 }| InputForm {
+            values,
+            group,
+            layout,
+            packs_e4m3,
+        });
+        Decisions { operand, packing: PackedLayout::VERSION, block_scaled, input, packs_by_values, nibbles }
     }
 
     /// What a bundle keeps of this plan for a layer of N x K.
@@ -97,8 +113,15 @@ mod tests {
         assert_eq!(recorded([136, 320]), None);
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/release-0.1/b200.bundle");
         device.cache().add_bundle(Bundle::open(path).unwrap());
-        let input = Some(InputForm { values: DType::Bf16, group: Some(128), layout: None });
-        let widened = Decisions { operand: DType::Bf16, packing: 1, block_scaled: false, input };
+        let input = Some(InputForm { values: DType::Bf16, group: Some(128), layout: None, packs_e4m3: false });
+        let widened = Decisions {
+            operand: DType::Bf16,
+            packing: 1,
+            block_scaled: false,
+            input,
+            packs_by_values: false,
+            nibbles: false,
+        };
         assert_eq!(recorded([136, 320]).unwrap().decisions(), widened);
         assert_eq!(recorded([4096, 320]), None);
     }

@@ -133,9 +133,14 @@ pub(super) fn doubt(model: &CostModel, work: &Workload, t: Tiling) -> f64 {
     uneven.clamp(1.0, DOUBT * DOUBT) * DOUBT.powi(unusual.into_iter().filter(|&unusual| unusual).count() as i32)
 }
 
-/// A step has 128 bytes of each row of activations, or for few rows at least 32 x 128 weights for each warp.
+/// 128 bytes of each row of activations. For 4 bits half of that leaves a tall tile's ring room for enough stages.
+fn usual_step(work: &Workload) -> u32 {
+    1024 / work.operand_bits.max(8)
+}
+
+/// A step is the [usual one](usual_step), or has for few rows at least 32 x 128 weights for each warp.
 fn has_usual_size(work: &Workload, t: Tiling) -> bool {
-    if t.m <= FEW_ROWS { t.n * t.k >= 32 * 128 * t.warps } else { t.k as u32 * work.operand_bits == 1024 }
+    if t.m <= FEW_ROWS { t.n * t.k >= 32 * 128 * t.warps } else { t.k as u32 == usual_step(work) }
 }
 
 /// The heights that cut M into some number of even rows of tiles, the shortest first.
@@ -158,7 +163,9 @@ fn blocks(model: &CostModel, work: Workload, cuts: Cuts, heights: &[i32]) -> Vec
     let tiles = sizes.flat_map(|[m, n, warps]| [128, 64, 256, 512].map(|k| Tiling::new(m, n, k).warps(warps)));
     let suits = |t: &Tiling| {
         // A row of activations in a stage is a whole cache line, where K has one.
-        let long_enough = t.k as u32 * work.operand_bits >= 1024 || t.k as u32 >= work.k;
+        let long_enough = t.k as u32 * work.operand_bits >= 1024
+            || t.m > FEW_ROWS && t.k as u32 == usual_step(&work)
+            || t.k as u32 >= work.k;
         let longest = if t.n <= 64 && !batch_invariant { 512 } else { 256 };
         let not_too_long = t.k == 64 || (t.k as u32) < 2 * work.k && t.k <= longest;
         // With few rows, the warps that N has no room for share K, at least 64 columns each.

@@ -133,6 +133,22 @@ impl Product {
             .unwrap_or(own)
     }
 
+    /// The same product with each other choice of forms that its weights' values could make.
+    fn in_other_forms(self) -> Vec<Self> {
+        let with_other_up = |mut product: Self| {
+            let up = product.up_mut()?;
+            *up = up.other_form()?;
+            Some(product)
+        };
+        let other = self.stack.other_form().map(|stack| Self { stack, ..self });
+        [other, with_other_up(self), other.and_then(with_other_up)].into_iter().flatten().collect()
+    }
+
+    fn up_mut(&mut self) -> Option<&mut StackPlan> {
+        let of_experts = self.grouped.as_mut().and_then(|grouped| Some(&mut grouped.gated.as_mut()?.up));
+        of_experts.or_else(|| Some(&mut self.fused.as_mut()?.up.as_mut()?.stack))
+    }
+
     /// How many matrices share a block.
     fn matrices(&self) -> i32 {
         1 + i32::from(self.gated().is_some() || self.up().is_some())

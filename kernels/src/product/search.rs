@@ -243,6 +243,14 @@ impl Search for ProductSearch {
         [vec![(gemm, tiling)], self.product.input_kernels(), after, self.others.clone()].concat()
     }
 
+    fn for_other_values(&self) -> Vec<Box<dyn Search>> {
+        self.product
+            .in_other_forms()
+            .into_iter()
+            .map(|product| Box::new(Self { product, ..self.clone() }) as _)
+            .collect()
+    }
+
     fn admits(&self, t: Tiling) -> bool {
         let Some(load) = self.experts() else { return true };
         let counters = if t.split > 1 { (load.most_tiles(t.m as u32) + 1) * self.tiles_across(t) } else { 0 };

@@ -1,5 +1,6 @@
 //! The weight store: one projection of one or more experts on a device. A linear layer is a stack of one.
 
+mod by_values;
 pub(crate) mod live;
 mod plan;
 mod reload;
@@ -47,7 +48,7 @@ impl Stack {
     ) -> Result<Self> {
         let stream = Stream::new(allocator.device)?;
         let mut buffer = |name, bytes| allocator.buffer(&layers[0].name, name, bytes);
-        let weights = DeviceWeights::stack_in(&stream, &plan::matrices(arranged), plan.plan.operand, &mut buffer)?;
+        let weights = DeviceWeights::stack_in(&stream, &plan::matrices(arranged), plan.weights, &mut buffer)?;
         let shape = |count: usize| [layers.len(), count / layers.len()];
         let mut table = |name, rows: HostTensor| -> Result<Tensor> {
             let shape = shape(rows.len());

@@ -38,21 +38,13 @@ impl StackPlan {
         if batch_invariant && plan.input.as_ref().is_some_and(InputPlan::needs_extremes) {
             return Err(Refusal::BatchDependentScale.into());
         }
-        let arranged = plan.arrange(&layers.iter().map(|layer| layer.weights.clone()).collect::<Vec<_>>())?;
-        let weights = DeviceWeights::spec_of(&matrices(&arranged), plan.operand)?;
+        let mut arranged = plan.arrange(&layers.iter().map(|layer| layer.weights.clone()).collect::<Vec<_>>())?;
+        let mut weights = DeviceWeights::spec_of(&matrices(&arranged), plan.operand)?;
+        weights.layout.nibbles = plan.nibbles;
         let (reorders, packed) = (arranged[0].columns.is_some(), arranged[0].matrix.scheme());
-        Ok((
-            Self {
-                plan,
-                weights,
-                inputs,
-                reorders,
-                transforms: TransformPlan::default(),
-                bias: first.bias.is_some(),
-                packed,
-            },
-            arranged,
-        ))
+        let transforms = TransformPlan::default();
+        let for_any_values = Self { plan, weights, inputs, reorders, transforms, bias: first.bias.is_some(), packed };
+        Ok((for_any_values.by_values(&mut arranged), arranged))
     }
 
     pub fn outputs(&self) -> usize {

@@ -50,8 +50,9 @@ impl Stack {
                 "the new layer's rotations or input factors are of another size or kind; load it anew",
             ));
         }
-        let widened = packed.scale_type != layer.scheme.weights.scale_type;
-        let matrix = if widened { layer.weights.with_f32_scales() } else { layer.weights.clone() };
+        let widened = packed.scale_type.bits() > layer.scheme.weights.scale_type.bits();
+        let matrix =
+            if widened { layer.weights.with_f32_scales() } else { self.plan.narrowed(layer.weights.clone())? };
         let alone = plan.arrange(std::slice::from_ref(&matrix))?.remove(0);
         if !widened && alone.matrix.scheme().scale_type != packed.scale_type {
             let own = packed.scale_type;
@@ -115,6 +116,9 @@ impl Stack {
             layer.weights = self.weights.read_back(stream, expert, &origins[expert].globals)?;
             if let Some(columns) = row_of(&self.columns, expert)? {
                 layer.weights = layer.weights.restore_columns(&columns.to_host(stream)?.to_i32()?)?;
+            }
+            if self.plan.narrows_scales() {
+                layer.weights = layer.weights.with_f32_scales();
             }
             layer.scheme.weights = layer.weights.scheme();
         }

@@ -169,3 +169,15 @@ fn a_pin_that_cannot_be_honoured_is_refused() {
         assert_refused(plan.gemm(pinned(tiling)).build(&device(gpu), pinned(tiling)), cause);
     }
 }
+
+#[test]
+fn inputs_with_zero_points_stay_on_tcgen05() {
+    let tile = |m, n, warps| Tiling::new(m, n, 128).warps(warps).stages(2);
+    let cases = [
+        ("w=int8:channel,a=int8:token:zp", tile(24, 256, 4).persistent(3)),
+        ("w=int8:channel,a=int8:token:zp", tile(64, 128, 8).cluster([1, 2, 1])),
+        ("w=int4:g64,a=int8:token:zp", tile(32, 128, 4)),
+        ("w=int4:g128,a=int8:g64:zp", tile(16, 256, 8)),
+    ];
+    assert_no_faults(cases.into_iter().filter_map(|(text, tiling)| faults(text, tiling)));
+}

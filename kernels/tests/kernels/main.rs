@@ -4,12 +4,15 @@
 extern crate bittile_runtime as bittile;
 
 mod blackwell;
+mod block_scales;
+mod by_values;
 mod checker;
 mod checkpoints;
 mod choices;
 mod clusters;
 mod common;
 mod compound;
+mod conversions;
 mod determinism;
 mod field;
 mod fused;

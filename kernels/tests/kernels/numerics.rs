@@ -1,5 +1,6 @@
 //! Values at the ends of each type's range, and encodings that are easy to confuse.
 
+use bittile::Tiling;
 use bittile_formats::{GlobalScale, Layer, QuantizedMatrix, Scheme};
 use bittile_kernels::Linear;
 use bittile_tools::verify;
@@ -130,5 +131,41 @@ fn a_row_of_nan_stays_in_its_row() {
         let y = run(gpu, &layer, &x);
         assert!(y[..32].iter().all(|value| value.is_nan()), "{gpu} {text}");
         assert_matches_reference(&layer, &x[200..], &y[32..]);
+    }
+}
+
+#[test]
+fn the_zero_points_of_whole_rows_come_off_after_the_loop() {
+    let mut faults = Vec::new();
+    for (gpu, text, tiling, run) in [
+        ("t4", "w=int8:channel,a=int8:token:zp,dtype=f16", Tiling::new(64, 64, 64).warps(4).stages(2), None),
+        ("a100", "w=int8:channel,a=int8:token:zp:vllm", Tiling::new(8, 32, 256).warps(4).split(2), None),
+        ("a100", "w=int4:channel,a=int4:tensor:static:zp", Tiling::new(16, 64, 128).warps(4).persistent(3), None),
+        ("a100", "w=int4:g64,a=int8:token:zp", Tiling::new(16, 32, 256).warps(4), Some("64")),
+        ("h100", "w=int8:channel,a=int8:tensor:static:zp", Tiling::new(32, 128, 128).warps(4), None),
+        ("h100", "w=int4:g128,a=int8:token:zp", Tiling::new(32, 64, 256).warps(4), Some("128")),
+    ] {
+        let layer = random_layer(with_f32_output(scheme(text)), [72, 640], 3);
+        let options = bittile_kernels::LinearOptions::default().tiling(tiling);
+        faults.extend(fault(gpu, &layer, options, 19));
+        let plan = bittile_kernels::LinearPlan::new(device(gpu).info(), &layer, options).unwrap();
+        let traced = plan.gemm(tiling).trace(plan.arithmetic().target, tiling).unwrap();
+        let scheduled = traced.schedule().unwrap();
+        let schedule = scheduled.schedule_ir();
+        let mut dot = schedule.lines().find(|line| line.starts_with("dot0:")).unwrap().split(' ');
+        assert_eq!(dot.find(|word| *word == "run").and(dot.next()), run, "{gpu} {text}");
+        assert!(!scheduled.to_string().contains("a_zeros"), "{gpu} {text}");
+    }
+    assert_no_faults(faults);
+}
+
+/// A copy runs on into the next expert, whose weights must not be added up.
+#[test]
+fn zero_points_meet_no_weight_past_k() {
+    for (gpu, text) in [("h100", "w=int8:channel,a=int8:token:zp"), ("b200", "w=int4:g32:zp,a=int8:token:zp")] {
+        let block = verify::moe::random_block(scheme(text), [3, 192, 40], 2, 0).unwrap();
+        let accuracy = verify::moe::verify(&device(gpu), &block, Default::default(), Default::default(), 40, 0);
+        assert!(accuracy.as_ref().is_ok_and(|accuracy| accuracy.passed()), "{gpu}: {accuracy:?}");
+        assert_no_faults(fault(gpu, &random_layer(scheme(text), [72, 136], 3), Default::default(), 33));
     }
 }

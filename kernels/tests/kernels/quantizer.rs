@@ -61,9 +61,9 @@ fn group_scales(stream: &Stream, q: &QuantizedTensor) -> Option<Vec<f32>> {
         return Some(tensor.to_f32(stream).unwrap());
     }
     let bytes = tensor.slice_cols(..m).unwrap().to_bytes(stream).unwrap();
-    let scale = |row: usize, group: usize| match groups.layout {
-        ScaleLayout::ColumnMajor => f32::from_le_bytes(bytes.as_chunks().0[group * m + row]),
-        _ => DType::E8m0.decode(bytes[(group / 4 * m + row) * 4 + group % 4].into()),
+    let scale = |row: usize, group: usize| match groups.bytes() {
+        None => f32::from_le_bytes(bytes.as_chunks().0[group * m + row]),
+        Some(dtype) => dtype.decode(bytes[(group / 4 * m + row) * 4 + group % 4].into()),
     };
     Some((0..m * count).map(|at| scale(at / count, at % count)).collect())
 }

@@ -46,7 +46,8 @@ impl Bundle {
         let mut measured = cache.all_records();
         measured.retain(|record| record.basis == Basis::Measured && record.sm == gpu.sm());
         let (mut added, mut distinct) = (Self::new(), BTreeMap::new());
-        for &search in searches {
+        let others: Vec<_> = searches.iter().flat_map(|search| search.for_other_values()).collect();
+        for search in searches.iter().copied().chain(others.iter().map(|search| &**search as &dyn Search)) {
             let problem = search.problem()?;
             added.owners.claim(&problem.subject, problem.kernel)?;
             distinct.entry(problem.key()).or_insert(search);

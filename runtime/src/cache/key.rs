@@ -72,21 +72,23 @@ fn matrix(MatrixSpec { dtype, cols, align, .. }: &MatrixSpec) -> String {
 }
 
 fn activations(&ActivationsSpec { values, groups, row_scales, zero_points, .. }: &ActivationsSpec) -> String {
-    let scales = |InputGroups { size, layout, dtype, .. }| format!(" groups={size}/{dtype}/{}", layout_name(layout));
+    let scales = |InputGroups { size, layout, dtype, packs_e4m3, .. }| {
+        format!(" groups={size}/{dtype}/{}{}", layout_name(layout), flag(packs_e4m3, "/bytes"))
+    };
     let groups = groups.map(scales).unwrap_or_default();
     let flags = [flag(row_scales, " row_scales"), flag(zero_points, " zero_points")].concat();
     format!("activations {}{groups}{flags}", matrix(&values))
 }
 
 fn weights(&WeightsSpec { layout, n, k, experts, .. }: &WeightsSpec, packing: u32) -> String {
-    let PackedLayout { code, operand, groups, zero_points, row_scales, offsets, multipliers, .. } = layout;
+    let PackedLayout { code, operand, groups, zero_points, row_scales, offsets, multipliers, folded, .. } = layout;
     let scales =
         |GroupScales { size, dtype, per_panel, .. }| format!(" groups={size}/{dtype}{}", flag(per_panel, "/panel"));
     let groups = groups.map(scales).unwrap_or_default();
     let levels = multipliers.map(|levels| format!(" multipliers={levels}")).unwrap_or_default();
     let flags =
         [flag(row_scales, " row_scales"), flag(zero_points, " zero_points"), flag(offsets, " offsets"), &levels];
-    let flags = flags.concat();
+    let flags = flags.concat() + flag(folded, " folded") + flag(layout.nibbles, " nibbles");
     let version = format!(" packing={packing}");
     format!(
         "weights {code:#} as {operand} {experts}x{n}x{k}{groups}{flags}{}",

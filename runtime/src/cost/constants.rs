@@ -70,6 +70,11 @@ pub(super) const STAGES_NOT_IN_FLIGHT: f64 = 1.6;
 /// Instructions for 1024 weights: for each bit of the operand if they are decoded, and in all if they are not.
 pub(super) const DECODING_PER_OPERAND_BIT: f64 = 3.0;
 pub(super) const LOADING_WITHOUT_DECODING: f64 = 2.0;
+/// The same where each 8 weights of a lane take 10.
+pub(super) const DECODING_WITH_FOLDED_SCALES: f64 = 41.0;
+/// The same where `cvt` takes each pair to f16, and where that goes on to bf16.
+pub(super) const CONVERTING_TO_F16: f64 = 18.0;
+pub(super) const CONVERTING_TO_BF16: f64 = 40.0;
 /// Fetching a group's scales costs as much as applying them to this many rows.
 pub(super) const SCALE_FETCH_ROWS: f64 = 4.0;
 /// One `mma.sync` takes 8 x 16 x 32 bytes, and comes with a quarter of an `ldmatrix`.

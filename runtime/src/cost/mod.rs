@@ -219,7 +219,13 @@ impl CostModel {
 fn trip_instructions(work: &Workload, t: Tiling, outline: &Outline) -> f64 {
     let [m, n, k, warps, bits] = [t.m, t.n, t.k, t.warps, work.operand_bits as i32].map(f64::from);
     let decoded = f64::from(outline.decoders) * n * k;
-    let per_1024_weights = if work.decodes { DECODING_PER_OPERAND_BIT * bits } else { LOADING_WITHOUT_DECODING };
+    let per_1024_weights = match work.forms {
+        Some((_, layout)) if layout.folded => DECODING_WITH_FOLDED_SCALES,
+        Some((_, layout)) if layout.nibbles && layout.operand == bittile_formats::DType::F16 => CONVERTING_TO_F16,
+        Some((_, layout)) if layout.nibbles => CONVERTING_TO_BF16,
+        _ if work.decodes => DECODING_PER_OPERAND_BIT * bits,
+        _ => LOADING_WITHOUT_DECODING,
+    };
     let decoding = decoded / 1024.0 * per_1024_weights;
 
     // One instruction scales a pair of weights in each lane, or one sum.

@@ -47,8 +47,8 @@ impl Part {
         let (count, padded) = (group_count(Some(groups), k), m.saturating_add(3) / 4 * 4);
         match groups.layout {
             ScaleLayout::RowMajor => Self(DType::F32, [m, count]),
-            ScaleLayout::ColumnMajor => Self(DType::F32, [count, padded]),
-            ScaleLayout::PackedUe8m0 => Self(DType::I32, [count.div_ceil(4), padded]),
+            _ if groups.bytes().is_some() => Self(DType::I32, [count.div_ceil(4), padded]),
+            _ => Self(DType::F32, [count, padded]),
         }
     }
 
@@ -124,11 +124,15 @@ impl QuantizedTensor {
         if !matches!(groups.dtype, DType::F32 | DType::E4m3 | DType::E8m0) {
             return Err(Error::invalid(format!("group scales are exact in f32, e4m3 or e8m0, not {}", groups.dtype)));
         }
+        if groups.packs_e4m3 && (groups.layout, groups.dtype) != (ScaleLayout::ColumnMajor, DType::E4m3) {
+            let InputGroups { layout, dtype, .. } = groups;
+            return Err(Error::invalid(format!("`packs_e4m3` is for column-major e4m3 scales, not {layout} {dtype}")));
+        }
         let part @ Part(_, [_, width]) = Part::group_scales(groups, self.values.shape());
         let what = match groups.layout {
             ScaleLayout::RowMajor => "row-major scales",
-            ScaleLayout::ColumnMajor => "column-major scales",
-            ScaleLayout::PackedUe8m0 => "packed scales",
+            _ if groups.bytes().is_some() => "packed scales",
+            _ => "column-major scales",
         };
         if groups.layout != ScaleLayout::RowMajor {
             if scales.cols() > width {

@@ -42,7 +42,9 @@ impl DeviceWeights {
 
     /// As [`new`](Self::new), for experts of one shape and scheme.
     pub fn stack(device: &Device, experts: &[QuantizedMatrix], operand: DType) -> Result<Self> {
-        Self::stack_in(&Stream::new(device)?, experts, operand, |_, bytes| Buffer::new(device, bytes))
+        Self::stack_in(&Stream::new(device)?, experts, Self::spec_of(experts, operand)?, |_, bytes| {
+            Buffer::new(device, bytes)
+        })
     }
 
     /// As [`stack`](Self::stack), in what `buffer` gives for each array's name and size. Where anyone else can reach
@@ -51,11 +53,12 @@ impl DeviceWeights {
     pub fn stack_in(
         stream: &Stream,
         experts: &[QuantizedMatrix],
-        operand: DType,
+        spec: WeightsSpec,
         buffer: impl FnMut(&'static str, usize) -> Result<Buffer>,
     ) -> Result<Self> {
         let experts = regularize(experts)?;
-        let weights = Self::in_buffers(stream.device(), spec_of_regular(&experts, operand)?, buffer)?;
+        expect_shape(&experts, [spec.n as usize, spec.k as usize])?;
+        let weights = Self::in_buffers(stream.device(), spec, buffer)?;
         weights.write(stream, 0, &experts)?;
         Ok(weights)
     }

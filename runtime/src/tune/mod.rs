@@ -101,6 +101,12 @@ pub trait Search: Sync {
     /// Every variant that a call with `tiling` launches.
     fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)>;
 
+    /// The searches of the same call for weights whose values ask for other kernels. A bundle holds those too.
+    #[doc(hidden)]
+    fn for_other_values(&self) -> Vec<Box<dyn Search>> {
+        Vec::new()
+    }
+
     /// Whether a stored winner can still be run. It may come from other rules, or from another range of M.
     #[doc(hidden)]
     fn admits(&self, _tiling: Tiling) -> bool {

@@ -114,6 +114,7 @@ const WEIGHT_ONLY: &[&str] = &[
     "w=int8:g128,a=bf16",
     "w=e4m3:channel,a=f16",
     "MXFP4A16",
+    "NVFP4A16",
     "w=e2m1:g16:e4m3:global,a=f16",
     "NF4",
     "w=int4:g64:offset,a=bf16",
@@ -129,9 +130,11 @@ const QUANTIZED_INPUTS: &[&str] = &[
     "w=int8:tensor,a=int8:tensor:static:zp,dtype=f16",
     "w=int4:g128,a=int8:tensor,dtype=f16",
     "w=int4:g128,a=int4:token:zp,dtype=f16",
+    "w=int8:channel,a=int8:token:zp,dtype=f16",
     "W4AFP8",
+    "MXFP4XFP8",
     "w=e4m3:b128x128:f32,a=e4m3:g128:deepgemm,dtype=f16",
-    "w=e4m3:b128x128:f32,a=e4m3:g128:ue8m0,dtype=bf16",
+    UE8M0_BLOCK,
     "w=e5m2:channel,a=e5m2:token,dtype=bf16",
     "MXFP8",
     "MXFP4",
@@ -139,6 +142,7 @@ const QUANTIZED_INPUTS: &[&str] = &[
     "w=e2m1:g16:e4m3:global,a=e2m1:g16:modelopt,dtype=f16",
 ];
 
+const UE8M0_BLOCK: &str = "w=e4m3:b128x128:f32,a=e4m3:g128:ue8m0,dtype=bf16";
 const W8A8: &str = "w=int8:channel,a=int8:token,dtype=f16";
 
 /// Every check, in the order in which to run them.
@@ -167,7 +171,8 @@ pub fn checks() -> Vec<Check> {
         graph(W8A8, plain),
         dropped_during_capture(),
     ]);
-    checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16"].map(repack));
+    checks.extend(["w=int3:g32:zp,a=f16", "w=e2m1:g16:e4m3:global,a=f16", "MXFP4XFP8"].map(repack));
+    checks.extend([5, 100].map(powers_of_two));
     checks.extend(tensor_memory::checks());
     checks.push(repack_blocks());
     checks.extend(clusters::checks());
@@ -187,6 +192,16 @@ fn random_layer(scheme: Scheme, [n, k]: [usize; 2], seed: u64) -> Result<Layer> 
 fn dense(family: &'static str, scheme: &'static str, [m, n, k]: [usize; 3], options: LinearOptions) -> Check {
     Check::new(family, format!("{scheme} {m}x{n}x{k}"), move |device| {
         verify::layer(device, &random_layer(scheme.parse()?, [n, k], 1)?, options, m, 2)
+    })
+}
+
+/// From sm_100 on, such f32 scales are held as e8m0.
+fn powers_of_two(m: usize) -> Check {
+    let [n, k] = [272, 768];
+    Check::new("powers of two", format!("{UE8M0_BLOCK} {m}x{n}x{k}"), move |device| {
+        let scheme: Scheme = UE8M0_BLOCK.parse()?;
+        let layer = Layer::new(scheme, QuantizedMatrix::random_with_powers_of_two(scheme.weights, n, k, 1)?)?;
+        verify::layer(device, &layer, LinearOptions::default(), m, 2)
     })
 }
 

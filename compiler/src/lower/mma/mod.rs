@@ -1,18 +1,21 @@
 //! The steps of a dot: what all tensor-core instructions share. Each kind issues its own in a file of its own.
 
+mod block_scales;
 mod promote;
 mod sync;
 mod wgmma;
+mod zero_points;
 
 use bittile_formats::DType;
 use rustc_hash::FxHashMap;
 
+use self::block_scales::Selected;
 use self::promote::RunScales;
 use super::Lowerer;
 use super::fields::{whole, words};
 use crate::error::Result;
 use crate::ir::{self, Dot};
-use crate::layout::{MmaPlan, Part, Scaling};
+use crate::layout::{MmaPlan, Part};
 use crate::pins::MmaKind;
 use crate::schedule::{BufferId, DotId, Token};
 use crate::thread::Reg;
@@ -25,7 +28,7 @@ struct Operands {
     /// Two per block of tokens; none for `wgmma`.
     tokens: Vec<Reg>,
     /// For a block-scaled MMA: one per block, and one per panel.
-    scales: [Vec<Reg>; 2],
+    scales: [Vec<Selected>; 2],
 }
 
 /// What is known of a dot before it runs.
@@ -53,6 +56,8 @@ pub(super) struct Multiplying {
     scales: RunScales,
     /// Each output's sum of weights over this run, where the tokens have zero points.
     weight_sums: Option<Vec<Reg>>,
+    /// The same over all runs, with their scales, where the zero points come off after the loop.
+    weight_totals: Vec<Reg>,
     /// The latest group of asynchronous MMAs.
     committed: Option<Token>,
 }
@@ -86,6 +91,7 @@ impl<'k> Lowerer<'k> {
         let scratch = before.filter(|_| plan.parts.is_some()).map(|before| self.multiplying(before).scratch.clone());
         let scratch = scratch.unwrap_or_default();
         self.dots.insert(id, Multiplying { accumulator, run, scratch, ..Multiplying::default() });
+        self.begin_weight_totals(id)?;
 
         // An operand that has a home of its own goes through shared memory once, and not once per step.
         let steps: Vec<u32> = (0..plan.depth()).step_by(plan.step() as usize).collect();
@@ -100,6 +106,7 @@ impl<'k> Lowerer<'k> {
     }
 
     pub(super) fn end_dot(&mut self, id: DotId) {
+        self.end_weight_totals(id);
         let Multiplying { accumulator, run, scratch, .. } = std::mem::take(self.multiplying(id));
         self.multiplying(id).scratch = scratch;
         self.bind(self.schedule[id].value, &self.form(id).plan.sums(), &whole(run.unwrap_or(accumulator)));
@@ -147,16 +154,7 @@ impl<'k> Lowerer<'k> {
             }
             tokens = self.pull(dot.a, &plan.tokens(&[k]))?;
         }
-        let mut scales = [Vec::new(), Vec::new()];
-        if let (Scaling::InMma(group), Some(a), Some(b)) = (plan.scaling, dot.a_scales, dot.b_scales) {
-            for ((words, layout), (scales, operand)) in
-                scales.iter_mut().zip(plan.block_scales(k, group)).zip([(a, dot.a), (b, dot.b)])
-            {
-                let bytes =
-                    self.pull(scales, &layout.coarsened(self.kernel.shape(operand), self.kernel.shape(scales)))?;
-                *words = bytes.chunks((plan.step() / group) as usize).flat_map(|bytes| self.b.pack(bytes, 8)).collect();
-            }
-        }
+        let scales = self.block_scales(form, k)?;
         Ok(Operands {
             weights: self.b.pack(&weights, operand.bits()),
             tokens: self.b.pack(&tokens, operand.bits()),

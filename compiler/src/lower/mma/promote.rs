@@ -10,7 +10,7 @@ use crate::lower::Lowerer;
 use crate::lower::fields::words;
 use crate::pins::MmaKind;
 use crate::schedule::DotId;
-use crate::thread::{Builder, Conversion, Op, Reg};
+use crate::thread::{Conversion, Op, Reg};
 
 /// 1.5 * 2^23. An integer sum that starts from these bits is, read as a float, this number plus the sum. Subtracting
 /// it costs a quarter of a conversion on sm_80.
@@ -23,7 +23,7 @@ const FLOAT_ORIGIN_RUN: u32 = 128;
 #[derive(Default)]
 pub(super) struct RunScales {
     tokens: Option<Vec<Reg>>,
-    outputs: Option<Vec<Reg>>,
+    pub outputs: Option<Vec<Reg>>,
     zeros: Option<Vec<Reg>>,
 }
 
@@ -59,23 +59,10 @@ impl Lowerer<'_> {
         Ok(())
     }
 
-    /// A product with a column of ones gives each output's sum of weights, which the tokens' zero points multiply.
-    pub(in crate::lower) fn sum_weights(&mut self, id: DotId, k: u32) {
-        let form = self.form(id);
-        let zero = self.b.constant(0);
-        let ones = self.b.constant(u32::MAX / ((1 << form.operands[1].bits()) - 1));
-        let state = self.multiplying(id);
-        let weights = state.fetched[&(state.part, k)].weights.clone();
-        let mut sums = state.weight_sums.take().unwrap_or_else(|| vec![zero; weights.len()]);
-        for (weights, sums) in weights.chunks(4).zip(sums.chunks_mut(4)) {
-            self.mma(form, weights, &[ones; 2], sums, None);
-        }
-        self.multiplying(id).weight_sums = Some(sums);
-    }
-
     pub(in crate::lower) fn promote(&mut self, id: DotId) {
         let (form, own) = (self.form(id), self.part(id));
         let blocks = own.blocks.len();
+        self.add_to_weight_totals(id);
         let (b, state) = (&mut self.b, self.dots.entry(id).or_default());
         let (scales, weight_sums) = (&state.scales, state.weight_sums.take());
         let run = state.run.take().expect("a run has at least one step");
@@ -102,20 +89,6 @@ impl Lowerer<'_> {
                 None => b.arithmetic(Binary::Add, form.sum_type, *sum, part),
             };
         }
-    }
-}
-
-impl Builder {
-    /// `sum - zero * weights` in f32, for any `zero`. The part of it within a byte's range, which may cancel the sum,
-    /// is taken off exactly. The rest could overflow an integer.
-    fn less_zero_point(&mut self, sum: Reg, zero: Reg, weights: Reg) -> Reg {
-        let raised = self.with(Binary::Max, zero, -256i32 as u32);
-        let near = self.with(Binary::Min, raised, 256);
-        let (excess, far) = (self.integer(Binary::Mul, near, weights), self.integer(Binary::Sub, near, zero));
-        let exact = self.integer(Binary::Sub, sum, excess);
-        let floats =
-            [far, weights, exact].map(|integer| self.pure(Op::Convert(Conversion::IntegerToFloat), &[integer]));
-        self.pure(Op::Fma, &floats)
     }
 }
 

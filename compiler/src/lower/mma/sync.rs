@@ -2,6 +2,7 @@
 
 use bittile_formats::DType;
 
+use super::block_scales::Selected;
 use super::promote::{FLOAT_ORIGIN, starts_as_float};
 use super::{Form, Operands};
 use crate::layout::Scaling;
@@ -26,17 +27,17 @@ impl Lowerer<'_> {
     }
 
     /// 16 x 8 sums over 32 bytes of K. Turing has only halves and quarters of that instruction.
-    pub(super) fn mma(&mut self, form: Form, a: &[Reg], b: &[Reg], sums: &mut [Reg], scales: Option<[Reg; 2]>) {
+    pub(super) fn mma(&mut self, form: Form, a: &[Reg], b: &[Reg], sums: &mut [Reg], scales: Option<[Selected; 2]>) {
         let (k, operands) = (form.plan.step(), form.operands);
         let (kind, scales) = match (form.plan.scaling, form.dot.b_scales) {
             (Scaling::InMma(group), Some(of)) => (Some((self.kernel.dtype(of), k / group)), scales),
             _ if takes_unit_scales(self.kernel.target, operands[0]) => {
-                (Some((DType::E8m0, 1)), Some([self.b.constant(E8M0_ONE); 2]))
+                (Some((DType::E8m0, 1)), Some([[E8M0_ONE, 0, 0].map(|value| self.b.constant(value)); 2]))
             }
             _ => (None, None),
         };
         let mut issue = |shape, a: &[Reg], b: &[Reg], sums: &mut [Reg]| {
-            let arguments = [a, b, sums, scales.as_ref().map_or(&[], |scales| &scales[..])].concat();
+            let arguments = [a, b, sums, scales.as_ref().map_or(&[], |scales| scales.as_flattened())].concat();
             sums.copy_from_slice(&self.b.effect(Op::Mma(Mma { shape, operands, scales: kind }), &arguments));
         };
         if self.kernel.target.architecture().full_mma {

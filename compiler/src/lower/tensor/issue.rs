@@ -4,7 +4,7 @@ use bittile_formats::{DType, PackedLayout};
 
 use crate::error::Result;
 use crate::ir::{Binary, Compare};
-use crate::layout::{CHUNK_BYTES, CHUNK_COLUMNS, CHUNK_GROUPS, Coord, TENSOR_LANES};
+use crate::layout::{CHUNK_BYTES, CHUNK_COLUMNS, CHUNK_GROUPS, Coord, ONES_ROWS, TENSOR_LANES, WEIGHT_SUM_COLUMNS};
 use crate::lower::Lowerer;
 use crate::plan::tensor::Weights;
 use crate::schedule::{BufferId, DotId};
@@ -85,6 +85,15 @@ impl Lowerer<'_> {
             }
             let decoded = planned.weights == Weights::Decoded;
             self.tensor(Tensor::Mma { mma, decoded }, &arguments);
+            // The same weights by ones give their sums, which the tokens' zero points multiply.
+            if let Some((first, ones)) = planned.footprint.weight_sums.zip(self.ones()) {
+                let mma = Mma { shape: [lanes, ONES_ROWS * lanes / TENSOR_LANES, plan.step()], ..mma };
+                let matrix = Matrix { start: 0, along_k: MATRIX_BYTES, along_rows: 2 * MATRIX_BYTES, swizzle: 0 };
+                arguments[0] = self.b.with(Binary::Add, sums, first + band * WEIGHT_SUM_COLUMNS);
+                arguments[1] = self.b.constant(instruction_descriptor(mma, 0));
+                arguments[3..5].copy_from_slice(&self.describe_at((ones, 0), &matrix));
+                self.tensor(Tensor::Mma { mma, decoded }, &arguments);
+            }
         }
         Ok(())
     }
@@ -103,8 +112,12 @@ impl Lowerer<'_> {
 
     /// The two halves of a descriptor.
     fn describe(&mut self, buffer: BufferId, matrix: &Matrix) -> [Reg; 2] {
+        let place = self.open_buffer(buffer);
+        self.describe_at(place, matrix)
+    }
+
+    fn describe_at(&mut self, (slot, offset): (Reg, u32), matrix: &Matrix) -> [Reg; 2] {
         const VERSION: u32 = 1 << 14;
-        let (slot, offset) = self.open_buffer(buffer);
         let in_block = self.b.with(Binary::And, slot, (1 << ADDRESS_BITS) - 1);
         let start = self.b.with(Binary::ShrUnsigned, in_block, UNIT_BYTES.ilog2());
         let low = (offset + matrix.start) / UNIT_BYTES + ((matrix.along_k / UNIT_BYTES) << 16);

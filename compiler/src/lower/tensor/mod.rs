@@ -7,7 +7,7 @@ mod sums;
 use super::Lowerer;
 use crate::error::Result;
 use crate::ir::{Binary, Compare};
-use crate::layout::{LANE_BITS, LANES, TENSOR_GRANULE, TENSOR_LANES, WARP_LANES};
+use crate::layout::{LANE_BITS, LANES, ONES_BYTES, TENSOR_GRANULE, TENSOR_LANES, WARP_LANES};
 use crate::plan::memory::MBARRIER_BYTES;
 use crate::plan::tensor::{TensorDot, TensorPlan};
 use crate::schedule::{DotId, RingId, RoleId, Space, TensorOp};
@@ -20,6 +20,7 @@ impl<'k> Lowerer<'k> {
         match op {
             TensorOp::Allocate => {
                 let (word, columns) = (self.word_for_address(), self.tensor_columns());
+                self.write_ones()?;
                 self.in_first_warp(Tensor::Allocate { columns }, word)?;
             }
             TensorOp::Locate => {
@@ -115,6 +116,26 @@ impl<'k> Lowerer<'k> {
     fn word_for_address(&mut self) -> Reg {
         let base = self.b.pure(Op::SharedBase, &[]);
         self.b.with(Binary::Add, base, self.schedule.mbarriers_end())
+    }
+
+    /// Where the matrix of ones lies, if a dot adds up its weights.
+    fn ones(&mut self) -> Option<Reg> {
+        let (bytes, base) = (self.schedule.ones(self.schedule.mbarriers_end())?, self.b.pure(Op::SharedBase, &[]));
+        Some(self.b.with(Binary::Add, base, bytes.start))
+    }
+
+    fn write_ones(&mut self) -> Result<()> {
+        let Some(matrix) = self.ones() else { return Ok(()) };
+        let (ones, bytes) = (self.b.constant(0x0101_0101), ONES_BYTES / LANES);
+        let is_first_warp = self.b.compare_with(Compare::Lt, self.thread, LANES);
+        self.only_if(is_first_warp, |this| {
+            let own = this.b.with(Binary::Mul, this.thread, bytes);
+            let address = this.b.integer(Binary::Add, matrix, own);
+            let store = Op::StoreShared(Shared { width: Width::Bytes(bytes), offset: 0 });
+            this.b.effect(store, &[address, ones, ones, ones, ones]);
+            this.emit(Op::ProxyFence);
+            Ok(())
+        })
     }
 
     fn tensor_columns(&self) -> u32 {

@@ -3,7 +3,7 @@
 use super::panel_offset;
 use crate::error::Result;
 use crate::ir::{self, Binary, Compare};
-use crate::layout::{MMA_ROWS, Part};
+use crate::layout::{MMA_ROWS, Part, WEIGHT_SUM_COLUMNS};
 use crate::lower::Lowerer;
 use crate::schedule::DotId;
 use crate::thread::{Reg, Tensor};
@@ -17,6 +17,9 @@ impl Lowerer<'_> {
         let Some(index) = dot.held else {
             let sums = self.sums_in_slot(id, &part);
             self.set_run(id, sums);
+            if let Some(sums) = self.weight_sums_in_slot(id) {
+                self.set_weight_sums(id, sums);
+            }
             return Ok(());
         };
         let kernel = self.kernel;
@@ -40,10 +43,25 @@ impl Lowerer<'_> {
                 }
                 this.b.set(variable, sum);
             }
+            if let Some((index, sums)) = dot.held_weight_sums.zip(this.weight_sums_in_slot(id)) {
+                // They start from zero, and a load has each twice.
+                for (variable, sum) in this.carrier(dot.owner, index).into_iter().zip(sums.into_iter().step_by(2)) {
+                    this.b.set(variable, sum);
+                }
+            }
             Ok(())
         })?;
         self.take_results(dot.owner);
         Ok(())
+    }
+
+    /// Four for each panel, as an `mma.sync` with ones leaves them.
+    fn weight_sums_in_slot(&mut self, id: DotId) -> Option<Vec<Reg>> {
+        let first = self.tensor_dot(id).footprint.weight_sums?;
+        let slot = self.open_buffer(self.schedule[id].accumulator).0;
+        let lanes = self.own_lanes(slot);
+        let offsets = self.form(id).plan.panels().into_iter().map(|n| first + panel_offset(n, WEIGHT_SUM_COLUMNS));
+        Some(offsets.flat_map(|offset| self.tensor(Tensor::Load { words: 4, offset }, &[lanes])).collect())
     }
 
     fn sums_in_slot(&mut self, id: DotId, part: &Part) -> Vec<Reg> {

@@ -55,9 +55,10 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<(), Refusal> {
         mbarriers_end += mbarrier_bytes(1);
     }
     let address_bytes = 4 * u32::from(schedule.issuer().is_some());
+    let lasting_end = schedule.ones(mbarriers_end).map_or(mbarriers_end + address_bytes, |ones| ones.end);
     let mut stacks = Stacks {
         shared: Stack {
-            top: (mbarriers_end + address_bytes).next_multiple_of(SharedLayout::ALIGN),
+            top: lasting_end.next_multiple_of(SharedLayout::ALIGN),
             granule: SharedLayout::ALIGN,
             limit: schedule.shared_limit,
             unit: "bytes of shared memory",

@@ -3,6 +3,7 @@
 //! Every check, and every compilation, comes before the first write, so refused weights leave the old ones intact.
 
 mod blocks;
+mod fold;
 mod source;
 
 use crate::device::repack::{
@@ -11,6 +12,7 @@ use crate::device::repack::{
 use bittile::{Buffer, DeviceWeights, Result, Stream, Tensor, Tiling};
 use bittile_formats::{Code, DType, GlobalScale, HostTensor, QuantizedMatrix, Regularized, WeightScheme};
 use blocks::Blocks;
+use fold::Folds;
 pub use source::{CheckpointLayout, CheckpointTensors};
 
 use crate::{Plan, invalid};
@@ -82,8 +84,16 @@ impl Destination<'_> {
             shape,
             HostTensor::from_i32(&shape, &origin.groups)?.bytes(),
         )?;
+        let folds =
+            self.weights.spec().layout.folded.then(|| self.fold(stream, origin, source, &groups)).transpose()?;
         self.weights.write_with(stream, |buffers| {
-            let steps = self.steps(stream, origin, (source, blocks.as_ref()), &groups, self.arrays(buffers)?)?;
+            let steps = self.steps(
+                stream,
+                origin,
+                (source, blocks.as_ref()),
+                (&groups, folds.as_ref()),
+                self.arrays(buffers)?,
+            )?;
             steps.into_iter().try_for_each(|step| step())
         })?;
 
@@ -98,7 +108,7 @@ impl Destination<'_> {
         stream: &'a Stream,
         origin: &Origin,
         (source, blocks): (&'a CheckpointTensors, Option<&'a Blocks>),
-        groups: &'a Tensor,
+        (groups, folds): (&'a Tensor, Option<&'a Folds>),
         [codes, mut scales, mut third, row_scales]: [Option<Tensor>; 4],
     ) -> Result<Vec<Step<'a>>> {
         let (device, spec, place) = (stream.device(), self.weights.spec(), source.per_group(origin));
@@ -114,13 +124,18 @@ impl Destination<'_> {
         let offsets = source.offsets.clone().zip(third).map(|(from, out)| (from, out, None, false));
         for (from, out, storage, per_panel) in group_scales.into_iter().chain(zero_points).chain(offsets) {
             let mut out = raw(&out)?;
-            let kernel = repack_groups::prepare_with(device, tiling(), &from, groups, &out, place, storage, per_panel)?;
-            steps.push(Box::new(move || kernel.launch(stream, &from, groups, &mut out)));
+            let bases = folds.map(|folds| &folds.bases);
+            let kernel =
+                repack_groups::prepare_with(device, tiling(), &from, groups, &out, place, storage, per_panel, bases)?;
+            steps.push(Box::new(move || kernel.launch(stream, &from, groups, &mut out, bases)));
         }
 
         let ungrouped = spec.layout.groups.is_none().then_some(stored_scales);
-        let row_scales = row_scales.map(|out| (ungrouped, source.global_scale.as_ref(), out, place, exponents));
         let of_bias = PerGroup { block: 1, transposed: true, ..place };
+        let row_scales = row_scales.map(|out| match folds {
+            Some(folds) => (Some(folds.row_scales.clone()), None, out, of_bias, false),
+            None => (ungrouped, source.global_scale.as_ref(), out, place, exponents),
+        });
         let bias = self.bias.map(|out| (source.bias.clone(), None, out.clone(), of_bias, false));
         for (from, globals, mut out, place, exponents) in row_scales.into_iter().chain(bias) {
             let divides = source.divides();
@@ -156,7 +171,7 @@ impl Destination<'_> {
     /// Refuses what the host packer refuses. Only the number of faults comes back from the device.
     fn check_values(&self, stream: &Stream, origin: &Origin, source: &CheckpointTensors) -> Result<()> {
         let (code, scale_type) = (origin.scheme.code, origin.scheme.scale_type);
-        let between = |low, high| Allowed { low, high, without_sign: false };
+        let between = |low, high| Allowed { low, high, without_sign: false, powers_of_two: false };
         let half = (1 << (code.bits() - 1)) as f32;
         let mut checks = Vec::new();
         for (what, tensor) in [("codes", Some(&source.codes)), ("zero points", source.zeros.as_ref())] {
@@ -186,13 +201,19 @@ impl Destination<'_> {
         checks.extend(
             source.global_scale.clone().map(|all| ("global scales", all, between(f32::MIN_POSITIVE, f32::MAX))),
         );
+        if scale_type == DType::F32 && self.weights.spec().layout.groups.is_some_and(|own| own.dtype == DType::E8m0) {
+            let powers = Allowed { powers_of_two: true, ..between(DType::E8m0.decode(0), f32::MAX) };
+            checks.push(("scales", source.scales.clone(), powers));
+        }
 
         for (what, tensor, allowed) in checks {
             let mut count = Tensor::zeros(stream.device(), DType::I32, [1, 1])?;
             let kernel = count_faults::prepare_with(stream.device(), tiling(), &tensor, &count, allowed)?;
             kernel.launch(stream, &tensor, &mut count)?;
             let faults = count.to_f32(stream)?[0];
-            if faults > 0.0 {
+            if faults > 0.0 && allowed.powers_of_two {
+                return Err(super::by_values::no_powers_of_two());
+            } else if faults > 0.0 {
                 return Err(invalid(format!("{faults} of the new {what} are not finite, or out of range")));
             }
         }
