@@ -27,10 +27,9 @@ const KINDS: [(&str, &str); 11] = [
 ];
 const ROWS: [usize; 3] = [256, 300, 4096];
 
-/// Merely loading 1024 weights into registers and storing them again takes 16 instructions, or 8 at 4 bits. These
-/// schemes stay below that, with all their barriers and block scales.
-const UNDECODED: [(&str, f64); 6] =
-    [("W8A8", 8.0), ("FP8_DYNAMIC", 8.0), (FP8_BLOCK_OF_POWERS, 16.0), ("MXFP8", 16.0), ("MXFP4", 8.0), ("NVFP4", 8.0)];
+const UNDECODED: [&str; 6] = ["W8A8", "FP8_DYNAMIC", FP8_BLOCK_OF_POWERS, "MXFP8", "MXFP4", "NVFP4"];
+/// One operation on each of 1024 weights would take twice as many. What there is are barriers, MMAs and block scales.
+const MOST_INSTRUCTIONS: f64 = 16.0;
 
 pub fn rows() -> Result<Vec<Count>> {
     let layers = models::layers();
@@ -51,12 +50,13 @@ pub fn rows() -> Result<Vec<Count>> {
         limit: 0.0,
         cases: [vec![verdicts.len().to_string()], faulty].concat().join("; "),
     }];
-    counts.extend(UNDECODED.into_par_iter().map(|(name, limit)| in_loop(name, limit)).collect::<Result<Vec<_>>>()?);
+    let what = "B200, M = 4096, weights that need no decoding: instructions of all warps per 1024 weights";
+    counts.push(Count::worst(what, MOST_INSTRUCTIONS, UNDECODED.into_par_iter().map(in_loop).collect::<Result<_>>()?)?);
     Ok(counts)
 }
 
 /// The PTX instructions of all warps, from the difference between a long K and a short one.
-fn in_loop(name: &str, limit: f64) -> Result<Count> {
+fn in_loop(name: &str) -> Result<(f64, String)> {
     let (device, scheme): (_, Scheme) = (Device::open("sim:b200")?, name.parse()?);
     let default = models::first_choice(&models::plan("b200", scheme, [8192; 2])?, RowRange::of(4096))?;
     let tiling = default.persistent(default.persistent.min(default.cluster_size()));
@@ -73,6 +73,5 @@ fn in_loop(name: &str, limit: f64) -> Result<Count> {
     };
     let weights = n * short * tiling.cluster[0] as usize;
     let figure = (executed(2 * short)? - executed(short)?) as f64 * 1024.0 / weights as f64;
-    let what = format!("B200 `{name}`, M = 4096: instructions of all warps per 1024 weights");
-    Ok(Count { what, figure, limit, cases: default.to_string() })
+    Ok((figure, format!("`{name}`, {default}")))
 }

@@ -3,7 +3,7 @@
 //! Its lanes hold the columns of N, a *band* of 128 at a time, and its columns hold the rows of M. A warp reaches only
 //! the quarter of the lanes that its number within a warpgroup names.
 
-use super::{Coord, LANE_BITS, LANES, Layout, power_of_two_in};
+use super::{Coord, LANES, Layout, power_of_two_in};
 
 pub(crate) const TENSOR_LANES: u32 = 128;
 /// A multiprocessor has this many columns, and gives out no fewer than the second.
@@ -59,15 +59,16 @@ impl ScaleChunks {
         self.chunk(side, at) * CHUNK_BYTES + row % LANES * 16 + row % TENSOR_LANES / LANES * 4 + group % CHUNK_GROUPS
     }
 
-    /// Who moves which scale of a side. Lanes take neighbouring rows, and warps whole chunks where there are enough,
-    /// so that a thread has 16 bytes in a row.
+    /// Who moves which scale of a side. Warps take whole chunks. A thread's tokens fill 16 bytes of one, and its weights
+    /// are the four rows whose packed scales share a word.
     pub fn layout(&self, side: usize, thread_bits: usize) -> Layout {
         let (rows, groups) = (self.rows[side], self.groups);
         let powers = |first: u32, of: u32| (first.ilog2()..power_of_two_in(of).ilog2()).map(|bit| 1 << bit);
-        let mut along_rows = powers(1, rows).map(|row| [row, 0]);
-        let mut threads: Vec<Coord> = along_rows.by_ref().take(LANE_BITS).collect();
+        let of_lanes = [[1, 2, 4, 8, 16], [2, 4, 16, 32, 64]][side];
+        let mut threads: Vec<Coord> =
+            powers(1, rows).filter(|row| of_lanes.contains(row)).map(|row| [row, 0]).collect();
         threads.extend(powers(CHUNK_GROUPS, groups).map(|group| [0, group]));
-        threads.extend(along_rows.rev());
+        threads.extend(powers(TENSOR_LANES, rows).map(|row| [row, 0]));
         threads.resize(thread_bits, [0, 0]);
 
         let taken = [0, 1].map(|axis| threads.iter().map(|basis| basis[axis]).sum::<u32>());
@@ -86,15 +87,16 @@ mod tests {
     #[test]
     fn threads_move_every_scale_once_to_a_byte_of_its_own() {
         for (rows, groups) in [8, 40, 128, 176, 256].into_iter().flat_map(|r| [1, 2, 4, 12, 16].map(|g| (r, g))) {
-            let chunks = ScaleChunks { rows: [rows, 128], groups };
-            let layout = chunks.layout(0, 7);
+            let side = usize::from(rows % TENSOR_LANES == 0 && groups != 4);
+            let chunks = ScaleChunks { rows: [rows; 2], groups };
+            let layout = chunks.layout(side, 7);
             let mut bytes = Vec::new();
             for thread in (0..128).filter(|thread| thread & layout.copies() == 0) {
                 let bases = layout.threads.iter().enumerate().filter(|(bit, _)| thread >> bit & 1 == 1);
-                let start: u32 = bases.map(|(_, &basis)| chunks.byte(0, basis)).sum();
-                bytes.extend(layout.registers.iter().map(|&at| start + chunks.byte(0, at)));
+                let start: u32 = bases.map(|(_, &basis)| chunks.byte(side, basis)).sum();
+                bytes.extend(layout.registers.iter().map(|&at| start + chunks.byte(side, at)));
             }
-            let mut all: Vec<u32> = (0..rows * groups).map(|i| chunks.byte(0, [i / groups, i % groups])).collect();
+            let mut all: Vec<u32> = (0..rows * groups).map(|i| chunks.byte(side, [i / groups, i % groups])).collect();
             [&mut bytes, &mut all].into_iter().for_each(|list| list.sort_unstable());
             assert_eq!(bytes, all, "{chunks:?}");
             assert!(all.windows(2).all(|pair| pair[0] < pair[1]) && all[all.len() - 1] < chunks.first(1) * CHUNK_BYTES);

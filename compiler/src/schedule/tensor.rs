@@ -57,7 +57,7 @@ pub(crate) enum TensorOp {
     /// Releases the open slot once they have.
     ReleaseAfterMmas(RingId),
 
-    /// Leaves the open slot without an arrival. In a pair, the first block's arrive in both.
+    /// Leaves the open slot without an arrival, since the release by an issuer that waits for this role implies it.
     Pass(RingId),
     /// Tells the first block of a pair that the second has waited for all that the next MMAs need.
     Report(RingId),
@@ -69,7 +69,7 @@ impl TensorOp {
     /// Whether it is the issuing thread's.
     pub fn is_issued(self) -> bool {
         matches!(self, Self::CopyScales(_) | Self::Mma(..) | Self::ArriveAfterMmas(_) | Self::ReleaseAfterMmas(_))
-            || matches!(self, Self::Pass(_) | Self::Report(_))
+            || matches!(self, Self::Report(_))
     }
 }
 

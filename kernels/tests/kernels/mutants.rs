@@ -276,10 +276,10 @@ fn b200() {
     let paired = Subject::of("w=int4:g32,a=f16", "b200", tile(64).cluster([1, 2, 1]).persistent(4), [32, 1280, 192]);
     let scaled = Subject::of("w=e4m3:g32:e8m0,a=e4m3:tensor:static,dtype=f16", "b200", tile(128), [32, 640, 384]);
     // Each issuer waits for the loader's slot itself, although the feeder, which it also waits for, has seen it full.
-    // A pair also meets before a tile, which only a tile with no trips needs.
-    for (subject, implied) in [(paired, 3), (scaled, 1)] {
+    // A pair also meets before a tile, which only a tile with no trips needs. A feeder's fence implies the loader's.
+    for (subject, implied) in [(paired, 3), (scaled, 2)] {
         let survivors = subject.survivors();
-        assert!(survivors.len() <= implied && survivors.iter().all(|s| s.contains("try_wait")), "{survivors:#?}");
+        assert!(survivors.len() <= implied && !survivors.iter().any(|s| s.contains("tcgen05")), "{survivors:#?}");
     }
 }
 

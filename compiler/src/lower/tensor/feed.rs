@@ -52,32 +52,24 @@ impl Lowerer<'_> {
         let slot = self.acquired(self.schedule.ring_of(buffer)).address;
         for (side, scales) in [dot.a_scales.filter(|_| !plan.scales_weights), dot.b_scales].into_iter().enumerate() {
             let layout = chunks.layout(side, self.thread_bits());
-            let bytes = match scales {
-                Some(scales) if side == 0 => {
-                    self.pull(scales, &layout.coarsened([chunks.rows[0], chunks.groups], self.kernel.shape(scales)))?
-                }
-                Some(scales) => {
-                    let across = layout.map(|[row, group]| [group, row % plan.size[1]]);
-                    self.pull(scales, &across.coarsened([chunks.groups, plan.size[1]], self.kernel.shape(scales)))?
-                }
-                None => {
-                    let count = layout.registers.len();
-                    Field::all(&vec![self.b.constant(E8M0_ONES); count], 8, count)
-                }
+            let (own, size) = match side {
+                0 => (layout.clone(), [chunks.rows[0], chunks.groups]),
+                _ => (layout.map(|[row, group]| [group, row % plan.size[1]]), [chunks.groups, plan.size[1]]),
             };
-            self.write_chunks(slot, chunks, side, &layout, &bytes)?;
+            self.once(&layout, |this| {
+                let count = layout.registers.len();
+                let bytes = match scales {
+                    Some(scales) => this.pull(scales, &own.coarsened(size, this.kernel.shape(scales)))?,
+                    None => Field::all(&vec![this.b.constant(E8M0_ONES); count], 8, count),
+                };
+                this.write_chunks(slot, chunks, side, &layout, &bytes);
+                Ok(())
+            })?;
         }
         Ok(())
     }
 
-    fn write_chunks(
-        &mut self,
-        slot: Reg,
-        chunks: ScaleChunks,
-        side: usize,
-        layout: &Layout,
-        bytes: &[Field],
-    ) -> Result<()> {
+    fn write_chunks(&mut self, slot: Reg, chunks: ScaleChunks, side: usize, layout: &Layout, bytes: &[Field]) {
         let bases: Vec<u32> = layout.threads.iter().map(|&basis| chunks.byte(side, basis)).collect();
         let own = self.thread_sum(&bases);
         let address = self.b.integer(Binary::Add, slot, own);
@@ -90,22 +82,18 @@ impl Lowerer<'_> {
         let words: Vec<(u32, Reg)> =
             places.chunk_by(|a, b| a.0 / CHUNK_GROUPS == b.0 / CHUNK_GROUPS).map(word).collect();
         let widest = bases.iter().fold(16, |widest, &base| power_of_two_in(base).min(widest));
-        self.once(layout, |this| {
-            let mut rest = &words[..];
-            while let [(first, _), ..] = *rest {
-                let fills = |bytes: &u32| {
-                    let is_run =
-                        (first..first + bytes).step_by(4).eq(rest.iter().take(*bytes as usize / 4).map(|w| w.0));
-                    *bytes <= widest && first.is_multiple_of(*bytes) && is_run
-                };
-                let bytes = [16, 8].into_iter().find(fills).unwrap_or(4);
-                let (run, later) = rest.split_at(bytes as usize / 4);
-                let arguments: Vec<Reg> = [address].into_iter().chain(run.iter().map(|(_, word)| *word)).collect();
-                let offset = chunks.first(side) * CHUNK_BYTES + first;
-                this.b.effect(Op::StoreShared(Shared { width: Width::Bytes(bytes), offset }), &arguments);
-                rest = later;
-            }
-            Ok(())
-        })
+        let mut rest = &words[..];
+        while let [(first, _), ..] = *rest {
+            let fills = |bytes: &u32| {
+                let is_run = (first..first + bytes).step_by(4).eq(rest.iter().take(*bytes as usize / 4).map(|w| w.0));
+                *bytes <= widest && first.is_multiple_of(*bytes) && is_run
+            };
+            let bytes = [16, 8].into_iter().find(fills).unwrap_or(4);
+            let (run, later) = rest.split_at(bytes as usize / 4);
+            let arguments: Vec<Reg> = [address].into_iter().chain(run.iter().map(|(_, word)| *word)).collect();
+            let offset = chunks.first(side) * CHUNK_BYTES + first;
+            self.b.effect(Op::StoreShared(Shared { width: Width::Bytes(bytes), offset }), &arguments);
+            rest = later;
+        }
     }
 }

@@ -117,14 +117,14 @@ impl Loop<'_> {
         [own(dot.weights), dot.block_scales.and_then(|[chunks, _]| own(chunks))]
     }
 
-    /// `work` between the wait for the loop's slot and its release, unless it reads nothing there.
-    fn with_slot(&self, work: Body) -> Body {
+    /// `work` between the wait for the loop's slot and `leave`, unless it reads nothing there.
+    fn with_slot(&self, work: Body, leave: Op) -> Body {
         let ring = self.ring;
         let needs_slot = |op: &Op| matches!(op, Op::Using(..)) || self.schedule.reads_ring(op, ring);
         if !work.iter().any(|op| op.any(&needs_slot)) {
             return work;
         }
-        [vec![Op::Wait(ring), Op::Open(ring)], work, vec![Op::Release(ring)]].concat()
+        [vec![Op::Wait(ring), Op::Open(ring)], work, vec![leave]].concat()
     }
 
     fn feed(&self) -> Work {
@@ -142,7 +142,10 @@ impl Loop<'_> {
                 trip.extend([Op::SyncWarp, Op::Tensor(Arrive(ring)), Op::Commit(ring)]);
             }
         }
-        Work { trip: self.with_slot(trip), ..Work::default() }
+        // Scales alone end with a fence and an arrival, which the issuer waits for before it releases the slot.
+        let decodes = self.dots.iter().any(|&id| self.fed(id)[0].is_some());
+        let leave = if decodes { Op::Release(self.ring) } else { Op::Tensor(Pass(self.ring)) };
+        Work { trip: self.with_slot(trip, leave), ..Work::default() }
     }
 
     /// Waits until the other block of a pair has come this far.
@@ -212,6 +215,6 @@ impl Loop<'_> {
             }
         }
         let after = self.held().flat_map(|id| [&open(id)[..], &load(id), &release(id)].concat()).collect();
-        Work { before: Vec::new(), trip: self.with_slot(trip), after }
+        Work { before: Vec::new(), trip: self.with_slot(trip, Op::Release(self.ring)), after }
     }
 }

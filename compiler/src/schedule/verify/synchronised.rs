@@ -50,7 +50,7 @@ impl Threads<'_> {
         let takes_one = match *op {
             Op::Expect(..) | Op::InitMbarriers { .. } | Op::InitSum(_) | Op::Drain(_) => true,
             Op::ClusterBarrier | Op::Take(_) | Op::Give(_) => false,
-            Op::Tensor(TensorOp::FenceAfter) => return Ok(()),
+            Op::Tensor(TensorOp::FenceAfter | TensorOp::Pass(_)) => return Ok(()),
             Op::Tensor(op) => op.is_issued(),
             Op::Wait(_) if self.schedule.issuer() == Some(self.role) => true,
             Op::Copy(buffer) => self.schedule.is_by_tma(buffer),
