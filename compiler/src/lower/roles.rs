@@ -34,31 +34,39 @@ impl Lowerer<'_> {
         Op::Barrier((self.schedule.roles.len() > 1).then(|| (role.0 + 1, self.schedule[role].threads())))
     }
 
+    /// Roles that share a warpgroup part only after it has set its registers, which is one instruction for all four.
     pub(super) fn roles(&mut self, bodies: &[Body]) -> Result<()> {
-        self.roles_from(RoleId::COMPUTE, bodies)?;
+        let (schedule, at_launch) = (self.schedule, self.plan.registers.at_launch);
+        let all = Vec::from_iter((0..bodies.len() as u32).map(RoleId));
+        let shares = |&before: &RoleId, &role: &RoleId| {
+            before != RoleId::COMPUTE && schedule.issuer().is_some() && schedule[role].warps.start % WARPGROUP_WARPS > 0
+        };
+        self.part_into(&Vec::from_iter(all.chunk_by(shares)), &|this, group| {
+            let count = schedule[group[0]].registers;
+            if count != at_launch {
+                this.emit(Op::SetRegisters { count, grows: count > at_launch });
+            }
+            let each = Vec::from_iter(group.chunks(1));
+            this.part_into(&each, &|this, own| this.role_body(own[0], &bodies[own[0].0 as usize]))
+        })?;
         self.role = None;
         Ok(())
     }
 
-    fn roles_from(&mut self, first: RoleId, bodies: &[Body]) -> Result<()> {
-        let [own, others @ ..] = bodies else { return Ok(()) };
-        if others.is_empty() {
-            return self.role_body(first, own);
-        }
+    /// Runs `body` for each of some neighbouring groups of roles, in its own warps.
+    fn part_into(&mut self, groups: &[&[RoleId]], body: &dyn Fn(&mut Self, &[RoleId]) -> Result<()>) -> Result<()> {
+        let [own, others @ ..] = groups else { return Ok(()) };
+        let Some(next) = others.first() else { return body(self, own) };
         let warp = self.warp();
-        let is_first = self.b.compare_with(Compare::Lt, warp, self.schedule[first].warps.end);
-        let own = self.scope(|this| this.role_body(first, own))?;
-        let others = self.scope(|this| this.roles_from(RoleId(first.0 + 1), others))?;
+        let is_first = self.b.compare_with(Compare::Lt, warp, self.schedule[next[0]].warps.start);
+        let own = self.scope(|this| body(this, own))?;
+        let others = self.scope(|this| this.part_into(others, body))?;
         self.b.push(Statement::If(is_first, [own, others]));
         Ok(())
     }
 
     fn role_body(&mut self, role: RoleId, body: &Body) -> Result<()> {
         self.role = Some(role);
-        let (count, at_launch) = (self.schedule[role].registers, self.plan.registers.at_launch);
-        if count != at_launch {
-            self.emit(Op::SetRegisters { count, grows: count > at_launch });
-        }
         self.body(body)?;
         if self.schedule.starts_early {
             sync::place_dependency_wait(self.b.current_block(), role == RoleId::COMPUTE);

@@ -9,7 +9,7 @@
 //! | `dots`, `scales` | How a dot is spread over the warps, and where its scales are applied |
 //! | `parts` | Whether one set of scratch sums serves several parts of a dot |
 //! | `tensor`, `pairs` | What a dot on `tcgen05` keeps in tensor memory, and whether two blocks issue it together |
-//! | `registers`, `memory` | What that takes of a multiprocessor |
+//! | `registers`, `tensor_roles`, `memory` | What that takes of a multiprocessor |
 //! | `strips` | How a sum across a cluster cuts its tile |
 //! | `layouts` | Which thread holds which element of each value |
 //! | `stores` | Which stores TMA makes |
@@ -31,6 +31,7 @@ pub(crate) mod sharing;
 mod stores;
 mod strips;
 pub(crate) mod tensor;
+mod tensor_roles;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 

@@ -7,6 +7,7 @@ use super::parts::{self, PerToken};
 use super::registers::{self, Extras, Registers};
 use super::scales::{self, Group, LONGEST_INTEGER_SUM, Scales};
 use super::tensor::{self, Footprint, Slots};
+use super::tensor_roles::{self, EPILOGUE_SPARE};
 use super::{choices, dots, pairs, strips};
 use crate::ir::LARGEST_TILE;
 use crate::lang::ActivationsSpec;
@@ -91,6 +92,8 @@ pub struct TensorOutline {
     pub block_scales: u32,
     /// Whether the next tile has sums of its own while the last are still in tensor memory.
     pub has_spare_sums: bool,
+    /// Whether the epilogue has the registers to add up stream-K's partial sums as well.
+    pub has_spare_registers: bool,
 }
 
 impl Outline {
@@ -147,11 +150,13 @@ impl Gemm {
         let engines = [engine, if self.gathers { engine.min(Engine::CpAsync) } else { engine }];
         let engines = &engines[engines.len() - loaders as usize..];
         let per_token = PerToken { scales: scales.tokens.is_some(), zero_points: self.sums_weights() };
-        let share = |tiling, footprint, need| tensor::share_registers(tiling, engines, &[footprint], need);
+        let share = |tiling, footprint, need| tensor_roles::share(tiling, engines, &[footprint], need);
         let needs = |tiling: Tiling| {
             let mut alone = [plan.clone()];
             let room = match on_tcgen05 {
-                Some((footprint, _)) => share(tiling, footprint, u32::from(u8::MAX)).available(),
+                Some((footprint, _)) => {
+                    share(tiling, footprint, u32::from(u8::MAX)).available().saturating_sub(EPILOGUE_SPARE)
+                }
                 None => Registers::room(target, tiling, engines),
             };
             parts::choose(&mut alone, per_token, room);
@@ -162,13 +167,14 @@ impl Gemm {
             let slots = |repeats| Slots::choose(&[footprint], repeats, tiling.blocks as u32);
             let chunks = footprint.scales.map_or(0, |chunks| chunks.count() * CHUNK_BYTES);
             shared_bytes += (slots(tiling.persistent > 0)?.fed * chunks).next_multiple_of(SharedLayout::ALIGN);
-            let roles = share(tiling, footprint, needs(tiling).0).roles;
-            let feeders = roles.get(loaders as usize + 2).map_or(0, |role| role.threads() / LANES);
+            let registers = share(tiling, footprint, needs(tiling).0);
+            let feeders = registers.roles.get(loaders as usize + 2).map_or(0, |role| role.threads() / LANES);
             tensor = Some(TensorOutline {
                 is_paired,
                 decodes: footprint.weights > 0,
                 feeders,
                 block_scales: chunks,
+                has_spare_registers: registers.available() >= registers.estimate + 2 * EPILOGUE_SPARE,
                 has_spare_sums: slots(true)?.sums > 1,
             });
         }
@@ -182,7 +188,7 @@ impl Gemm {
                 let has_columns =
                     Slots::choose(&[footprint], false, blocks).is_some_and(|s| s.blocks(&[footprint]) >= blocks);
                 // Zero points come off all sums before the first is stored.
-                let spare = tensor::EPILOGUE_SPARE + u32::from(extras.weight_sums) * size[0] / 4;
+                let spare = EPILOGUE_SPARE + u32::from(extras.weight_sums) * size[0] / 4;
                 has_columns && share(tiling, footprint, estimate).available() >= expected.min(estimate + spare)
             }
         };

@@ -6,7 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::StagedLoop;
 use super::parts::{self, PerToken};
-use super::tensor::{self, TensorPlan};
+use super::tensor::TensorPlan;
+use super::tensor_roles::{self, EPILOGUE_SPARE};
 use crate::error::Result;
 use crate::gpus::REGISTERS_PER_SM;
 use crate::ir::{Kernel, Op, Value};
@@ -187,10 +188,10 @@ pub(super) fn plan(
     };
     let engines: Vec<Engine> = (1..=loaders).map(simplest_engine).collect();
     let share = |need| match tensor {
-        Some(tensor) => tensor::share_registers(kernel.tiling, &engines, &tensor.footprints(), need),
+        Some(tensor) => tensor_roles::share(kernel.tiling, &engines, &tensor.footprints(), need),
         None => Registers::share(kernel.target, kernel.tiling, &engines, need),
     };
-    let room = share(MOST_AT_LAUNCH).available();
+    let room = share(MOST_AT_LAUNCH).available().saturating_sub(tensor.map_or(0, |_| EPILOGUE_SPARE));
     let all: Vec<Value> = kernel.pinned(Kernel::ROOT).into_iter().filter(|v| dots.contains_key(v)).collect();
     let needs: Vec<_> = all.into_iter().map(|dot| (dot, fit_region(kernel, dot, dots, room))).collect();
     let most = needs.iter().map(|&(_, need)| need).fold(BOOKKEEPING, u32::max);

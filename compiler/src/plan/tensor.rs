@@ -12,16 +12,11 @@ use rustc_hash::FxHashMap;
 
 use super::choices::Choices;
 use super::loops::DotLoop;
-use super::registers::{GRANULE, MOST_BY_REQUEST, Registers, Role, TMA_LOADER};
 use super::sharing::{Multicast, ranks_along};
 use super::{StagedLoop, pairs};
 use crate::error::Result;
-use crate::gpus::REGISTERS_PER_SM;
 use crate::ir::{Dot, Kernel, Op, Reindex, Value, decode_exponent};
-use crate::layout::{
-    LANES, MmaPlan, ScaleChunks, Scaling, TENSOR_COLUMNS, TENSOR_GRANULE, TENSOR_LANES, WARPGROUP_WARPS,
-    WEIGHT_SUM_COLUMNS,
-};
+use crate::layout::{MmaPlan, ScaleChunks, Scaling, TENSOR_COLUMNS, TENSOR_GRANULE, TENSOR_LANES, WEIGHT_SUM_COLUMNS};
 use crate::pins::{Engine, MmaKind};
 use crate::{Target, Tiling};
 
@@ -33,13 +28,6 @@ const PLANE_BITS: u32 = 128;
 pub(crate) const COLUMN_ALIGNMENT: u32 = 16;
 /// Slots of sums that are promoted, and of decoded weights. More hide no more latency.
 const MOST_SLOTS: u32 = 4;
-/// The registers of a thread in each role that does not compute.
-const ISSUER: u32 = 40;
-const COPYING_LOADER: u32 = 56;
-const FEEDER: u32 = 64;
-const DECODING_FEEDER: u32 = 72;
-/// What an epilogue is seen to take beyond the estimate.
-pub(super) const EPILOGUE_SPARE: u32 = 16;
 
 /// Whether `tcgen05` has a form for `rows` x `cols` sums that the tiling's warps can read.
 pub(super) fn exists(target: Target, tiling: Tiling, [rows, cols]: [u32; 2], operand: DType) -> bool {
@@ -242,40 +230,4 @@ fn where_weights_are(kernel: &Kernel, uses: &[u32], staged: &StagedLoop, b: Valu
     let is_private = [b, rows, words].iter().all(|&value| uses[usize::from(value)] == 1);
     let is_direct = is_private && needs_no_decoding(&packing) && tile(words)?.engine == Engine::Tma;
     is_direct.then_some(Weights::Packed(words, packing.code.bits()))
-}
-
-/// The roles with their registers, for a computing role that needs `estimate`, beside loaders with these engines.
-pub(super) fn share_registers(tiling: Tiling, loaders: &[Engine], dots: &[Footprint], estimate: u32) -> Registers {
-    let decodes = dots.iter().any(|dot| dot.weights > 0);
-    let with_feeders = |feeding_warps: u32| {
-        let loaders = loaders.iter().map(|&engine| if engine == Engine::Tma { TMA_LOADER } else { COPYING_LOADER });
-        let mut others: Vec<(u32, u32)> = loaders.chain([ISSUER]).map(|need| (WARPGROUP_WARPS, need)).collect();
-        let feeder = (feeding_warps, if decodes { DECODING_FEEDER } else { FEEDER });
-        others.extend(dots.iter().any(Footprint::is_fed).then_some(feeder));
-        give_out(tiling, &others, estimate)
-    };
-    // With few rows the MMAs are short, and one warp on each scheduler decodes too slowly for them.
-    let two = with_feeders(2 * WARPGROUP_WARPS);
-    let is_aligned = two.roles.iter().all(|role| role.warps.start.is_multiple_of(role.threads() / LANES));
-    let has_room = two.available() >= estimate + EPILOGUE_SPARE;
-    if decodes && is_aligned && has_room { two } else { with_feeders(WARPGROUP_WARPS) }
-}
-
-/// The computing role gets what the `others`, given by their warps and their needs, leave.
-fn give_out(tiling: Tiling, others: &[(u32, u32)], estimate: u32) -> Registers {
-    let computing = tiling.warps as u32;
-    let warps = computing + others.iter().map(|(warps, _)| warps).sum::<u32>();
-    let whole = |registers: u32| (registers / GRANULE * GRANULE).clamp(TMA_LOADER, MOST_BY_REQUEST);
-    let taken: u32 = others.iter().map(|(warps, need)| warps * need).sum();
-    // What a small tile leaves lets the next kernel start early.
-    let wanted = taken + computing * (estimate + estimate / 2 + 2 * EPILOGUE_SPARE);
-    let share = REGISTERS_PER_SM / (LANES * warps * tiling.blocks as u32);
-    let at_launch = whole(share.min(wanted.div_ceil(warps).next_multiple_of(GRANULE)));
-    let left = whole((at_launch * warps).saturating_sub(taken) / computing);
-    let mut roles = vec![Role { warps: 0..computing, registers: left }];
-    for &(warps, registers) in others {
-        let first = roles.last().map_or(0, |role| role.warps.end);
-        roles.push(Role { warps: first..first + warps, registers });
-    }
-    Registers { at_launch, roles, estimate }
 }

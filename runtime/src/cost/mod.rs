@@ -122,6 +122,9 @@ impl CostModel {
     pub fn cycles_with(&self, work: &Workload, t: Tiling, outline: &Outline) -> Option<f64> {
         let CostConstants { latency, l2_rate, fetch_cycles, outside_loop, .. } = self.constants;
         let resident = Some(t.blocks as u32).filter(|&blocks| blocks <= outline.resident_blocks)?;
+        if t.has_stream_k() && outline.tensor.is_some_and(|tensor| !tensor.has_spare_registers) {
+            return None;
+        }
         let share = Share::of(work, t);
         let on_busiest = self.on_busiest(&share, t);
         let together = on_busiest.min(resident.into());
