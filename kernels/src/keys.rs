@@ -39,8 +39,10 @@ impl Spelled for Slots {
 
 impl Spelled for Few {
     fn spelled(&self) -> String {
-        let Self { tokens, height, stacks } = self;
-        spell_fields("", &[("tokens", tokens), ("height", height), ("stacks", stacks)])
+        let Self { tokens, height, stacks, merges } = self;
+        let fields: [(_, &dyn Spelled); _] =
+            [("tokens", tokens), ("height", height), ("stacks", stacks), ("merges", merges)];
+        spell_fields("", &fields[..3 + usize::from(*merges)])
     }
 }
 

@@ -28,12 +28,12 @@ const BLOCKS: [(&str, &str, [usize; 4], Shared); 16] = [
     ("DeepSeek-V3", "w=int4:g32,a=bf16", [256, 7168, 2048, 8], Shared::Plain(2048)),
     (
         "DeepSeek-V4",
-        "w=e2m1:g32:e8m0,a=e4m3:g128:deepgemm,dtype=bf16",
+        "w=e2m1:g32:e8m0,a=e4m3:g128:ue8m0,dtype=bf16",
         [256, 4096, 2048, 6],
-        Shared::Quantized("FP8_BLOCK", 2048),
+        Shared::Quantized("w=e4m3:b128x128:e8m0,a=e4m3:g128:ue8m0,dtype=bf16", 2048),
     ),
     ("GLM-4.5", "FP8_DYNAMIC", [160, 5120, 1536, 8], Shared::Quantized("FP8_DYNAMIC", 1536)),
-    ("Llama 4 Maverick", "FP8_DYNAMIC", [128, 5120, 8192, 1], Shared::Plain(8192)),
+    ("Llama 4 Maverick at TP 8", "FP8_DYNAMIC", [128, 5120, 1024, 1], Shared::Plain(1024)),
     ("Llama 4 Scout", "W4A16", [16, 5120, 8192, 1], Shared::Plain(8192)),
     ("Nemotron 3 Nano", STATIC_FP8, [128, 2688, 1856, 6], Shared::Quantized(STATIC_FP8, 3712)),
     ("MiniMax-M3", "MXFP8", [128, 6144, 3072, 4], Shared::Quantized("MXFP8", 3072)),
@@ -48,13 +48,24 @@ const BLOCKS: [(&str, &str, [usize; 4], Shared); 16] = [
 
 pub fn rows() -> Result<Vec<Count>> {
     let calls = (0..BLOCKS.len()).flat_map(|index| [(index, 1), (index, 8)]);
-    let launches = Vec::from_iter(calls).into_par_iter().map(launches).collect::<Result<_>>()?;
+    // Here a copy of the tokens for every expert would cost more than the launch that it saves.
+    let keeps_stage = |&(index, tokens): &(usize, usize)| {
+        matches!(BLOCKS[index], (_, STATIC_FP8, _, Shared::Quantized(..))) && tokens > 1
+    };
+    let calls: (Vec<_>, Vec<_>) = calls.partition(keeps_stage);
+    let [staged, launches] =
+        [calls.0, calls.1].map(|calls| calls.into_par_iter().map(launches).collect::<Result<Vec<_>>>());
     let routers = [("h100", DType::Bf16), ("a100", DType::Bf16), ("b200", DType::Bf16), ("h100", DType::F32)];
     let barriers = routers.into_par_iter().map(barriers).collect::<Result<_>>()?;
     let calls = (0..BLOCKS.len()).step_by(2).chain([BLOCKS.len() - 1]);
     let grids = Vec::from_iter(calls).into_par_iter().map(exposed_grids).collect::<Result<_>>()?;
     Ok(vec![
-        Count::worst("Launches for an MoE block at decode, with its shared expert", 5.0, launches)?,
+        Count::worst("Launches for an MoE block at decode, with its shared expert", 5.0, launches?)?,
+        Count::worst(
+            "The same at 8 tokens, with stored input scales and a shared expert of another width",
+            6.0,
+            staged?,
+        )?,
         Count::worst("DeepSeek's router at one token: barriers on the last block's path", 8.0, barriers)?,
         Count::worst("H100 MoE at 4096 tokens: GEMMs with one block on an SM and no persistent grid", 0.0, grids)?,
     ])

@@ -125,7 +125,7 @@ impl MoePlan {
                 keyed_out: (pass.to == Place::Slots).then(|| self.keyed_outputs(call)),
             };
             let (plans, others) = (self.records(call), std::mem::take(&mut others));
-            let Some(product) = self.product(index, call, &sort) else {
+            let Some(product) = self.product(index, call, &sort, &load) else {
                 let [n, k] = self.held.stacks[pass.stacks.start].shape();
                 let variant = (self.plain_family(pass, call), self.plain_tiling(&load));
                 let shape = [n * pass.stacks.len(), k];
@@ -213,7 +213,7 @@ impl MoePlan {
     }
 
     /// The product of pass `index`, with what it takes over from the kernels around it.
-    fn product(&self, index: usize, call: &BlockCall, sort: &Sort) -> Option<Product> {
+    fn product(&self, index: usize, call: &BlockCall, sort: &Sort, load: &ExpertLoad) -> Option<Product> {
         let pass = &self.passes[index];
         let mut product = self.bare_product(pass, call)?;
         let mut grouped = product.grouped?;
@@ -224,6 +224,8 @@ impl MoePlan {
         }
         if self.rules.fused_quantizers && pass.to == Place::Inner {
             grouped.next = self.bare_product(&self.passes[index + 1], call).and_then(|down| down.lone_quantizer());
+            let values = load.busiest() as usize * product.out.cols.next_power_of_two() as usize;
+            grouped.quantizes_last = self.rules.quantized_last.is_none_or(|most| values <= most);
         }
         if let Some(staged) = self.staged_for(pass, call) {
             (grouped.is_staged, grouped.rows.copies) = (true, staged.copies_of(pass));
@@ -258,8 +260,7 @@ impl MoePlan {
     }
 
     fn plain_tiling(&self, load: &ExpertLoad) -> Tiling {
-        let rows =
-            load.height.map_or(load.counts.iter().copied().max().unwrap_or(0) as usize, |height| height as usize);
+        let rows = load.height.map_or(load.busiest() as usize, |height| height as usize);
         let mut tiling = super::plain::tiling(rows, self.target, self.options().batch_invariant);
         tiling.m = load.height.unwrap_or(tiling.m);
         tiling
@@ -275,13 +276,13 @@ impl MoePlan {
             plain: self.plain.map(|plain| plain.inner),
             mapped: sort.map.is_some(),
             router: self.router.map(|router| router.rule),
-            others: self.rare_parts(),
+            others: self.rare_parts(sort),
         };
         context.text()
     }
 
-    /// Text for stored keys, which is empty for every block that release 0.1 ran.
-    fn rare_parts(&self) -> Vec<String> {
+    /// Text for stored keys, which is empty for most blocks.
+    fn rare_parts(&self, sort: &Sort) -> Vec<String> {
         let plain = self.held.stacks.iter().enumerate().filter(|(_, stack)| stack.plain().is_some());
         let mut parts: Vec<_> = plain.map(|(index, stack)| format!(" plain{index}={:?}", stack.shape())).collect();
         let ungated = self.held.pools.iter().filter(|pool| pool.stacks.len() == 2);
@@ -289,6 +290,7 @@ impl MoePlan {
         parts.extend(self.weights_input.then(|| " weights_input".into()));
         parts.extend(self.has_latent().then(|| format!(" latent={}/{}", self.width, self.has_shared)));
         parts.extend(self.preparation.text());
+        parts.extend(sort.few.as_ref().filter(|few| few.merges).map(|_| " merges".into()));
         parts
     }
 

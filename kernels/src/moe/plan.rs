@@ -1,5 +1,6 @@
 //! Everything about a block that can be decided without a device: its pools, its kernels and their tilings.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::ops::Range;
 
@@ -245,6 +246,12 @@ impl MoePlan {
         !self.map.iter().copied().eq(0..self.slots.experts)
     }
 
+    /// Whether the map gives one expert several ids.
+    pub(super) fn merges_ids(&self) -> bool {
+        let mut seen = HashSet::new();
+        self.map.iter().any(|&position| position >= 0 && !seen.insert(position))
+    }
+
     /// The most slots of one token that can go to `positions`.
     pub(super) fn slots_among(&self, positions: &Range<usize>, top_k: usize) -> usize {
         let shared = usize::from(self.slots.shared.is_some_and(|at| positions.contains(&(at as usize))));
@@ -265,7 +272,10 @@ impl MoePlan {
 
     pub(super) fn sort(&self, call: &BlockCall) -> Sort {
         let forced = self.options.tilings.as_ref().map_or(&[][..], |both| both);
-        Sort::new(&self.rules, self.slots, [call.tokens, call.top_k], self.is_mapped(), &self.runs(), forced)
+        let mut sort =
+            Sort::new(&self.rules, self.slots, [call.tokens, call.top_k], self.is_mapped(), &self.runs(), forced);
+        sort.few.iter_mut().for_each(|few| few.merges = call.tokens == 1 && self.merges_ids());
+        sort
     }
 
     /// The kernels of a call that belong to no pass.

@@ -14,10 +14,10 @@ use crate::device::experts::{CHOOSING_WARPS, Extras, ORDER, Rule, SLICE_UNIT, TI
 use crate::invalid;
 use crate::weights::live::Live;
 
-/// The columns that a block takes in one step, where a few tokens give each step a block of its own.
+/// The columns that a block takes in one step, where a few tokens give every step or two a block of their own.
 const LONG_STEP: usize = 512;
 /// The most partial logits that the last block then adds up.
-const MOST_PARTS: usize = 16;
+const MOST_PARTS: usize = 24;
 /// Three 16-bit floats hold the 24 bits of an f32.
 const TERMS: i32 = 3;
 
@@ -62,14 +62,16 @@ impl RouterPlan {
         // The partial logits should fit where the experts' outputs will be.
         let room = self.top_k * self.hidden / (2 * self.experts * self.rule.terms as usize);
         let slices = self.hidden.div_ceil(SLICE_UNIT as usize).min(room).clamp(1, 8) as i32;
-        let (steps, most_slices) = (self.hidden.div_ceil(LONG_STEP), MOST_PARTS / self.rule.terms as usize);
+        let (steps, most_slices) = (self.hidden.div_ceil(LONG_STEP), room.min(MOST_PARTS / self.rule.terms as usize));
         let [n, k] = [self.experts, self.hidden].map(|side| side.next_power_of_two() as i32);
         let tiling = match sort.few.as_ref().map(|few| few.height) {
             None if tokens > 256 => {
                 Tiling::new(32, n.clamp(16, 128), 64).split(if batch_invariant { slices } else { 1 })
             }
-            Some(height) if !batch_invariant && self.hidden > LONG_STEP && steps <= room.min(most_slices) => {
-                Tiling::new(height, 16, LONG_STEP as i32).stages(2).split(steps as i32)
+            Some(height) if !batch_invariant && self.hidden > LONG_STEP && steps <= 2 * most_slices => {
+                Tiling::new(height, 16, LONG_STEP as i32)
+                    .stages(2)
+                    .split(steps.div_ceil(steps.div_ceil(most_slices)) as i32)
             }
             height => {
                 Tiling::new(height.unwrap_or(8), n.clamp(16, 32), k.clamp(64, SLICE_UNIT)).stages(2).split(slices)

@@ -36,6 +36,9 @@ pub(super) struct TokenRules {
     /// afterwards. Writing them costs well under a launch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub copied_bytes: Option<usize>,
+    /// The most inner activations of a tile that its last block quantizes alone. More take it longer than a launch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quantized_last: Option<usize>,
     /// Whether the router's launch may also hold gate and up of a shared expert that is not quantized.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shared_with_router: bool,
@@ -55,6 +58,7 @@ impl TokenRules {
             wide_inner: dtype == DType::F16,
             fused_quantizers: true,
             copied_bytes: Some(2 << 20),
+            quantized_last: Some(1 << 14),
             shared_with_router: true,
             counting_sort: Some(4096),
         }
@@ -71,6 +75,7 @@ impl TokenRules {
             wide_inner: false,
             fused_quantizers: false,
             copied_bytes: None,
+            quantized_last: None,
             shared_with_router: false,
             counting_sort: None,
         }

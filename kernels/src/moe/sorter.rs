@@ -72,7 +72,12 @@ impl Sort {
             tokens as i32 * slots.per_token(top_k as i32) <= FEW_SLOTS && stacks.len() <= 4 && forced.iter().all(suits)
         };
         let stacks = stacks.iter().map(|stack| [stack.start as i32, stack.end as i32]).collect();
-        let few = rules.height_for_few(tokens).filter(fits).map(|height| Few { tokens: tokens as i32, height, stacks });
+        let few = rules.height_for_few(tokens).filter(fits).map(|height| Few {
+            tokens: tokens as i32,
+            height,
+            stacks,
+            merges: false,
+        });
         let counts = rules.counting_sort.is_some_and(|most| tokens * slots.per_token(top_k as i32) as usize > most);
         Self { counts, slots, top_k, map: mapped.then(|| loose(DType::I32, slots.experts as usize)), few, tokens }
     }

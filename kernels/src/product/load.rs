@@ -40,6 +40,11 @@ pub(crate) fn most_tiles(rows: usize, experts: usize, height: usize) -> usize {
 }
 
 impl ExpertLoad {
+    /// The most rows that one expert has.
+    pub fn busiest(&self) -> u32 {
+        self.counts.iter().copied().max().unwrap_or(0)
+    }
+
     pub(super) fn tiles(&self, height: u32) -> u32 {
         self.counts.iter().map(|count| count.div_ceil(height)).sum::<u32>().max(1)
     }
@@ -53,7 +58,7 @@ impl ExpertLoad {
         if let Some(height) = self.height {
             return vec![height as u32];
         }
-        let tallest = self.counts.iter().copied().max().unwrap_or(0).max(8).next_power_of_two();
+        let tallest = self.busiest().max(8).next_power_of_two();
         HEIGHTS.into_iter().filter(|&height| (tallest.min(256) / 8..=tallest).contains(&height)).collect()
     }
 }

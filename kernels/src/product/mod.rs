@@ -78,6 +78,8 @@ pub(crate) struct Grouped {
     pub is_staged: bool,
     /// The quantizer of its output, which it runs where its tiling allows.
     pub next: Option<InputPlan>,
+    /// Whether a tile's rows are so few that the block which completes them may run that quantizer alone.
+    pub quantizes_last: bool,
 }
 
 impl Product {
@@ -106,9 +108,8 @@ impl Product {
     /// The quantizer that the GEMM runs on its output, with the tiling `t`.
     pub fn next_input(&self, t: Tiling) -> Option<InputPlan> {
         let fits = |plan: &InputPlan, width| plan.fits_tiles(width, self.out.cols);
-        self.grouped?
-            .next
-            .filter(|plan| fits(plan, t.n) || t.m <= TALLEST_QUANTIZED_LAST && fits(plan, QUANTIZED_AT_ONCE))
+        let may_be_last = self.grouped?.quantizes_last && t.m <= TALLEST_QUANTIZED_LAST;
+        self.grouped?.next.filter(|plan| fits(plan, t.n) || may_be_last && fits(plan, QUANTIZED_AT_ONCE))
     }
 
     /// Whether the blocks of each row of tiles count each other.

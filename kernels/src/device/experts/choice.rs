@@ -15,7 +15,7 @@ use crate::device::rounding::is_finite;
 pub(crate) const CHOOSING_WARPS: i32 = 8;
 const CHUNK: i32 = 128;
 /// A token's choices lie one in each lane.
-const LANES: i32 = 32;
+pub(super) const LANES: i32 = 32;
 /// The key of a column that cannot be chosen.
 const OUT: i32 = i32::MIN;
 

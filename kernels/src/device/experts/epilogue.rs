@@ -108,7 +108,7 @@ fn quantize_if_last(
     counters: Counters,
 ) {
     let span = padded(rows.width()).min(QUANTIZED_AT_ONCE).max(next.plan.least_width() as i32);
-    let height = (QUANTIZED_AT_ONCE / 2 / span).clamp(1, 8);
+    let height = (QUANTIZED_AT_ONCE / span).clamp(1, 8);
     // Split tiles count from the first counter up.
     if when(counters.arrive(Stream::COUNTERS as i32 - 1 - index, rows.cols().div_ceil(width))) {
         let stored = Stored::load(next.stored, tile.expert);
@@ -147,7 +147,8 @@ impl Outputs {
         let row = slots_at(order, tile.places(0, height), if self.rows.by_token { per_token } else { 1 });
         let sum = self.factors.map_or(sum, |factors| {
             let (token, index) = (row.max(0) / per_token, row.max(0) % per_token);
-            sum * index.lt(factors.width()).select(factors.load([token, index], [height, 1]), 1.0)
+            let loaded = factors.load([token, index], [height, 1]);
+            sum * if factors.width() < per_token { index.lt(factors.width()).select(loaded, 1.0) } else { loaded }
         });
         let sum = self.shared.map_or(sum, |(shared, gates)| sum + gated(shared.load([row, col], shape), gates, row));
         out.store([row, col], sum.cast_to(out.dtype()));

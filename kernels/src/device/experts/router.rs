@@ -4,10 +4,10 @@ use bittile::lang::*;
 use bittile::{Tiling, device_fn, quant_kernel};
 use bittile_formats::{Activation, RouterKind};
 
-use super::choice::{CHOOSING_WARPS, Columns, choose, each};
+use super::choice::{CHOOSING_WARPS, Columns, LANES, choose, each};
 use super::plain::PlainLayer;
 use super::slots::Slots;
-use super::sort::{Few, sort_in_block};
+use super::sort::{Few, list_slots, sort_in_block};
 use super::tokens::{Duties, Preparation, ROUTER_NORM};
 
 /// Slices of H are multiples of this many columns, so that they do not move with a batch-invariant tiling.
@@ -84,11 +84,15 @@ pub(crate) fn route<T: Float>(
     let chooser = Chooser { logits: *logits, vectors, sizes: sizes.map(|own| *own), ids, weights, rule, parts };
     let finish = |blocks: Scalar<i32>| {
         when_last(counters, blocks, &|| {
-            chooser.run(row, t.m);
-            if let (Some((slots, few)), Some(order), Some(tiles)) = (few.clone(), order, tiles) {
-                require(few.tokens <= t.m, "a block that sorts must hold all tokens");
-                sort_in_block(*ids, map, [order, tiles], slots, &few, true);
+            let (Some((slots, few)), Some(order), Some(tiles)) = (few.clone(), order, tiles) else {
+                return chooser.run(row, t.m);
+            };
+            require(few.tokens <= t.m, "a block that sorts must hold all tokens");
+            if few.tokens == 1 && !few.merges && slots.per_token(ids.width()) <= LANES {
+                return list_slots(chooser.at_once(row), ids.width(), map, [order, tiles], slots, &few);
             }
+            chooser.run(row, t.m);
+            sort_in_block(*ids, map, [order, tiles], slots, &few);
         });
     };
     let (layer, of_tokens) = (block_id(2), token_layers(x.rows(), duties, logits.width(), t));
@@ -170,11 +174,15 @@ struct Chooser {
 
 impl Chooser {
     fn run(self, row: Scalar<i32>, rows: i32) {
-        if rows == CHOOSING_WARPS { self.at_once(row) } else { in_turns(self, row, rows) }
+        if rows == CHOOSING_WARPS {
+            self.at_once(row);
+        } else {
+            in_turns(self, row, rows);
+        }
     }
 
-    /// Routes as many tokens from `first` on as there are warps.
-    fn at_once(self, first: Scalar<i32>) {
+    /// Routes as many tokens from `first` on as there are warps, and gives their experts.
+    fn at_once(self, first: Scalar<i32>) -> Tile<i32> {
         let Self { logits, vectors, ids, rule, .. } = self;
         let (columns, tokens) = (Columns::of(rule.kind, logits.width()), ids.rows());
         let of_part = |part| columns.load(logits.narrow(tokens * part, tokens), first, CHOOSING_WARPS);
@@ -189,6 +197,7 @@ impl Chooser {
         let own = rule.extras.expert_scales.then(|| vectors.load([Tile::full(shape, 3), chosen], shape));
         ids.store((first, 0), chosen);
         self.weights.store((first, 0), own.map_or(weights, |own| weights * own) * rule.scale);
+        chosen
     }
 }
 

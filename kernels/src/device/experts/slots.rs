@@ -20,12 +20,15 @@ impl Slots {
 
     /// The position of slot `index` of each `token`. `map` is a row with the position of each id, or -1.
     pub fn position(self, ids: Matrix<i32>, map: Option<Matrix<i32>>, [token, index]: [Tile<i32>; 2]) -> Tile<i32> {
-        let shape = token.shape();
-        let id = ids.load([token, index], shape);
-        let position = map.map_or(id, |map| map.load([Tile::zeros(shape), id], shape));
-        let routed = (id.ge(0) & id.lt(self.experts) & position.ge(0)).select(position, self.held);
-        let position = self.shared.map_or(routed, |shared| index.lt(ids.width()).select(routed, shared));
+        let position = self.position_for(ids.load([token, index], token.shape()), map, index.lt(ids.width()));
         token.lt(ids.rows()).select(position, self.held)
+    }
+
+    /// The position of each `id` where a slot `is_routed`, and else the shared expert's.
+    pub fn position_for(self, id: Tile<i32>, map: Option<Matrix<i32>>, is_routed: Tile<bool>) -> Tile<i32> {
+        let position = map.map_or(id, |map| map.load([Tile::zeros(id.shape()), id], id.shape()));
+        let routed = (id.ge(0) & id.lt(self.experts) & position.ge(0)).select(position, self.held);
+        self.shared.map_or(routed, |shared| is_routed.select(routed, shared))
     }
 
     /// As [`position`](Self::position), for slots that are numbered through all tokens.

@@ -20,6 +20,8 @@ pub(crate) struct Few {
     pub height: i32,
     /// The first position of each stack of experts, and the one after its last. Each gets a table.
     pub stacks: Vec<[i32; 2]>,
+    /// Whether different ids may have the same position.
+    pub merges: bool,
 }
 
 /// Sorts up to [`FEW_SLOTS`] slots by comparing each with all others. `tiles` holds tables of equal length.
@@ -32,17 +34,43 @@ pub(crate) fn sort_few(
     slots: Slots,
     few: Few,
 ) {
-    sort_in_block(ids, map, [order, tiles], slots, &few, false);
+    sort_in_block(ids, map, [order, tiles], slots, &few);
 }
 
-/// The body of [`sort_few`]. A router's ids are `distinct`: no token has an expert twice.
+/// As [`sort_in_block`], for the one token whose `top_k` different experts are in the first row of `chosen`. Each slot
+/// is then a tile, so they stay in their order, and the warp that has chosen them writes the tables.
+pub(super) fn list_slots(
+    chosen: Tile<i32>,
+    top_k: i32,
+    map: Option<Matrix<i32>>,
+    [order, tiles]: [MatrixMut<i32>; 2],
+    slots: Slots,
+    few: &Few,
+) {
+    let ([rows, lanes], length) = (chosen.shape(), tiles.rows() / few.stacks.len() as i32);
+    let (slot, wide) = (Tile::col_indices(lanes), [rows, lanes * TILE_FIELDS]);
+    let (position, field) = (slots.position_for(chosen, map, slot.lt(top_k)), Tile::col_indices(wide[1]) % TILE_FIELDS);
+    order.store([0, 0], slot.t());
+    for (stack, &[from, to]) in (0..).zip(&few.stacks) {
+        let is_own = position.ge(from) & position.lt(to) & slot.lt(slots.per_token(top_k));
+        let (count, so_far) = (one(is_own), one(is_own).cumsum(1));
+        // The other slots write empty tiles after those.
+        let index = is_own.select(so_far - 1, count.sum(1) + slot - so_far);
+        let row = Tile::row_indices(rows).eq(0).select(index + 1, -1);
+        let [expert, first, count] = [position - from, slot, count].map(|own| (own * count).repeat_to(wide));
+        // Reshaped, each lane holds the fields of its own slot.
+        let fields = field.eq(0).select(expert, field.eq(1).select(first, count)).reshape(wide);
+        tiles.narrow(stack * length, length).store([row.repeat_to(wide), field], fields);
+    }
+}
+
+/// The body of [`sort_few`].
 pub(super) fn sort_in_block(
     ids: Matrix<i32>,
     map: Option<Matrix<i32>>,
     [order, tiles]: [MatrixMut<i32>; 2],
     slots: Slots,
     few: &Few,
-    distinct: bool,
 ) {
     let side = padded(few.tokens * slots.per_token(ids.width()));
     require(side <= FEW_SLOTS, format_args!("one block sorts at most {FEW_SLOTS} slots"));
@@ -60,8 +88,7 @@ pub(super) fn sort_in_block(
         let table = tiles.narrow(index * length, length);
         // The first slot of each tile writes it, and the others an empty one after those. Such a grid is never
         // persistent, so nothing reads their number.
-        let is_first = if distinct && few.tokens == 1 { own.ge(0) } else { (within % few.height).eq(0) };
-        let leads = own.ge(from) & own.lt(to) & is_first;
+        let leads = own.ge(from) & own.lt(to) & (within % few.height).eq(0);
         let counts = (one(leads.t() & (less | earlier)) + (one(leads.t() | other.lt(slot)) << 8)).sum(1);
         let tile = RowTile::nth(own - from, [first, count], within / few.height, few.height.into_tile());
         let [expert, first, rows, all] =
@@ -71,8 +98,9 @@ pub(super) fn sort_in_block(
     }
 }
 
-/// Sorts slots `t.n` at a time, which suits up to about that many. Each block collects those of one expert, and notes their first place
-/// and their number in its row of `spans`. The last block writes a table of tiles for each row of `tables`.
+/// Sorts slots `t.n` at a time, which suits up to about that many. Each block collects those of one expert, and notes
+/// their first place and their number in its row of `spans`. The last block writes a table of tiles for each row of
+/// `tables`.
 #[quant_kernel(id = "bittile_kernels::moe::kernels::sort::sort_many", grid = [ids.rows().min(1) * slots.held])]
 #[allow(clippy::too_many_arguments)]
 pub(crate) fn sort_many(

@@ -144,6 +144,25 @@ fn many_slots_are_sorted_with_work_that_does_not_grow_with_the_experts() {
 }
 
 #[test]
+fn one_token_reaches_each_of_its_experts_in_any_pool_and_on_any_rank() {
+    let mut pools = block(SMALL, [9, 64, 32], 5, 1);
+    pools.experts[..4].clone_from_slice(&block("w=int8:channel,a=f16", [4, 64, 32], 1, 2).experts);
+    pools.shared = block(SMALL, [1, 64, 48], 1, 3).experts.pop();
+    let every_lane = block(SMALL, [40, 64, 32], 32, 1);
+    let mut one_more = every_lane.clone();
+    one_more.shared = one_more.experts.first().cloned();
+    let mut merged = pools.select_experts(&[8, 7]).unwrap();
+    merged.expert_map = (0..9).map(|id| id % 2).collect();
+    for block in [pools.select_experts(&[8, 2]).unwrap(), pools, every_lane, one_more, merged] {
+        let moe = Moe::new(&device("h100"), &block).unwrap();
+        for x in tokens(&block, 4, 2).chunks(64) {
+            let expected = reference::moe(&block, x, &reference::route(&block.router, x).unwrap()).unwrap();
+            assert!(reference::relative_l2(&run(&moe, x, None).unwrap(), &expected) <= moe::tolerance(&block));
+        }
+    }
+}
+
+#[test]
 fn no_tokens_need_no_launch() {
     let (device, block) = (device("a100"), block(SMALL, [8, 64, 32], 2, 1));
     let moe = Moe::new(&device, &block).unwrap();
