@@ -99,6 +99,10 @@ impl Search for PassSearch {
         }
     }
 
+    fn for_other_values(&self) -> Vec<Box<dyn Search>> {
+        self.packed().map_or_else(Vec::new, Search::for_other_values)
+    }
+
     fn admits(&self, tiling: Tiling) -> bool {
         match self {
             Self::Packed(search) => search.admits(tiling),

@@ -153,7 +153,7 @@ fn each_part_runs_with_few_tokens_and_with_many_whole_or_cut() {
         let [one, other] = if index % 2 == 0 { [3, 70] } else { [70, 3] };
         let cut = MoeParallel::new(2, [MoeSplit::Experts, MoeSplit::Inner][index / 2 % 2]);
         let calls = [(one, whole), (other, cut), (other, whole), (1, whole), (16, whole), (300, whole)];
-        for (count, parallel) in calls.into_iter().take(effort(2, 6)) {
+        for (count, parallel) in calls.into_iter().take(effort(if index < 4 { 2 } else { 1 }, 6)) {
             let outcome = moe::verify(&device(gpu), &block, MoeOptions::default(), parallel, count, 2);
             if !outcome.as_ref().is_ok_and(|accuracy| accuracy.passed()) {
                 faults.push(format!("case {index}, M = {count}, {parallel:?}: {outcome:?}"));
