@@ -53,6 +53,15 @@ impl<'c> Emitter<'c, '_> {
                     [args[1], args[2]].map(|word| b.build_int_s_extend(word, self.context.i64_type(), ""));
                 b.build_int_add(args[0], b.build_int_mul(count?, size?, "")?, "")
             }
+            Op::Follow => {
+                let (word, wide) = (self.context.i32_type(), self.context.i64_type());
+                let signature = wide.fn_type(&[wide.into(), word.into(), word.into()], false);
+                let (text, classes) = ("mad.wide.s32 $0, $2, $3, $1;".to_string(), "=l,l,r,r".to_string());
+                let code = self.context.create_inline_asm(signature, text, classes, false, false, None, false);
+                let call =
+                    b.build_indirect_call(signature, code, &[args[0].into(), args[1].into(), args[2].into()], "")?;
+                Ok(call.try_as_basic_value().basic().expect("it gives an address").into_int_value())
+            }
             Op::ShuffleXor(lanes) => shuffle("bfly", self.word(lanes)),
             Op::Shuffle => shuffle("idx", args[1]),
             Op::ReduceWarp(op) => {

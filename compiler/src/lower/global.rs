@@ -57,9 +57,9 @@ impl Lowerer<'_> {
         let (stride, element) = (self.scalar(view.stride_bytes)?, self.b.constant(bits.div_ceil(8)));
         let first = (once && layout.copies() != 0).then(|| self.is_first_along(layout.copies()));
 
-        // Addresses that each follow from the last cannot all be worked out ahead, and so take few registers.
+        // A store of sums leaves no registers for its addresses. If each follows from the last, none is made early.
         let is_plain = axes.iter().all(|axis| axis.own.iter().all(|(own, _)| own.is_none()));
-        let chains = is_plain && starts.registers.len() > MOST_SEPARATE_ADDRESSES && self.b.hoist_to.is_none();
+        let chains = once && bits == 32 && is_plain && starts.registers.len() > MOST_SEPARATE_ADDRESSES;
         let mut last: Option<(u32, Reg)> = None;
         let run = |index: usize| {
             let [(own_row, row), (own_col, col)] = [axes[0].own[index], axes[1].own[index]];
@@ -73,7 +73,7 @@ impl Lowerer<'_> {
                 Some((last_row, address)) if last_row == row => address,
                 Some((last_row, address)) => {
                     let distance = self.b.constant(row.wrapping_sub(last_row));
-                    self.b.pure(Op::Advance, &[address, distance, stride])
+                    self.b.pure(Op::Follow, &[address, distance, stride])
                 }
                 None => self.address(base, [(rows, stride), (cols, element)]),
             };

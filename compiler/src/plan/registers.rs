@@ -32,6 +32,7 @@ const SPARE_BESIDE_OTHERS: u32 = 16;
 const FEWEST_FOR_A_GEMM: u32 = 112;
 /// The columns of one 8-bit instruction.
 const SHORT_RUN: u32 = 32;
+const STEPS_LOADED_AHEAD: u32 = 4;
 /// Bytes of a stage that cost a warp one register, addresses included, where stages pass through registers.
 const STAGED_BYTES_PER_REGISTER: u32 = 48;
 /// The fewest and the most that hold the epilogue's loads during the main loop.
@@ -159,9 +160,14 @@ pub(super) fn expected(plan: &MmaPlan, extras: Extras) -> u32 {
     let staging = extras.staged_bytes / (STAGED_BYTES_PER_REGISTER << plan.warp_bits);
     let weight_sums = u32::from(extras.weight_sums) * plan.weight_words();
     let whole = sets * plan.sum_words() + per_row * plan.size[0] / 4 + weight_sums + staging + WORKING;
-    // The scales of the next short run are loaded while those of this one are in use.
-    let has_short_runs = plan.kind != MmaKind::Tcgen05 && matches!(plan.scaling, Scaling::PerRun(..=SHORT_RUN));
-    let unseen_in_loop = staging + u32::from(has_short_runs) * plan.size[0] / 2;
+    // The scales and weights of later short runs are loaded while those of this one are in use.
+    let ahead = match plan.scaling {
+        _ if plan.kind == MmaKind::Tcgen05 => 0,
+        Scaling::PerRun(..=SHORT_RUN) => plan.size[0] / 2 + STEPS_LOADED_AHEAD * plan.weight_words(),
+        Scaling::PerRun(_) if staging > 0 => plan.size[0] / 2,
+        _ => 0,
+    };
+    let unseen_in_loop = staging + staging / 2 + ahead;
     // Nothing of a part is loaded ahead, and the epilogue has its scratch sums.
     let loop_decides = plan.parts.is_some() || unseen_in_loop > 0;
     if loop_decides { whole.max(estimate(std::slice::from_ref(plan)) + unseen_in_loop) } else { whole }

@@ -145,6 +145,8 @@ pub(crate) enum Op {
     Convert(Conversion),
     /// A global address plus the full product of two signed words.
     Advance,
+    /// The same in one instruction, which LLVM cannot regroup with its neighbours.
+    Follow,
     /// A word, from the lane whose number differs in these bits.
     ShuffleXor(u32),
     /// A word, from the lane that the second argument names.
@@ -257,6 +259,7 @@ impl Op {
             LoadShared(shared) => shared.width.words(),
             WgmmaFence(registers) | WgmmaWait { registers, .. } => registers,
             Constant(_) | ThreadId | BlockId(_) | Parameter(_) | SharedBase | Integer(_) | Float(..) | Unary(_) => 1,
+            Follow => 1,
             Fma | Compare(..) | Select | Logic(_) | Permute(_) | Halves(_) | Convert(_) | Advance | ShuffleXor(_) => 1,
             Shuffle | PairFma(_) | PermuteBy | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
             Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,
