@@ -57,6 +57,10 @@ impl Builder {
         match (bits, fields) {
             (16, [a, b]) => self.pure(Op::Halves([a.slot as u8, b.slot as u8]), &[a.word, b.word]),
             (8, [a, b]) => self.pure(Op::Permute((a.slot | (4 + b.slot) << 4) as u16), &[a.word, b.word]),
+            (8, _) if fields.iter().all(|field| field.word == first.word) => {
+                let selector = fields.iter().rfold(0, |selector, field| selector << 4 | field.slot as u16);
+                self.pure(Op::Permute(selector), &[first.word; 2])
+            }
             (8, _) => {
                 let halves = [&fields[..2], &fields[2..]].map(|half| self.pack_word(half, bits));
                 self.pure(Op::Halves([0, 0]), &halves)

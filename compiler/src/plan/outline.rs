@@ -174,7 +174,7 @@ impl Gemm {
                 decodes: footprint.weights > 0,
                 feeders,
                 block_scales: chunks,
-                has_spare_registers: registers.available() >= registers.estimate + 2 * EPILOGUE_SPARE,
+                has_spare_registers: registers.available() >= registers.estimate + plan.sum_words(),
                 has_spare_sums: slots(true)?.sums > 1,
             });
         }

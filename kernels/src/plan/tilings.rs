@@ -65,7 +65,7 @@ pub(crate) fn ranked(model: &CostModel, work: Workload, cuts: Cuts) -> Vec<Tilin
     if heights.len() > HEIGHTS_KEPT && work.m <= MOST_ROWS_CUT_EVENLY {
         // Rating every tiling of every height would slow each start down. The usual ones tell the heights apart.
         let mut usual = blocks(model, work, cuts, &heights);
-        usual.retain(|&t| has_usual_size(&work, t) && t.stages <= STAGES[0] && t.stages > 2);
+        usual.retain(|&t| has_usual_size(model, &work, t) && t.stages <= STAGES[0] && t.stages > 2);
         let best = rated(model, work, cuts, &usual);
         heights.sort_by_cached_key(|&height| best.iter().position(|t| t.m == height).unwrap_or(usize::MAX));
         heights.truncate(HEIGHTS_KEPT);
@@ -128,19 +128,20 @@ fn rated(model: &CostModel, work: Workload, cuts: Cuts, blocks: &[Tiling]) -> Ve
 /// The model cannot tell a few percent apart. Within that, a tiling wins by being like those that other libraries have
 /// measured to be best, and by sharing the products evenly, whose cost is the model's surest term.
 pub(super) fn doubt(model: &CostModel, work: &Workload, t: Tiling) -> f64 {
-    let unusual = [t.stages != STAGES[0], !has_usual_size(work, t)];
+    let unusual = [t.stages != STAGES[0], !has_usual_size(model, work, t)];
     let uneven = if work.m > FEW_ROWS as u32 { model.unevenness(work, t) / USUAL_UNEVENNESS } else { 1.0 };
     uneven.clamp(1.0, DOUBT * DOUBT) * DOUBT.powi(unusual.into_iter().filter(|&unusual| unusual).count() as i32)
 }
 
-/// 128 bytes of each row of activations. For 4 bits half of that leaves a tall tile's ring room for enough stages.
-fn usual_step(work: &Workload) -> u32 {
-    1024 / work.operand_bits.max(8)
+/// 128 bytes of each row of activations. For 4 bits on `mma.sync`, half of that leaves room for enough stages.
+fn usual_step(model: &CostModel, work: &Workload, t: Tiling) -> u32 {
+    let is_halved = work.operand_bits == 4 && !model.mma(work, t).is_asynchronous();
+    1024 / work.operand_bits / (1 + u32::from(is_halved))
 }
 
 /// A step is the [usual one](usual_step), or has for few rows at least 32 x 128 weights for each warp.
-fn has_usual_size(work: &Workload, t: Tiling) -> bool {
-    if t.m <= FEW_ROWS { t.n * t.k >= 32 * 128 * t.warps } else { t.k as u32 == usual_step(work) }
+fn has_usual_size(model: &CostModel, work: &Workload, t: Tiling) -> bool {
+    if t.m <= FEW_ROWS { t.n * t.k >= 32 * 128 * t.warps } else { t.k as u32 == usual_step(model, work, t) }
 }
 
 /// The heights that cut M into some number of even rows of tiles, the shortest first.
@@ -164,7 +165,7 @@ fn blocks(model: &CostModel, work: Workload, cuts: Cuts, heights: &[i32]) -> Vec
     let suits = |t: &Tiling| {
         // A row of activations in a stage is a whole cache line, where K has one.
         let long_enough = t.k as u32 * work.operand_bits >= 1024
-            || t.m > FEW_ROWS && t.k as u32 == usual_step(&work)
+            || t.m > FEW_ROWS && t.k as u32 == usual_step(model, &work, *t)
             || t.k as u32 >= work.k;
         let longest = if t.n <= 64 && !batch_invariant { 512 } else { 256 };
         let not_too_long = t.k == 64 || (t.k as u32) < 2 * work.k && t.k <= longest;

@@ -42,7 +42,7 @@ impl StackPlan {
         } else {
             *layout = layout.folding().filter(|_| !self.reorders)?;
         }
-        Some(self)
+        Some(self.with_scales_placed())
     }
 
     /// Whether f32 scales are stored as e8m0.

@@ -22,6 +22,8 @@ pub(crate) struct StackPlan {
     pub(super) bias: bool,
     /// The scheme of the weights as they are packed, with their regular groups.
     pub(super) packed: WeightScheme,
+    /// Whether the rows of each panel share their group scales.
+    panels_share_scales: bool,
 }
 
 /// What layers must share to be stacked.
@@ -43,8 +45,20 @@ impl StackPlan {
         weights.layout.nibbles = plan.nibbles;
         let (reorders, packed) = (arranged[0].columns.is_some(), arranged[0].matrix.scheme());
         let transforms = TransformPlan::default();
-        let for_any_values = Self { plan, weights, inputs, reorders, transforms, bias: first.bias.is_some(), packed };
-        Ok((for_any_values.by_values(&mut arranged), arranged))
+        let (bias, panels_share_scales) =
+            (first.bias.is_some(), weights.layout.groups.is_some_and(|own| own.per_panel));
+        let for_any_values = Self { plan, weights, inputs, reorders, transforms, bias, packed, panels_share_scales };
+        Ok((for_any_values.with_scales_placed().by_values(&mut arranged), arranged))
+    }
+
+    /// A tile's block scales for `tcgen05` are stored for each row: a byte for each panel would be too few for TMA.
+    pub(super) fn with_scales_placed(mut self) -> Self {
+        let Plan { target, operand, .. } = self.plan;
+        let takes_bytes = target.architecture().tensor_memory && operand.is_float() && operand.bits() <= 8;
+        if let Some(groups) = &mut self.weights.layout.groups {
+            groups.per_panel = self.panels_share_scales && !(takes_bytes && groups.dtype.bits() == 8);
+        }
+        self
     }
 
     pub fn outputs(&self) -> usize {

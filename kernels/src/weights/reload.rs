@@ -28,7 +28,7 @@ impl Stack {
 
     fn arrange(&self, layer: &Layer) -> Result<Regularized> {
         layer.validate()?;
-        let StackPlan { plan, weights: spec, inputs, reorders, transforms, bias, packed } = self.plan;
+        let StackPlan { plan, weights: spec, inputs, reorders, transforms, bias, packed, .. } = self.plan;
         let (old, new) = ([self.plan.outputs(), inputs], [layer.weights.rows(), layer.weights.cols()]);
         if (layer.scheme.weights, layer.scheme.input) != (plan.scheme.weights, plan.scheme.input) {
             return Err(invalid(format!("the layer is {}, but the new one is {}", plan.scheme, layer.scheme)));
