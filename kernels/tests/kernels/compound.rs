@@ -87,8 +87,8 @@ fn random_blocks(scheme: Scheme, [n, k]: [usize; 2], seed: u64) -> HostTensor {
 
 /// Reloads a layer that held `old` from `tensors`, and compares its arrays with what the host packs of `new`.
 #[track_caller]
-fn assert_repacks(old: &Layer, new: &Layer, tensors: impl Fn(&Device) -> CheckpointTensors) {
-    let device = device("a100");
+fn assert_repacks(gpu: &str, old: &Layer, new: &Layer, tensors: impl Fn(&Device) -> CheckpointTensors) {
+    let device = device(gpu);
     let (stream, linear) = (Stream::new(&device).unwrap(), Linear::new(&device, old).unwrap());
     linear.reload(&stream, new).unwrap();
     let expected = linear.weights().read_arrays(&stream, 0).unwrap();
@@ -99,22 +99,23 @@ fn assert_repacks(old: &Layer, new: &Layer, tensors: impl Fn(&Device) -> Checkpo
 
 #[test]
 fn blocks_on_the_device_give_the_host_packer_s_bytes() {
-    let names = GGUF.iter().map(|(name, _)| *name).chain(["MXFP4A16"]);
-    for (seed, scheme) in (0..).zip(names.map(scheme)) {
+    // Blackwell packs e2m1 in its own way.
+    let cases = GGUF.iter().map(|(name, _)| ("a100", *name)).chain([("a100", "MXFP4A16"), ("b200", "MXFP4A16")]);
+    for (seed, (gpu, scheme)) in (0..).zip(cases.map(|(gpu, name)| (gpu, scheme(name)))) {
         let k = if scheme.weights.multipliers.is_some() { 512 } else { 96 };
         let blocks = random_blocks(scheme, [19, k], seed);
         let new = Layer::new(scheme, QuantizedMatrix::from_gguf(scheme.weights, &blocks).unwrap()).unwrap();
         // A layer that was cut inside a span or a group stores their scales more often.
         let first = [0, 16, 128][seed as usize % 3];
         let old = random_layer(scheme, [19, 2 * k + 256], seed).slice_cols(first..first + k).unwrap();
-        assert_repacks(&old, &new, |device| CheckpointTensors::gguf(upload(device, &blocks)));
+        assert_repacks(gpu, &old, &new, |device| CheckpointTensors::gguf(upload(device, &blocks)));
     }
 }
 
 #[test]
 fn offsets_on_the_device_give_the_host_packer_s_bytes() {
     let [old, new] = [1, 2].map(|seed| random_layer(scheme("w=int3:g64:offset,a=bf16"), [19, 192], seed));
-    assert_repacks(&old, &new, |device| {
+    assert_repacks("a100", &old, &new, |device| {
         let floats = |values: Vec<f32>| Tensor::from_f32(device, DType::Bf16, [19, 3], &values).unwrap();
         let (codes, scales) =
             (upload(device, &new.weights.packed_codes().unwrap()), new.weights.scales(0..19).unwrap());
