@@ -6,7 +6,7 @@ DEMO := tests/data/checkpoints/ct-w4-sym-g128 --dtype f16
 CARGO := scripts/with-llvm.sh cargo
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: check-release test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist check-dist tools
+.PHONY: check-release test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist dist-aarch64 check-dist tools
 
 # Leaves the command at target/release/bittile.
 build:
@@ -66,11 +66,17 @@ instructions: tools
 dist:
 	scripts/with-llvm.sh --portable scripts/dist.sh
 
+# Cross-builds the archive and the wheel for Arm hosts on Debian 12, and runs both under qemu.
+dist-aarch64:
+	scripts/with-aarch64.sh scripts/dist.sh
+	scripts/with-aarch64.sh scripts/wheel.sh dist
+	scripts/with-aarch64.sh scripts/check-aarch64.sh dist/bittile-*-aarch64-linux.tar.xz
+
 # Builds the archive twice, since the second build meets what the first has left, and rehearses its scripts.
 check-dist:
 	$(MAKE) dist
 	$(MAKE) dist
-	scripts/check-dist.sh dist/bittile-*.tar.xz
+	scripts/check-dist.sh dist/bittile-*-"$$(uname -m)"-linux.tar.xz
 
 # Leaves the Python wheel in dist/.
 wheel:

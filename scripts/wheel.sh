@@ -10,7 +10,7 @@ target=${CARGO_TARGET_DIR:-$root/target}/dist
 
 # maturin repairs the extension in place, and through a hard link cargo's own copy too. That copy then names libraries
 # that exist only inside a wheel, so it has to be linked afresh.
-rm -f "$target"/release/{,deps/}libbittile_python.so
+rm -f "$target/${CARGO_BUILD_TARGET:-}"/release/{,deps/}libbittile_python.so
 
 # LLVM is linked statically. maturin copies in the libraries that it needs and a manylinux system may lack.
 PATH=$PATH:$venv/bin LD_LIBRARY_PATH=$llvm/lib "$venv/bin/maturin" build --locked --release --auditwheel repair \
