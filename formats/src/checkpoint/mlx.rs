@@ -50,6 +50,22 @@ struct Config {
     default: Settings,
     /// By the name of a layer or a stack. `None` means that it is not quantized.
     overrides: HashMap<String, Option<Settings>>,
+    hidden_size: Option<usize>,
+}
+
+impl Config {
+    /// How many inputs a layer of the language model has, where the model says so.
+    fn known_width(&self, module: &Module) -> Option<usize> {
+        let (parent, leaf) = module.name.rsplit_once('.')?;
+        let is_text = module.name.starts_with("model.layers.") || module.name.contains("language_model.");
+        let is_usual = [".self_attn", ".mlp"].iter().any(|name| parent.ends_with(name));
+        match leaf {
+            _ if !(is_text && is_usual) => None,
+            "q_proj" | "k_proj" | "v_proj" | "gate_proj" | "up_proj" => self.hidden_size,
+            "down_proj" => module.store.info(&format!("{parent}.up_proj.weight"))?.shape.first().copied(),
+            _ => None,
+        }
+    }
 }
 
 pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
@@ -91,7 +107,8 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
             .warnings
             .add(format!("the settings of {key:?} name no layer; one that is meant by another name is misread"));
     }
-    Ok(Box::new(Config { default, overrides }))
+    let hidden_size = context.model.get("hidden_size").ok().flatten();
+    Ok(Box::new(Config { default, overrides, hidden_size }))
 }
 
 impl Reader for Config {
@@ -103,6 +120,14 @@ impl Reader for Config {
         let (bits, granularity) = (code.bits(), Granularity::Group(group));
         let (codes, [n, k]) = module.codes("weight", Dtype::U32, bits, Packing::Dense)?;
         ensure!(k * bits as usize == 8 * codes.line_bytes, "a row of its weight is not whole codes of {bits} bits");
+        let fits_too =
+            |&width: &usize| width != k && [2, 3, 4, 5, 6, 8].iter().any(|b| width * b == 8 * codes.line_bytes);
+        if let Some(width) = self.known_width(module).filter(fits_too).filter(|_| own.is_none()) {
+            return Err(Error::Invalid(format!(
+                "with {bits} bits it has {k} inputs, and the model {width}; give its bits and group_size in {}",
+                module.config
+            )));
+        }
         expect_whole_groups(module, granularity, k)?;
         let shape = granularity.scale_shape(n, k);
         let parts = |scales| Parts::new(code, granularity, (codes, [n, k]), scales);

@@ -118,3 +118,17 @@ fn settings_that_name_no_layer_of_mlx_get_a_warning() {
     std::fs::write(folder.path().join("config.json"), config.replace("down_proj", "fc2")).unwrap();
     assert!(matches!(Checkpoint::open(folder.path()).unwrap().warnings(), [only] if only.contains("mlp.fc2")));
 }
+
+#[test]
+fn a_layer_of_mlx_whose_width_shows_other_bits_than_the_default_is_refused() {
+    let (folder, source) = (tempfile::tempdir().unwrap(), case("../field-checkpoints/mlx-affine-w4"));
+    std::fs::copy(source.join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
+    let config = std::fs::read_to_string(source.join("config.json")).unwrap();
+    let read = |width: u32| {
+        let config = config.replacen('{', &format!("{{\"hidden_size\": {width},"), 1);
+        std::fs::write(folder.path().join("config.json"), config).unwrap();
+        Checkpoint::open(folder.path()).and_then(|checkpoint| checkpoint.layer("model.layers.0.self_attn.q_proj"))
+    };
+    assert_eq!(read(192).unwrap().weights.cols(), 192);
+    assert!(read(96).unwrap_err().to_string().contains("it has 192 inputs, and the model 96"));
+}

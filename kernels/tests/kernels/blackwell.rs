@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use bittile::Tiling;
 use bittile::planning::{Engine, MmaKind};
-use bittile_kernels::{LinearOptions, LinearPlan, MoeOptions};
+use bittile_kernels::{LinearOptions, LinearPlan, MoeOptions, RowRange};
 use bittile_tools::verify::moe::{self, random_block};
 
 use crate::common::*;
@@ -124,6 +124,26 @@ fn experts_run_on_it() {
         let accuracy = moe::verify(&device("b200"), &block, options, Default::default(), 70, 0).unwrap();
         assert!(accuracy.passed(), "{text}: {accuracy:?}");
     }
+}
+
+/// Any scheme on any tiling that the tuner may try for a real layer, here on a small and ragged one.
+#[test]
+fn random_candidates_are_right() {
+    let more =
+        ["W4A8", "w=int8:channel,a=int8:token:zp,dtype=f16", "w=e4m3:b128x128:e8m0,a=e4m3:g128:ue8m0,dtype=bf16"];
+    let schemes = Vec::from_iter(KINDS.map(|(text, ..)| text).into_iter().chain(more));
+    let case = |seed: usize| {
+        let (mut rng, scheme) = (fastrand::Rng::with_seed(seed as u64), scheme(schemes[seed % schemes.len()]));
+        let real = rng.choice([[4096, 4096], [1280, 8192], [28672, 1024]]).unwrap();
+        let plan = LinearPlan::for_shape(device("b200").info(), scheme, real, Default::default()).unwrap();
+        let candidates = plan.candidates(RowRange::of(rng.choice([3, 40, 200, 4096]).unwrap()));
+        let tiling = candidates[rng.usize(..candidates.len().min(40))];
+        let tiling = tiling.persistent(tiling.persistent.min(2 * tiling.cluster_size()));
+        let tiling = tiling.stream_k(rng.bool());
+        let layer = with_bias(random_layer(scheme, [8 * rng.usize(10..70), 64 * rng.usize(2..20)], seed as u64), 1);
+        fault("b200", &layer, LinearOptions::default().tiling(tiling), rng.usize(1..2 * tiling.m as usize))
+    };
+    assert_no_faults((0..effort(28, 280)).filter_map(case));
 }
 
 /// Of a checkpoint's layers that differ only in their values, the first stands for all.

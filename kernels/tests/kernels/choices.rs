@@ -113,7 +113,9 @@ fn the_outline_of_a_gemm_is_what_the_compiler_builds() {
             );
             let ring_end =
                 after("at", &ring).unwrap() + after("slots", &ring).unwrap() * after("stride", &ring).unwrap();
-            let others = outline.tensor.map_or(0, |tensor| 4 + tensor.feeders);
+            // The issuer, and a feeder that decodes nothing, share the loader's warpgroup unless all of that copies.
+            let others = outline.tensor.map_or(0, |tensor| if tensor.decodes { tensor.feeders } else { 0 });
+            let others = others + if outline.tensor.is_some() && text.contains("by cp.async") { 4 } else { 0 };
 
             assert!(text.contains(&format!(" by {} step", outline.mma)), "{case}");
             assert!(built.summary().instructions.contains(&outline.engine.to_string()), "{case}");
