@@ -16,6 +16,7 @@ mod layout;
 #[cfg(feature = "jit")]
 mod llvm;
 mod lower;
+mod named;
 mod passes;
 mod pins;
 mod pipeline;
@@ -58,5 +59,5 @@ pub mod planning {
 /// What the attributes expand to. Not for use by hand.
 #[doc(hidden)]
 pub mod expansion {
-    pub use crate::lang::control::{branch, for_loop, set_grid};
+    pub use crate::lang::control::{branch, for_loop, set_grid, while_loop};
 }

@@ -20,11 +20,12 @@ pub fn trace(name: &str, target: Target, tiling: Tiling, body: impl FnOnce()) ->
     if tiling.cluster_size() > 1 && !target.architecture().clusters {
         return Err(Diagnostic::new(format!("the tiling {tiling} asks for a cluster, which {target} lacks")));
     }
-    let kernel = crate::lang::tracer::record(Kernel::new(name, target, tiling), body)?;
+    let mut kernel = crate::lang::tracer::record(Kernel::new(name, target, tiling), body)?;
     if kernel.grid.is_empty() {
         return Err(Diagnostic::new(format!("kernel `{name}` has no grid")));
     }
     kernel.verify()?;
+    kernel.warnings.extend(crate::plan::unpipelined(&kernel));
     Ok(Traced(kernel))
 }
 
@@ -61,6 +62,11 @@ impl Traced {
         let (program, launch) = lower::lower(&kernel, &plan, &schedule)?;
         let summary = Summary::of(&program, &plan);
         Ok(Scheduled { kernel, schedule, program, launch, summary, registers: plan.registers.at_launch })
+    }
+
+    /// What compiles but is likely a mistake, or slow, each with its line.
+    pub fn warnings(&self) -> &[Diagnostic] {
+        &self.0.warnings
     }
 
     /// The source line of an operation that [`Ptx::operations`] names.

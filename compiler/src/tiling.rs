@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Diagnostic, Result};
+use crate::named::Named;
 use crate::pins::Pins;
 
 /// The most blocks in a cluster that every GPU with clusters can place.
@@ -61,6 +62,7 @@ pub struct Tiling {
     /// Choices that the compiler would otherwise make.
     #[doc(hidden)]
     pub pins: Pins,
+    named: Named,
 }
 
 impl Default for Tiling {
@@ -81,6 +83,7 @@ impl Default for Tiling {
             evict_first: false,
             prefetch: 0,
             pins: Pins::default(),
+            named: Named::default(),
         }
     }
 }
@@ -168,6 +171,22 @@ impl Tiling {
         Self { prefetch, ..self }
     }
 
+    /// Sets a parameter that the kernel itself names in `tune(..)`.
+    #[must_use]
+    pub fn with_parameter(self, name: &str, value: i32) -> Self {
+        Self { named: self.named.with(name, value), ..self }
+    }
+
+    /// The value that [`with_parameter`](Self::with_parameter) or the tuner has set.
+    pub fn parameter(&self, name: &str) -> Option<i32> {
+        self.parameters().find(|(own, _)| *own == name).map(|(_, value)| value)
+    }
+
+    /// Each of those with its value, in the order of their names.
+    pub fn parameters(&self) -> impl Iterator<Item = (&'static str, i32)> + use<> {
+        self.named.iter()
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let limits = [
             ("m", self.m, 1..=65536),
@@ -223,6 +242,7 @@ impl fmt::Display for Tiling {
         if self.prefetch != 0 {
             write!(f, " prefetch={}", self.prefetch)?;
         }
+        self.parameters().try_for_each(|(name, value)| write!(f, " {}={value}", name.escape_debug()))?;
         self.pins.fmt(f)?;
         if self.batch_invariant { f.write_str(" batch-invariant") } else { Ok(()) }
     }
@@ -252,6 +272,8 @@ struct Written {
     prefetch: i32,
     #[serde(skip_serializing_if = "Pins::is_empty")]
     pins: Pins,
+    #[serde(skip_serializing_if = "is_default")]
+    parameters: Named,
 }
 
 impl Default for Written {
@@ -278,6 +300,7 @@ impl From<Tiling> for Written {
             ping_pong: t.ping_pong,
             evict_first: t.evict_first,
             prefetch: t.prefetch,
+            parameters: t.named,
             pins,
         }
     }
@@ -286,7 +309,8 @@ impl From<Tiling> for Written {
 impl From<Written> for Tiling {
     fn from(written: Written) -> Self {
         let Written { m, n, k, warps, stages, blocks, split, persistent, cluster, batch_invariant, pins, .. } = written;
-        Self { m, n, k, warps, stages, blocks, split, persistent, cluster, batch_invariant, pins, ..Self::default() }
+        let rest = Self { named: written.parameters, ..Self::default() };
+        Self { m, n, k, warps, stages, blocks, split, persistent, cluster, batch_invariant, pins, ..rest }
             .stream_k(written.stream_k)
             .ping_pong(written.ping_pong)
             .evict_first(written.evict_first)

@@ -1,10 +1,12 @@
 //! The options of `#[quant_kernel(..)]`.
 
 use proc_macro2::{Span, TokenStream};
-use quote::quote;
+use quote::{ToTokens, quote};
 use syn::meta::ParseNestedMeta;
 use syn::parse::Parser;
 use syn::{Error, Expr, ExprArray, Ident, LitStr, Result};
+
+use crate::signature::{Kind, Parameter};
 
 const AXES: [&str; 12] = [
     "m",
@@ -27,7 +29,7 @@ pub struct Options {
     pub grid: Vec<Expr>,
     /// Whether `grid` holds one call, which gives all the axes.
     pub grid_is_call: bool,
-    /// Each field of the tiling that varies, with an array of its values.
+    /// Each field of the tiling, or parameter of the kernel, that varies, with an array of its values.
     pub tune: Vec<(Ident, Expr)>,
     /// Something to iterate over.
     pub bits: Option<TokenStream>,
@@ -57,6 +59,27 @@ impl Options {
         }
         Ok(options)
     }
+
+    /// Marks the parameters that `tune(..)` names, and refuses any other name that a tiling lacks.
+    pub fn mark_tuned(&self, parameters: &mut [Parameter]) -> Result<()> {
+        for (name, _) in self.tune.iter().filter(|(name, _)| !is_field(name)) {
+            let Some(parameter) = parameters.iter_mut().find(|parameter| parameter.name == *name) else {
+                let fields = AXES.join(", ");
+                let message =
+                    format!("a tiling has no `{name}`: expected one of {fields}, or a parameter `{name}: i32`");
+                return Err(Error::new_spanned(name, message));
+            };
+            if parameter.ty.to_token_stream().to_string() != "i32" {
+                return Err(Error::new_spanned(&parameter.ty, "a tuned parameter is an `i32`"));
+            }
+            parameter.kind = Kind::Tuned;
+        }
+        Ok(())
+    }
+}
+
+pub fn is_field(name: &Ident) -> bool {
+    AXES.iter().any(|known| name == known)
 }
 
 fn once(meta: &ParseNestedMeta, seen: &mut Vec<Ident>) -> Result<Ident> {
@@ -99,9 +122,6 @@ fn tune(meta: &ParseNestedMeta) -> Result<Vec<(Ident, Expr)>> {
     let (mut axes, mut seen) = (Vec::new(), Vec::new());
     meta.parse_nested_meta(|axis| {
         let name = once(&axis, &mut seen)?;
-        if !AXES.iter().any(|known| name == known) {
-            return Err(axis.error(format!("a tiling has no `{name}`: expected one of {}", AXES.join(", "))));
-        }
         let values = axis.value()?.parse()?;
         if let Expr::Array(array) = &values {
             drop(list(array)?);

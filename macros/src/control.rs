@@ -1,4 +1,4 @@
-//! Rewrites `for .. in range(..)` and `if when(..)` to calls whose closures are traced once.
+//! Rewrites `for .. in range(..)`, `while when(..)` and `if when(..)` to calls whose closures are traced once.
 //!
 //! The user's tokens keep their spans, so that each operation records its own line.
 
@@ -7,7 +7,7 @@ use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::visit::{self, Visit};
 use syn::visit_mut::{self, VisitMut};
-use syn::{Block, Error, Expr, ExprForLoop, ExprIf, FnArg, Ident, ItemFn, Lifetime, Pat, Type};
+use syn::{Block, Error, Expr, ExprForLoop, ExprIf, ExprWhile, FnArg, Ident, ItemFn, Lifetime, Pat, Type};
 
 use crate::carried::{Carried, Finder};
 
@@ -36,6 +36,7 @@ impl VisitMut for Rewriter {
     fn visit_expr_mut(&mut self, expr: &mut Expr) {
         let rewritten = match expr {
             Expr::ForLoop(repeat) if calls(&repeat.expr, "range") => self.device_loop(repeat),
+            Expr::While(repeat) if calls(&repeat.cond, "when") => self.device_while(repeat),
             Expr::If(branch) if calls(&branch.cond, "when") => self.device_branch(branch),
             _ => return visit_mut::visit_expr_mut(self, expr),
         };
@@ -58,6 +59,24 @@ impl Rewriter {
         let (index, range, span) = (&repeat.pat, &repeat.expr, repeat.for_token.span);
         let (initial, body) = (state.initial(span), state.closure(quote!(#index,), &repeat.body));
         state.finish(quote_spanned!(span=> ::bittile::expansion::for_loop(#range, #initial, #body)))
+    }
+
+    fn device_while(&mut self, repeat: &mut ExprWhile) -> TokenStream {
+        let mut finder = Finder::new(&self.references);
+        finder.visit_expr_while(repeat);
+        let state = State(finder.found);
+        let escapes = self.escapes("loop", |escapes| {
+            escapes.visit_expr(&repeat.cond);
+            escapes.visit_block(&repeat.body);
+        });
+        if escapes {
+            return quote!();
+        }
+        self.visit_block_mut(&mut repeat.body);
+        let (test, span) = (&repeat.cond, repeat.while_token.span);
+        let (initial, yields) = (state.initial(span), state.initial(Span::call_site()));
+        let (test, body) = (state.around(quote!(), quote!((#test, #yields))), state.closure(quote!(), &repeat.body));
+        state.finish(quote_spanned!(span=> ::bittile::expansion::while_loop(#initial, #test, #body)))
     }
 
     fn device_branch(&mut self, branch: &mut ExprIf) -> TokenStream {
@@ -119,14 +138,19 @@ impl State {
     }
 
     fn closure(&self, index: TokenStream, body: &Block) -> TokenStream {
+        let yields = (!self.0.is_empty()).then(|| self.initial(Span::call_site()));
+        self.around(index, quote!(let () = #body; #yields))
+    }
+
+    /// A closure that gives the variables their names again, and then runs `body`.
+    fn around(&self, index: TokenStream, body: TokenStream) -> TokenStream {
         let slots = self.nest(Span::call_site(), |_, slot| quote!(mut #slot));
         let bindings = self.0.iter().enumerate().map(|(index, Carried { name, is_reference })| {
             let slot = slot(index);
             let binding = if *is_reference { quote!(#name = &mut #slot) } else { quote!(mut #name = #slot) };
             quote!(#[allow(unused_mut, unused_assignments)] let #binding;)
         });
-        let yields = (!self.0.is_empty()).then(|| self.initial(Span::call_site()));
-        quote!(|#index #[allow(unused_mut)] #slots| { #(#bindings)* let () = #body; #yields })
+        quote!(|#index #[allow(unused_mut)] #slots| { #(#bindings)* #body })
     }
 
     fn finish(&self, call: TokenStream) -> TokenStream {

@@ -6,7 +6,7 @@ use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{Error, Ident, ItemFn, Result};
 
-use crate::attribute::Options;
+use crate::attribute::{Options, is_field};
 use crate::signature::{Generic, Kind, Memory, Parameter, Signature};
 
 pub fn generate(function: &ItemFn, options: &Options, signature: &Signature) -> Result<TokenStream> {
@@ -146,7 +146,12 @@ impl Kernel<'_> {
         let (name, tiling) = (&self.function.sig.ident, own("tiling"));
         let (text, (names, specs)) = (name.unraw().to_string(), self.inputs(Parameter::spec_type));
         let slots = self.signature.parameters.iter().filter_map(slot);
-        let axes = self.options.tune.iter().map(|(axis, values)| quote!(.vary(&#values, |t, value| t.#axis = value)));
+        let axes = self.options.tune.iter().map(|(axis, values)| {
+            let text = axis.unraw().to_string();
+            let set =
+                if is_field(axis) { quote!(t.#axis = value) } else { quote!(*t = t.with_parameter(#text, value)) };
+            quote!(.vary(&#values, |t, value| #set))
+        });
         let dispatch = self.dispatch(&[], &quote!(#tiling, #(::core::clone::Clone::clone(&#names)),*));
         let (generics, _, bounds) = self.function.sig.generics.split_for_impl();
         let body = self.body(&tiling);
@@ -219,6 +224,10 @@ impl Kernel<'_> {
         let spec = match kind {
             Kind::Value => return quote!(),
             Kind::Tiling => return quote!(let #name = #tiling;),
+            Kind::Tuned => {
+                let values = self.options.tune.iter().filter(|(axis, _)| axis == name).map(|(_, values)| values);
+                return quote!(let #name = ::bittile::expansion::Space::value_of(#tiling, #text, #(&#values)*););
+            }
             Kind::Scalar(_) | Kind::Counters => quote!(&()),
             Kind::OptionalCounters => quote!(&#name.then_some(())),
             Kind::Memory { .. } => quote!(&#name),
@@ -250,6 +259,6 @@ fn slot(Parameter { name, kind, .. }: &Parameter) -> Option<TokenStream> {
         Kind::Value => {
             quote_spanned!(name.span()=> ::bittile::expansion::Slot::value(#text, ::bittile::expansion::Spelling(&#name).text()))
         }
-        Kind::Tiling => return None,
+        Kind::Tiling | Kind::Tuned => return None,
     })
 }

@@ -29,7 +29,8 @@ use syn::ItemFn;
 pub fn quant_kernel(options: TokenStream, item: TokenStream) -> TokenStream {
     expand(item, |function| {
         let options = attribute::Options::parse(options.into())?;
-        let signature = signature::Signature::of(function)?;
+        let mut signature = signature::Signature::of(function)?;
+        options.mark_tuned(&mut signature.parameters)?;
         let module = launcher::generate(function, &options, &signature)?;
         // rustc cannot see that the grid uses a parameter.
         let grid = options.grid.iter().map(ToTokens::to_token_stream).collect::<Tokens>().to_string();
@@ -41,7 +42,7 @@ pub fn quant_kernel(options: TokenStream, item: TokenStream) -> TokenStream {
     })
 }
 
-/// Lets a function that kernels call use `for .. in range(..)` and `if when(..)`. Other functions need no attribute.
+/// Lets a function that kernels call use `range` and `when` in `for`, `while` and `if`. Other functions need no attribute.
 #[proc_macro_attribute]
 pub fn device_fn(options: TokenStream, item: TokenStream) -> TokenStream {
     expand(item, |_| match Tokens::from(options) {

@@ -24,6 +24,8 @@ pub enum Kind {
     /// `Option<Counters>`, for which the host says whether they are there.
     OptionalCounters,
     Tiling,
+    /// An `i32` that `tune(..)` names, which comes with the tiling.
+    Tuned,
     /// Any other type: a Rust value that the kernel is specialised on.
     Value,
 }
@@ -134,7 +136,7 @@ impl Parameter {
             Kind::Memory { memory: Memory::Activations, .. } => quote!(::bittile::lang::ActivationsSpec),
             Kind::Value => quote!(#ty),
             Kind::OptionalCounters => quote!(bool),
-            Kind::Scalar(_) | Kind::Counters | Kind::Tiling => return None,
+            Kind::Scalar(_) | Kind::Counters | Kind::Tiling | Kind::Tuned => return None,
         }))
     }
 
@@ -155,7 +157,7 @@ impl Parameter {
             Kind::Memory { memory: Memory::Weights, .. } => quote!(#borrow ::bittile::DeviceWeights),
             Kind::Memory { memory: Memory::Activations, .. } => quote!(#borrow ::bittile::QuantizedTensor),
             Kind::Scalar(number) => quote!(#number),
-            Kind::Counters | Kind::OptionalCounters | Kind::Tiling | Kind::Value => return None,
+            Kind::Counters | Kind::OptionalCounters | Kind::Tiling | Kind::Tuned | Kind::Value => return None,
         }))
     }
 

@@ -3,7 +3,8 @@
 use std::fmt::Debug;
 
 use bittile::prelude::*;
-use bittile::{Bundle, Cache};
+use bittile::{Bundle, Cache, Variant};
+use bittile_test_ptxas::Cubin;
 
 pub struct Gpu {
     pub device: Device,
@@ -49,6 +50,17 @@ impl Gpu {
     /// A tensor of `value(row, col)`.
     pub fn tensor(&self, dtype: DType, shape: [usize; 2], value: impl Fn(usize, usize) -> f32) -> Tensor {
         self.upload(dtype, shape, &table(shape, value))
+    }
+
+    /// An i32 tensor with these bits.
+    pub fn words(&self, shape: [usize; 2], words: impl IntoIterator<Item = u32>) -> Tensor {
+        let bytes = Vec::from_iter(words.into_iter().flat_map(u32::to_le_bytes));
+        Tensor::from_bytes(&self.device, DType::I32, shape, &bytes).unwrap()
+    }
+
+    pub fn read_words(&self, tensor: &Tensor) -> Vec<u32> {
+        let bytes = tensor.to_bytes(&self.stream).unwrap();
+        bytes.chunks(4).map(|word| u32::from_le_bytes(word.try_into().unwrap())).collect()
     }
 
     pub fn poisoned(&self, dtype: DType, shape: [usize; 2]) -> Tensor {
@@ -105,6 +117,19 @@ pub fn refused<T: Debug>(result: bittile::Result<T>, words: &[&str]) -> String {
     let message = result.expect_err("expected a refusal").to_string();
     assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
     message
+}
+
+/// Asserts that `result` is a refusal with `words`, at a line of the caller's file.
+#[track_caller]
+pub fn refused_here<T: Debug>(result: bittile::Result<T>, words: &[&str]) {
+    let message = refused(result, words);
+    assert!(message.starts_with(std::panic::Location::caller().file()), "{message}");
+}
+
+/// Asserts that `ptxas` takes the kernel, and spills nothing.
+#[track_caller]
+pub fn assembles(kernel: &Variant) {
+    assert_eq!(Cubin::assemble(kernel.ptx()).unwrap().faults(), [""; 0]);
 }
 
 /// `out = x * factor + bias`.

@@ -15,7 +15,7 @@ fn deal(x: Matrix<f16>, out: MatrixMut<f16>, rows: i32) {
 #[test]
 fn a_row_is_reshaped_in_row_major_order() {
     on_each_gpu(|gpu| {
-        for [rows, cols] in [[24, 32], [3, 2]] {
+        for [rows, cols] in [[24, 32], [3, 2], [2, 6]] {
             let x = gpu.tensor(DType::F16, [1, rows * cols], |_, col| col as f32);
             let mut out = gpu.poisoned(DType::F16, [cols, rows]);
             deal::prepare(&gpu.device, &x, &out, rows as i32).unwrap().launch(&gpu.stream, &x, &mut out).unwrap();
@@ -24,7 +24,7 @@ fn a_row_is_reshaped_in_row_major_order() {
     });
     let gpu = Gpu::open("sim:a100");
     let [x, out] = [[1, 12], [6, 2]].map(|shape| gpu.poisoned(DType::F16, shape));
-    refused(deal::prepare(&gpu.device, &x, &out, 2), &["1x12", "2x6", "powers of two"]);
+    refused(deal::prepare(&gpu.device, &x, &out, 5), &["1x12", "5x2", "number of elements"]);
 }
 
 #[test]

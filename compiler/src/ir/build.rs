@@ -99,6 +99,7 @@ impl Binary {
             Self::Sub => a.wrapping_sub(b),
             Self::Mul => a.wrapping_mul(b),
             Self::Div => a.checked_div(b)?,
+            Self::DivUnsigned => (a as u32).checked_div(b as u32)? as i32,
             Self::Rem => a.checked_rem(b)?,
             Self::Min => a.min(b),
             Self::Max => a.max(b),

@@ -123,6 +123,7 @@ pub(crate) struct Kernel {
     pub grid: Vec<Value>,
     pub views: Vec<View>,
     pub nodes: Vec<Node>,
+    pub warnings: Vec<Diagnostic>,
     regions: Vec<Region>,
     shared: FxHashMap<(Op, Type), Value>,
 }
@@ -141,6 +142,7 @@ impl Kernel {
             grid: Vec::new(),
             views: Vec::new(),
             nodes: Vec::new(),
+            warnings: Vec::new(),
             regions: vec![Region::default()],
             shared: FxHashMap::default(),
         }
@@ -168,8 +170,22 @@ impl Kernel {
     /// How many elements, up to 16 bytes, one instruction can move: they are aligned, and inside or outside as one.
     pub fn run(&self, access: &Access, shape: Shape) -> u32 {
         let (Position::From(col), view) = (access.at[1], &self[access.view]) else { return 1 };
+        if matches!(access.at[0], Position::Each(rows) if self.may_vary_along(rows, 1)) {
+            return 1;
+        }
         let aligned = (view.align * 8 / view.dtype.bits()).trailing_zeros();
         1 << aligned.min(self[col].facts.zeros).min(self[view.cols].facts.zeros).min(shape[1].trailing_zeros())
+    }
+
+    /// Whether neighbours along `axis` may differ.
+    pub fn may_vary_along(&self, value: Value, axis: usize) -> bool {
+        let varies = |source: Value| match self[source].op {
+            Op::Constant(_) => false,
+            Op::Reindex(Reindex::Repeat, x) => self.may_vary_along(x, axis),
+            Op::Reindex(Reindex::Transpose, x) => self.may_vary_along(x, 1 - axis),
+            ref op => !op.is_elementwise(),
+        };
+        self.shape(value)[axis] > 1 && self.reach([value], Op::is_elementwise).into_iter().any(varies)
     }
 
     /// Whether `inner` is `outer` or lies inside it.

@@ -14,6 +14,12 @@ pub(crate) enum Unary {
     Reciprocal,
     RoundEven,
     Floor,
+    Rsqrt,
+    /// Accurate within one turn.
+    Sin,
+    Cos,
+    /// To the 10 bits of mantissa that a tf32 product reads, ties away from zero.
+    RoundToTf32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,6 +37,17 @@ pub(crate) enum Binary {
     Shl,
     Shr,
     ShrUnsigned,
+    DivUnsigned,
+}
+
+/// What an atomic access does. All but `Add` see any element as an integer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Atomic {
+    Add,
+    Min,
+    Max,
+    MinUnsigned,
+    MaxUnsigned,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,6 +70,15 @@ pub(crate) enum Reindex {
     Unpair,
     /// The same elements in row-major order, in rows of another width. Unlike the others, it has a home of its own.
     Reshape,
+    /// A piece that starts here. Along each axis, that is a multiple of a power of two no smaller than the piece.
+    Slice([u32; 2]),
+    /// The whole tile over and over, along an axis on which its side is a power of two.
+    Cycle,
+    /// Every second element along an axis.
+    Alternate {
+        axis: usize,
+        parity: u32,
+    },
 }
 
 /// An integer in some bits of an element, which is worth those bits less `zero`. It lies within one byte.
@@ -143,10 +169,12 @@ pub(crate) enum Op {
     Select(Value, Value, Value),
     /// To the nearest value, ties to even; integers and floats under 16 bits saturate.
     Cast(Value),
-    /// To a narrower type, it keeps the low bits.
+    /// To a narrower type, it keeps the low bits; to a wider one, it adds zeros.
     Bitcast(Value),
     /// `a * b + c` in a float type, rounded once.
     Fma([Value; 3]),
+    /// One instruction of the user's, on words.
+    Inline(&'static str, Vec<Value>),
     /// The integer in each element of 8 or 16 bits, as f16.
     Unpack(BitField, Value),
     Reindex(Reindex, Value),
@@ -169,7 +197,9 @@ pub(crate) enum Op {
     /// From a view that the kernel writes.
     LoadPinned(Access),
     Store(Access, Value),
-    AtomicAdd(Access, Value),
+    Atomic(Atomic, Access, Value),
+    /// Stops the kernel unless every element holds.
+    Assert(Value),
     /// Asks L2 for the line at each element of the access, which has the shape of the value.
     Prefetch(Access, Value),
     /// Counts this block at a counter that wraps at the given count, and says whether it was the last to come.
@@ -179,11 +209,25 @@ pub(crate) enum Op {
     Reduce(Binary, Value),
     /// Inclusive running sums along an axis.
     Scan(usize, Value),
+    /// The elements of a tile at these places, which count through its rows and lie inside it.
+    Take(Value, Value),
+    /// For each 32-bit element, the one whose coordinate differs in the bit `distance`. It is made where `like` lies.
+    Partner {
+        of: Value,
+        like: Value,
+        axis: usize,
+        distance: u32,
+    },
     /// Adds up the tiles of the blocks along an axis of the cluster. Each gets one strip, in the result's shape.
     ClusterSum(u32, Value),
     Dot(Dot),
     For {
         bounds: [Value; 3],
+        initial: Vec<Value>,
+        body: RegionId,
+    },
+    /// Runs while the first value that it carries holds. Its index means nothing.
+    While {
         initial: Vec<Value>,
         body: RegionId,
     },
@@ -197,7 +241,9 @@ impl Op {
             Self::ClusterId(_) | Self::BlockInCluster(_) => vec![],
             Self::Unary(_, x) | Self::Cast(x) | Self::Bitcast(x) | Self::Reindex(_, x) | Self::Lookup(_, x) => vec![*x],
             Self::Codes(_, x) | Self::Result(x, _) | Self::Reduce(_, x) | Self::Scan(_, x) | Self::If(x, _) => vec![*x],
-            Self::ClusterSum(_, x) => vec![*x],
+            Self::ClusterSum(_, x) | Self::Assert(x) => vec![*x],
+            Self::Take(a, b) | Self::Partner { of: a, like: b, .. } => vec![*a, *b],
+            Self::Inline(_, operands) | Self::While { initial: operands, .. } => operands.clone(),
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => vec![*a, *b],
             Self::Fma(terms) => terms.to_vec(),
             Self::Unpack(_, x) | Self::Bytes(x) => vec![*x],
@@ -205,7 +251,7 @@ impl Op {
             Self::Decode(_, words, zeros) => std::iter::once(*words).chain(*zeros).collect(),
             Self::Load(access) | Self::LoadPinned(access) => access.operands(),
             Self::Store(access, x)
-            | Self::AtomicAdd(access, x)
+            | Self::Atomic(_, access, x)
             | Self::Arrive(access, x)
             | Self::Prefetch(access, x) => access.operands().into_iter().chain([*x]).collect(),
             Self::Dot(dot) => dot.factors().into_iter().chain([dot.acc]).chain(dot.outer).chain(dot.b_sums).collect(),
@@ -215,7 +261,7 @@ impl Op {
 
     pub fn regions(&self) -> Vec<RegionId> {
         match self {
-            Self::For { body, .. } => vec![*body],
+            Self::For { body, .. } | Self::While { body, .. } => vec![*body],
             Self::If(_, branches) => branches.to_vec(),
             _ => vec![],
         }
@@ -225,7 +271,7 @@ impl Op {
     pub fn is_elementwise(&self) -> bool {
         use Op::*;
         matches!(self, Unary(..) | Binary(..) | Compare(..) | Select(..) | Cast(_) | Bitcast(_) | Lookup(..))
-            || matches!(self, Fma(_) | Unpack(..))
+            || matches!(self, Fma(_) | Unpack(..) | Inline(..))
     }
 
     /// Whether any thread can compute any element at any time, given the operands.
@@ -239,9 +285,9 @@ impl Op {
             || matches!(self, Codes(..) | Decode(..) | Bytes(_))
     }
 
-    /// Whether it changes memory, or what a cache holds.
+    /// Whether it changes memory, or what a cache holds, or may stop the kernel.
     pub fn writes_memory(&self) -> bool {
-        matches!(self, Self::Store(..) | Self::AtomicAdd(..) | Self::Arrive(..) | Self::Prefetch(..))
+        matches!(self, Self::Store(..) | Self::Atomic(..) | Self::Arrive(..) | Self::Prefetch(..) | Self::Assert(_))
     }
 }
 

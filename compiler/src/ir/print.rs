@@ -91,8 +91,8 @@ impl Printer<'_, '_> {
             ref op => describe(op, node.ty),
         };
         match node.op {
-            Op::Store(..) | Op::AtomicAdd(..) | Op::Prefetch(..) => self.line(node.region, text),
-            Op::For { .. } | Op::If(..) => self.line(node.region, format_args!("{value} = {text}")),
+            Op::Store(..) | Op::Atomic(..) | Op::Prefetch(..) | Op::Assert(_) => self.line(node.region, text),
+            Op::For { .. } | Op::While { .. } | Op::If(..) => self.line(node.region, format_args!("{value} = {text}")),
             _ => self.line(node.region, format_args!("{value}: {} = {text}", node.ty)),
         }
     }
@@ -151,7 +151,12 @@ fn describe(op: &Op, ty: Type) -> String {
         Op::Parameter => "parameter".into(),
         Op::Result(_, index) => format!("result {index} of {operands}"),
         Op::Store(access, value) => format!("store {value} to {}", place(access)),
-        Op::AtomicAdd(access, value) => format!("atomic_add {value} to {}", place(access)),
+        Op::Atomic(op, access, value) => format!("atomic_{op:?} {value} to {}", place(access)).to_lowercase(),
+        Op::Assert(_) => format!("assert {operands}"),
+        Op::Inline(text, _) => format!("inline {text:?} of {operands}"),
+        Op::Take(x, places) => format!("take {places} of {x}"),
+        Op::Partner { of, like, axis, distance } => format!("partner {of} at {distance} along {axis}, like {like}"),
+        Op::While { .. } => format!("while carrying ({operands})"),
         Op::Prefetch(access, _) => format!("prefetch {}", place(access)),
         Op::Arrive(access, count) => format!("arrive at {} of {count}", place(access)),
         Op::Reduce(op, _) => format!("reduce {}", named(op)),

@@ -54,19 +54,24 @@ impl Kernel {
             op if op.is_elementwise() => op.operands().iter().all(|&x| self.shape(x) == ty.shape),
             Op::Reindex(Reindex::Transpose, x) => self.shape(*x) == [ty.shape[1], ty.shape[0]],
             Op::Reindex(Reindex::Reshape, x) => self.shape(*x)[0] * self.shape(*x)[1] == ty.shape[0] * ty.shape[1],
+            Op::Reindex(Reindex::Slice(at), x) => (0..2).all(|i| at[i] + ty.shape[i] <= self.shape(*x)[i]),
+            Op::Reindex(Reindex::Cycle, x) => (0..2).all(|i| self.shape(*x)[i] <= ty.shape[i]),
+            Op::Reindex(Reindex::Alternate { .. }, x) => divides(value, *x),
+            Op::Take(x, places) => self.dtype(*x) == ty.dtype && self.shape(*places) == ty.shape,
+            Op::Partner { of, like, .. } => self[*of].ty == ty && self[*like].ty == ty,
             Op::Reindex(_, x) => divides(*x, value),
             Op::Reduce(_, x) | Op::ClusterSum(_, x) => divides(value, *x),
             Op::Load(access) | Op::LoadPinned(access) => {
                 self[access.view].dtype == ty.dtype && positions_fit(access.at, value)
             }
-            Op::Store(access, x) | Op::AtomicAdd(access, x) => {
+            Op::Store(access, x) | Op::Atomic(_, access, x) => {
                 self[access.view].dtype == self.dtype(*x) && positions_fit(access.at, *x)
             }
             Op::Dot(dot) => {
                 let ([m, k], [depth, n]) = (self.shape(dot.a), self.shape(dot.b));
                 k == depth && ty.shape == [m, n] && self[dot.acc].ty == ty
             }
-            Op::For { initial, body, .. } => {
+            Op::For { initial, body, .. } | Op::While { initial, body } => {
                 types(initial) == types(&self[*body].yields) && types(initial) == types(&self[*body].parameters[1..])
             }
             Op::If(condition, [yes, no]) => {

@@ -1,6 +1,6 @@
 //! Control flow on the device, and what a body can ask about its launch.
 //!
-//! The attribute rewrites `for i in range(..)` to [`for_loop`] and `if when(c)` to [`branch`]. All threads of a block
+//! The attribute rewrites `for i in range(..)` to [`for_loop`], `while when(c)` to [`while_loop`] and `if when(c)` to [`branch`]. All threads of a block
 //! take the same path.
 
 use super::cluster::{block_in_cluster, cluster_id, cluster_side};
@@ -8,7 +8,7 @@ use super::tracer::{Tracer, with};
 use super::{IntoTile, Scalar, Tile};
 use crate::Target;
 use crate::error::Site;
-use crate::ir::{Facts, Op, RegionId, Type, Value};
+use crate::ir::{Binary, Compare, Facts, Op, RegionId, Type, Value};
 
 /// This block's position in the grid along `axis`, which is 0, 1 or 2.
 #[track_caller]
@@ -47,27 +47,38 @@ pub fn set_grid(blocks: &[Scalar<i32>]) {
 /// The indices of a device loop; see [`range`].
 #[derive(Clone, Copy, Debug)]
 #[must_use = "a range does something only in `for i in range(..)`"]
-pub struct Range([Value; 3], Site);
+pub struct Range {
+    /// Of a loop that counts up.
+    bounds: [Value; 3],
+    /// The index's start and step, if that loop only counts its trips.
+    counted: Option<[Value; 2]>,
+    site: Site,
+}
 
-/// In `for i in range(start, end, step)`, a loop that runs on the device. `step` must be known to be positive.
+/// In `for i in range(start, end, step)`, a loop that runs on the device. A negative `step` counts down, to
+/// just above `end`. One that turns out to be zero makes no trip.
 #[track_caller]
 pub fn range(start: impl IntoTile<i32>, end: impl IntoTile<i32>, step: impl IntoTile<i32>) -> Range {
     let bounds = [start.into_tile(), end.into_tile(), step.into_tile()];
     with(|t| {
         let bounds = bounds.map(|bound| t.scalar(bound.value, "a loop's bound"));
-        if t.kernel[bounds[2]].facts.low < 1 {
-            t.fail("the step of this loop may be zero or negative", "use a constant, or `step.max(1)`");
+        let [start, _, step] = bounds;
+        if t.kernel[step].facts.low >= 1 {
+            return Range { bounds, counted: None, site: t.site };
         }
-        Range(bounds, t.site)
+        if t.kernel.integer(step) == Some(0) {
+            t.fail("the step of this loop is zero", "");
+        }
+        Range { bounds: t.trips(bounds), counted: Some([start, step]), site: t.site }
     })
 }
 
 /// The test of a device branch; see [`when`].
 #[derive(Clone, Copy, Debug)]
-#[must_use = "a condition does something only in `if when(..)`"]
+#[must_use = "a condition does something only in `if when(..)` and `while when(..)`"]
 pub struct Condition(Value, Site);
 
-/// In `if when(condition)`, a branch that is taken on the device.
+/// In `if when(condition)`, a branch that is taken on the device. In `while when(condition)`, a loop that runs there.
 #[track_caller]
 pub fn when(condition: Scalar<bool>) -> Condition {
     with(|t| Condition(t.scalar(condition.value, "a branch's condition"), t.site))
@@ -137,6 +148,43 @@ fn replace<C: Carry>(mut state: C, values: Vec<Value>) -> C {
 }
 
 impl Tracer {
+    /// `a < b`, as a constant where that is known.
+    fn is_less(&mut self, a: Value, b: Value) -> Value {
+        let (left, right) = (self.kernel[a].facts, self.kernel[b].facts);
+        match (left.high < right.low, left.low >= right.high) {
+            (false, false) => self.compare(Compare::Lt, a, b),
+            (holds, _) => self.int(holds.into()),
+        }
+    }
+
+    /// The bounds of a loop that counts up by one, once for each index of a range whose step may have either sign.
+    fn trips(&mut self, [start, end, step]: [Value; 3]) -> [Value; 3] {
+        let zero = self.int(0);
+        let (descends, ascends, back) =
+            (self.is_less(step, zero), self.is_less(zero, step), self.binary(Binary::Sub, zero, step));
+        let [low, high, stride] = [(end, start), (start, end), (back, step)].map(|(a, b)| self.select(descends, a, b));
+        // As unsigned numbers, these are right even where they pass 2^31.
+        let span = self.binary(Binary::Sub, high, low);
+        let last = self.binary_with(Binary::Sub, span, 1);
+        let later = self.unsigned_binary(Binary::Div, last, stride);
+        let (count, has_room) = (self.binary_with(Binary::Add, later, 1), self.is_less(low, high));
+        let moves = self.binary(Binary::Or, descends, ascends);
+        let count = [has_room, moves].into_iter().fold(count, |count, needed| self.select(needed, count, zero));
+        let is_short = self.kernel[high].facts.high - self.kernel[low].facts.low <= i32::MAX.into();
+        let first = self.int(if is_short { 0 } else { i32::MIN });
+        [first, self.binary(Binary::Add, first, count), self.int(1)]
+    }
+
+    /// Enters a loop's body, and gives its index and then a value like each of `initial`.
+    fn enter_loop(&mut self, initial: &[Value], site: Site) -> (RegionId, Vec<Value>) {
+        let region = self.enter();
+        let types: Vec<Type> = [Type::INDEX].into_iter().chain(initial.iter().map(|&x| self.kernel[x].ty)).collect();
+        let parameters: Vec<Value> =
+            types.into_iter().map(|ty| self.kernel.node(Op::Parameter, ty, region, site)).collect();
+        self.kernel[region].parameters = parameters.clone();
+        (region, parameters)
+    }
+
     fn enter(&mut self) -> RegionId {
         self.region = self.kernel.region(self.region);
         self.region
@@ -166,23 +214,40 @@ impl Tracer {
 }
 
 /// A device loop that threads `state` through `body`.
-pub fn for_loop<C: Carry>(Range(bounds, site): Range, state: C, body: impl Fn(Scalar<i32>, C) -> C) -> C {
-    let initial = values(&state);
-    let (region, parameters) = with(|t| {
-        let region = t.enter();
-        let types: Vec<Type> = [Type::INDEX].into_iter().chain(initial.iter().map(|&x| t.kernel[x].ty)).collect();
-        let parameters: Vec<Value> =
-            types.into_iter().map(|ty| t.kernel.node(Op::Parameter, ty, region, site)).collect();
+pub fn for_loop<C: Carry>(range: Range, state: C, body: impl Fn(Scalar<i32>, C) -> C) -> C {
+    let (Range { bounds, counted, site }, initial) = (range, values(&state));
+    let (region, parameters, index) = with(|t| {
+        t.site = site;
+        let (region, parameters) = t.enter_loop(&initial, site);
         t.kernel[parameters[0]].facts = Facts::of_index(bounds.map(|bound| t.kernel[bound].facts));
-        t.kernel[region].parameters = parameters.clone();
-        (region, parameters)
+        let index = counted.map_or(parameters[0], |[start, step]| {
+            let trip = t.binary(Binary::Sub, parameters[0], bounds[0]);
+            let distance = t.binary(Binary::Mul, trip, step);
+            t.binary(Binary::Add, start, distance)
+        });
+        (region, parameters, index)
     });
-    let yields = values(&body(Tile::new(parameters[0]), replace(state.clone(), parameters[1..].to_vec())));
+    let yields = values(&body(Tile::new(index), replace(state.clone(), parameters[1..].to_vec())));
     let results = with(|t| {
         t.leave(yields, &initial, site);
         t.results(Op::For { bounds, initial: initial.clone(), body: region }, &initial)
     });
     replace(state, results)
+}
+
+/// A device loop that threads `state` through `body` while `test` holds. That is traced twice: before the loop, and at
+/// the end of its body.
+pub fn while_loop<C: Carry>(state: C, test: impl Fn(C) -> (Condition, C), body: impl Fn(C) -> C) -> C {
+    let (Condition(enters, site), state) = test(state);
+    let initial = [vec![enters], values(&state)].concat();
+    let (region, parameters) = with(|t| t.enter_loop(&initial, site));
+    let (Condition(goes_on, _), after) = test(body(replace(state.clone(), parameters[2..].to_vec())));
+    let yields = [vec![goes_on], values(&after)].concat();
+    let results = with(|t| {
+        t.leave(yields, &initial, site);
+        t.results(Op::While { initial: initial.clone(), body: region }, &initial)
+    });
+    replace(state, results[1..].to_vec())
 }
 
 /// A device branch that passes `state` through `yes` or `no`.

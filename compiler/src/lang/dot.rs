@@ -4,7 +4,7 @@ use bittile_formats::{Code, DType};
 
 use super::tracer::{Tracer, is_run, size, with};
 use super::{Element, Number, Tile};
-use crate::ir::{Binary, Dot, Op, Position, RAISED_BY, Value};
+use crate::ir::{Binary, Dot, Op, Position, RAISED_BY, Unary, Value};
 use crate::plan::scales::{Group, LONGEST_INTEGER_SUM, Scales};
 
 /// Where a tile of weights lies along K. Past `k` its decoded values are finite, but need not be zero.
@@ -160,6 +160,17 @@ pub fn dot<T: Element, A: Number>(a: Tile<T>, b: Tile<T>, acc: Tile<A>) -> Tile<
     Tile::build(|t| multiply(t, a.into(), b.into(), acc.value))
 }
 
+/// As [`dot`], for f32 operands, which are first rounded to tf32's 10 bits of mantissa. It needs sm_80 or later.
+#[track_caller]
+pub fn dot_tf32(a: Tile<f32>, b: Tile<f32>, acc: Tile<f32>) -> Tile<f32> {
+    Tile::build(|t| {
+        let rounded =
+            |x: Tile<f32>| t.pure(Op::Unary(Unary::RoundToTf32, x.value), DType::F32, t.kernel.shape(x.value));
+        let [a, b] = [a, b].map(rounded).map(Scaled::plain);
+        multiply(t, a, b, acc.value)
+    })
+}
+
 /// As [`dot`], for operands with scales. The compiler applies each scale where it costs least, and widens `a`
 /// exactly if the weights are packed for a wider type.
 #[track_caller]
@@ -238,8 +249,15 @@ fn check(t: &Tracer, a: &Scaled, b: &Scaled, acc: Value) -> Result<(), (String, 
     if sum.shape != [m, n] {
         return Err((format!("the product of {operands} is {m}x{n}, but the accumulator is {}", size(sum.shape)), ""));
     }
-    if !kernel.target.multiplies(operand) {
-        let help = if operand == DType::Bf16 { "use f16 (--dtype f16)" } else { "cast the operands to f16" };
+    // The two came with the same generation.
+    let has_tf32 = kernel.target.multiplies(DType::Bf16);
+    let is_tf32 = has_tf32 && matches!(kernel[b.values].op, Op::Unary(Unary::RoundToTf32, _));
+    if !kernel.target.multiplies(operand) && !is_tf32 {
+        let help = match operand {
+            DType::Bf16 => "use f16 (--dtype f16)",
+            DType::F32 if has_tf32 => "cast the operands to f16, or use `dot_tf32`",
+            _ => "cast the operands to f16",
+        };
         return Err((format!("{} has no tensor-core instruction for {operand}", kernel.target), help));
     }
     let widens = match left.dtype {

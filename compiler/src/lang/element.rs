@@ -4,7 +4,12 @@ use bittile_formats::DType;
 use half::{bf16, f16};
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed {
+        /// Whether it is `u32`, which the IR holds as i32.
+        const IS_UNSIGNED: bool = false;
+        /// Whether it is `i64`, which takes two columns of i32.
+        const IS_PAIR: bool = false;
+    }
 }
 
 /// What a tile can hold.
@@ -19,7 +24,7 @@ pub trait Known: Element {
     const KNOWN: DType;
 }
 
-/// Elements with arithmetic: `i32` and the floats.
+/// Elements with arithmetic: `i32`, `u32` and the floats.
 pub trait Number: Known {}
 
 /// `f32`, `f16` and `bf16`.
@@ -59,6 +64,30 @@ elements! {
     i32 => I32 + Number;
     i8 => I8;
     u8 => U8;
+}
+
+impl sealed::Sealed for u32 {
+    const IS_UNSIGNED: bool = true;
+}
+
+/// In memory, these are the bits of an i32 tensor.
+impl Element for u32 {
+    const DTYPE: Option<DType> = Some(DType::I32);
+}
+
+impl Known for u32 {
+    const KNOWN: DType = DType::I32;
+}
+
+impl Number for u32 {}
+
+impl sealed::Sealed for i64 {
+    const IS_PAIR: bool = true;
+}
+
+/// Indices, which can be loaded and cast to `i32`. In memory, each is two columns of an i32 tensor, the low half first.
+impl Element for i64 {
+    const DTYPE: Option<DType> = Some(DType::I32);
 }
 
 impl sealed::Sealed for bool {}

@@ -1,6 +1,6 @@
 //! Functions of one float. All are computed in f32; those that say so use the GPU's approximations.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, TAU};
 
 use bittile_formats::DType;
 
@@ -55,15 +55,71 @@ impl<T: Float> Tile<T> {
     pub fn ln(self) -> Self {
         (self.cast::<f32>().unary(Unary::Log2) * LN_2).cast()
     }
+
+    /// Approximately 2 to this power.
+    #[track_caller]
+    pub fn exp2(self) -> Self {
+        self.unary(Unary::Exp2)
+    }
+
+    /// Approximately the logarithm to base 2.
+    #[track_caller]
+    pub fn log2(self) -> Self {
+        self.unary(Unary::Log2)
+    }
+
+    /// Approximately `1 / sqrt(x)`.
+    #[track_caller]
+    pub fn rsqrt(self) -> Self {
+        self.unary(Unary::Rsqrt)
+    }
+
+    /// The sine, to within about 1e-6 for angles of up to 2^24.
+    #[track_caller]
+    pub fn sin(self) -> Self {
+        self.within_one_turn().unary(Unary::Sin).cast()
+    }
+
+    /// The cosine, as accurate as [`sin`](Self::sin).
+    #[track_caller]
+    pub fn cos(self) -> Self {
+        self.within_one_turn().unary(Unary::Cos).cast()
+    }
+
+    /// The hyperbolic tangent, to within about 2e-6 of its size. The GPU's own instruction has only 11 bits.
+    #[track_caller]
+    pub fn tanh(self) -> Self {
+        let x = self.cast::<f32>();
+        let square = x * x;
+        // Near zero the difference below would cancel, so Taylor's series takes over.
+        let series = ((square * (62.0 / 2835.0) - 17.0 / 315.0) * square + 2.0 / 15.0) * square - 1.0 / 3.0;
+        let far = ((x * (2.0 * LOG2_E)).exp2() + 1.0).recip() * -2.0 + 1.0;
+        x.abs().lt(0.25).select(x * (series * square + 1.0), far).cast()
+    }
+
+    /// The bits of each element, with zeros above those of a 16-bit float.
+    #[track_caller]
+    pub fn to_bits(self) -> Tile<i32> {
+        self.bitcast()
+    }
+
+    /// The GPU's sine loses accuracy as the angle grows, so whole turns come off first, in two parts.
+    #[track_caller]
+    fn within_one_turn(self) -> Tile<f32> {
+        const REST_OF_TAU: f32 = (std::f64::consts::TAU - TAU as f64) as f32;
+        let angle = self.cast::<f32>();
+        let turns = (angle * TAU.recip()).round().value;
+        Tile::build(|t| {
+            [TAU, REST_OF_TAU].into_iter().fold(angle.value, |angle, part| {
+                let part = t.float(-part, DType::F32);
+                let terms = t.broadcast([turns, part, angle]);
+                t.pure(Op::Fma(terms), DType::F32, t.kernel.shape(angle))
+            })
+        })
+    }
 }
 
 impl Tile<f32> {
-    /// The bits of each element.
-    #[track_caller]
-    pub fn to_bits(self) -> Tile<i32> {
-        Tile::build(|t| t.pure(Op::Bitcast(self.value), DType::I32, t.kernel.shape(self.value)))
-    }
-
     /// The floats with the given bits.
     #[track_caller]
     pub fn from_bits(bits: Tile<i32>) -> Self {

@@ -7,7 +7,7 @@ use bittile_formats::DType;
 use serde::{Deserialize, Serialize};
 
 use super::tracer::{Tracer, size, with};
-use super::{Element, IntoTile, Number, Param, Scalar, Tile};
+use super::{Element, IntoTile, Param, Scalar, Tile};
 use crate::ir::{Access, Binary, Compare, Mutability, Op, Position, SCALAR, Shape, Type, Value, View, ViewId};
 
 /// A line of L2.
@@ -39,6 +39,7 @@ impl MatrixSpec {
 ///
 /// A scalar is where the tile starts along that axis. A larger tile gathers or scatters: it gives each element's own
 /// index, and stretches to the shape of the access. So `[rows, k]`, with a column of `rows`, picks whole rows.
+/// To stay in one row while the column varies, use [`Matrix::gather`].
 pub trait At: Copy {
     /// The row and the column.
     fn into_tiles(self) -> [Tile<i32>; 2];
@@ -108,7 +109,7 @@ impl Tracer {
         }
     }
 
-    pub fn write(&mut self, op: fn(Access, Value) -> Op, window: Window, at: [Value; 2], tile: Value) {
+    pub fn write(&mut self, op: impl Fn(Access, Value) -> Op, window: Window, at: [Value; 2], tile: Value) {
         let (Type { dtype, shape }, view) = (self.kernel[tile].ty, &self.kernel[window.view]);
         if dtype != view.dtype {
             self.fail(format!("`{}` holds {}, but this tile is {dtype}", view.name, view.dtype), "cast it");
@@ -132,7 +133,7 @@ impl Tracer {
 /// A matrix that the kernel only reads. Its words are the address, the rows, and the row stride in bytes.
 #[derive(Debug)]
 pub struct Matrix<T> {
-    window: Window,
+    pub(super) window: Window,
     element: PhantomData<Tile<T>>,
 }
 
@@ -163,6 +164,9 @@ impl<T: Element> Matrix<T> {
             if let Some(wanted) = T::DTYPE.filter(|&wanted| wanted != spec.dtype) {
                 t.fail(format!("`{name}` must hold {wanted}, but it holds {}", spec.dtype), "");
             }
+            if T::IS_PAIR && !spec.cols.is_multiple_of(2) {
+                t.fail(format!("`{name}` has {} columns of i32, and each i64 takes two", spec.cols), "");
+            }
             Self { window: t.matrix(name, spec, mutability), element: PhantomData }
         })
     }
@@ -174,7 +178,8 @@ impl<T: Element> Matrix<T> {
 
     /// The number of columns, which is a constant.
     pub fn cols(&self) -> Scalar<i32> {
-        Tile::build(|t| t.kernel[self.window.view].cols)
+        let cols = Tile::<i32>::build(|t| t.kernel[self.window.view].cols);
+        if T::IS_PAIR { cols / 2 } else { cols }
     }
 
     /// The number of columns, as a Rust value.
@@ -193,8 +198,13 @@ impl<T: Element> Matrix<T> {
         let at = at.into_tiles().map(|index| index.value);
         Tile::build(|t| {
             let shape = t.shape(shape);
-            t.load(self.window, at, shape)
+            t.warn_of_diagonal(at, "gather");
+            self.read(t, at, shape)
         })
+    }
+
+    pub(super) fn read(&self, t: &mut Tracer, at: [Value; 2], shape: Shape) -> Value {
+        if T::IS_PAIR { t.load_i64(self.window, at, shape) } else { t.load(self.window, at, shape) }
     }
 
     /// The element at `at`.
@@ -208,6 +218,7 @@ impl<T: Element> Matrix<T> {
     #[track_caller]
     pub fn prefetch(&self, at: impl At, [rows, cols]: [i32; 2]) {
         let ([row, col], per_line) = (at.into_tiles(), LINE_BITS / self.dtype().bits() as i32);
+        let (col, cols) = if T::IS_PAIR { (col * 2, cols.saturating_mul(2)) } else { (col, cols) };
         let shape = [rows, cols.saturating_add(per_line - 1) / per_line];
         let lines = (col + Tile::col_indices(shape[1]) * per_line).repeat_to(shape).value;
         with(|t| {
@@ -230,28 +241,21 @@ impl<T: Element> MatrixMut<T> {
     #[track_caller]
     pub fn store(&self, at: impl At, tile: Tile<T>) {
         let at = at.into_tiles().map(|index| index.value);
-        with(|t| t.write(Op::Store, self.window, at, tile.value));
+        with(|t| {
+            t.warn_of_diagonal(at, "scatter");
+            self.write(t, Op::Store, at, tile.value);
+        });
+    }
+
+    pub(super) fn write(&self, t: &mut Tracer, op: impl Fn(Access, Value) -> Op, at: [Value; 2], tile: Value) {
+        Tile::<T>::check_indices(t, false);
+        t.write(op, self.window, at, tile);
     }
 
     /// As [`Matrix::narrow`].
     #[track_caller]
     pub fn narrow(&self, start: impl IntoTile<i32>, rows: impl IntoTile<i32>) -> Self {
         Self(self.0.narrow(start, rows))
-    }
-}
-
-impl<T: Number> MatrixMut<T> {
-    /// Adds `tile` at `at`, safely beside other blocks that do the same. It takes i32 or f32; the order of float
-    /// additions, and so their rounding, then differs from run to run.
-    #[track_caller]
-    pub fn atomic_add(&self, at: impl At, tile: Tile<T>) {
-        let at = at.into_tiles().map(|index| index.value);
-        with(|t| {
-            if T::KNOWN.bits() != 32 {
-                t.fail(format!("atomic additions take i32 or f32, not {}", T::KNOWN), "");
-            }
-            t.write(Op::AtomicAdd, self.window, at, tile.value);
-        });
     }
 }
 

@@ -4,14 +4,14 @@ use std::ops;
 
 use half::{bf16, f16};
 
-use super::{Element, IntoTile, Number, Tile};
+use super::{Element, IntoTile, Number, Operand, Tile};
 use crate::ir::{Binary, Compare};
 
-impl<T> Tile<T> {
+impl<T: Element> Tile<T> {
     #[track_caller]
-    fn binary(self, op: Binary, other: impl IntoTile<T>) -> Self {
-        let other = other.into_tile();
-        Self::build(|t| t.binary(op, self.value, other.value))
+    fn binary(self, op: Binary, other: impl Operand<T>) -> Self {
+        let (a, b) = (self.value, other.into_operand().value);
+        Self::build(|t| if T::IS_UNSIGNED { t.unsigned_binary(op, a, b) } else { t.binary(op, a, b) })
     }
 }
 
@@ -20,7 +20,7 @@ macro_rules! operators {
         $(operators!(@one $generics $element: $op $name $method $assign_name $assign);)*
     };
     (@one [$($generics:tt)*] $element:ty: $op:ident $name:ident $method:ident $assign_name:ident $assign:ident) => {
-        impl<$($generics)* R: IntoTile<$element>> ops::$name<R> for Tile<$element> {
+        impl<$($generics)* R: Operand<$element>> ops::$name<R> for Tile<$element> {
             type Output = Self;
 
             #[track_caller]
@@ -29,7 +29,7 @@ macro_rules! operators {
             }
         }
 
-        impl<$($generics)* R: IntoTile<$element>> ops::$assign_name<R> for Tile<$element> {
+        impl<$($generics)* R: Operand<$element>> ops::$assign_name<R> for Tile<$element> {
             #[track_caller]
             fn $assign(&mut self, other: R) {
                 *self = self.binary(Binary::$op, other);
@@ -43,6 +43,9 @@ operators!([T: Number,] T: Mul Mul mul MulAssign mul_assign, Div Div div DivAssi
 operators!([] i32: Rem Rem rem RemAssign rem_assign, Xor BitXor bitxor BitXorAssign bitxor_assign);
 operators!([] i32: Shl Shl shl ShlAssign shl_assign, Shr Shr shr ShrAssign shr_assign);
 operators!([] i32: And BitAnd bitand BitAndAssign bitand_assign, Or BitOr bitor BitOrAssign bitor_assign);
+operators!([] u32: Rem Rem rem RemAssign rem_assign, Xor BitXor bitxor BitXorAssign bitxor_assign);
+operators!([] u32: Shl Shl shl ShlAssign shl_assign, Shr Shr shr ShrAssign shr_assign);
+operators!([] u32: And BitAnd bitand BitAndAssign bitand_assign, Or BitOr bitor BitOrAssign bitor_assign);
 operators!([] bool: And BitAnd bitand BitAndAssign bitand_assign, Or BitOr bitor BitOrAssign bitor_assign);
 
 macro_rules! number_on_the_left {
@@ -88,9 +91,10 @@ macro_rules! comparisons {
     ($($method:ident $op:ident $swap:literal $doc:literal;)*) => {$(
         #[doc = $doc]
         #[track_caller]
-        pub fn $method(self, other: impl IntoTile<T>) -> Tile<bool> {
-            let (a, b) = (self.value, other.into_tile().value);
-            Tile::build(|t| if $swap { t.compare(Compare::$op, b, a) } else { t.compare(Compare::$op, a, b) })
+        pub fn $method(self, other: impl Operand<T>) -> Tile<bool> {
+            let (op, other) = (Compare::$op, other.into_operand().value);
+            let (a, b) = if $swap { (other, self.value) } else { (self.value, other) };
+            Tile::build(|t| if T::IS_UNSIGNED { t.unsigned_compare(op, a, b) } else { t.compare(op, a, b) })
         }
     )*};
 }
@@ -107,19 +111,19 @@ impl<T: Number> Tile<T> {
 
     /// The smaller of two elements. NaN loses to a number.
     #[track_caller]
-    pub fn min(self, other: impl IntoTile<T>) -> Self {
+    pub fn min(self, other: impl Operand<T>) -> Self {
         self.binary(Binary::Min, other)
     }
 
     /// The larger of two elements. NaN loses to a number.
     #[track_caller]
-    pub fn max(self, other: impl IntoTile<T>) -> Self {
+    pub fn max(self, other: impl Operand<T>) -> Self {
         self.binary(Binary::Max, other)
     }
 
     /// Limits each element to a range. NaN stays NaN.
     #[track_caller]
-    pub fn clamp(self, low: impl IntoTile<T>, high: impl IntoTile<T>) -> Self {
+    pub fn clamp(self, low: impl Operand<T>, high: impl Operand<T>) -> Self {
         let limited = self.max(low).min(high);
         if T::KNOWN.is_float() { self.ne(self).select(self, limited) } else { limited }
     }
@@ -136,8 +140,8 @@ impl Tile<i32> {
 impl Tile<bool> {
     /// `yes` where this holds, and `no` elsewhere.
     #[track_caller]
-    pub fn select<T: Element>(self, yes: Tile<T>, no: impl IntoTile<T>) -> Tile<T> {
-        let no = no.into_tile();
+    pub fn select<T: Element>(self, yes: Tile<T>, no: impl Operand<T>) -> Tile<T> {
+        let no = no.into_operand();
         Tile::build(|t| t.select(self.value, yes.value, no.value))
     }
 }

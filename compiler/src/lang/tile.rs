@@ -6,7 +6,7 @@ use bittile_formats::DType;
 
 use super::tracer::{self, is_run, size, with};
 use super::{Any, Element, Float, Known, Number, Param};
-use crate::ir::{Binary, Op, Reindex, SCALAR, Type, Value};
+use crate::ir::{Binary, Op, SCALAR, Type, Value};
 
 /// A matrix of values that the threads of a block hold together. The handle is `Copy`, and never changes a value.
 #[derive(Debug)]
@@ -50,6 +50,29 @@ impl<T: Float> IntoTile<T> for f32 {
     #[track_caller]
     fn into_tile(self) -> Tile<T> {
         Tile::build(|t| t.float(self, T::KNOWN))
+    }
+}
+
+/// The other side of an operation on a `Tile<T>`: any [`IntoTile`], or a Rust `u32`.
+///
+/// That is no `IntoTile` itself, so that a bare literal still makes a tile of `i32`.
+pub trait Operand<T>: Copy {
+    /// The tile.
+    #[doc(hidden)]
+    fn into_operand(self) -> Tile<T>;
+}
+
+impl<T, X: IntoTile<T>> Operand<T> for X {
+    #[track_caller]
+    fn into_operand(self) -> Tile<T> {
+        self.into_tile()
+    }
+}
+
+impl Operand<u32> for u32 {
+    #[track_caller]
+    fn into_operand(self) -> Tile<u32> {
+        Tile::build(|t| t.int(self as i32))
     }
 }
 
@@ -104,33 +127,40 @@ impl<T: Element> Tile<T> {
         })
     }
 
-    /// The same elements in row-major order, as a tile of `shape`. Both widths are powers of two, but for that of a
-    /// single row.
-    ///
-    /// The threads then hold it in runs along its rows, as global memory likes, even if the shape is the same.
-    #[track_caller]
-    pub fn reshape(self, shape: [i32; 2]) -> Self {
-        Self::build(|t| {
-            let (Type { dtype, shape: from }, to) = (t.kernel[self.value].ty, t.shape(shape));
-            let splits = |[rows, cols]: [u32; 2]| rows == 1 || cols.is_power_of_two();
-            if from[0] * from[1] != to[0] * to[1] || from != to && !(splits(from) && splits(to)) {
-                let help = "keep the number of elements, and use widths that are powers of two";
-                t.fail(format!("a {} tile cannot be reshaped to {}", size(from), size(to)), help);
-            }
-            if to == SCALAR { self.value } else { t.pure(Op::Reindex(Reindex::Reshape, self.value), dtype, to) }
-        })
-    }
-
-    /// The nearest value of type `U`, ties to even. Integers and floats of under 16 bits saturate.
+    /// The nearest value of type `U`, ties to even. Integers and floats of under 16 bits saturate, but
+    /// between integers and `u32` the bits stay, as with Rust's `as`.
     #[track_caller]
     pub fn cast<U: Known>(self) -> Tile<U> {
+        if U::IS_UNSIGNED && !T::IS_PAIR {
+            return Tile::build(|t| t.cast_to_unsigned(self.value));
+        }
+        with(|t| Self::check_indices(t, !U::IS_UNSIGNED));
         Tile::new(self.cast_to(U::KNOWN).value)
     }
 
     /// As [`cast`](Self::cast), to a type chosen while tracing. A cast to e8m0 keeps the exponent alone.
     #[track_caller]
     pub fn cast_to(self, dtype: DType) -> Tile<Any> {
-        Tile::build(|t| t.cast(self.value, dtype))
+        Tile::build(|t| {
+            Self::check_indices(t, dtype == DType::I32);
+            if T::IS_UNSIGNED { t.cast_unsigned(self.value, dtype) } else { t.cast(self.value, dtype) }
+        })
+    }
+
+    /// The same bits as elements of type `U`. A narrower type keeps the low bits, and a wider one gets zeros on top.
+    #[track_caller]
+    pub fn bitcast<U: Known>(self) -> Tile<U> {
+        Tile::build(|t| {
+            Self::check_indices(t, false);
+            t.bitcast(self.value, U::KNOWN)
+        })
+    }
+
+    /// A tile of `i64` holds only the nearest `i32`, so nothing else can be made of it.
+    pub(super) fn check_indices(t: &mut tracer::Tracer, becomes_i32: bool) {
+        if T::IS_PAIR && !becomes_i32 {
+            t.fail("i64 indices can only be loaded, and cast to i32", "");
+        }
     }
 }
 
@@ -208,15 +238,21 @@ impl<T: Number> Tile<T> {
                 return x;
             }
             shape[axis] /= run;
-            if run == 1 { x } else { t.pinned(Op::Reduce(op, x), Type { dtype, shape }) }
+            let ordered =
+                |t: &mut tracer::Tracer, x| if T::IS_UNSIGNED && op != Binary::Add { t.flip_sign(x) } else { x };
+            if run == 1 {
+                return x;
+            }
+            let x = ordered(t, x);
+            let reduced = t.pinned(Op::Reduce(op, x), Type { dtype, shape });
+            ordered(t, reduced)
         })
     }
 
     #[track_caller]
     fn in_32_bits(self, axis: usize, build: impl FnOnce(&mut tracer::Tracer, Value) -> Value) -> Self {
         Self::build(|t| {
-            if axis > 1 {
-                t.fail(format!("a tile has axes 0 and 1, not {axis}"), "");
+            if !t.has_axis(axis) {
                 return self.value;
             }
             let wide = t.cast(self.value, if T::KNOWN.is_float() { DType::F32 } else { DType::I32 });
@@ -245,6 +281,16 @@ impl Tile<i32> {
     /// The value, if it is the same in every launch. The width of a matrix and the shape of weights are.
     pub fn constant(self) -> Option<i32> {
         with(|t| t.kernel.integer(self.value))
+    }
+
+    /// Promises that every element is a multiple of `factor`, so that an access at such a column can use vectors,
+    /// `cp.async` and TMA. A broken promise stops the kernel with an error.
+    #[track_caller]
+    pub fn multiple_of(self, factor: i32) -> Self {
+        super::require(factor > 0, format_args!("nothing is promised by being a multiple of {factor}"));
+        let (holds, zeros) = ((self % factor.max(1)).eq(0), factor.max(1).trailing_zeros() as i32);
+        with(|t| t.pinned(Op::Assert(holds.value), Type::INDEX));
+        self >> zeros << zeros
     }
 
     /// Replaces each element by that entry of `table`, which has up to 32. Indices count modulo 32, and

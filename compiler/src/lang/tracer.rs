@@ -57,6 +57,14 @@ impl Tracer {
         self.error.get_or_insert(if help.is_empty() { error } else { error.help(help) });
     }
 
+    /// Notes something that compiles but is likely a mistake, once for each place in the source.
+    pub fn warn(&mut self, message: String, help: String) {
+        let warning = Diagnostic::at(self.site, message).help(help);
+        if !self.kernel.warnings.contains(&warning) {
+            self.kernel.warnings.push(warning);
+        }
+    }
+
     pub fn check_visible(&mut self, values: &[Value]) {
         if values.iter().any(|&value| !self.kernel.encloses(self.kernel[value].region, self.region)) {
             self.fail("this uses a tile outside the loop or branch that made it", "assign it to an outer variable");
@@ -111,10 +119,18 @@ impl Tracer {
     }
 
     pub fn cast(&mut self, x: Value, dtype: DType) -> Value {
+        self.convert(Op::Cast, x, dtype)
+    }
+
+    pub fn bitcast(&mut self, x: Value, dtype: DType) -> Value {
+        self.convert(Op::Bitcast, x, dtype)
+    }
+
+    fn convert(&mut self, op: fn(Value) -> Op, x: Value, dtype: DType) -> Value {
         if [dtype, self.kernel.dtype(x)].contains(&DType::Bf16) && !self.kernel.target.multiplies(DType::Bf16) {
             self.fail(format!("{} has no bf16", self.kernel.target), "use f16 (--dtype f16)");
         }
-        self.pure(Op::Cast(x), dtype, self.kernel.shape(x))
+        self.pure(op(x), dtype, self.kernel.shape(x))
     }
 
     pub fn transpose(&mut self, x: Value) -> Value {
@@ -145,7 +161,7 @@ impl Tracer {
     pub fn binary(&mut self, op: Binary, a: Value, b: Value) -> Value {
         let [a, b] = self.broadcast([a, b]);
         let Type { dtype, shape } = self.kernel[a].ty;
-        if matches!(op, Binary::Div | Binary::Rem) && self.kernel.integer(b) == Some(0) {
+        if matches!(op, Binary::Div | Binary::DivUnsigned | Binary::Rem) && self.kernel.integer(b) == Some(0) {
             self.fail("this divides by zero", "");
         }
         if dtype.bits() == 16 && !matches!(op, Binary::Add | Binary::Sub | Binary::Mul) {

@@ -93,7 +93,7 @@ impl Layout {
         self.map(|coord| [0, 1].map(|axis| coord[axis] / (large[axis] / small[axis])))
     }
 
-    /// Where the elements of a reindexed tile of `shape` lie in its `source`.
+    /// Where the elements of a reindexed tile of `shape` lie in its `source`. `Alternate` gives the whole pair of each.
     pub fn before(&self, how: Reindex, shape: Shape, source: Shape) -> Self {
         match how {
             Reindex::Transpose => self.map(|[row, col]| [col, row]),
@@ -101,9 +101,43 @@ impl Layout {
                 let index = row * shape[1] + col;
                 [index / source[1], index % source[1]]
             }),
+            Reindex::Slice(at) => self.moved(at),
+            Reindex::Cycle => self.map(|coord| [0, 1].map(|axis| coord[axis] % source[axis])),
+            Reindex::Alternate { axis, .. } => {
+                let step = [0, 1].map(|along| u32::from(along == axis));
+                let even = self.map(|[row, col]| [row << step[0], col << step[1]]);
+                let pairs = even.registers.iter().zip(even.moved(step).registers);
+                even.with_registers(pairs.flat_map(|(&even, odd)| [even, odd]).collect())
+            }
             Reindex::Repeat => self.coarsened(shape, source),
             Reindex::Unpair => self.map(|[row, col]| [row, bittile_formats::paired(col as usize) as u32]),
         }
+    }
+
+    /// With `step` added to each element's coordinates, none of which shares a bit with it.
+    fn moved(&self, step: Coord) -> Self {
+        self.with_registers(self.registers.iter().map(|[row, col]| [row + step[0], col + step[1]]).collect())
+    }
+
+    /// The layout of the piece of `shape` at `at` of this `whole` tile, if every thread has as much of it.
+    pub fn piece(&self, whole: Shape, at: Coord, shape: Shape) -> Option<Self> {
+        let is_even = |axis: usize| {
+            let fits = |basis: &Coord| basis[axis] == 0 || shape[axis].is_multiple_of(2 * basis[axis]);
+            let is_whole = shape[axis] == whole[axis];
+            is_whole || self.threads.iter().all(|basis| basis[axis].count_ones() <= 1 && fits(basis))
+        };
+        let inside = |coord: &&Coord| (0..2).all(|axis| (at[axis]..at[axis] + shape[axis]).contains(&coord[axis]));
+        let registers = self.registers.iter().filter(inside).map(|[row, col]| [row - at[0], col - at[1]]);
+        (0..2).all(is_even).then(|| self.with_registers(registers.collect()))
+    }
+
+    /// Whether no sum of bases and an offset carries. Only [`by_warps`](Self::by_warps) makes a layout where one does.
+    pub fn shares_no_bits(&self) -> bool {
+        (0..2).all(|axis| {
+            let offsets = self.registers.iter().fold(0, |bits, coord| bits | coord[axis]);
+            let add = |bits: u32, basis: &Coord| (bits & basis[axis] == 0).then_some(bits | basis[axis]);
+            self.threads.iter().try_fold(offsets, add).is_some()
+        })
     }
 
     /// Without repeated registers.

@@ -47,6 +47,7 @@ impl<'c> Emitter<'c, '_> {
                     "",
                 )?)
             }
+            Op::Inline(text) => Ok(self.assembly(format!("{text};"), 1, 0, args, false)?[0]),
             Op::Convert(conversion) => self.convert(conversion, args),
             Op::Advance => {
                 let [count, size] =
@@ -99,6 +100,7 @@ impl<'c> Emitter<'c, '_> {
             Binary::Sub => b.build_int_sub(x, y, ""),
             Binary::Mul => b.build_int_mul(x, y, ""),
             Binary::Div => b.build_int_signed_div(x, divisor()?, ""),
+            Binary::DivUnsigned => b.build_int_unsigned_div(x, divisor()?, ""),
             Binary::Rem => b.build_int_signed_rem(x, divisor()?, ""),
             Binary::Min => self.one("smin", &[x.get_type().into()], &[x, y]),
             Binary::Max => self.one("smax", &[x.get_type().into()], &[x, y]),
@@ -130,6 +132,10 @@ impl<'c> Emitter<'c, '_> {
             Unary::Floor => self.one("floor", &[float], args),
             Unary::Exp2 => self.one("nvvm.ex2.approx", &[float], args),
             Unary::Log2 => self.one("nvvm.lg2.approx.f", &[], args),
+            Unary::Rsqrt => self.one("nvvm.rsqrt.approx.f", &[], args),
+            Unary::Sin => self.one("nvvm.sin.approx.f", &[], args),
+            Unary::Cos => self.one("nvvm.cos.approx.f", &[], args),
+            Unary::RoundToTf32 => self.one("nvvm.f2tf32.rna", &[], args),
             Unary::Reciprocal => self.one("nvvm.rcp.approx.ftz.f", &[], args),
         }
     }

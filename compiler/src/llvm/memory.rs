@@ -5,6 +5,7 @@ use inkwell::types::BasicTypeEnum;
 use inkwell::values::{BasicValue, BasicValueEnum, IntValue, PointerValue};
 
 use super::emit::{Built, Emitter, GLOBAL, SHARED, Words, operand_list};
+use crate::ir::Atomic;
 use crate::layout::{LANES, WARPGROUP_WARPS};
 use crate::thread::{Global, Op, Shared, Team, Width};
 
@@ -20,12 +21,18 @@ impl<'c> Emitter<'c, '_> {
             Op::StoreGlobal(global) => {
                 self.store(self.pointer(args[0], GLOBAL, global.offset)?, global.bytes, &args[1..])
             }
-            Op::AtomicAdd(global, dtype) => self.write_global(
-                "red.relaxed.gpu.global.add",
-                if dtype == DType::F32 { "f32" } else { "s32" },
-                global,
-                args,
-            ),
+            Op::Atomic(op, global, dtype) => {
+                let operation = match op {
+                    Atomic::Add if dtype == DType::F32 => "add.f32",
+                    Atomic::Add => "add.s32",
+                    Atomic::Min => "min.s32",
+                    Atomic::Max => "max.s32",
+                    Atomic::MinUnsigned => "min.u32",
+                    Atomic::MaxUnsigned => "max.u32",
+                };
+                self.write_global("red.relaxed.gpu.global", operation, global, args)
+            }
+            Op::Assert => self.assembly("@!$0 trap;".into(), 0, 0, &[self.truth(args[0])?], true),
             Op::Prefetch(global) => {
                 let (guard, mut args) = (if global.guarded { "@$1 " } else { "" }, args.to_vec());
                 if let Some(guard) = args.get_mut(1) {

@@ -90,6 +90,8 @@ impl Unit<'_> {
         let needs =
             [(warpgroups || asynchronous || self.launch.cluster.is_some(), 80), (fp8_convert, 81), (fp8_mma, 84)];
         let needs = needs.into_iter().chain([(self.evict_first, 74), (sends, 81), (tensor_memory, 88)]);
+        // The user's instruction may be newer than the target.
+        let needs = needs.chain([(self.uses(|op| matches!(op, Op::Inline(_))), 78)]);
         let version = needs.filter(|(used, _)| *used).map(|(_, version)| version).fold(architecture.ptx, u32::max);
         // An `f` target also runs on the later members of its family.
         let suffixes = [(tensor_int8, "a"), (tensor_memory, "f"), (warpgroups || block_scales, "a")];

@@ -29,6 +29,7 @@ impl<'c> Emitter<'c, '_> {
         }
         let types = match a {
             DType::F16 => "f32.f32".into(),
+            DType::F32 => "tf32".into(),
             DType::E4m3 | DType::E5m2 => format!("f32.{a}.{b}.f32"),
             _ => ptx_type(a),
         };

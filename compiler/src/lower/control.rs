@@ -5,10 +5,10 @@ use std::rc::Rc;
 use super::fields::{whole, words};
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{Op, Value};
+use crate::ir::{Binary, Op, Value};
 use crate::layout::Layout;
 use crate::schedule::{Body, RoleId};
-use crate::thread::{Reg, Statement, Variable};
+use crate::thread::{self, Reg, Statement, Variable};
 
 /// A tile in variables.
 pub(super) struct Carried<'k> {
@@ -70,7 +70,9 @@ impl<'k> Lowerer<'k> {
     }
 
     pub(super) fn start_carrying(&mut self, of: Value) -> Result<()> {
-        let Op::For { ref initial, .. } = self.kernel[of].op else { unreachable!("only loops start to carry") };
+        let (Op::For { initial, .. } | Op::While { initial, .. }) = &self.kernel[of].op else {
+            unreachable!("only loops start to carry")
+        };
         for (carried, &start) in self.declare_carriers(of).iter().zip(initial) {
             // Of partial sums, only the first starts from the initial value.
             let mut fields = self.pull(start, &Layout { partial: 0, ..carried.layout.clone() })?;
@@ -80,6 +82,9 @@ impl<'k> Lowerer<'k> {
                 fields = whole(words(&fields).into_iter().map(|word| self.b.select(is_first, word, zero)));
             }
             self.put(carried, &fields);
+        }
+        if matches!(self.kernel[of].op, Op::While { .. }) {
+            return Ok(());
         }
         // They may come from a slot that is released before the loop.
         self.bounds(of).map(drop)
@@ -100,6 +105,9 @@ impl<'k> Lowerer<'k> {
     /// The entry is lowered last, since only the body can tell what it wants preloaded.
     pub(super) fn for_loop(&mut self, of: Value, entry: &Body, body: &Body) -> Result<()> {
         let parameters = &self.kernel[self.kernel[of].op.regions()[0]].parameters;
+        if matches!(self.kernel[of].op, Op::While { .. }) {
+            return self.while_loop(of, &parameters[1..], body);
+        }
         let bounds = self.bounds(of)?;
         // A step of 1 ends at the bound itself.
         let steps_by_one = self.b.value_of(bounds[2]) == Some(1);
@@ -114,6 +122,29 @@ impl<'k> Lowerer<'k> {
         self.body(entry)?;
         self.b.push(Statement::For { index, bounds, limit, body });
         self.take_results(of);
+        Ok(())
+    }
+
+    /// Its index stays zero, and so is below a bound just when that is a condition that holds.
+    fn while_loop(&mut self, of: Value, parameters: &[Value], body: &Body) -> Result<()> {
+        let (condition, zero) = (self.carrier(of, 0)[0], self.b.constant(0));
+        let (bounds, mut index, mut limit) = ([zero, self.b.get(condition), zero], Reg(0), None);
+        let body = self.scope(|this| {
+            index = this.b.register();
+            this.take_all(of, parameters);
+            this.body(body)?;
+            limit = Some(this.b.get(condition));
+            Ok(())
+        })?;
+        self.b.push(Statement::For { index, bounds, limit, body });
+        self.take_results(of);
+        Ok(())
+    }
+
+    pub(super) fn assert(&mut self, value: Value, holds: Value) -> Result<()> {
+        let each = words(&self.pull(holds, &self.plan.operands[&value])?);
+        let all = each.into_iter().reduce(|a, b| self.b.integer(Binary::And, a, b));
+        self.b.effect(thread::Op::Assert, all.as_slice());
         Ok(())
     }
 

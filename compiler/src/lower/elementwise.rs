@@ -88,6 +88,11 @@ impl Lowerer<'_> {
                 self.finite_e8m0_to_bf16(&inputs[0])
             }
             ir::Op::Cast(_) => self.cast(&inputs[0], from, dtype),
+            ir::Op::Inline(text, _) => each(&mut self.b, Op::Inline(text)),
+            ir::Op::Bitcast(_) if from.bits() == dtype.bits() => inputs[0].clone(),
+            ir::Op::Bitcast(_) if from.bits() < 32 => {
+                whole(inputs[0].iter().map(|&field| self.b.extract(field, from.bits())))
+            }
             ir::Op::Bitcast(_) => whole(words(&inputs[0])),
             ir::Op::Lookup(ref table, _) => {
                 let entry = self.own_entry(table);

@@ -6,7 +6,7 @@ use super::fields::{whole, words};
 use super::pull::Held;
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{Access, Binary, Compare, Position, SCALAR, Shape, Type, Value};
+use crate::ir::{Access, Atomic, Binary, Compare, Position, SCALAR, Shape, Type, Value};
 use crate::launch::Parameter;
 use crate::layout::Layout;
 use crate::thread::{Global, Memory, Op, Reg, Touch};
@@ -151,9 +151,9 @@ impl Lowerer<'_> {
         self.write(value, access, tile, longest, Op::StoreGlobal)
     }
 
-    pub(super) fn atomic_add(&mut self, value: Value, access: &Access, tile: Value) -> Result<()> {
+    pub(super) fn atomic(&mut self, value: Value, op: Atomic, access: &Access, tile: Value) -> Result<()> {
         let dtype = self.kernel.dtype(tile);
-        self.write(value, access, tile, 1, |global| Op::AtomicAdd(global, dtype))
+        self.write(value, access, tile, 1, |global| Op::Atomic(op, global, dtype))
     }
 
     pub(super) fn prefetch(&mut self, access: &Access, shape: Shape) -> Result<()> {

@@ -19,6 +19,7 @@ mod global;
 mod launch;
 mod mbarriers;
 mod mma;
+mod permute;
 mod pull;
 mod reduce;
 mod ring;

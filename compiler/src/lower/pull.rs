@@ -114,6 +114,15 @@ impl Lowerer<'_> {
                 let first = self.thread_offset(layout, axis);
                 whole(layout.registers.iter().map(|coord| self.b.with(Binary::Add, first, coord[axis])))
             }
+            Op::Reindex(Reindex::Cycle, _) if !layout.shares_no_bits() => {
+                let message = "these joined indices cannot position a pipelined load";
+                return Err(self.error(message).help("make the load's sides powers of two"));
+            }
+            // Both halves are asked for, so that loads stay vectors and the other half finds them made.
+            Op::Reindex(how @ Reindex::Alternate { parity, .. }, source) => {
+                let pairs = self.pull(source, &layout.before(how, ty.shape, kernel.shape(source)))?;
+                pairs.into_iter().skip(parity as usize).step_by(2).collect()
+            }
             Op::Reindex(how, source) => self.pull(source, &layout.before(how, ty.shape, kernel.shape(source)))?,
             Op::Load(access) => match self.plan.staged(value) {
                 Some(tile) => self.staged(value, &tile.layout, layout)?,

@@ -112,7 +112,10 @@ impl Lowerer<'_> {
                 self.store_by_tma(value, &access, tile)
             }
             ir::Op::Store(access, tile) => self.store(value, &access, tile),
-            ir::Op::AtomicAdd(access, tile) => self.atomic_add(value, &access, tile),
+            ir::Op::Atomic(op, access, tile) => self.atomic(value, op, &access, tile),
+            ir::Op::Assert(holds) => self.assert(value, holds),
+            ir::Op::Take(tile, places) => self.take(value, tile, places),
+            ir::Op::Partner { of, axis, distance, .. } => self.partner(value, of, axis, distance),
             ir::Op::Prefetch(access, lines) => self.prefetch(&access, self.kernel.shape(lines)),
             ir::Op::Arrive(access, blocks) => self.arrive(value, &access, blocks),
             ir::Op::Reduce(op, tile) => self.reduce(value, op, tile),

@@ -79,6 +79,16 @@ impl Assigner<'_> {
                 Op::LoadPinned(access) => Home::new(self.for_memory(&access, value)),
                 Op::Arrive(..) => self.fallback(value),
                 Op::Scan(_, x) => self.take_operand(value, x),
+                Op::Partner { like, .. } => Home { origin: None, ..self.take_operand(value, like) },
+                Op::Take(x, places) => {
+                    self.take_operand(value, x);
+                    let home = self.home(places).unwrap_or_else(|| self.fallback(places));
+                    Home::new(Layout::clone(&home.layout))
+                }
+                Op::Assert(x) => {
+                    self.take_operand(value, x);
+                    continue;
+                }
                 Op::ClusterSum(_, x) => {
                     let (shape, strip) = (kernel.shape(x), kernel.shape(value));
                     let own = self.home(x).and_then(|home| strips::first_of(&home.layout, shape, strip));
@@ -91,12 +101,12 @@ impl Assigner<'_> {
                     let layout = source.layout.coarsened(kernel.shape(x), kernel.shape(value)).distinct();
                     Home { layout: Rc::new(layout), origin: Some((kernel.shape(x), source.layout)), ..source }
                 }
-                Op::Store(access, x) | Op::AtomicAdd(access, x) => {
+                Op::Store(access, x) | Op::Atomic(_, access, x) => {
                     let layout = self.for_store(&access, x);
                     self.plan.operands.insert(value, layout);
                     continue;
                 }
-                Op::For { ref initial, body, .. } => {
+                Op::For { ref initial, body, .. } | Op::While { ref initial, body } => {
                     self.for_loop(value, initial, body);
                     continue;
                 }
@@ -163,6 +173,10 @@ impl Assigner<'_> {
             Op::Reindex(Reindex::Reshape, _) => {
                 Some(Home::new(self.blocked(shape, 128 / self.kernel.dtype(value).bits())))
             }
+            Op::Reindex(Reindex::Slice(at), x) => self.home(x).and_then(|home| {
+                let layout = Rc::new(home.layout.piece(self.kernel.shape(x), at, shape)?);
+                Some(Home { layout, origin: None, ..home })
+            }),
             Op::Reindex(Reindex::Repeat, x) => self.home(x).and_then(|home| {
                 let (_, layout) = home.origin.filter(|(origin, _)| *origin == shape)?;
                 Some(Home { layout, origin: None, ..home })

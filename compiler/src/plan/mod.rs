@@ -36,6 +36,7 @@ mod tensor_roles;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use self::copies::{StagedLoop, StagedTile};
+pub(crate) use self::loops::unpipelined;
 pub use self::outline::{Gemm, Outline, TensorOutline, WeightsForm};
 pub(crate) use self::registers::{Registers, Role};
 use crate::error::Result;
@@ -60,7 +61,7 @@ impl Plan {
     /// Fails if the GPU lacks a pinned instruction, or the registers for the accumulators.
     pub fn of(kernel: &Kernel) -> Result<Self> {
         strips::check(kernel)?;
-        let found = loops::find(kernel)?;
+        let found = loops::find(kernel);
         let choices = choices::make(kernel, &found)?;
         let mut loops = copies::plan(kernel, &found, &choices)?;
         let mut dots = dots::plan(kernel, &choices)?;

@@ -29,6 +29,7 @@ pub(crate) fn same_along(kernel: &Kernel, region: RegionId, values: &[Value]) ->
                 needed.extend(bounds);
                 indices.push(kernel[body].parameters[0]);
             }
+            Op::While { .. } => return [false; 3],
             ref branch => needed.extend(branch.operands()),
         }
     }

@@ -18,7 +18,7 @@ pub(super) fn by_tma(kernel: &Kernel, plan: &Plan) -> Result<FxHashSet<Value>> {
     let mut chosen = FxHashSet::default();
     for view in 0..kernel.views.len() as u32 {
         let is_access = |value: &Value| match kernel[*value].op {
-            Op::Store(access, _) | Op::LoadPinned(access) | Op::AtomicAdd(access, _) | Op::Arrive(access, _) => {
+            Op::Store(access, _) | Op::LoadPinned(access) | Op::Atomic(_, access, _) | Op::Arrive(access, _) => {
                 access.view.0 == view
             }
             _ => false,

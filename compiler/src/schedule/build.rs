@@ -80,7 +80,9 @@ impl Builder<'_> {
         for &value in &kernel[region].body {
             match kernel[value].op {
                 ir::Op::Dot(dot) => body.push(Op::Multiply(self.dot(value, &dot))),
-                ir::Op::For { body: inner, .. } => body.extend(self.for_loop(value, inner)),
+                ir::Op::For { body: inner, .. } | ir::Op::While { body: inner, .. } => {
+                    body.extend(self.for_loop(value, inner))
+                }
                 ir::Op::If(condition, sides) => {
                     let branches = [0, 1].map(|side| self.yielding(value, side, sides[side]));
                     body.push(Op::If { of: value, reads: self.reads([condition]), branches });

@@ -66,7 +66,8 @@ pub(crate) enum Statement {
     For {
         index: Reg,
         bounds: [Reg; 3],
-        /// Where adding the step could wrap: another trip follows while the index is below this.
+        /// Where adding the step could wrap: another trip follows while the index is below this. A `while` loop
+        /// has a step of zero, and its body computes this.
         limit: Option<Reg>,
         body: Block,
     },

@@ -3,7 +3,7 @@
 use bittile_formats::DType;
 
 use super::{Tensor, Variable};
-use crate::ir::{Binary, Compare, Unary};
+use crate::ir::{Atomic, Binary, Compare, Unary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Conversion {
@@ -143,6 +143,8 @@ pub(crate) enum Op {
     /// One half of each of two words.
     Halves([u8; 2]),
     Convert(Conversion),
+    /// An instruction of the user's.
+    Inline(&'static str),
     /// A global address plus the full product of two signed words.
     Advance,
     /// The same in one instruction, which LLVM cannot regroup with its neighbours.
@@ -166,7 +168,9 @@ pub(crate) enum Op {
     /// Address, words.
     StoreGlobal(Global),
     /// Address, word.
-    AtomicAdd(Global, DType),
+    Atomic(Atomic, Global, DType),
+    /// Stops the kernel unless its argument holds.
+    Assert,
     /// Address. Asks L2 for its line.
     Prefetch(Global),
     /// Address, last value. Counts up and wraps to zero, releasing and acquiring across the GPU; gives the old value.
@@ -264,10 +268,11 @@ impl Op {
             Shuffle | PairFma(_) | PermuteBy | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
             Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,
             Tensor { op: super::Tensor::Load { words, .. }, .. } => words,
-            Tensor { .. } => 0,
+            Inline(_) => 1,
+            Tensor { .. } | Assert => 0,
             Prefetch(_) | PrefetchMaps | Team(_) | Cluster(_) => 0,
             Keep | StoreTensor { .. } | CommitStores | WaitStores { .. } => 0,
-            Set(_) | StoreGlobal(_) | AtomicAdd(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
+            Set(_) | StoreGlobal(_) | Atomic(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,
             CommitCopies | WaitCopies(_) | CopyTensor { .. } | InitBarrier { .. } | Arrive { .. } | ProxyFence => 0,
             ArriveAfterCopies | WaitBarrier | SetRegisters { .. } | WgmmaCommit | WaitForPrevious | ReleaseNext => 0,
         }
@@ -277,7 +282,7 @@ impl Op {
     pub fn is_dependent(&self) -> bool {
         match *self {
             Self::LoadGlobal(global) | Self::StoreGlobal(global) => global.dependent,
-            Self::AtomicAdd(global, _) | Self::CopyAsync(global, _) => global.dependent,
+            Self::Atomic(_, global, _) | Self::CopyAsync(global, _) => global.dependent,
             Self::CopyTensor { dependent, .. } => dependent,
             Self::AtomicCount | Self::WaitForPrevious | Self::StoreTensor { .. } => true,
             _ => false,

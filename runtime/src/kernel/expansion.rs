@@ -5,7 +5,7 @@
 use std::fmt;
 
 use bittile_compiler::Tiling;
-pub use bittile_compiler::expansion::{branch, for_loop, set_grid};
+pub use bittile_compiler::expansion::{branch, for_loop, set_grid, while_loop};
 use bittile_compiler::lang::{ActivationsSpec, MatrixSpec, WeightsSpec, require};
 use bittile_formats::DType;
 
@@ -41,6 +41,15 @@ impl Space {
             })
         };
         Self(self.0.into_iter().flat_map(vary).collect())
+    }
+
+    /// The value of a kernel's own parameter `name`. A tiling that has none gets the first of the `values` to tune.
+    pub fn value_of(tiling: Tiling, name: &str, values: &[i32]) -> i32 {
+        tiling.parameter(name).or(values.first().copied()).unwrap_or_default()
+    }
+
+    pub(super) fn has_parameter(&self, name: &str) -> bool {
+        self.0.iter().any(|tiling| tiling.parameter(name).is_some())
     }
 
     pub(super) fn tilings(&self) -> Vec<Tiling> {

@@ -1,11 +1,13 @@
 //! A kernel specialised on its arguments, before a tiling is chosen.
 
 use std::any::TypeId;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use bittile_compiler::{Target, Tiling, Traced};
+use bittile_compiler::{Diagnostic, Target, Tiling, Traced};
 use bittile_formats::PackedLayout;
+use parking_lot::Mutex;
 
 use super::expansion::Space;
 use super::{Argument, Slot, Spec, Variant};
@@ -72,7 +74,14 @@ impl Family {
 
     /// The tile IR of one variant.
     pub fn trace(&self, target: Target, tiling: Tiling) -> Result<Traced> {
-        Ok(bittile_compiler::trace(self.name(), target, tiling, || (self.0.body)(tiling))?)
+        if let Some((name, _)) = tiling.parameters().find(|(name, _)| !self.0.space.has_parameter(name)) {
+            return Err(
+                Diagnostic::new(format!("the tiling sets {name:?}, which `{}` does not tune", self.name())).into()
+            );
+        }
+        let traced = bittile_compiler::trace(self.name(), target, tiling, || (self.0.body)(tiling))?;
+        traced.warnings().iter().for_each(warn_once);
+        Ok(traced)
     }
 
     /// Compiles one variant and loads it, through the device's [`Cache`](crate::Cache).
@@ -128,6 +137,15 @@ impl Family {
         let parameters = self.slots().iter().map(|slot| (&slot.spec, slot.writable));
         Ok(key::family(self.kernel().id(), parameters, PackedLayout::VERSION))
     }
+}
+
+/// A warning may be of a wrong answer, so it reaches a program that has no logger too.
+fn warn_once(warning: &Diagnostic) {
+    static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if !GIVEN.lock().insert(warning.to_string()) {
+        return;
+    }
+    if log::log_enabled!(log::Level::Warn) { log::warn!("{warning}") } else { eprintln!("warning: {warning}") }
 }
 
 impl fmt::Debug for Family {
