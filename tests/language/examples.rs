@@ -8,6 +8,8 @@ mod nf4;
 mod rmsnorm;
 #[path = "../../examples/swiglu.rs"]
 mod swiglu;
+#[path = "../../examples/top_k.rs"]
+mod top_k;
 #[expect(dead_code, reason = "its `main` reads the real command line")]
 #[path = "../../examples/tune.rs"]
 mod tune;
@@ -25,6 +27,14 @@ fn nf4() {
 #[test]
 fn rmsnorm() {
     rmsnorm::main().unwrap();
+}
+
+#[test]
+fn top_k() {
+    top_k::main().unwrap();
+    for (gpu, vocabulary, k) in [("sim:h100", 128_256, 50), ("sim:b200", 128_256, 50), ("sim:a100", 1001, 20)] {
+        top_k::check(&bittile::Device::open(gpu).unwrap(), vocabulary, k).unwrap();
+    }
 }
 
 #[test]

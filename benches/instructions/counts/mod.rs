@@ -8,6 +8,7 @@ mod gguf;
 mod launches;
 mod narrow;
 mod routing;
+mod sampling;
 mod spills;
 mod traffic;
 
@@ -19,6 +20,7 @@ const COUNTS: &[(&str, Rows)] = &[
     ("launches", launches::rows),
     ("traffic", traffic::rows),
     ("routing", routing::rows),
+    ("sampling", sampling::rows),
     // Those below run `ptxas`.
     ("compiling", compiling::rows),
     ("ends", ends::rows),
