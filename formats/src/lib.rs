@@ -21,7 +21,7 @@ mod scheme;
 mod tensor;
 mod tensor_file;
 
-pub use checkpoint::{Checkpoint, Format, MoeDescription};
+pub use checkpoint::{Checkpoint, DeclaredLayer, Format, MoeDescription};
 pub use code::{BNB_FP4, Code, Codebook, IQ4_NL, NF4};
 pub use dtype::DType;
 pub use error::{Error, Result};

@@ -5,14 +5,14 @@ use safetensors::Dtype;
 
 use super::json::Object;
 use super::keys::{Keys, account_for};
-use super::module::{Module, grouping};
+use super::module::{Aliases, Module, grouping};
 use super::patterns::Exclusions;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Context, Declared, Quantized, Reader, needs_tensors};
 use super::writers::{AUTO_ROUND, GPTQ_MODEL, UNQUANTIZED_BITS, check_auto_round};
 use crate::error::ensure;
 use crate::matrix::Source;
 use crate::matrix::storage::{Along, Packing, StoredCodes, StoredScales};
-use crate::{Code, Error, Granularity, QuantizedMatrix, Result, WeightScheme};
+use crate::{Code, DType, Error, Granularity, QuantizedMatrix, Result, WeightScheme};
 
 const KEYS: Keys = Keys {
     read: &["version", "zero_point", "modules_to_not_convert", "pack_method", "export"],
@@ -84,6 +84,15 @@ pub(super) fn is_interleaved(pack_method: Option<&str>) -> Result<bool> {
 }
 
 impl Reader for Config {
+    fn declared(&self, aliases: &Aliases, dtype: DType) -> Result<Option<Declared>> {
+        if !self.settings.interleaved || self.settings.symmetric && self.settings.is_from_quark {
+            return Err(needs_tensors("AWQ with signed codes, or with codes in order"));
+        }
+        let weights = WeightScheme::new(Code::Int { bits: 4 }, self.settings.granularity, dtype);
+        let weights = WeightScheme { zero_point: true, ..weights };
+        Ok((!self.excluded.covers(aliases)).then_some(Declared { weights, input: None, layout: "awq" }))
+    }
+
     fn read(&self, module: &Module) -> Result<Quantized> {
         self.excluded.check(module)?;
         self.settings.read(module)

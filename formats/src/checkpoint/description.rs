@@ -69,7 +69,7 @@ impl Description {
     }
 }
 
-fn choose(config: &Object, store: &Store) -> Result<(Format, Open)> {
+pub(super) fn choose(config: &Object, store: &Store) -> Result<(Format, Open)> {
     let method = match config.word(&["quant_method", "method"])? {
         // Engines add the algorithm, which the config repeats.
         Some(method) if method.starts_with("modelopt_") => Format::ModelOpt.to_string(),

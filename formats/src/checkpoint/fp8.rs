@@ -5,9 +5,9 @@ use safetensors::Dtype;
 
 use super::json::Object;
 use super::keys::{Keys, account_for};
-use super::module::Module;
+use super::module::{Aliases, Module};
 use super::patterns::Exclusions;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Context, Declared, Quantized, Reader, needs_tensors};
 use super::weights;
 use super::writers::{AUTO_ROUND, check_auto_round, check_auto_round_input};
 use crate::error::ensure;
@@ -154,6 +154,19 @@ impl Config {
 }
 
 impl Reader for Config {
+    fn declared(&self, aliases: &Aliases, _dtype: DType) -> Result<Option<Declared>> {
+        let is_mx = matches!(self.granularity, Granularity::Group(_));
+        let weights = match self.fp4_group.filter(|_| aliases.stored().split('.').any(|part| part == "experts")) {
+            Some(size) => WeightScheme::new(Code::E2M1, Granularity::Group(size), DType::E8m0),
+            None if self.qkv_shards > 1 && aliases.stored().ends_with("qkv_proj") => {
+                return Err(needs_tensors("a qkv_proj whose blocks start again at each shard"));
+            }
+            None => WeightScheme::new(Code::E4M3, self.granularity, if is_mx { DType::E8m0 } else { DType::F32 }),
+        };
+        let declared = Declared { weights, input: self.input, layout: "compressed-tensors" };
+        Ok((!self.excluded.covers(aliases)).then_some(declared))
+    }
+
     fn read(&self, module: &Module) -> Result<Quantized> {
         self.excluded.check(module)?;
         let layer = Quantized::from(self.weights(module)?);

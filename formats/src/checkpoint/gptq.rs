@@ -7,7 +7,7 @@ use super::json::Object;
 use super::keys::{Keys, Warnings, account_for};
 use super::module::{Aliases, Module, grouping};
 use super::patterns::PythonRegex;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Context, Declared, Quantized, Reader};
 use super::writers::{AUTO_ROUND, GPTQ_MODEL, UNQUANTIZED_BITS, check_auto_round};
 use crate::error::ensure;
 use crate::matrix::Source;
@@ -110,6 +110,26 @@ impl Config {
 }
 
 impl Reader for Config {
+    fn declared(&self, aliases: &Aliases, dtype: DType) -> Result<Option<Declared>> {
+        let mut settings = &self.default;
+        for (pattern, own) in &self.overrides {
+            if pattern.matches(aliases, 0)? {
+                let Some(own) = own else { return Ok(None) };
+                settings = own;
+                break;
+            }
+        }
+        let Settings { bits, granularity, symmetric, zeros, .. } = *settings;
+        let weights =
+            WeightScheme { zero_point: !symmetric, ..WeightScheme::new(Code::Int { bits }, granularity, dtype) };
+        let layout = match zeros {
+            Packing::Planar => "gptq_p",
+            Packing::DenseLessOne => "gptq",
+            _ => "gptq_v2",
+        };
+        Ok(Some(Declared { weights, input: None, layout }))
+    }
+
     fn read(&self, module: &Module) -> Result<Quantized> {
         if self.overrides.is_empty() {
             return self.default.read(module);

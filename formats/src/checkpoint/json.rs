@@ -30,11 +30,15 @@ impl Object {
                 return Err(Error::Limit(format!("the file has {} bytes, past the limit of {limit}", bytes.len())));
             }
             let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-            serde_json::from_str(&text)
-                .or_else(|_| serde_json::from_str(&NOT_FINITE.replace_all(&text, "${1}null")))
-                .map_err(|error| Error::Invalid(format!("this is not a JSON object: {error}")))
+            Self::parse(&text)
         };
         read().map_err(|error| error.in_file(path))
+    }
+
+    pub fn parse(text: &str) -> Result<Object> {
+        serde_json::from_str(text)
+            .or_else(|_| serde_json::from_str(&NOT_FINITE.replace_all(text, "${1}null")))
+            .map_err(|error| Error::Invalid(format!("this is not a JSON object: {error}")))
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {

@@ -6,6 +6,7 @@ mod awq;
 mod bitnet;
 mod bitsandbytes;
 mod compressed_tensors;
+mod declared;
 mod description;
 mod entries;
 mod format;
@@ -36,6 +37,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+pub use declared::DeclaredLayer;
 use description::Description;
 pub use format::Format;
 use json::Object;
@@ -120,7 +122,7 @@ impl Checkpoint {
             stacks::find(&store, &model, format).and_then(|stacks| Layers::discover(&store, stacks, &warnings));
         let layers = layers.map_err(|error| error.in_file(&folder))?;
         let context = Context {
-            folder: &folder,
+            folder: Some(&folder),
             model: &model,
             store: &store,
             layers: &layers,

@@ -4,12 +4,12 @@ use safetensors::Dtype;
 
 use super::json::Object;
 use super::keys::{Keys, account_for};
-use super::module::Module;
+use super::module::{Aliases, Module};
 use super::patterns::Exclusions;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Context, Declared, Quantized, Reader};
 use crate::matrix::Source;
 use crate::matrix::storage::{Along, Packing, StoredCodes};
-use crate::{Code, Granularity, QuantizedMatrix, Result, WeightScheme};
+use crate::{Code, DType, Granularity, QuantizedMatrix, Result, WeightScheme};
 
 #[derive(Debug)]
 struct Config {
@@ -24,6 +24,12 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
 }
 
 impl Reader for Config {
+    fn declared(&self, aliases: &Aliases, _dtype: DType) -> Result<Option<Declared>> {
+        let weights = WeightScheme::new(Code::E2M1, Granularity::Group(32), DType::E8m0);
+        let is_quantized = aliases.stored().split('.').any(|part| part == "experts") && !self.excluded.covers(aliases);
+        Ok(is_quantized.then_some(Declared { weights, input: None, layout: "compressed-tensors" }))
+    }
+
     fn read(&self, module: &Module) -> Result<Quantized> {
         self.excluded.check(module)?;
         let blocks = module.required("blocks")?;

@@ -79,11 +79,24 @@ impl Exclusions {
         if self.names.is_empty() {
             return Ok(());
         }
-        let aliases = module.aliases();
-        let mut names = aliases.namings_for_exclusion().flat_map(|naming| aliases.under(naming));
-        let is_excluded = aliases.all().any(|name| self.names.contains(name))
-            || names.any(|name| self.wildcards.iter().any(|pattern| pattern.matches(name)));
-        ensure!(!is_excluded, "it is quantized, but {} excludes it", module.config);
+        ensure!(!self.lists(&module.aliases()), "it is quantized, but {} excludes it", module.config);
         Ok(())
+    }
+
+    /// Whether a writer would have passed the layer over. An entry may also name a module above it, or only a tail.
+    pub fn covers(&self, aliases: &Aliases) -> bool {
+        let dotted = format!(".{}.", aliases.stored());
+        let is_inside = |pattern: &glob::Pattern| {
+            dotted.rmatch_indices('.').any(|(at, _)| at > 0 && pattern.matches(&dotted[1..at]))
+        };
+        self.lists(aliases)
+            || self.names.iter().any(|entry| dotted.contains(&format!(".{}.", entry.trim_matches('.'))))
+            || self.wildcards.iter().any(is_inside)
+    }
+
+    fn lists(&self, aliases: &Aliases) -> bool {
+        let mut names = aliases.namings_for_exclusion().flat_map(|naming| aliases.under(naming));
+        aliases.all().any(|name| self.names.contains(name))
+            || names.any(|name| self.wildcards.iter().any(|pattern| pattern.matches(name)))
     }
 }

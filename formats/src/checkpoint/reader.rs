@@ -7,11 +7,13 @@ use super::json::Object;
 use super::keys::Warnings;
 use super::layers::Layers;
 use super::limits::MAX_CONFIG_BYTES;
-use super::module::Module;
+use super::module::{Aliases, Module};
 use super::paths::is_listed;
 use super::renames::Renames;
 use super::store::Store;
-use crate::{DType, InputGranularity, InputScheme, QuantizedMatrix, Result, Rounding, StaticInput};
+use crate::{
+    DType, Error, InputGranularity, InputScheme, QuantizedMatrix, Result, Rounding, StaticInput, WeightScheme,
+};
 
 /// A parsed quantization config.
 pub(super) trait Reader: fmt::Debug + Send + Sync {
@@ -19,10 +21,25 @@ pub(super) trait Reader: fmt::Debug + Send + Sync {
     /// does not ask for refuses the layer.
     fn read(&self, module: &Module) -> Result<Quantized>;
 
+    /// What the config alone says of a layer in a model of `dtype`, unless it leaves that unquantized.
+    fn declared(&self, _aliases: &Aliases, _dtype: DType) -> Result<Option<Declared>> {
+        Err(needs_tensors("this format"))
+    }
+
     /// The rotations that are applied at run time, if the format has such.
     fn transforms(&self) -> Option<&Transforms> {
         None
     }
+}
+
+pub(super) struct Declared {
+    pub weights: WeightScheme,
+    pub input: Option<InputScheme>,
+    pub layout: &'static str,
+}
+
+pub(super) fn needs_tensors(what: &str) -> Error {
+    Error::Unsupported(format!("{what}, apart from its checkpoint,"))
 }
 
 /// Makes a format's reader from its quantization config, each of whose keys it uses, knows to be harmless, refuses or
@@ -31,7 +48,8 @@ pub(super) type Open = fn(&Object, &Context) -> Result<Box<dyn Reader>>;
 
 /// The checkpoint that a quantization config describes.
 pub(super) struct Context<'a> {
-    pub folder: &'a std::path::Path,
+    /// `None` for a config that comes alone.
+    pub folder: Option<&'a std::path::Path>,
     /// The model's own config.
     pub model: &'a Object,
     pub store: &'a Store,
@@ -50,8 +68,8 @@ impl Context<'_> {
     /// The keys of a file beside the config, unless it describes another format than `method`. A format's own library
     /// loads by that file, and transformers drops what it does not know from `config.json`.
     pub fn side_file(&self, name: &str, method: &str) -> Result<Object> {
-        let path = self.folder.join(name);
-        let side = if is_listed(&path) { Object::read(&path, MAX_CONFIG_BYTES) } else { Ok(Object::default()) };
+        let path = self.folder.map(|folder| folder.join(name)).filter(|path| is_listed(path));
+        let side = path.map_or_else(|| Ok(Object::default()), |path| Object::read(&path, MAX_CONFIG_BYTES));
         let side = side.unwrap_or_else(|error| {
             self.warnings.add(format!("a side file is passed over: {error}"));
             Object::default()

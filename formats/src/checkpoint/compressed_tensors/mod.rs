@@ -9,11 +9,11 @@ use indexmap::IndexMap;
 
 use super::json::Object;
 use super::keys::{Keys, account_for};
-use super::module::Module;
-use super::reader::{Context, Quantized, Reader};
+use super::module::{Aliases, Module};
+use super::reader::{Context, Declared, Quantized, Reader};
 use crate::error::ensure;
-use crate::{Error, Result};
-use arguments::Group;
+use crate::{DType, Error, Result, WeightScheme};
+use arguments::{Group, Storage};
 use targets::Targets;
 pub(super) use transforms::Transforms;
 
@@ -70,6 +70,21 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
 }
 
 impl Reader for Config {
+    fn declared(&self, aliases: &Aliases, dtype: DType) -> Result<Option<Declared>> {
+        let chosen = self.targets.group_by_name(aliases)?.and_then(|index| self.groups[index].1.as_ref());
+        let ignored = self.targets.ignores(aliases)?;
+        let Some(group) = chosen.filter(|_| !ignored) else { return Ok(None) };
+        let scale_type = match (group.e8m0_scales, group.weights.global_scale) {
+            (true, _) => DType::E8m0,
+            (_, true) => DType::E4m3,
+            _ => dtype,
+        };
+        let is_padded =
+            group.storage == Storage::Words && !self.dense_release && !group.weights.code.bits().is_power_of_two();
+        let layout = if is_padded { "compressed-tensors-padded" } else { "compressed-tensors" };
+        Ok(Some(Declared { weights: WeightScheme { scale_type, ..group.weights }, input: group.input, layout }))
+    }
+
     fn transforms(&self) -> Option<&Transforms> {
         Some(&self.transforms)
     }

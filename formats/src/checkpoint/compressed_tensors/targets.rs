@@ -174,6 +174,11 @@ impl Targets {
         Ok(self.ignore.by_name(aliases).or(self.ignore.by_class(aliases)).is_some())
     }
 
+    /// The group of a layer that is known by the name which the targets were written for.
+    pub fn group_by_name(&self, aliases: &Aliases) -> Result<Option<usize>> {
+        Ok(self.targets.select(aliases, 0)?.map(|(_, group)| group))
+    }
+
     /// The groups that the layer may belong to. There is one, unless a renaming leaves a doubt.
     pub fn groups(&self, aliases: &Aliases) -> Result<BTreeSet<usize>> {
         let mut groups = BTreeSet::new();

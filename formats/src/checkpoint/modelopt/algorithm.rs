@@ -3,11 +3,13 @@
 use safetensors::Dtype;
 
 use crate::checkpoint::module::Module;
-use crate::checkpoint::reader::Quantized;
+use crate::checkpoint::reader::{Declared, Quantized, needs_tensors};
 use crate::checkpoint::weights::{Codes, Parts, float_codes, floats};
 use crate::error::ensure;
 use crate::matrix::storage::{Along, Packing, StoredCodes};
-use crate::{Code, DType, Error, GlobalScale, Granularity, InputGranularity, InputScheme, Result, Rounding};
+use crate::{
+    Code, DType, Error, GlobalScale, Granularity, InputGranularity, InputScheme, Result, Rounding, WeightScheme,
+};
 
 const NAMES: [&str; 2] = ["weight", "weight_scale"];
 /// The sides that a square fp8 block may have, the usual one first. The config does not give it.
@@ -87,6 +89,33 @@ impl Algorithm {
     fn grouped(self, module: &Module, code: Code, codes: Codes) -> Result<Parts> {
         let is_mx = matches!(self.weights, Weights::Mxfp8 | Weights::Mxfp4);
         Parts::scaled(module, code, self.groups(module, codes.1), codes, ("weight_scale", is_mx))
+    }
+
+    /// With the usual groups and blocks, where the config gives none.
+    pub fn declared(self, dtype: DType) -> Result<Declared> {
+        let group = |usual| Granularity::Group(self.group.unwrap_or(usual));
+        let (code, granularity, scale_type) = match self.weights {
+            Weights::Fp8 => (Code::E4M3, Granularity::Tensor, DType::F32),
+            Weights::Fp8Channels => (Code::E4M3, Granularity::Channel, DType::F32),
+            Weights::Fp8Blocks => {
+                (Code::E4M3, Granularity::Block { rows: BLOCK_SIDES[0], cols: BLOCK_SIDES[0] }, DType::F32)
+            }
+            Weights::Mxfp8 => (Code::E4M3, group(32), DType::E8m0),
+            Weights::Nvfp4 => (Code::E2M1, group(16), DType::E4m3),
+            Weights::Int8 if self.inputs == Inputs::Plain => (Code::Int { bits: 8 }, Granularity::Channel, dtype),
+            Weights::Mxfp4 | Weights::Int4 | Weights::Int8 => return Err(needs_tensors("this quant_algo")),
+        };
+        let global_scale = self.weights == Weights::Nvfp4;
+        let weights = WeightScheme { global_scale, ..WeightScheme::new(code, granularity, scale_type) };
+        let groups = InputGranularity::Group(granularity.cols().unwrap_or_default());
+        let input = match self.inputs {
+            Inputs::Plain | Inputs::Fp8Tensor => None,
+            Inputs::Static(dtype) => Some(InputScheme::fixed(dtype)),
+            Inputs::Fp8Tokens => Some(InputScheme::dynamic(DType::E4m3, InputGranularity::Token, Rounding::Standard)),
+            Inputs::Fp8Groups(rounding) => Some(InputScheme::dynamic(DType::E4m3, groups, rounding)),
+            Inputs::Nvfp4 => Some(InputScheme::dynamic(DType::E2m1, groups, Rounding::ModelOptNvfp4)),
+        };
+        Ok(Declared { weights, input, layout: "modelopt" })
     }
 
     pub fn read(self, module: &Module) -> Result<Quantized> {

@@ -9,10 +9,10 @@ use indexmap::IndexMap;
 
 use super::json::Object;
 use super::keys::{Keys, Warnings, account_for};
-use super::module::Module;
+use super::module::{Aliases, Module};
 use super::patterns::{Exclusions, wildcard};
-use super::reader::{Context, Quantized, Reader};
-use crate::{Error, Result};
+use super::reader::{Context, Declared, Quantized, Reader};
+use crate::{DType, Error, Result};
 use algorithm::Algorithm;
 
 /// The keys of a whole model's algorithm, or of one layer's.
@@ -129,24 +129,38 @@ fn contradiction_in(group: &Object, algorithm: Option<&str>) -> Result<Option<St
 impl Algorithms {
     fn of(&self, module: &Module) -> Result<Algorithm> {
         let config = module.config;
+        match self {
+            Algorithms::None => Err(Error::Invalid(format!("it is quantized, but {config} has no quant_algo"))),
+            Algorithms::One(algorithm) => Ok(*algorithm),
+            Algorithms::Mixed(..) => self
+                .find(&module.aliases())
+                .ok_or_else(|| Error::Invalid(format!("it is quantized, but not among {config}'s quantized_layers"))),
+        }
+    }
+
+    fn find(&self, aliases: &Aliases) -> Option<Algorithm> {
         let (names, wildcards) = match self {
-            Algorithms::None => return Err(Error::Invalid(format!("it is quantized, but {config} has no quant_algo"))),
-            Algorithms::One(algorithm) => return Ok(*algorithm),
+            Algorithms::None => return None,
+            Algorithms::One(algorithm) => return Some(*algorithm),
             Algorithms::Mixed(names, wildcards) => (names, wildcards),
         };
-        let aliases = module.aliases();
         let matching = || wildcards.iter().find(|(pattern, _)| aliases.all().any(|name| pattern.matches(name)));
         // Experts that were one module in memory are listed as that, and saved one by one.
         let experts = |name: &str| names.get(&format!("{}.experts", name.split_once(".experts.")?.0));
         let found = aliases.all().find_map(|name| names.get(name)).or_else(|| aliases.all().find_map(experts));
-        let found = found.or_else(|| matching().map(|(_, algorithm)| algorithm));
-        found
-            .copied()
-            .ok_or_else(|| Error::Invalid(format!("it is quantized, but not among {config}'s quantized_layers")))
+        found.or_else(|| matching().map(|(_, algorithm)| algorithm)).copied()
     }
 }
 
 impl Reader for Config {
+    fn declared(&self, aliases: &Aliases, dtype: DType) -> Result<Option<Declared>> {
+        if let Some(cause) = &self.contradiction {
+            return Err(Error::Invalid(cause.clone()));
+        }
+        let algorithm = self.algorithms.find(aliases).filter(|_| !self.excluded.covers(aliases));
+        algorithm.map(|algorithm| algorithm.declared(dtype)).transpose()
+    }
+
     fn read(&self, module: &Module) -> Result<Quantized> {
         self.excluded.check(module)?;
         let layer = self.algorithms.of(module)?.read(module)?;
