@@ -1,5 +1,7 @@
 //! Dense layers together with the steps around them, on the host.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::ensure;
 use crate::{Activation, Error, Layer, Rank, Result, Split};
 
@@ -36,7 +38,7 @@ impl RmsNorm {
 }
 
 /// Where a [`FusedLayer`] meets the residual.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Residual {
     /// Nowhere.

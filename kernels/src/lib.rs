@@ -9,6 +9,8 @@
 extern crate bittile_runtime as bittile;
 
 mod call;
+#[doc(hidden)]
+pub mod detached;
 mod device;
 pub mod gemm;
 mod input;

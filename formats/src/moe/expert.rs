@@ -1,12 +1,12 @@
 //! The MLPs of a block.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::ensure;
 use crate::{DType, HostTensor, Layer, QuantizedMatrix, Rank, Result, Split};
 
 /// What joins the gate and up projections. An ungated expert has its up projection as `gate`, and 1 as `up`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Activation {
     /// `gate × sigmoid(gate) × up`.
@@ -48,7 +48,7 @@ impl Activation {
 }
 
 /// How a checkpoint stores the gate and up projections of an expert.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum GateUp {
     /// As two layers.

@@ -1,13 +1,13 @@
 //! How a block chooses each token's experts, and weighs them.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Norm, Parameter};
 use crate::error::ensure;
 use crate::{DType, HostTensor, Result};
 
 /// What a router makes of each expert's logit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Score {
     /// The softmax over all experts.
@@ -20,7 +20,7 @@ pub enum Score {
 
 /// A routing rule in its general form. With `s` the scores and `c = s + choice_bias`: rate each group of experts, keep
 /// the best groups, and among their experts choose the top k by `c`. The weights are `s`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Scoring {
     /// The score function.
@@ -43,7 +43,7 @@ impl Scoring {
 }
 
 /// How a router turns logits into experts and weights. Ties go to the lower index.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum RouterKind {
     /// The softmax of all logits, then the top k. Qwen3-MoE and Mixtral.

@@ -69,7 +69,8 @@ impl PackedLayout {
     }
 
     /// Refuses a layout for which there is no placement table.
-    pub(super) fn check(&self) -> Result<()> {
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
         let PackedLayout { code, operand, .. } = *self;
         let granularity = crate::Granularity::Group(self.groups.map_or(16, |groups| groups.size));
         let scheme = crate::WeightScheme::new(code, granularity, self.groups.map_or(DType::F32, |groups| groups.dtype));

@@ -1,7 +1,7 @@
 //! The kernels that a layer has compiled, by the kind of call that they serve.
 
 use std::fmt;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use bittile::lang::MatrixSpec;
 use bittile::{Error, Result};
@@ -24,11 +24,16 @@ pub(crate) fn serves(prepared: MatrixSpec, given: MatrixSpec) -> bool {
 }
 
 #[derive(Debug)]
-pub(crate) struct PreparedCalls<C, K>(RwLock<Vec<(C, K)>>);
+pub(crate) struct PreparedCalls<C, K>(Arc<RwLock<Vec<(C, K)>>>);
 
 impl<C: Call, K> PreparedCalls<C, K> {
     pub fn new() -> Self {
-        Self(RwLock::default())
+        Self(Arc::default())
+    }
+
+    /// The same list, for a layer of the same plan.
+    pub fn shared(&self) -> Self {
+        Self(self.0.clone())
     }
 
     pub fn all(&self) -> RwLockReadGuard<'_, Vec<(C, K)>> {

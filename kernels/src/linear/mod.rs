@@ -19,7 +19,7 @@ pub use tuning::LinearTuning;
 use crate::call::arena::Arena;
 use crate::call::{PreparedCalls, check_workspace};
 use crate::product::{BuiltProduct, Extent, Operands, ProductSearch};
-use crate::weights::{Allocator, Stack};
+use crate::weights::{Adjust, Allocator, Mover, Stack};
 use crate::{RowRange, Storage};
 
 /// `y = quantize(x) · Wᵀ + bias` on one device.
@@ -46,7 +46,7 @@ use crate::{RowRange, Storage};
 #[derive(Debug)]
 pub struct Linear {
     plan: LinearPlan,
-    stack: Stack,
+    pub(crate) stack: Stack,
     prepared: PreparedCalls<DenseCall, BuiltProduct>,
 }
 
@@ -64,12 +64,27 @@ impl Linear {
     /// As [`Linear::with_options`], in memory that may be the caller's.
     #[doc(hidden)]
     pub fn in_storage(device: &Device, layer: &Layer, options: LinearOptions, storage: Storage) -> Result<Self> {
-        let (plan, arranged) = LinearPlan::of_layer(device.info(), layer, options)?;
+        Self::adjusted(device, layer, options, storage, &mut |_, _| Ok(()))
+    }
+
+    pub(crate) fn adjusted(
+        device: &Device,
+        layer: &Layer,
+        options: LinearOptions,
+        storage: Storage,
+        adjust: Adjust,
+    ) -> Result<Self> {
+        let (mut plan, arranged) = LinearPlan::of_layer(device.info(), layer, options)?;
+        adjust(vec![&mut plan.stack], Vec::new())?;
         Ok(Self {
             plan,
             stack: Stack::new(&mut Allocator::new(device, storage), plan.stack, &[layer], &[arranged])?,
             prepared: PreparedCalls::new(),
         })
+    }
+
+    pub(crate) fn moved(&self, mover: &mut Mover) -> Result<Self> {
+        Ok(Self { plan: self.plan, stack: self.stack.moved(mover, "")?, prepared: self.prepared.shared() })
     }
 
     /// The layer's name in its checkpoint.

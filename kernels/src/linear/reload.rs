@@ -32,30 +32,34 @@ impl Linear {
     }
 }
 
-/// A stack of one layer.
-pub(super) struct Projection<'a>(pub &'a Stack);
+/// One layer of a stack.
+struct Projection<'a>(&'a Stack, usize);
 
 impl Live for Projection<'_> {
     fn name(&self) -> String {
-        self.0.names[0].clone()
+        self.0.names[self.1].clone()
     }
 
     fn outline(&self) -> Result<Snapshot> {
-        Ok(entries_of(&self.0.outline(0)?))
+        Ok(entries_of(&self.0.outline(self.1)?))
     }
 
     fn read(&self, stream: &Stream, with_weights: bool) -> Result<Snapshot> {
-        Ok(entries_of(&self.0.read(stream, 0, with_weights)?))
+        Ok(entries_of(&self.0.read(stream, self.1, with_weights)?))
     }
 
     fn scramble(&self, stream: &Stream, chosen: &dyn Fn(&str) -> bool, seed: u64) -> Result<()> {
-        self.0.scramble(stream, 0, chosen, seed)
+        self.0.scramble(stream, self.1, chosen, seed)
     }
 }
 
 impl<'a> LiveLayers<'a> {
     /// Adds a layer. Its name must be its own.
     pub fn add(&mut self, linear: &'a Linear) -> Result<()> {
-        self.push(Box::new(Projection(&linear.stack)))
+        self.add_stack(&linear.stack)
+    }
+
+    pub(crate) fn add_stack(&mut self, stack: &'a Stack) -> Result<()> {
+        (0..stack.names.len()).try_for_each(|expert| self.push(Box::new(Projection(stack, expert))))
     }
 }

@@ -10,11 +10,11 @@ use super::launch::{BlockKernels, Launcher};
 use super::plain::{self, PlainTensor};
 use super::plan::BlockCall;
 use super::pools::member;
-use super::projection::Held;
+use super::projection::{Held, HeldPlan};
 use super::router::DeviceRouter;
 use super::{MAX_TOKENS, MoeOptions, MoePlan, check_ids, check_weights, tokens};
 use crate::call::{PreparedCalls, check_output, check_workspace, serves};
-use crate::weights::Allocator;
+use crate::weights::{Adjust, Allocator};
 use crate::{Storage, invalid};
 
 /// The experts and weights of each token, on a device.
@@ -71,8 +71,8 @@ impl DeviceRouting {
 /// ```
 #[derive(Debug)]
 pub struct Moe {
-    name: String,
-    device: Device,
+    pub(super) name: String,
+    pub(super) device: Device,
     pub(super) plan: MoePlan,
     pub(super) router: Option<DeviceRouter>,
     pub(super) map: Option<Tensor>,
@@ -84,7 +84,7 @@ pub struct Moe {
     pub(super) plain: Vec<PlainTensor>,
     /// How the checkpoint stores the expert at each position.
     pub(super) stored_as: Vec<GateUp>,
-    prepared: PreparedCalls<BlockCall, BlockKernels>,
+    pub(super) prepared: PreparedCalls<BlockCall, BlockKernels>,
 }
 
 impl Moe {
@@ -101,7 +101,19 @@ impl Moe {
     /// As [`Moe::with_options`], with the quantized experts in memory that may be the caller's.
     #[doc(hidden)]
     pub fn in_storage(device: &Device, block: &MoeBlock, options: MoeOptions, storage: Storage) -> Result<Self> {
-        let (plan, contents) = MoePlan::with_contents(device.info(), block, options)?;
+        Self::adjusted(device, block, options, storage, &mut |_, _| Ok(()))
+    }
+
+    pub(crate) fn adjusted(
+        device: &Device,
+        block: &MoeBlock,
+        options: MoeOptions,
+        storage: Storage,
+        adjust: Adjust,
+    ) -> Result<Self> {
+        let (mut plan, contents) = MoePlan::with_contents(device.info(), block, options)?;
+        let packed = plan.held.stacks.iter_mut().filter_map(HeldPlan::packed_mut);
+        adjust(packed.collect(), plan.held.pools.iter_mut().map(|pool| &mut pool.apart).collect())?;
         let mut allocator = Allocator::new(device, storage);
         let held = plan.held.stacks.iter().zip(&contents);
         let stacks = held.map(|(&plan, contents)| Held::new(&mut allocator, plan, contents)).collect::<Result<_>>()?;

@@ -19,7 +19,7 @@ use crate::keys::{GroupingKey, grouped_context};
 use crate::product::{
     BuiltProduct, ExpertLoad, Extent, Grouped, Load, Operands, Product, ProductSearch, realistic_routing,
 };
-use crate::weights::{Allocator, Stack, kind_of};
+use crate::weights::{Adjust, Allocator, Mover, Stack, kind_of};
 use crate::{LinearOptions, LinearPlan, Storage, invalid};
 
 /// Rows that are sorted already get the tilings of tokens with this many experts each.
@@ -99,7 +99,7 @@ struct GroupedKernels {
 #[derive(Debug)]
 pub struct GroupedLinear {
     plan: LinearPlan,
-    stack: Stack,
+    pub(crate) stack: Stack,
     rules: TokenRules,
     prepared: PreparedCalls<GroupedCall, GroupedKernels>,
 }
@@ -118,6 +118,16 @@ impl GroupedLinear {
     /// As [`GroupedLinear::with_options`], in memory that may be the caller's.
     #[doc(hidden)]
     pub fn in_storage(device: &Device, experts: &[Layer], options: LinearOptions, storage: Storage) -> Result<Self> {
+        Self::adjusted(device, experts, options, storage, &mut |_, _| Ok(()))
+    }
+
+    pub(crate) fn adjusted(
+        device: &Device,
+        experts: &[Layer],
+        options: LinearOptions,
+        storage: Storage,
+        adjust: Adjust,
+    ) -> Result<Self> {
         if !(1..=MAX_EXPERTS).contains(&experts.len()) {
             return Err(invalid(format!("a stack has 1 to {MAX_EXPERTS} experts, not {}", experts.len())));
         }
@@ -125,10 +135,16 @@ impl GroupedLinear {
             return Err(invalid(format!("expert {index} differs from expert 0 in its scheme, its shape or its bias")));
         }
         let layers = Vec::from_iter(experts);
-        let (plan, arranged) = LinearPlan::with_weights(device.info(), &layers, options)?;
+        let (mut plan, arranged) = LinearPlan::with_weights(device.info(), &layers, options)?;
+        adjust(vec![&mut plan.stack], Vec::new())?;
         let rules = TokenRules::new(device.info(), &plan.stack)?;
         let stack = Stack::new(&mut Allocator::new(device, storage), plan.stack, &layers, &arranged)?;
         Ok(Self { plan, rules, stack, prepared: PreparedCalls::new() })
+    }
+
+    pub(crate) fn moved(&self, mover: &mut Mover) -> Result<Self> {
+        let stack = self.stack.moved(mover, "")?;
+        Ok(Self { plan: self.plan, stack, rules: self.rules.clone(), prepared: self.prepared.shared() })
     }
 
     /// The device that holds it.

@@ -4,6 +4,7 @@
 //! multiplies by down, and sums each token's slots. With few tokens the router also sorts, and down also sums.
 
 mod block;
+mod detached;
 mod grouped;
 mod launch;
 mod passes;

@@ -9,6 +9,7 @@ use bittile_formats::{Activation, DType, HostTensor, PlainExpert};
 use super::projection::fill_with_noise;
 use crate::call::arena::{aligned, contiguous};
 use crate::device::experts::plain_layer;
+use crate::weights::Mover;
 use crate::weights::live::Live;
 
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +69,7 @@ pub(super) fn entry(name: &str, values: HostTensor) -> Snapshot {
 
 #[derive(Debug)]
 pub(super) struct PlainTensor {
-    name: String,
+    pub name: String,
     pub tensor: Tensor,
     /// The shape and the type in which the checker sees it, unless its values do not fit that type.
     shape: Vec<usize>,
@@ -78,6 +79,17 @@ pub(super) struct PlainTensor {
 impl PlainTensor {
     pub fn new(device: &Device, name: String, matrix: &HostTensor, shape: &[usize], dtype: DType) -> Result<Self> {
         Ok(Self { name, tensor: Tensor::from_host(device, matrix)?, shape: shape.to_vec(), dtype })
+    }
+
+    pub fn moved(&self, mover: &mut Mover, name: &str) -> Result<Self> {
+        let tensor = mover.tensor(name, 1, &self.tensor)?;
+        Ok(Self { name: self.name.clone(), tensor, shape: self.shape.clone(), dtype: self.dtype })
+    }
+
+    pub fn values(&self, stream: &Stream) -> Result<HostTensor> {
+        let held = self.tensor.to_host(stream)?.reshape(&self.shape)?;
+        let narrowed = held.cast(self.dtype);
+        Ok(if narrowed.cast(held.dtype()).bytes() == held.bytes() { narrowed } else { held })
     }
 
     pub fn write(&self, stream: &Stream, values: &HostTensor) -> Result<()> {
@@ -95,9 +107,7 @@ impl Live for &PlainTensor {
     }
 
     fn read(&self, stream: &Stream, _with_weights: bool) -> Result<Snapshot> {
-        let held = self.tensor.to_host(stream)?.reshape(&self.shape)?;
-        let narrowed = held.cast(self.dtype);
-        Ok(entry(&self.name, if narrowed.cast(held.dtype()).bytes() == held.bytes() { narrowed } else { held }))
+        Ok(entry(&self.name, self.values(stream)?))
     }
 
     fn scramble(&self, stream: &Stream, chosen: &dyn Fn(&str) -> bool, seed: u64) -> Result<()> {

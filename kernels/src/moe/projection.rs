@@ -1,14 +1,14 @@
 //! One projection of some experts on a device, whether it is quantized or not.
 
 use bittile::lang::MatrixSpec;
-use bittile::{Device, DeviceInfo, Result, Stream, Tensor};
+use bittile::{Buffer, DeviceInfo, Result, Stream, Tensor};
 use bittile_formats::check::{Entry, Snapshot};
 use bittile_formats::{DType, HostTensor, Layer, Regularized};
 
 use crate::call::arena::contiguous;
 use crate::invalid;
 use crate::weights::live::entries_of;
-use crate::weights::{Accepted, Allocator, Stack, StackPlan};
+use crate::weights::{Accepted, Allocator, Mover, Stack, StackPlan, nowhere};
 
 /// The layers of one stack, and how each is packed if they are quantized.
 pub(super) type Contents<'a> = (Vec<&'a Layer>, Vec<Regularized>);
@@ -60,6 +60,10 @@ impl HeldPlan {
         if let Self::Packed(plan) = self { Some(*plan) } else { None }
     }
 
+    pub fn packed_mut(&mut self) -> Option<&mut StackPlan> {
+        if let Self::Packed(plan) = self { Some(plan) } else { None }
+    }
+
     pub fn plain(&self) -> Option<PlainShape> {
         if let Self::Plain(shape) = self { Some(*shape) } else { None }
     }
@@ -83,15 +87,20 @@ pub(super) struct PlainStack {
 }
 
 impl PlainStack {
-    fn new(device: &Device, shape: PlainShape, layers: &[&Layer]) -> Result<Self> {
+    fn new(allocator: &Allocator, shape: PlainShape, layers: &[&Layer]) -> Result<Self> {
+        let (device, rows) = (allocator.device, layers.len() * shape.n);
+        let bytes = shape.dtype.bytes_for(rows * shape.k);
+        let memory = if allocator.is_absent() { nowhere(device, bytes) } else { Buffer::new(device, bytes)? };
         let stack = Self {
-            weights: Tensor::new(device, shape.dtype, [layers.len() * shape.n, shape.k])?,
+            weights: Tensor::from_buffer(memory, 0, shape.dtype, [rows, shape.k], shape.k)?,
             bias: shape.has_bias.then(|| Tensor::new(device, DType::F32, [layers.len(), shape.n])).transpose()?,
             names: layers.iter().map(|layer| layer.name.clone()).collect(),
             shape,
         };
-        let stream = Stream::new(device)?;
-        layers.iter().enumerate().try_for_each(|(expert, layer)| stack.write(&stream, expert, layer))?;
+        if !allocator.is_absent() {
+            let stream = Stream::new(device)?;
+            layers.iter().enumerate().try_for_each(|(expert, layer)| stack.write(&stream, expert, layer))?;
+        }
         Ok(stack)
     }
 
@@ -165,8 +174,27 @@ impl Held {
     pub fn new(allocator: &mut Allocator, plan: HeldPlan, (layers, arranged): &Contents) -> Result<Self> {
         Ok(match plan {
             HeldPlan::Packed(plan) => Self::Packed(Box::new(Stack::new(allocator, plan, layers, arranged)?)),
-            HeldPlan::Plain(shape) => Self::Plain(Box::new(PlainStack::new(allocator.device, shape, layers)?)),
+            HeldPlan::Plain(shape) => Self::Plain(Box::new(PlainStack::new(allocator, shape, layers)?)),
         })
+    }
+
+    pub fn moved(&self, mover: &mut Mover, prefix: &str) -> Result<Self> {
+        Ok(match self {
+            Self::Packed(stack) => Self::Packed(Box::new(stack.moved(mover, prefix)?)),
+            Self::Plain(stack) => Self::Plain(Box::new(PlainStack {
+                shape: stack.shape,
+                weights: mover.tensor(&format!("{prefix}values"), stack.names.len(), &stack.weights)?,
+                bias: mover.optional(&format!("{prefix}bias"), stack.names.len(), &stack.bias)?,
+                names: stack.names.clone(),
+            })),
+        })
+    }
+
+    pub fn names_mut(&mut self) -> &mut [String] {
+        match self {
+            Self::Packed(stack) => &mut stack.names,
+            Self::Plain(stack) => &mut stack.names,
+        }
     }
 
     pub fn packed(&self) -> Option<&Stack> {

@@ -8,6 +8,7 @@ use super::Moe;
 use super::pools::{member, take_input_alike};
 use super::projection::{Held, Replacement, entries};
 use super::tokens::{PreparationPlan, vectors};
+use crate::weights::Stack;
 use crate::weights::live::{Live, entries_of};
 use crate::{CheckpointTensors, LiveLayers, invalid};
 
@@ -101,14 +102,18 @@ impl Moe {
         projection: Projection,
         tensors: &CheckpointTensors,
     ) -> Result<()> {
-        let place = self.place(id)?;
-        let (index, of) = (place.index, |which: Projection| (which as usize + place.stacks.len()).checked_sub(3));
-        let packed = |which| of(which).and_then(|at| place.stacks[at].packed());
-        let Some(stack) = packed(projection) else {
-            return Err(invalid(format!(
-                "this expert has no quantized {projection:?} projection; use `reload_expert`"
-            )));
-        };
+        self.repack(stream, self.position(id)?, projection, tensors)
+    }
+
+    pub(crate) fn repack(
+        &self,
+        stream: &Stream,
+        position: usize,
+        projection: Projection,
+        tensors: &CheckpointTensors,
+    ) -> Result<()> {
+        let (place, stack) = (self.place_at(position), self.packed(position, projection)?);
+        let (index, packed) = (place.index, |which| self.packed(position, which).ok());
         let shared =
             tensors.input.zip(packed(Projection::Gate).zip(packed(Projection::Up))).filter(|_| place.shares_input);
         if let Some((new, (gate, _))) = shared.filter(|_| projection == Projection::Up)
@@ -126,11 +131,27 @@ impl Moe {
     /// One expert as the kernels see it, unpacked from the device. Its weights have the values that were loaded,
     /// though their scales may be repeated or in a wider type.
     pub fn read_back(&self, stream: &Stream, id: ExpertId) -> Result<Expert> {
-        let place = self.place(id)?;
+        self.read_at(stream, self.position(id)?)
+    }
+
+    pub(super) fn read_at(&self, stream: &Stream, position: usize) -> Result<Expert> {
+        let place = self.place_at(position);
         place.expert(|stack| stack.read(stream, place.index, true))
     }
 
+    pub(crate) fn packed(&self, position: usize, projection: Projection) -> Result<&Stack> {
+        let stacks = self.place_at(position).stacks;
+        let stack = (projection as usize + stacks.len()).checked_sub(3).and_then(|at| stacks[at].packed());
+        stack.ok_or_else(|| {
+            invalid(format!("this expert has no quantized {projection:?} projection; use `reload_expert`"))
+        })
+    }
+
     fn place(&self, id: ExpertId) -> Result<Place<'_>> {
+        Ok(self.place_at(self.position(id)?))
+    }
+
+    pub(crate) fn position(&self, id: ExpertId) -> Result<usize> {
         let (position, name) = match id {
             ExpertId::Routed(id) => (self.plan.map.get(id).copied().filter(|&at| at >= 0), format!("expert {id}")),
             ExpertId::Shared => (
@@ -138,7 +159,7 @@ impl Moe {
                 "quantized shared expert".into(),
             ),
         };
-        Ok(self.place_at(position.ok_or_else(|| invalid(format!("this block holds no {name}")))? as usize))
+        Ok(position.ok_or_else(|| invalid(format!("this block holds no {name}")))? as usize)
     }
 
     fn place_at(&self, position: usize) -> Place<'_> {

@@ -12,6 +12,7 @@ use super::tokens::PreparationSpecs;
 use crate::call::arena::{aligned, contiguous};
 use crate::device::experts::{CHOOSING_WARPS, Extras, ORDER, Rule, SLICE_UNIT, TILES, route, routing_specs};
 use crate::invalid;
+use crate::weights::Mover;
 use crate::weights::live::Live;
 
 /// The columns that a block takes in one step, where a few tokens give every step or two a block of their own.
@@ -197,6 +198,16 @@ impl DeviceRouter {
         Ok(this)
     }
 
+    pub fn moved(&self, mover: &mut Mover) -> Result<Self> {
+        let names = ["router_terms", "router_vectors", "router_weight", "router_norm"];
+        let tensors = self.tensors.iter().zip(names).map(|(tensor, name)| mover.tensor(name, 1, tensor));
+        Ok(Self { names: self.names.clone(), plan: self.plan, tensors: tensors.collect::<Result<_>>()? })
+    }
+
+    pub fn names_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        self.names.iter_mut().map(|(_, name)| name)
+    }
+
     /// The kernel's `weight` and `vectors`.
     pub fn arguments(&self) -> [&Tensor; 2] {
         [&self.tensors[0], &self.tensors[1]]
@@ -225,7 +236,7 @@ impl DeviceRouter {
     }
 
     /// The router that the device holds, without its names and its norm's epsilon.
-    fn read(&self, stream: &Stream) -> Result<Router> {
+    pub fn read(&self, stream: &Stream) -> Result<Router> {
         let RouterPlan { rule, experts, hidden, top_k, stored_type, has_biases, vector_types, .. } = self.plan;
         let held = self.tensors.iter().map(|tensor| tensor.to_host(stream)).collect::<Result<Vec<_>>>()?;
         let (terms, vectors) = (held[0].to_f32(), held[1].to_f32());

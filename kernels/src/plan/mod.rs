@@ -94,12 +94,16 @@ impl Plan {
         } else {
             matrices
         };
-        let smallest_group = if self.block_scaled { 16 } else { step(self.operand) };
-        let arranged = QuantizedMatrix::regularize_alike(matrices, smallest_group)?;
+        let arranged = QuantizedMatrix::regularize_alike(matrices, self.smallest_group())?;
         if self.input.is_some_and(|input| input.group.is_some()) && arranged.iter().any(|m| m.columns.is_some()) {
             return Err(Error::from(Refusal::ReorderedInputGroups));
         }
         Ok(arranged)
+    }
+
+    /// The fewest columns that the kernels take between two scales.
+    pub(crate) fn smallest_group(&self) -> u32 {
+        if self.block_scaled { 16 } else { step(self.operand) }
     }
 
     /// 16-bit scales multiply the decoded weights, where a product could overflow f16, or lose bits of an f16 model in

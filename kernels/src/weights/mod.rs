@@ -1,6 +1,7 @@
 //! The weight store: one projection of one or more experts on a device. A linear layer is a stack of one.
 
 mod by_values;
+mod form;
 pub(crate) mod live;
 mod plan;
 mod reload;
@@ -11,13 +12,14 @@ mod transforms;
 use std::sync::Mutex;
 
 use bittile::{Device, DeviceWeights, Result, Stream, Tensor};
-use bittile_formats::{DType, HostTensor, Layer, Regularized};
+use bittile_formats::{DType, Layer, Regularized};
+pub(crate) use form::{Adjust, StackForm};
 pub(crate) use plan::{StackPlan, kind_of};
 pub(crate) use reload::Accepted;
 use repack::Origin;
 pub use repack::{CheckpointLayout, CheckpointTensors};
-pub(crate) use storage::Allocator;
-pub use storage::{Part, Storage};
+pub(crate) use storage::{Allocator, Mover};
+pub use storage::{Array, Part, Storage, nowhere};
 use transforms::Transforms;
 pub(crate) use transforms::{RotationPlan, TransformPlan};
 
@@ -35,7 +37,10 @@ pub(crate) struct Stack {
     pub stored: Option<Tensor>,
     pub transforms: Transforms,
     pub names: Vec<String>,
-    origins: Mutex<Vec<Origin>>,
+    /// Each [`Origin`]. They too lie on the device, so that a copy of a stack's memory is a copy of the stack.
+    origins: Tensor,
+    /// Keeps two reloads, or a reload and a reading, from interleaving.
+    turn: Mutex<()>,
 }
 
 impl Stack {
@@ -46,35 +51,49 @@ impl Stack {
         layers: &[&Layer],
         arranged: &[Regularized],
     ) -> Result<Self> {
-        let stream = Stream::new(allocator.device)?;
-        let mut buffer = |name, bytes| allocator.buffer(&layers[0].name, name, bytes);
-        let weights = DeviceWeights::stack_in(&stream, &plan::matrices(arranged), plan.weights, &mut buffer)?;
-        let shape = |count: usize| [layers.len(), count / layers.len()];
-        let mut table = |name, rows: HostTensor| -> Result<Tensor> {
-            let shape = shape(rows.len());
-            let table = Tensor::from_buffer(buffer(name, rows.bytes().len())?, 0, rows.dtype(), shape, shape[1])?;
-            table.upload(&stream, rows.bytes()).map(|()| table)
+        let (device, name, packs) = (allocator.device, &layers[0].name, allocator.packs());
+        let stream = Stream::new(device)?;
+        let mut buffer = |part, bytes| allocator.buffer(name, part, bytes);
+        let weights = match packs {
+            true => DeviceWeights::stack_in(&stream, &plan::matrices(arranged), plan.weights, &mut buffer),
+            false => DeviceWeights::in_buffers(device, plan.weights, |_, bytes| Ok(nowhere(device, bytes))),
+        }?;
+        let mut table = |part, dtype, cols: usize| -> Result<Tensor> {
+            Tensor::from_buffer(buffer(part, 4 * layers.len() * cols)?, 0, dtype, [layers.len(), cols], cols)
         };
-        let floats = |values: Vec<f32>| HostTensor::from_f32(DType::F32, &[values.len()], &values);
-        let biases = || floats(layers.iter().flat_map(|layer| layer.bias.iter().flatten()).copied().collect());
-        let stored = || floats(layers.iter().flat_map(|layer| stored_values(&layer.input)).collect());
-        let columns = || {
-            let all: Vec<i32> = arranged.iter().flat_map(|regular| regular.columns.iter().flatten()).copied().collect();
-            HostTensor::from_i32(&[all.len()], &all)
-        };
-        let origins = layers.iter().zip(arranged).map(|(layer, arranged)| Origin::new(&layer.weights, arranged));
+        let stored = stored_values(&layers[0].input).len();
         let stack = Self {
             weights,
-            bias: plan.bias.then(|| table("bias", biases()?)).transpose()?,
-            columns: plan.reorders.then(|| table("columns", columns()?)).transpose()?,
-            stored: plan.plan.input.map(|_| table("input_scales", stored()?)).transpose()?,
-            transforms: Transforms::new(&stream, allocator, plan.transforms, layers[0])?,
+            bias: plan.bias.then(|| table("bias", DType::F32, plan.outputs())).transpose()?,
+            columns: plan.reorders.then(|| table("columns", DType::I32, plan.weights.k as usize)).transpose()?,
+            stored: plan.plan.input.map(|_| table("input_scales", DType::F32, stored)).transpose()?,
+            origins: table("origin", DType::I32, Origin::words(&plan))?,
+            transforms: Transforms::new(allocator, plan.transforms, layers[0])?,
             names: layers.iter().map(|layer| layer.name.clone()).collect(),
-            origins: Mutex::new(origins.collect()),
+            turn: Mutex::default(),
             plan,
         };
         allocator.stacks += 1;
+        if !allocator.is_absent() {
+            stack.write_tables(&stream, 0, layers, arranged)?;
+        }
         Ok(stack)
+    }
+
+    /// The stack in other memory. The names of its arrays start with `prefix`.
+    pub fn moved(&self, mover: &mut Mover, prefix: &str) -> Result<Self> {
+        let (experts, name) = (self.names.len(), |part: &str| format!("{prefix}{part}"));
+        Ok(Self {
+            plan: self.plan,
+            weights: self.weights.moved(mover.settled, |part, memory| mover.buffer(&name(part), experts, memory))?,
+            bias: mover.optional(&name("bias"), experts, &self.bias)?,
+            columns: mover.optional(&name("columns"), experts, &self.columns)?,
+            stored: mover.optional(&name("input_scales"), experts, &self.stored)?,
+            origins: mover.tensor(&name("origin"), experts, &self.origins)?,
+            transforms: self.transforms.moved(mover, prefix)?,
+            names: self.names.clone(),
+            turn: Mutex::default(),
+        })
     }
 
     pub fn device(&self) -> &Device {

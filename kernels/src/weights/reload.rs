@@ -67,16 +67,32 @@ impl Stack {
     }
 
     pub fn reload(&self, stream: &Stream, expert: usize, Accepted { layer, arranged }: &Accepted) -> Result<()> {
-        let mut origins = self.origins();
+        let _turn = self.turn();
         self.weights.reload_expert(stream, expert, &arranged.matrix)?;
-        if let Some((row, columns)) = row_of(&self.columns, expert)?.zip(arranged.columns.as_ref()) {
-            row.upload(stream, HostTensor::from_i32(&row.shape(), columns)?.bytes())?;
-        }
-        upload(stream, &self.bias, expert, layer.bias.as_deref().unwrap_or_default())?;
-        self.store_input(stream, expert, &layer.input)?;
-        self.transforms.write(stream, layer)?;
-        origins[expert] = Origin::new(&layer.weights, arranged);
-        Ok(())
+        self.write_tables(stream, expert, &[layer], std::slice::from_ref(arranged))
+    }
+
+    /// Writes all but the packed weights, of the experts from `first` on.
+    pub(super) fn write_tables(
+        &self,
+        stream: &Stream,
+        first: usize,
+        layers: &[&Layer],
+        arranged: &[Regularized],
+    ) -> Result<()> {
+        let write = |table: Option<&Tensor>, words: Vec<[u8; 4]>| {
+            let Some(table) = table else { return Ok(()) };
+            table.slice_rows(first..first + layers.len())?.upload(stream, words.as_flattened())
+        };
+        let columns = arranged.iter().flat_map(|own| own.columns.iter().flatten());
+        write(self.columns.as_ref(), columns.map(|column| column.to_le_bytes()).collect())?;
+        let biases = layers.iter().flat_map(|layer| layer.bias.iter().flatten());
+        write(self.bias.as_ref(), biases.map(|bias| bias.to_le_bytes()).collect())?;
+        let stored = layers.iter().flat_map(|layer| stored_values(&layer.input));
+        write(self.stored.as_ref(), stored.map(f32::to_le_bytes).collect())?;
+        let origins = layers.iter().zip(arranged).map(|(layer, arranged)| Origin::new(&layer.weights, arranged));
+        write(Some(&self.origins), origins.flat_map(|origin| origin.to_words(&self.plan)).collect())?;
+        self.transforms.write(stream, layers[0])
     }
 
     pub fn reload_from_device(&self, stream: &Stream, expert: usize, tensors: &CheckpointTensors) -> Result<()> {
@@ -86,7 +102,12 @@ impl Stack {
         }
         let destination =
             Destination { plan, weights: &self.weights, expert, columns: columns.as_ref(), bias: bias.as_ref() };
-        destination.repack(stream, &mut self.origins()[expert], tensors)?;
+        let _turn = self.turn();
+        let mut origin = self.origin(stream, expert)?;
+        destination.repack(stream, &mut origin, tensors)?;
+        if !origin.globals.is_empty() {
+            self.origins.slice_rows(expert..=expert)?.upload(stream, origin.to_words(&self.plan).as_flattened())?;
+        }
         tensors.input.iter().try_for_each(|input| self.store_input(stream, expert, input))
     }
 
@@ -105,7 +126,7 @@ impl Stack {
 
     /// One expert's layer as the device holds it. Unless `with_weights`, its weights are a placeholder.
     pub fn read(&self, stream: &Stream, expert: usize, with_weights: bool) -> Result<Layer> {
-        let (mut layer, origins) = (self.outline(expert)?, self.origins());
+        let (mut layer, _turn) = (self.outline(expert)?, self.turn());
         layer.bias = row_of(&self.bias, expert)?.map(|bias| bias.to_f32(stream)).transpose()?;
         if let Some(stored) = row_of(&self.stored, expert)? {
             let stored = stored.to_f32(stream)?;
@@ -113,7 +134,7 @@ impl Stack {
         }
         self.transforms.read(stream, &mut layer)?;
         if with_weights {
-            layer.weights = self.weights.read_back(stream, expert, &origins[expert].globals)?;
+            layer.weights = self.weights.read_back(stream, expert, &self.origin(stream, expert)?.globals)?;
             if let Some(columns) = row_of(&self.columns, expert)? {
                 layer.weights = layer.weights.restore_columns(&columns.to_host(stream)?.to_i32()?)?;
             }
@@ -129,7 +150,7 @@ impl Stack {
     pub fn scramble(&self, stream: &Stream, expert: usize, chosen: &dyn Fn(&str) -> bool, seed: u64) -> Result<()> {
         let (mut rng, spec) = (fastrand::Rng::with_seed(seed), self.plan.weights);
         let old = self.read(stream, expert, false)?.input;
-        let _turn = self.origins();
+        let _turn = self.turn();
         if let Some(scheme) = self.plan.plan.scheme.input {
             let input = scrambled_input(scheme, old, chosen, &mut rng);
             self.store_input(stream, expert, &input)?;
@@ -145,9 +166,12 @@ impl Stack {
         Ok(())
     }
 
-    /// Holding them also keeps two reloads, or a reload and a reading, from interleaving.
-    fn origins(&self) -> MutexGuard<'_, Vec<Origin>> {
-        self.origins.lock().unwrap_or_else(PoisonError::into_inner)
+    fn origin(&self, stream: &Stream, expert: usize) -> Result<Origin> {
+        Ok(Origin::from_words(&self.plan, &self.origins.slice_rows(expert..=expert)?.to_host(stream)?.to_i32()?))
+    }
+
+    fn turn(&self) -> MutexGuard<'_, ()> {
+        self.turn.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

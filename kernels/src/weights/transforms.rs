@@ -3,8 +3,9 @@
 use bittile::lang::MatrixSpec;
 use bittile::{Result, Stream, Target, Tensor};
 use bittile_formats::{DType, HostTensor, Layer, Rotation, RotationParts};
+use serde::{Deserialize, Serialize};
 
-use super::Allocator;
+use super::{Allocator, Mover};
 use crate::call::arena::contiguous;
 use crate::device::rotate::term_type;
 
@@ -15,7 +16,7 @@ const NAMES: [[&str; 6]; 2] = [
 ];
 
 /// What kernels are specialised on, of a rotation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RotationPlan {
     /// Of the outer and the inner matrix. A side of 1 means that there is no outer one.
     pub sides: [u32; 2],
@@ -61,7 +62,7 @@ impl RotationPlan {
 }
 
 /// What a layer does to its input and its output.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct TransformPlan {
     pub factors: bool,
     pub rotations: [Option<RotationPlan>; 2],
@@ -89,7 +90,8 @@ pub(crate) struct Transforms {
 }
 
 impl Transforms {
-    pub(super) fn new(stream: &Stream, allocator: &mut Allocator, plan: TransformPlan, layer: &Layer) -> Result<Self> {
+    /// Room for them.
+    pub(super) fn new(allocator: &mut Allocator, plan: TransformPlan, layer: &Layer) -> Result<Self> {
         let mut table = |name, rows: usize, MatrixSpec { dtype, cols, .. }| {
             let buffer = allocator.buffer(&layer.name, name, dtype.bytes_for(rows * cols as usize))?;
             Tensor::from_buffer(buffer, 0, dtype, [rows, cols as usize], cols as usize)
@@ -103,7 +105,17 @@ impl Transforms {
                 tables[index] = spec.map(|spec| table(names[index], rows[index] as usize, spec)).transpose()?;
             }
         }
-        this.write(stream, layer).map(|()| this)
+        Ok(this)
+    }
+
+    pub(super) fn moved(&self, mover: &mut Mover, prefix: &str) -> Result<Self> {
+        let factors = mover.optional(&format!("{prefix}{}", Layer::FACTORS), 1, &self.factors)?;
+        let mut moved = Self { factors, ..Self::default() };
+        let tables = moved.rotations.as_flattened_mut().iter_mut().zip(self.rotations.as_flattened());
+        for ((new, old), name) in tables.zip(NAMES.as_flattened()) {
+            *new = mover.optional(&format!("{prefix}{name}"), 1, old)?;
+        }
+        Ok(moved)
     }
 
     /// Takes the values of a layer that has the same plan.

@@ -59,7 +59,7 @@ fn a_layer_keeps_every_part_in_the_callers_memory_until_it_is_dropped() {
     let layers = [1, 2].map(|seed| with_bias(random_layer(scheme("W4A8"), [48, 256], seed), seed));
     let linear = engine.linear(&layers[0]);
     let names: Vec<_> = engine.lent.borrow().iter().map(|(name, _)| *name).collect();
-    assert_eq!(names, ["codes", "scales", "bias", "input_scales"]);
+    assert_eq!(names, ["codes", "scales", "bias", "input_scales", "origin"]);
     assert!(verify::live(&linear, &layers[0], 5, 0).unwrap().passed());
 
     let stream = Stream::new(&engine.device).unwrap();
@@ -91,13 +91,14 @@ fn queued_work_and_graphs_end_before_the_memory_goes_back() {
             if captures {
                 let graph = stream.capture(forward).unwrap();
                 drop(linear);
-                assert_eq!(engine.returned(), before);
+                // No kernel reads the origin.
+                assert_eq!(engine.returned(), before + 1);
                 graph.replay().unwrap();
             } else {
                 forward().unwrap();
                 drop(linear);
             }
-            assert_eq!(engine.returned(), before + 2);
+            assert_eq!(engine.returned(), before + 3);
             assert_matches_reference(&layer, &values, &out.to_f32(&stream).unwrap());
         }
     });
@@ -115,13 +116,13 @@ fn experts_give_the_same_bits_from_either_memory() {
         bits(&moe.run(&stream, &x, None).unwrap().0.to_f32(&stream).unwrap())
     });
     assert!(owned == borrowed && owned.iter().any(|&bits| bits != 0));
-    assert_eq!(engine.returned(), 6);
+    assert_eq!(engine.returned(), 9);
 
     let gates: Vec<Layer> = block.experts.iter().map(|expert| expert.gate.clone()).collect();
     let grouped = GroupedLinear::in_storage(device, &gates, Default::default(), Storage::Borrowed(&lend)).unwrap();
     assert_eq!(
         grouped.weights().bytes(),
-        engine.lent.borrow()[6..].iter().map(|(_, memory)| memory.len()).sum::<usize>()
+        engine.lent.borrow()[9..11].iter().map(|(_, memory)| memory.len()).sum::<usize>()
     );
 }
 

@@ -19,6 +19,8 @@ pub(super) struct Counters {
     shared: Mutex<Option<Buffer>>,
     per_thread: Mutex<HashMap<ThreadId, Option<Buffer>>>,
     pinned: OnceLock<Box<Pinned>>,
+    /// The set of all the graphs that the caller captures, if they never run at the same time.
+    pub of_graphs: OnceLock<Mutex<Option<Buffer>>>,
 }
 
 /// A list that only grows, so that its entries can be borrowed.

@@ -30,7 +30,7 @@ impl Queue<'_> {
         self.keep(&buffer.0);
     }
 
-    fn keep<T: Any + Send + Sync>(&self, used: &Arc<T>) {
+    pub(super) fn keep<T: Any + Send + Sync>(&self, used: &Arc<T>) {
         if let Some(graph) = &self.graph {
             graph.kept.lock().entry(Arc::as_ptr(used).addr()).or_insert_with(|| used.clone());
         }
@@ -42,7 +42,13 @@ impl Queue<'_> {
     /// a [`Graph`](super::Graph), which takes its turn on that stream.
     pub fn counters(&self) -> Result<Buffer> {
         match &self.graph {
-            Some(graph) if self.stream.is_adopted() => counters::in_slot(&mut graph.counters.lock(), self.stream),
+            Some(graph) if self.stream.is_adopted() => {
+                let mut own = graph.counters.lock();
+                if let Some(shared) = self.stream.own_counters().of_graphs.get().filter(|_| own.is_none()) {
+                    *own = Some(counters::in_slot(&mut shared.lock(), self.stream)?);
+                }
+                counters::in_slot(&mut own, self.stream)
+            }
             _ => self.stream.own_counters().of_stream(self.stream),
         }
     }

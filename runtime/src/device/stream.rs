@@ -102,6 +102,13 @@ impl Stream {
         Ok(self.0.counters.pin(&self.queue()?.counters()?))
     }
 
+    /// Promises that no two of the graphs which are captured on this adopted stream from now on will run at the same
+    /// time. They then share one set of counters.
+    #[doc(hidden)]
+    pub fn graphs_take_turns(&self) {
+        self.0.counters.of_graphs.get_or_init(Mutex::default);
+    }
+
     /// Queues a kernel. On a GPU this neither allocates nor waits, and can be captured. An empty grid does nothing.
     ///
     /// `params` holds the parameters in order, each at the next multiple of its declared alignment, with nothing after
@@ -143,6 +150,12 @@ impl Stream {
         if let Ok(queue) = self.queue() {
             queue.keep_alive(buffer);
         }
+    }
+
+    /// As [`keep_alive`](Self::keep_alive), for what holds a caller's memory.
+    #[doc(hidden)]
+    pub fn keep_guard(&self, guard: impl Send + Sync + 'static) -> Result<()> {
+        self.queue().map(|queue| queue.keep(&Arc::new(guard)))
     }
 
     /// Looks up the capture that this stream is in. Only the driver knows that of an adopted stream.

@@ -68,7 +68,9 @@ impl DeviceWeights {
         Self::in_buffers(device, spec, |_, bytes| Buffer::new(device, bytes))
     }
 
-    fn in_buffers(
+    /// As [`allocate`](Self::allocate), in what `buffer` gives, as for [`stack_in`](Self::stack_in).
+    #[doc(hidden)]
+    pub fn in_buffers(
         device: &Device,
         spec: WeightsSpec,
         mut buffer: impl FnMut(&'static str, usize) -> Result<Buffer>,
@@ -80,6 +82,21 @@ impl DeviceWeights {
         }
         let unseen = AtomicBool::new(buffers.iter().flatten().any(Buffer::is_reachable_elsewhere));
         Ok(Self { device: device.clone(), spec, buffers, writers: Arc::new(Writers { unseen, ..Writers::default() }) })
+    }
+
+    /// Weights of this spec in what `buffer` gives for each array's name and present memory. Nothing is copied.
+    /// Launches start early only if the weights are `settled`: no work that is queued ahead of one may write them.
+    #[doc(hidden)]
+    pub fn moved(
+        &self,
+        settled: bool,
+        mut buffer: impl FnMut(&'static str, &Buffer) -> Result<Buffer>,
+    ) -> Result<Self> {
+        let mut present = self.buffers.iter().flatten();
+        let next = |name, _| buffer(name, present.next().expect("one spec has the same arrays"));
+        let moved = Self::in_buffers(&self.device, self.spec, next)?;
+        moved.writers.unseen.store(!settled, Ordering::Relaxed);
+        Ok(moved)
     }
 
     /// The spec that [`stack`](Self::stack) would give, without a device and without reading the weights.

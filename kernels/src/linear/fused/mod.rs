@@ -19,7 +19,7 @@ use super::plan::DenseCall;
 use crate::call::arena::Arena;
 use crate::call::{PreparedCalls, check_workspace};
 use crate::product::{BuiltProduct, Extent, FusedOperands, Operands, ProductSearch};
-use crate::weights::{Allocator, Stack};
+use crate::weights::{Adjust, Allocator, Mover, Stack};
 use crate::{LinearOptions, RowRange, Storage, invalid};
 
 /// A [`FusedLayer`] on one device: a linear layer, a gated one or an MLP, with its norm and residual.
@@ -29,10 +29,10 @@ use crate::{LinearOptions, RowRange, Storage, invalid};
 pub struct FusedLinear {
     plan: FusedPlan,
     /// The first projection, then up and down where there are such.
-    stacks: Vec<Stack>,
+    pub(crate) stacks: Vec<Stack>,
     norm: Option<DeviceNorm>,
     /// The lines of the weights that each product may prefetch.
-    lines: Vec<Tensor>,
+    pub(crate) lines: Vec<Tensor>,
     prepared: PreparedCalls<DenseCall, Vec<BuiltProduct>>,
 }
 
@@ -45,16 +45,38 @@ impl FusedLinear {
     /// As [`FusedLinear::new`], with options. A tiling is that of every product; a gated one takes `n` columns of both
     /// gate and up.
     pub fn with_options(device: &Device, fused: &FusedLayer, options: LinearOptions) -> Result<Self> {
-        let (plan, arranged) = FusedPlan::with_weights(device.info(), fused, options)?;
-        let allocator = &mut Allocator::new(device, Storage::Owned);
+        Self::adjusted(device, fused, options, Storage::Owned, &mut |_, _| Ok(()))
+    }
+
+    pub(crate) fn adjusted(
+        device: &Device,
+        fused: &FusedLayer,
+        options: LinearOptions,
+        storage: Storage,
+        adjust: Adjust,
+    ) -> Result<Self> {
+        let (mut plan, arranged) = FusedPlan::with_weights(device.info(), fused, options)?;
+        plan.adjust(adjust)?;
+        let allocator = &mut Allocator::new(device, storage);
         let parts = plan.stacks().zip(fused.layers()).zip(arranged);
         let stacks = parts.map(|((plan, layer), arranged)| Stack::new(allocator, plan, &[layer], &[arranged]));
         let stacks: Vec<Stack> = stacks.collect::<Result<_>>()?;
         let norm = fused.norm.as_ref().map(|norm| DeviceNorm::new(device, fused.norm_name(), norm)).transpose()?;
-        let nothing = stacks[0].weights.lines()?.slice_rows(0..0);
-        let lines =
-            stacks.get(2).map(|down| down.weights.lines()).into_iter().chain([nothing]).collect::<Result<_>>()?;
-        Ok(Self { plan, stacks, norm, lines, prepared: PreparedCalls::new() })
+        Ok(Self { plan, lines: own_lines(&stacks)?, stacks, norm, prepared: PreparedCalls::new() })
+    }
+
+    /// It prefetches nothing of another layer.
+    pub(crate) fn moved(&self, mover: &mut Mover) -> Result<Self> {
+        let prefixes = if self.stacks.len() == 1 { [""; 3] } else { ["gate_", "up_", "down_"] };
+        let stacks = self.stacks.iter().zip(prefixes).map(|(stack, prefix)| stack.moved(mover, prefix));
+        let stacks: Vec<Stack> = stacks.collect::<Result<_>>()?;
+        let norm = self.norm.as_ref().map(|norm| norm.moved(mover)).transpose()?;
+        Ok(Self { plan: self.plan, lines: own_lines(&stacks)?, stacks, norm, prepared: self.prepared.shared() })
+    }
+
+    pub(crate) fn names_mut(&mut self) -> Vec<&mut String> {
+        let layers = self.stacks.iter_mut().flat_map(|stack| &mut stack.names);
+        layers.chain(self.norm.as_mut().map(|norm| &mut norm.name)).collect()
     }
 
     /// The device that holds it.
@@ -179,6 +201,12 @@ impl FusedLinear {
         }
         Ok(())
     }
+}
+
+/// Down's lines if there is a down projection, and then none.
+fn own_lines(stacks: &[Stack]) -> Result<Vec<Tensor>> {
+    let nothing = stacks[0].weights.lines()?.slice_rows(0..0);
+    stacks.get(2).map(|down| down.weights.lines()).into_iter().chain([nothing]).collect()
 }
 
 fn workspace_bytes(products: &[BuiltProduct], rows: usize) -> usize {

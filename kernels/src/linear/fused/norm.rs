@@ -4,11 +4,12 @@ use bittile::{Device, Result, Stream, Tensor};
 use bittile_formats::check::{Entry, Snapshot};
 use bittile_formats::{DType, HostTensor, RmsNorm};
 
+use crate::weights::Mover;
 use crate::weights::live::Live;
 
 #[derive(Debug)]
 pub(super) struct DeviceNorm {
-    name: String,
+    pub name: String,
     /// The weight and the epsilon. Both lie on the device so that a reload reaches a captured graph.
     pub tables: [Tensor; 2],
 }
@@ -17,6 +18,12 @@ impl DeviceNorm {
     pub fn new(device: &Device, name: String, norm: &RmsNorm) -> Result<Self> {
         let row = |values: &[f32]| Tensor::from_f32(device, DType::F32, [1, values.len()], values);
         Ok(Self { name, tables: [row(&norm.weight)?, row(&[norm.epsilon])?] })
+    }
+
+    pub fn moved(&self, mover: &mut Mover) -> Result<Self> {
+        let [weight, epsilon] = &self.tables;
+        let tables = [mover.tensor("norm", 1, weight)?, mover.tensor("norm_epsilon", 1, epsilon)?];
+        Ok(Self { name: self.name.clone(), tables })
     }
 
     pub fn reload(&self, stream: &Stream, norm: &RmsNorm) -> Result<()> {

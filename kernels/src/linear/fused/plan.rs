@@ -9,7 +9,7 @@ use crate::call::arena::{aligned, contiguous, unscaled};
 use crate::call::check_output;
 use crate::linear::plan::DenseCall;
 use crate::product::{Fused, Load, Product, ProductSearch, Up};
-use crate::weights::StackPlan;
+use crate::weights::{Adjust, StackPlan};
 use crate::{LinearOptions, LinearPlan, RowRange, invalid};
 
 /// The alignment of the widest accesses.
@@ -70,6 +70,12 @@ impl FusedPlan {
     /// The first projection, then up and down where there are such.
     pub(super) fn stacks(&self) -> impl Iterator<Item = StackPlan> {
         [Some(self.first.stack), self.up.map(|up| up.stack), self.down.map(|down| down.stack)].into_iter().flatten()
+    }
+
+    pub(super) fn adjust(&mut self, adjust: Adjust) -> Result<()> {
+        let (up, apart) = self.up.as_mut().map(|up| (&mut up.stack, &mut up.apart)).unzip();
+        let stacks = [Some(&mut self.first.stack), up, self.down.as_mut().map(|down| &mut down.stack)];
+        adjust(stacks.into_iter().flatten().collect(), Vec::from_iter(apart))
     }
 
     pub(super) fn last(&self) -> StackPlan {

@@ -5,7 +5,6 @@ use bittile_formats::{FusedLayer, RmsNorm};
 
 use super::FusedLinear;
 use super::plan::share_input;
-use crate::linear::reload::Projection;
 use crate::{CheckpointTensors, LiveLayers, invalid};
 
 impl FusedLinear {
@@ -73,7 +72,7 @@ impl FusedLinear {
 impl<'a> LiveLayers<'a> {
     /// Adds the projections and the norm of a fused layer. Their names must be their own.
     pub fn add_fused(&mut self, fused: &'a FusedLinear) -> Result<()> {
-        fused.stacks.iter().try_for_each(|stack| self.push(Box::new(Projection(stack))))?;
+        fused.stacks.iter().try_for_each(|stack| self.add_stack(stack))?;
         fused.norm.iter().try_for_each(|norm| self.push(Box::new(norm)))
     }
 }

@@ -4,45 +4,20 @@
 
 mod blocks;
 mod fold;
+mod origin;
 mod source;
 
 use crate::device::repack::{
     Allowed, Packing, PerGroup, Stored, count_faults, repack_codes, repack_groups, repack_rows,
 };
 use bittile::{Buffer, DeviceWeights, Result, Stream, Tensor, Tiling};
-use bittile_formats::{Code, DType, GlobalScale, HostTensor, QuantizedMatrix, Regularized, WeightScheme};
+use bittile_formats::{Code, DType, GlobalScale, Granularity, HostTensor};
 use blocks::Blocks;
 use fold::Folds;
+pub(crate) use origin::Origin;
 pub use source::{CheckpointLayout, CheckpointTensors};
 
 use crate::{Plan, invalid};
-
-/// How one packed matrix came from a checkpoint's.
-#[derive(Clone, Debug)]
-pub(crate) struct Origin {
-    scheme: WeightScheme,
-    shape: [usize; 2],
-    group_count: usize,
-    /// The checkpoint's group behind each packed one.
-    groups: Vec<i32>,
-    /// The device holds only the reciprocal of a global scale that divides.
-    pub globals: Vec<GlobalScale>,
-}
-
-impl Origin {
-    pub fn new(matrix: &QuantizedMatrix, arranged: &Regularized) -> Self {
-        let size = arranged.matrix.scheme().granularity.cols().map_or(matrix.cols(), |size| size as usize);
-        let original = |col: usize| arranged.columns.as_ref().map_or(col, |map| map[col].max(0) as usize);
-        let group = |col| matrix.column_groups().of(original(col)) as i32;
-        Self {
-            scheme: matrix.scheme(),
-            shape: [matrix.rows(), matrix.cols()],
-            group_count: matrix.group_count(),
-            groups: (0..arranged.matrix.cols()).step_by(size).map(group).collect(),
-            globals: matrix.global_scales().unwrap_or_default(),
-        }
-    }
-}
 
 /// One matrix of a stack, and what belongs to it.
 pub(crate) struct Destination<'a> {
@@ -65,6 +40,10 @@ fn tiling() -> Tiling {
 impl Destination<'_> {
     /// Overwrites the matrix, after the stream's earlier work, and waits for it. Its columns keep their groups.
     pub fn repack(&self, stream: &Stream, origin: &mut Origin, source: &CheckpointTensors) -> Result<()> {
+        // Each part of a fused layer has a scale of its own.
+        if origin.scheme.granularity == Granularity::Tensor && source.scales.shape() == [origin.shape[0], 1] {
+            origin.scheme.granularity = Granularity::Channel;
+        }
         let blocks = source.blocks(origin, self.columns.is_some())?;
         blocks.as_ref().map_or_else(|| source.check(origin), |_| Ok(()))?;
         if let Some(bias) = source::present("a bias", &source.bias, self.bias.is_some())? {

@@ -1,6 +1,7 @@
 //! Launches and tensor maps.
 
 use std::slice::from_raw_parts;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bittile_sim::{Gpu, Launch, TensorMap};
 
@@ -67,7 +68,16 @@ unsafe fn queue(driver: &mut Driver, config: &Config, handle: Handle, pointers: 
         // SAFETY: there is one pointer for each parameter, to as many bytes as the parameter has.
         params[param.offset..][..param.size].copy_from_slice(unsafe { from_raw_parts(*pointers.add(i), param.size) });
     }
+    EARLY_STARTS.fetch_add(launch.dependent.into(), Ordering::Relaxed);
     context.queue(config.stream, Work::Kernel { function: handle, launch, params: params.into() })
+}
+
+/// The launches that were allowed to start before the kernel ahead of them ends.
+static EARLY_STARTS: AtomicU64 = AtomicU64::new(0);
+
+#[unsafe(no_mangle)]
+extern "C" fn bittileTestDriverEarlyStarts() -> u64 {
+    EARLY_STARTS.load(Ordering::Relaxed)
 }
 
 /// The null mode is the baseline of a benchmark, so it does not even lock.
