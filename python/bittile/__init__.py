@@ -7,9 +7,11 @@ from bittile._native import Checkpoint, Error, FusedLayer, Layer, MoeBlock, __ve
 
 __all__ = [
     "Checkpoint",
+    "CheckpointTensors",
     "Error",
     "FusedLayer",
     "FusedLinear",
+    "GroupedLinear",
     "Layer",
     "Linear",
     "Moe",
@@ -17,23 +19,32 @@ __all__ = [
     "Report",
     "__version__",
     "check",
+    "scheme_from_config",
     "tune",
+    "why_unsupported",
 ]
 
 if TYPE_CHECKING:
     from bittile import check
     from bittile._fused import FusedLinear
+    from bittile._grouped import GroupedLinear
     from bittile._linear import Linear
     from bittile._moe import Moe
+    from bittile._planning import scheme_from_config, why_unsupported
     from bittile._report import Report
+    from bittile._sources import CheckpointTensors
     from bittile._tune import tune
 else:
     _HOMES = {
+        "CheckpointTensors": "_sources",
         "FusedLinear": "_fused",
+        "GroupedLinear": "_grouped",
         "Linear": "_linear",
         "Moe": "_moe",
         "Report": "_report",
+        "scheme_from_config": "_planning",
         "tune": "_tune",
+        "why_unsupported": "_planning",
         "check": "check",
     }
 

@@ -31,4 +31,16 @@ def resolve(device: DeviceLike) -> tuple[_native.Device, torch.device]:
 def current_queue(device: _native.Device, place: torch.device) -> _native.Queue:
     if device.is_simulated:
         return device.queue(0, False)
-    return device.queue(torch.cuda.current_stream(place).cuda_stream, torch.cuda.is_current_stream_capturing())
+    # What torch's own compiled code calls. `torch.cuda.current_stream` builds an object, which costs microseconds.
+    return device.queue(torch._C._cuda_getCurrentRawStream(place.index), torch.cuda.is_current_stream_capturing())
+
+
+def rows_of(what: str, tensor: torch.Tensor, place: torch.device) -> torch.Tensor:
+    """The tensor as a matrix whose rows are runs of memory. It is a view wherever one is possible."""
+    if tensor.device != place:
+        raise _native.Error(f"{what} is on {tensor.device}, but the layer is on {place}")
+    if tensor.dim() != 2:
+        tensor = tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.reshape(1, tensor.numel())
+    if tensor.is_contiguous() or tensor.stride(1) == 1 and tensor.stride(0) >= tensor.size(1):
+        return tensor
+    return tensor.contiguous()

@@ -1,30 +1,34 @@
 """A quantized linear layer as a torch module, and its custom op."""
 
 import os
+from typing import cast
 
 import torch
 
-from bittile import _native, _ops
-from bittile._device import DeviceLike
-from bittile._module import DeviceModule, stored_input
+from bittile import _ops, _sources
+from bittile._device import DeviceLike, resolve, rows_of
+from bittile._module import PackedModule, Source
 from bittile._native import Checkpoint, Layer
+from bittile._sites import site
+from bittile._sources import CheckpointTensors
 
 
-class Linear(DeviceModule):
+class Linear(PackedModule):
     """`y = quantize(x) @ W.T + bias`, for inference.
 
     `device` is a CUDA device, `"cpu"` for the simulator, or `"sim:G"` for a simulated GPU of your choice. The default
     is the current GPU, else the simulator. With `batch_invariant`, a row's bits do not depend on the other rows.
     """
 
-    _live: _native.Linear
+    _KIND = "linear"
+    in_features: int
+    out_features: int
 
     def __init__(self, layer: Layer, *, device: DeviceLike = None, batch_invariant: bool = False) -> None:
         if not isinstance(layer, Layer):
             raise TypeError("Linear takes a bittile.Layer; see also Linear.from_checkpoint and Linear.from_float")
-        super().__init__(layer.name, layer.dtype, layer.out_dtype, device)
-        self.in_features, self.out_features, self.scheme = layer.in_features, layer.out_features, layer.scheme
-        self._live = _native.Linear(self._device, layer, batch_invariant)
+        super().__init__(device, batch_invariant)
+        self._pack(layer, layer.name, resolve(device)[1])
 
     @classmethod
     def from_checkpoint(
@@ -49,18 +53,46 @@ class Linear(DeviceModule):
         layer = Layer.quantize(scheme, linear.weight, bias=linear.bias)
         return cls(layer, device=linear.weight.device if device is None else device, batch_invariant=batch_invariant)
 
+    @classmethod
+    def from_tensors(
+        cls,
+        scheme: str,
+        tensors: CheckpointTensors,
+        *,
+        in_features: int | None = None,
+        dtype: torch.dtype | None = None,
+        out_dtype: torch.dtype | None = None,
+        in_place: bool = False,
+        device: DeviceLike = None,
+        batch_invariant: bool = False,
+    ) -> "Linear":
+        """Checks and packs a checkpoint's tensors on the device that holds them. The scales keep their own type.
+
+        `in_features` is needed where a row of codes ends inside a word. With `in_place`, the packed codes, scales and
+        zero points overwrite their sources wherever they fit, and live in that storage.
+        """
+        layer = _sources.placeholder(scheme, tensors, _sources.typical_scale(tensors), in_features, dtype)
+        homes = [(tensors, [""])] if in_place else []
+        return cls._from_sources(
+            layer.with_types(None, out_dtype), "", [Source(tensors)], homes, device, batch_invariant
+        )
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """`[..., in_features]` of `dtype` to `[..., out_features]` of `out_dtype`."""
-        y: torch.Tensor = torch.ops.bittile.linear(x, self._handle, self.out_features, self.out_dtype)
-        return y
+        return self._given(_linear_op(self._taken(x), self._weights(), self._key, self.out_features, self.out_dtype), x)
 
     def prepare(self, max_rows: int, min_rows: int = 1) -> None:
         """Compiles now what contiguous inputs of these many rows need. Otherwise the first such call does."""
-        self._live.prepare(min_rows, max_rows)
+        self._prepare(max_rows, min_rows)
 
     def reload(self, layer: Layer) -> None:
         """Takes new weights at the old addresses, so that captured graphs stay valid. A refusal changes nothing."""
-        self._live.reload(self._queue(), layer)
+        with self._changing() as view:
+            view.reload(layer)
+
+    def repack(self, tensors: CheckpointTensors) -> None:
+        """As `reload`, from tensors on the layer's device. They may lie in the storage of its own weights."""
+        self._repack([Source(tensors)])
 
     def reload_tensors(
         self,
@@ -76,34 +108,49 @@ class Linear(DeviceModule):
         input_zero_point: int | torch.Tensor | None = None,
         input_global_scale: float | torch.Tensor | None = None,
     ) -> None:
-        """As `reload`, from tensors on the layer's device, laid out as in a checkpoint. Kernels pack them there.
-
-        `layout` is `compressed-tensors`, `compressed-tensors-padded`, `modelopt`, `gptq`, `gptq_v2`, `gptq_p`, `awq`,
-        `mlx` or `gguf`. For `gguf`, `codes` are the blocks as uint8, which hold the scales too.
-        A layer whose input is quantized with stored values needs those too, each a number or a tensor of one element.
-        """
-        tensors = {"codes": codes, "scales": scales, "zeros": zeros, "global_scale": global_scale, "bias": bias}
-        tensors["offsets"] = offsets
-        stored = stored_input(input_scale, input_zero_point, input_global_scale)
-        self._live.reload_tensors(self._queue(), self._new_tensors(layout, tensors) | stored)
+        """`repack`, with the fields of `CheckpointTensors` as arguments."""
+        self.repack(
+            CheckpointTensors(
+                layout,
+                codes,
+                scales,
+                zeros=zeros,
+                offsets=offsets,
+                global_scale=global_scale,
+                bias=bias,
+                input_scale=input_scale,
+                input_zero_point=input_zero_point,
+                input_global_scale=input_global_scale,
+            )
+        )
 
     def read_back(self) -> Layer:
         """The layer as the kernels see it, unpacked from the device."""
-        return self._live.read_back(self._queue())
+        return cast(Layer, self._view().read())
 
     def extra_repr(self) -> str:
-        return f"{self.in_features} -> {self.out_features}, {self.scheme}, on {self._device.name}"
+        return f"{self.in_features} -> {self.out_features}, {self.scheme}, on {self._where()}"
+
+    @staticmethod
+    def _describe(outline: Layer) -> dict[str, object]:
+        names = ("in_features", "out_features", "scheme", "dtype", "out_dtype")
+        return {name: getattr(outline, name) for name in names}
 
 
-def _linear_shape(x: torch.Tensor, handle: torch.Tensor, out_features: int, out_dtype: torch.dtype) -> torch.Tensor:
+def _linear_shape(
+    x: torch.Tensor, weights: list[torch.Tensor], key: str, out_features: int, out_dtype: torch.dtype
+) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], out_features), dtype=out_dtype)
 
 
-def _linear(x: torch.Tensor, handle: torch.Tensor, out_features: int, out_dtype: torch.dtype) -> torch.Tensor:
-    module = Linear._of(handle)
-    rows, out = module._rows("the input", x), _linear_shape(x, handle, out_features, out_dtype)
-    module._live.forward(module._queue(), rows, out.view(rows.size(0), out_features))
+def _linear(
+    x: torch.Tensor, weights: list[torch.Tensor], key: str, out_features: int, out_dtype: torch.dtype
+) -> torch.Tensor:
+    own = site(key, weights[0].device)
+    rows, out = rows_of("the input", x, own.place), _linear_shape(x, weights, key, out_features, out_dtype)
+    own.kernels.linear(own.queue(), weights, rows, out if out.dim() == 2 else out.view(rows.size(0), out_features))
     return out
 
 
 _ops.define("linear", _linear, _linear_shape)
+_linear_op = torch.ops.bittile.linear.default

@@ -1,29 +1,38 @@
 """A quantized mixture-of-experts block as a torch module, and its custom ops."""
 
+import json
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from bittile import _native, _ops
-from bittile._device import DeviceLike
-from bittile._module import DeviceModule, stored_input
+from bittile import _native, _ops, _sources
+from bittile._device import DeviceLike, resolve, rows_of
+from bittile._grouped import GroupedLinear, as_int32
+from bittile._module import PackedModule, Source
 from bittile._native import Checkpoint, Layer, MoeBlock
+from bittile._sites import site
+from bittile._sources import CheckpointTensors
+from bittile._state import PACKED, Record
 
 
-class Moe(DeviceModule):
+class Moe(PackedModule):
     """A router, its experts and their weighted sum, for inference. The options are those of `Linear`.
 
     Methods name an expert by the router's index, and the shared one by `None`.
     """
 
-    _live: _native.Moe
+    _KIND = "moe"
+    hidden_size: int
+    num_experts: int
+    top_k: int
 
     def __init__(self, block: MoeBlock, *, device: DeviceLike = None, batch_invariant: bool = False) -> None:
         if not isinstance(block, MoeBlock):
             raise TypeError("Moe takes a bittile.MoeBlock; see also Moe.from_checkpoint")
-        super().__init__(block.name, block.dtype, block.out_dtype, device)
-        self.hidden_size, self.num_experts, self.top_k = block.hidden_size, block.num_experts, block.top_k
-        self._live = _native.Moe(self._device, block, batch_invariant)
+        super().__init__(device, batch_invariant)
+        self._pack(block, block.name, resolve(device)[1])
 
     @classmethod
     def from_checkpoint(
@@ -42,33 +51,114 @@ class Moe(DeviceModule):
         block = opened.moe(name, description=description)
         return cls(block.with_types(dtype, out_dtype), device=device, batch_invariant=batch_invariant)
 
+    @classmethod
+    def from_tensors(
+        cls,
+        scheme: str,
+        gate_up: CheckpointTensors,
+        down: CheckpointTensors,
+        top_k: int,
+        *,
+        gated: bool = True,
+        interleaved: bool = False,
+        dtype: torch.dtype | None = None,
+        out_dtype: torch.dtype | None = None,
+        in_place: bool = False,
+        device: DeviceLike = None,
+        batch_invariant: bool = False,
+        **options: Any,  # noqa: ANN401
+    ) -> "Moe":
+        """As `Linear.from_tensors`, for stacked experts: `gate_up` is E x 2I x H, and `down` is E x H x I.
+
+        The gate's outputs come first, or are the even ones if `interleaved`. Unless `gated`, there is only up. The
+        `options` are those of `MoeBlock`, without `shared` and `latent`.
+        """
+        if options.get("shared") is not None or options.get("latent") is not None:
+            raise _native.Error("stacked tensors hold only the routed experts; run `shared` and `latent` as layers")
+        experts = _experts(gate_up, down, gated, interleaved)
+        hidden, inner = _sources.outputs(experts[0]["down"]), _sources.outputs(experts[0]["up"])
+        first, last = _sources.typical_scale(gate_up), _sources.typical_scale(down)
+
+        def layer(tensors: CheckpointTensors, scale: float = first, width: int = hidden) -> Layer:
+            return _sources.placeholder(scheme, tensors, scale, width, dtype)
+
+        layers = [
+            (layer(own["gate"]) if gated else None, layer(own["up"]), layer(own["down"], last, inner))
+            for own in experts
+        ]
+        block = MoeBlock(layers, top_k, **options).with_types(None, out_dtype)
+        homes = [(gate_up, ["gate_", "up_"] if gated else ["up_"]), (down, ["down_"])] if in_place else []
+        return cls._from_sources(block, block.name, _listed(experts), homes, device, batch_invariant)
+
     def forward(
-        self, x: torch.Tensor, topk_ids: torch.Tensor | None = None, topk_weights: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        *,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """`[..., hidden_size]` of `dtype` to the same shape of `out_dtype`.
 
         `topk_ids` and `topk_weights`, both `[..., k]`, take the router's place. An id that is out of range, or is
-        another rank's, adds nothing.
+        another rank's, adds nothing. `out` is contiguous, in a 16-bit type or float32. A `workspace` is a contiguous
+        tensor of any type, with at least `workspace_bytes`.
         """
-        y: torch.Tensor = torch.ops.bittile.moe(x, self._handle, topk_ids, topk_weights, self.out_dtype)
-        return y
+        given = self._taken(x), self._weights(), self._key, topk_ids, _detached(topk_weights)
+        if out is None and workspace is None:
+            return self._given(torch.ops.bittile.moe.default(*given, self.out_dtype), x, topk_weights)
+        if out is not None and _ops.needing_gradient(x, topk_weights, out) is not None:
+            raise _native.Error("`out` does not go with a tensor that requires a gradient")
+        y = x.new_empty(x.shape, dtype=self.out_dtype) if out is None else out
+        torch.ops.bittile.moe_out.default(*given, y, workspace)
+        return self._given(y, x, topk_weights) if out is None else out
 
     def route(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The router's choice: int32 ids, best first, and float32 weights, both `[..., top_k]`."""
-        ids, weights = torch.ops.bittile.route(x, self._handle, self.top_k)
-        return ids, weights
+        ids, weights = torch.ops.bittile.route.default(self._taken(x), self._weights(), self._key, self.top_k)
+        return ids, weights if _ops.needing_gradient(x) is None else _ops.without_gradient(weights, x)
 
     def prepare(self, max_rows: int, min_rows: int = 1) -> None:
         """Compiles now what contiguous inputs of these many tokens need. Otherwise the first such call does."""
-        self._live.prepare(min_rows, max_rows)
+        self._prepare(max_rows, min_rows)
+
+    def workspace_bytes(self, max_rows: int) -> int:
+        """The workspace that calls of up to these many tokens need. It prepares them."""
+        self.prepare(max_rows)
+        return self._site().kernels.workspace_bytes(max_rows)
+
+    def projection(self, name: str) -> GroupedLinear:
+        """The `gate`, `up` or `down` projection of the experts that it holds, which shares their memory."""
+        packing = json.dumps(json.loads(_native.projection(self._record.packing, name)), separators=(",", ":"))
+        grouped = GroupedLinear._empty(self._simulator, self._batch_invariant)
+        arrays = grouped._site_of(packing, self.device).shapes
+        tensors = [self.get_parameter(f"{PACKED}{name}_{own.removeprefix(PACKED)}").detach() for own in arrays]
+        grouped._adopt(Record(packing, "", [str(index) for index in range(len(tensors[0]))]), tensors)
+        return grouped
+
+    def set_expert_map(self, expert_map: Sequence[int] | torch.Tensor) -> None:
+        """Gives the experts that it holds other ids, as `MoeBlock`'s `expert_map` does. Captured graphs follow."""
+        with self._changing() as view:
+            view.write_map(expert_map.tolist() if isinstance(expert_map, torch.Tensor) else list(expert_map))
 
     def reload(self, block: MoeBlock) -> None:
         """Takes a new router and new experts at the old addresses. A refusal changes nothing."""
-        self._live.reload(self._queue(), block)
+        with self._changing() as view:
+            view.reload(block)
 
     def reload_expert(self, expert: int | None, gate: Layer | None, up: Layer, down: Layer) -> None:
         """As `reload`, for one expert."""
-        self._live.reload_expert(self._queue(), expert, (gate, up, down))
+        with self._changing() as view:
+            view.reload_expert(expert, (gate, up, down))
+
+    def repack(self, gate_up: CheckpointTensors, down: CheckpointTensors, *, interleaved: bool = False) -> None:
+        """As `Linear.repack`, for all the routed experts that it holds, stacked as for `from_tensors`."""
+        runs = json.loads(self._record.packing)["outline"]["moe"]["experts"]
+        experts = _experts(gate_up, down, runs[0][0]["stored_as"] != "Ungated", interleaved)
+        if len(experts) != (held := sum(count for _, count in runs)):
+            raise _native.Error(f"the block holds {held} routed experts, not {len(experts)}")
+        self._repack(_listed(experts))
 
     def reload_tensors(
         self,
@@ -87,57 +177,123 @@ class Moe(DeviceModule):
         input_global_scale: float | torch.Tensor | None = None,
     ) -> None:
         """As `Linear.reload_tensors`, for the `gate`, `up` or `down` projection of one expert."""
-        tensors = {"codes": codes, "scales": scales, "zeros": zeros, "global_scale": global_scale, "bias": bias}
-        tensors["offsets"] = offsets
-        stored = stored_input(input_scale, input_zero_point, input_global_scale)
-        self._live.reload_tensors(self._queue(), expert, projection, self._new_tensors(layout, tensors) | stored)
+        tensors = CheckpointTensors(
+            layout,
+            codes,
+            scales,
+            zeros=zeros,
+            offsets=offsets,
+            global_scale=global_scale,
+            bias=bias,
+            input_scale=input_scale,
+            input_zero_point=input_zero_point,
+            input_global_scale=input_global_scale,
+        )
+        self._repack([Source(tensors, expert, projection, is_id=True)])
 
     def read_back(self, expert: int | None) -> tuple[Layer | None, Layer, Layer]:
         """One expert's gate, up and down projections, unpacked from the device. An ungated one's gate is `None`."""
-        return self._live.read_back(self._queue(), expert)
+        return self._view().read_expert(expert)
 
     def extra_repr(self) -> str:
-        return f"{self.hidden_size} wide, top {self.top_k} of {self.num_experts}, on {self._device.name}"
+        return f"{self.hidden_size} wide, top {self.top_k} of {self.num_experts}, on {self._where()}"
+
+    @staticmethod
+    def _describe(outline: MoeBlock) -> dict[str, object]:
+        names = ("hidden_size", "num_experts", "top_k", "dtype", "out_dtype")
+        return {name: getattr(outline, name) for name in names}
+
+
+_Experts = list[dict[str, CheckpointTensors]]
+
+
+def _experts(gate_up: CheckpointTensors, down: CheckpointTensors, gated: bool, interleaved: bool) -> _Experts:
+    """Each expert's projections. The gate comes first, since up may share its input scales."""
+    firsts, downs = _sources.experts_of(gate_up), _sources.experts_of(down)
+    if len(firsts) != len(downs):
+        raise _native.Error(f"`gate_up` has {len(firsts)} experts, but `down` has {len(downs)}")
+    if down.parts is not None or gate_up.parts is not None:
+        raise _native.Error("the experts of a block have no `parts` besides gate and up")
+    names = ("gate", "up", "down") if gated else ("up", "down")
+    cut = [_sources.halves(both, interleaved) if gated else [both] for both in firsts]
+    return [dict(zip(names, [*first, last], strict=True)) for first, last in zip(cut, downs, strict=True)]
+
+
+def _listed(experts: _Experts) -> list[Source]:
+    return [Source(tensors, at, name) for at, expert in enumerate(experts) for name, tensors in expert.items()]
+
+
+def _detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
+
+
+def _moe_out(
+    x: torch.Tensor,
+    weights: list[torch.Tensor],
+    key: str,
+    ids: torch.Tensor | None,
+    factors: torch.Tensor | None,
+    out: torch.Tensor,
+    workspace: torch.Tensor | None,
+) -> None:
+    own, routing = site(key, weights[0].device), None
+    if ids is not None and factors is not None:
+        ids = as_int32("topk_ids", ids)
+        # Rows pair up once flattened, so other leading axes would give a token another's experts.
+        if ids.shape != factors.shape or ids.shape[:-1] not in (x.shape[:-1], (x.shape[:-1].numel(),)):
+            shapes = f"topk_ids is {list(ids.shape)} and topk_weights is {list(factors.shape)}"
+            raise _native.Error(f"{shapes}, but both need one row for each token of the input, {list(x.shape)}")
+        routing = rows_of("topk_ids", ids, own.place), rows_of("topk_weights", factors.float(), own.place)
+    elif ids is not None or factors is not None:
+        raise _native.Error("give both topk_ids and topk_weights, or neither")
+    rows = rows_of("the input", x, own.place)
+    _ops.expect_output(out, x.shape, own.place)
+    if workspace is not None:
+        if not workspace.is_contiguous():
+            raise _native.Error("the workspace must be contiguous")
+        workspace = rows_of("the workspace", workspace.view(-1).view(torch.uint8), own.place)
+    own.kernels.moe(own.queue(), weights, rows, routing, out.view(rows.shape), workspace)
+    torch.autograd.graph.increment_version(out)
 
 
 def _moe_shape(
-    x: torch.Tensor, handle: torch.Tensor, ids: torch.Tensor | None, weights: torch.Tensor | None, dtype: torch.dtype
+    x: torch.Tensor,
+    weights: list[torch.Tensor],
+    key: str,
+    ids: torch.Tensor | None,
+    factors: torch.Tensor | None,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
 def _moe(
-    x: torch.Tensor, handle: torch.Tensor, ids: torch.Tensor | None, weights: torch.Tensor | None, dtype: torch.dtype
+    x: torch.Tensor,
+    weights: list[torch.Tensor],
+    key: str,
+    ids: torch.Tensor | None,
+    factors: torch.Tensor | None,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
-    module, routing = Moe._of(handle), None
-    if ids is not None and weights is not None:
-        if ids.dtype not in (torch.int32, torch.int64):
-            raise _native.Error(f"topk_ids must be int32 or int64, not {ids.dtype}")
-        # Rows pair up once flattened, so other leading axes would give a token another's experts.
-        if ids.shape != weights.shape or ids.shape[:-1] not in (x.shape[:-1], (x.shape[:-1].numel(),)):
-            shapes = f"topk_ids is {list(ids.shape)} and topk_weights is {list(weights.shape)}"
-            raise _native.Error(f"{shapes}, but both need one row for each token of the input, {list(x.shape)}")
-        # An id beyond 32 bits must stay out of range, not wrap into it.
-        ids = ids if ids.dtype == torch.int32 else ids.clamp(-1, module.num_experts).int()
-        routing = module._rows("topk_ids", ids), module._rows("topk_weights", weights.float())
-    elif ids is not None or weights is not None:
-        raise _native.Error("give both topk_ids and topk_weights, or neither")
-    rows, out = module._rows("the input", x), _moe_shape(x, handle, ids, weights, dtype)
-    module._live.forward(module._queue(), rows, routing, out.view(rows.shape))
+    out = x.new_empty(x.shape, dtype=dtype)
+    _moe_out(x, weights, key, ids, factors, out, None)
     return out
 
 
-def _route_shape(x: torch.Tensor, handle: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _route_shape(
+    x: torch.Tensor, weights: list[torch.Tensor], key: str, top_k: int
+) -> tuple[torch.Tensor, torch.Tensor]:
     shape = (*x.shape[:-1], top_k)
     return x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
 
 
-def _route(x: torch.Tensor, handle: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    module = Moe._of(handle)
-    rows, (ids, weights) = module._rows("the input", x), _route_shape(x, handle, top_k)
-    module._live.route(module._queue(), rows, ids.view(-1, top_k), weights.view(-1, top_k))
-    return ids, weights
+def _route(x: torch.Tensor, weights: list[torch.Tensor], key: str, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    own = site(key, weights[0].device)
+    rows, (ids, factors) = rows_of("the input", x, own.place), _route_shape(x, weights, key, top_k)
+    own.kernels.route(own.queue(), weights, rows, ids.view(-1, top_k), factors.view(-1, top_k))
+    return ids, factors
 
 
 _ops.define("moe", _moe, _moe_shape)
+_ops.define("moe_out", _moe_out, lambda *arguments: None, ["out", "workspace"])
 _ops.define("route", _route, _route_shape)

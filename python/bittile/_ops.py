@@ -1,18 +1,44 @@
-"""Registers the custom ops."""
+"""Registers the custom ops. They keep no state: each takes its packed weights, and a key that says how to read them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
 import torch
 
 from bittile import _native
 
+# `torch.library.custom_op` would put several layers of Python around every call.
+_library = torch.library.Library("bittile", "FRAGMENT")  # type: ignore[no-untyped-call]
 
-def define(name: str, run: Callable[..., object], shape: Callable[..., object]) -> None:
-    """`bittile::name`, whose schema is the signature of `run`."""
-    op = torch.library.custom_op(f"bittile::{name}", run, mutates_args=())
-    op.register_fake(shape)
-    op.register_autograd(_backward, setup_context=_remember_inputs)
+
+def define(name: str, run: Callable[..., object], shape: Callable[..., object], changes: Sequence[str] = ()) -> None:
+    """`bittile::name`, whose schema is the signature of `run`. Its first arguments are the input and the weights."""
+
+    def checked_shape(x: torch.Tensor, weights: list[torch.Tensor], *rest: object) -> object:
+        # One tensor on the meta device is enough to get here, and the result would pass for a real one.
+        for tensor in weights:
+            if tensor.device != x.device:
+                raise _native.Error(f"the input is on {x.device}, but the layer is on {tensor.device}")
+        return shape(x, weights, *rest)
+
+    torch.library.define(f"bittile::{name}", torch.library.infer_schema(run, mutates_args=changes), lib=_library)
+    torch.library.impl(f"bittile::{name}", ("cpu", "cuda"), run, lib=_library)
+    torch.library.register_fake(f"bittile::{name}", checked_shape, lib=_library)
+
+
+def needing_gradient(*inputs: torch.Tensor | None) -> torch.Tensor | None:
+    """One of them that autograd follows, if any."""
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor is not None and tensor.requires_grad:
+                return tensor
+    return None
+
+
+def expect_output(out: torch.Tensor, shape: Sequence[int], place: torch.device) -> None:
+    if out.device != place or list(out.shape) != list(shape) or not out.is_contiguous():
+        given = f"{list(out.shape)} with the strides {list(out.stride())} on {out.device}"
+        raise _native.Error(f"`out` must be a contiguous {list(shape)} on {place}, not {given}")
 
 
 # Outside `no_grad`, torch.compile traces a backward pass that may never run. So it is an op that refuses, when it does.
@@ -21,13 +47,20 @@ def _refuse(gradient: torch.Tensor) -> torch.Tensor:
     raise _native.Error("bittile's layers are for inference, and have no gradient")
 
 
+@torch.library.custom_op("bittile::without_gradient", mutates_args=())
+def without_gradient(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """`y`, as a function of `x` whose backward pass refuses."""
+    return y.clone()
+
+
+def _remember_input(ctx: SimpleNamespace, inputs: tuple[torch.Tensor, torch.Tensor], output: object) -> None:
+    ctx.kind = inputs[1].dtype, inputs[1].shape
+
+
+def _backward(ctx: SimpleNamespace, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
+    return None, _refuse(gradient).to(ctx.kind[0]).expand(ctx.kind[1])
+
+
 _refuse.register_fake(lambda gradient: gradient.new_empty(()))
-
-
-def _remember_inputs(ctx: SimpleNamespace, inputs: tuple[object, ...], output: object) -> None:
-    ctx.kinds = [(x.dtype, x.shape) if isinstance(x, torch.Tensor) and x.requires_grad else None for x in inputs]
-
-
-def _backward(ctx: SimpleNamespace, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    refusal = _refuse(gradients[-1])
-    return tuple(kind and refusal.to(kind[0]).expand(kind[1]) for kind in ctx.kinds)
+without_gradient.register_fake(lambda y, x: torch.empty_like(y))
+without_gradient.register_autograd(_backward, setup_context=_remember_input)

@@ -7,6 +7,7 @@ from bittile import _native
 from bittile._device import DeviceLike, resolve
 from bittile._native import Checkpoint, FusedLayer, Layer, MoeBlock
 from bittile._report import Report
+from bittile._sites import note_tuning
 
 
 def tune(
@@ -21,7 +22,7 @@ def tune(
     """Finds the fastest correct kernels for layers of these schemes and shapes, and keeps them in the cache.
 
     `m` limits it to the ranges of M that hold these values, `budget` to about that many seconds, and `candidates` to
-    that many tilings for each problem. A module keeps the kernels that it has already prepared, so tune first.
+    that many tilings for each problem. Modules that exist already may keep their kernels, so tune first.
     """
     if isinstance(weights, Checkpoint):
         blocks, refusals = _native.runnable_blocks(weights)
@@ -34,4 +35,5 @@ def tune(
     if not all(isinstance(item, Layer | FusedLayer | MoeBlock) for item in listed):
         raise TypeError("tune takes weights on the host: a Checkpoint, Layers, FusedLayers or MoeBlocks")
     rows = None if m is None else [m] if isinstance(m, int) else list(m)
+    note_tuning()
     return Report(*_native.tune(resolve(device)[0], listed, rows, batch_invariant, budget, candidates))

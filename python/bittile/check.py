@@ -1,6 +1,6 @@
 """The weight checker: proof that an update rewrote every weight, or that two copies of a model are the same.
 
-A module's entries are the tensors of its `state_dict`, and its bittile layers as read back from the device. A layer has
+A module's entries are its bittile layers as read back from the device, and the rest of its `state_dict`. A layer has
 the name that it was loaded under, else its path in the module. An entry is left out if its name contains a text of
 `skip`.
 """
@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from bittile import _native
-from bittile._module import DeviceModule
+from bittile._module import PackedModule
 from bittile._native import Checkpoint, Snapshot
 from bittile._report import Report
+from bittile._state import PACKED, RECORD
 
 __all__ = ["Snapshot", "checksum", "compare", "scramble", "snapshot"]
 
@@ -28,7 +29,10 @@ def snapshot(source: _Source) -> Snapshot:
 
 def scramble(model: torch.nn.Module, *, skip: str | Iterable[str] = (), seed: int = 0) -> list[str]:
     """Fills every entry with random values, in place. Returns a warning for each skip that matches nothing."""
-    tensors, warnings = _model(model).scramble(_texts(skip), seed)
+    entries, views = _opened(model)
+    tensors, warnings = entries.scramble(_texts(skip), seed)
+    for view in views:
+        view.deliver()
     generator = torch.Generator().manual_seed(seed)
     for tensor in tensors:
         noise = torch.rand(tensor.shape, generator=generator, device="cpu")
@@ -55,14 +59,17 @@ def _texts(skip: str | Iterable[str]) -> list[str]:
 
 
 def _entries(source: _Source) -> _native.Model | Checkpoint | Snapshot:
-    return source if isinstance(source, Checkpoint | Snapshot) else _model(source)
+    return source if isinstance(source, Checkpoint | Snapshot) else _opened(source)[0]
 
 
-def _model(model: torch.nn.Module) -> _native.Model:
+def _opened(model: torch.nn.Module) -> tuple[_native.Model, list[_native.View]]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, a Checkpoint or a Snapshot, not {type(model).__name__}")
-    layers = [(path, module) for path, module in model.named_modules() if isinstance(module, DeviceModule)]
-    return _native.Model(
-        [("" if module.name else path, module._live, module._queue()) for path, module in layers],
-        [(name, value) for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)],
-    )
+    layers = [(path, module) for path, module in model.named_modules() if isinstance(module, PackedModule)]
+    parts = [("" if module.name else path, module._view()) for path, module in layers]
+    # A layer's own entries are checked by value, not as they are packed.
+    packed = {id(tensor) for _, module in layers for tensor in module._weights()}
+    state = {key: own for key, own in model.state_dict(keep_vars=True).items() if isinstance(own, torch.Tensor)}
+    records = {key.rpartition(PACKED)[0] + RECORD for key, own in state.items() if id(own) in packed}
+    tensors = [(key, own.detach()) for key, own in state.items() if id(own) not in packed and key not in records]
+    return _native.Model(parts, tensors), [view for _, view in parts]

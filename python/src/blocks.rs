@@ -6,7 +6,7 @@ use bittile_formats::{
 use pyo3::prelude::*;
 
 use crate::tensors::{Host, TorchType};
-use crate::weights::{Layer, types};
+use crate::weights::{Checkpoint, Layer, types};
 use crate::{Result, refusal};
 
 /// The gate, up and down projections. An ungated expert has no gate.
@@ -178,6 +178,17 @@ impl MoeBlock {
     fn scheme(&self) -> Scheme {
         self.0.experts[0].down.scheme
     }
+}
+
+/// The routed experts of a block, without the steps that a model takes around them.
+#[pyfunction]
+pub fn routed_experts(checkpoint: &Checkpoint, name: &str, description: &str) -> Result<MoeBlock> {
+    let whole = checkpoint.0.read_moe(name, Some(&description.parse()?), false)?;
+    let router = Router::external(whole.experts.len(), whole.experts[0].down.weights.rows(), whole.router.top_k)?;
+    let mut block = formats::MoeBlock::unchecked(router, whole.activation, whole.experts);
+    block.name = whole.name;
+    block.validate()?;
+    Ok(MoeBlock(block))
 }
 
 /// Gives the router and each unnamed layer the name that transformers would, for the weight checker.

@@ -7,34 +7,19 @@ use bittile_formats::{DType, HostTensor, Rank};
 use bittile_kernels::LiveLayers;
 use pyo3::prelude::*;
 
-use crate::device::Queue;
-use crate::fused::FusedLinear;
-use crate::linear::Linear;
-use crate::moe::Moe;
 use crate::tensors::{Host, TorchType, bytes_of};
+use crate::view::View;
 use crate::weights::Checkpoint;
 use crate::{Result, json, refusal};
 
+/// What goes in front of the names of a live layer's entries, and that layer.
 #[derive(FromPyObject)]
-enum Live {
-    Linear(Py<Linear>),
-    Fused(Py<FusedLinear>),
-    Moe(Py<Moe>),
-}
-
-/// What goes in front of the names of a live layer's entries, that layer, and the stream to read it on.
-#[derive(FromPyObject)]
-struct Part(String, Live, Py<Queue>);
+struct Part(String, Py<View>);
 
 impl Part {
     fn live(&self) -> Result<LiveLayers<'_>> {
-        let mut live = LiveLayers::new(&self.2.get().stream);
-        match &self.1 {
-            Live::Linear(linear) => live.add(&linear.get().0)?,
-            Live::Fused(fused) => live.add_fused(&fused.get().0)?,
-            Live::Moe(moe) => live.add_moe(&moe.get().0)?,
-        }
-        Ok(live)
+        let view = self.1.get();
+        Ok(view.module.live(&view.stream)?)
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use bittile_runtime::{Buffer, Stream, Tensor};
@@ -12,6 +13,14 @@ use pyo3::types::IntoPyDict;
 
 use crate::tensors::{TorchType, bytes_of, overwrite};
 use crate::{Result, refusal};
+
+static GRAPHS_TAKE_TURNS: AtomicBool = AtomicBool::new(false);
+
+/// Promises that the graphs which this process captures on one stream never run at the same time.
+#[pyfunction]
+pub fn graphs_take_turns() {
+    GRAPHS_TAKE_TURNS.store(true, Ordering::Relaxed);
+}
 
 #[pyclass(frozen, module = "bittile._native")]
 pub struct Device {
@@ -44,6 +53,9 @@ impl Device {
             // SAFETY: the handle is that of torch's current stream, and the result is only used while it is.
             Entry::Vacant(new) => new.insert(unsafe { Stream::adopt(&self.inner, handle as *mut _) }?).clone(),
         };
+        if capturing && GRAPHS_TAKE_TURNS.load(Ordering::Relaxed) {
+            stream.graphs_take_turns();
+        }
         Ok(Queue { stream, capturing })
     }
 }
@@ -82,15 +94,20 @@ impl Queue {
         if self.stream.device().is_simulated() { overwrite(tensor, &result.to_bytes(&self.stream)?) } else { Ok(()) }
     }
 
-    /// Runs `launch` with a workspace. On a GPU it comes from torch's allocator, so that it belongs to this stream, and
-    /// to the graph that is being captured.
+    /// Runs `launch` with a workspace. Unless one is `given`, on a GPU it comes from torch's allocator, so that it belongs
+    /// to this stream, and to the graph that is being captured.
     pub fn with_workspace(
         &self,
         beside: &Bound<'_, PyAny>,
+        given: Option<&Bound<'_, PyAny>>,
         len: usize,
         launch: impl FnOnce(&Buffer) -> bittile_runtime::Result<()> + Send,
     ) -> Result<()> {
         let (py, device) = (beside.py(), self.stream.device());
+        if let Some(given) = given {
+            let workspace = self.output(given)?;
+            return Ok(py.detach(|| launch(workspace.buffer()))?);
+        }
         if device.is_simulated() || len == 0 {
             let workspace = Buffer::new(device, len)?;
             return Ok(py.detach(|| launch(&workspace))?);
@@ -98,6 +115,17 @@ impl Queue {
         let bytes = [("dtype", TorchType(bittile_formats::DType::U8))].into_py_dict(py)?;
         let held = beside.call_method(intern!(py, "new_empty"), ((1, len),), Some(&bytes))?;
         Ok(launch(self.adopt(&held)?.buffer())?)
+    }
+
+    /// An array of weights that lies in `tensor`, at the `address` that was read from it.
+    pub fn array(&self, tensor: &Bound<'_, PyAny>, address: u64, len: usize) -> Result<Buffer> {
+        let device = self.stream.device();
+        if device.is_simulated() {
+            return Ok(Buffer::from_bytes(device, &bytes_of(tensor)?)?);
+        }
+        // SAFETY: the caller has checked the tensor's device and size. The result is used only during calls that are
+        // given such a tensor at this address.
+        Ok(unsafe { Buffer::adopt(device, address, len) })
     }
 
     fn adopt(&self, tensor: &Bound<'_, PyAny>) -> Result<Tensor> {

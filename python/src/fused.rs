@@ -1,11 +1,9 @@
-//! Dense layers with their norm and residual, on the host and on a device.
+//! Dense layers with their norm and residual, on the host.
 
-use bittile_formats::{self as formats, PlainExpert, Rank, Residual, RmsNorm};
-use bittile_kernels::LinearOptions;
+use bittile_formats::{self as formats, Rank, Residual, RmsNorm};
 use pyo3::prelude::*;
 
 use crate::blocks::activation_named;
-use crate::device::{Device, Queue};
 use crate::tensors::Host;
 use crate::weights::{Layer, axis};
 use crate::{Result, refusal};
@@ -64,65 +62,5 @@ impl FusedLayer {
 
     fn shard(&self, split: &str, rank: usize, world_size: usize) -> Result<Self> {
         Ok(Self(self.0.shard(axis(split)?, Rank { index: rank, count: world_size })?))
-    }
-}
-
-#[pyclass(frozen, module = "bittile._native")]
-pub struct FusedLinear(pub bittile_kernels::FusedLinear, Residual);
-
-#[pymethods]
-impl FusedLinear {
-    #[new]
-    fn new(
-        py: Python<'_>,
-        device: &Device,
-        fused: &FusedLayer,
-        batch_invariant: bool,
-        next: Option<&FusedLinear>,
-    ) -> Result<Self> {
-        let options = LinearOptions::default().batch_invariant(batch_invariant);
-        // The weight checker has to tell the projections apart.
-        let mut named = fused.0.clone();
-        if let Some(gating) = &mut named.gating {
-            let layers = [&mut named.layer, &mut gating.up].into_iter().chain(&mut named.down);
-            let unnamed = layers.zip(PlainExpert::PROJECTIONS).filter(|(layer, _)| layer.name.is_empty());
-            unnamed.for_each(|(layer, name)| layer.name = name.into());
-        }
-        let mut linear = py.detach(|| bittile_kernels::FusedLinear::with_options(&device.inner, &named, options))?;
-        next.into_iter().try_for_each(|next| linear.prefetch_next(next.0.weights()))?;
-        Ok(Self(linear, fused.0.residual))
-    }
-
-    fn prepare(&self, py: Python<'_>, first: usize, last: usize) -> Result<()> {
-        Ok(py.detach(|| self.0.prepare(first..=last))?)
-    }
-
-    fn forward(
-        &self,
-        queue: &Queue,
-        x: &Bound<'_, PyAny>,
-        residual: Option<&Bound<'_, PyAny>>,
-        out: &Bound<'_, PyAny>,
-    ) -> Result<()> {
-        let (input, mut output) = (queue.input(x)?, queue.output(out)?);
-        let mut sums = residual.map(|residual| queue.input(residual)).transpose()?;
-        if !queue.capturing {
-            x.py().detach(|| self.0.prepare_for(&input, sums.as_ref(), &output))?;
-        }
-        queue.with_workspace(x, self.0.workspace_bytes(input.rows()), |workspace| {
-            self.0.forward(&queue.stream, &input, sums.as_mut(), &mut output, workspace)
-        })?;
-        if let Some((sums, residual)) = sums.zip(residual).filter(|_| self.1.is_before()) {
-            queue.deliver(&sums, residual)?;
-        }
-        queue.deliver(&output, out)
-    }
-
-    fn reload(&self, py: Python<'_>, queue: &Queue, fused: &FusedLayer) -> Result<()> {
-        Ok(py.detach(|| self.0.reload(&queue.stream, &fused.0))?)
-    }
-
-    fn read_back(&self, py: Python<'_>, queue: &Queue) -> Result<FusedLayer> {
-        Ok(FusedLayer(py.detach(|| self.0.read_back(&queue.stream))?))
     }
 }

@@ -4,10 +4,13 @@ mod blocks;
 mod check;
 mod device;
 mod fused;
-mod linear;
-mod moe;
+mod kernels;
+mod packing;
+mod planning;
+mod sources;
 mod tensors;
 mod tune;
+mod view;
 mod weights;
 
 use pyo3::prelude::*;
@@ -64,14 +67,17 @@ mod _native {
     #[pymodule_export]
     use crate::{
         Error,
-        blocks::MoeBlock,
+        blocks::{MoeBlock, routed_experts},
         check::{Model, Snapshot, checksum, compare},
-        device::{Device, Queue},
-        fused::{FusedLayer, FusedLinear},
-        linear::Linear,
-        moe::Moe,
+        device::{Device, Queue, graphs_take_turns},
+        fused::FusedLayer,
+        kernels::Kernels,
+        packing::{are_alike, outline, pack, projection},
+        planning::{scheme_from_config, why_unsupported},
+        sources::placeholder,
         tune::{runnable_blocks, tune},
-        weights::{Checkpoint, Layer},
+        view::View,
+        weights::{Checkpoint, Layer, plain_tensor_names},
     };
 
     #[pyfunction]

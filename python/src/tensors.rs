@@ -3,6 +3,7 @@
 use bittile_formats::{DType, HostTensor};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::IntoPyDict;
 
 use crate::{Result, refusal};
@@ -27,12 +28,19 @@ impl FromPyObject<'_, '_> for TorchType {
     type Error = PyErr;
 
     fn extract(dtype: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        // Every call of a layer asks this, and torch has one object for each type.
+        static OBJECTS: PyOnceLock<Vec<Py<PyAny>>> = PyOnceLock::new();
+        let py = dtype.py();
+        let object = |&(own, _): &(DType, &str)| Self(own).into_pyobject(py).map(Bound::unbind);
+        let objects = OBJECTS.get_or_try_init(py, || NAMES.iter().map(object).collect::<PyResult<Vec<_>>>())?;
+        if let Some(at) = objects.iter().position(|own| own.as_ptr() == dtype.as_ptr()) {
+            return Ok(Self(NAMES[at].0));
+        }
         let text = dtype.repr()?.to_string();
-        let Some(name) = text.strip_prefix("torch.") else {
+        if !text.starts_with("torch.") {
             return Err(PyTypeError::new_err(format!("expected a torch.dtype, not {text}")));
-        };
-        let known = NAMES.iter().find(|(_, known)| *known == name);
-        Ok(known.map(|&(dtype, _)| Self(dtype)).ok_or_else(|| refusal(format!("{text} is not supported")))?)
+        }
+        Err(refusal(format!("{text} is not supported")).into())
     }
 }
 

@@ -1,7 +1,9 @@
 //! Checkpoints and linear layers on the host.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
+use bittile_formats::check::WeightSource;
 use bittile_formats::{self as formats, Code, DType, GlobalScale, HostTensor, QuantizedMatrix, Rank, Scheme, Split};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -63,6 +65,14 @@ impl Checkpoint {
     fn __repr__(&self) -> String {
         format!("Checkpoint({:?})", self.0.folder())
     }
+}
+
+/// The stored tensors that belong to no quantized layer.
+#[pyfunction]
+pub fn plain_tensor_names(checkpoint: &Checkpoint) -> Vec<String> {
+    let layers = HashSet::<String>::from_iter(checkpoint.0.layer_names());
+    let is_plain = |name: &String| name.rsplit_once('.').is_none_or(|(module, _)| !layers.contains(module));
+    checkpoint.0.names().into_iter().filter(is_plain).collect()
 }
 
 #[pyclass(frozen, from_py_object, module = "bittile")]
@@ -188,6 +198,12 @@ impl Layer {
     }
 
     #[getter]
+    fn bias(&self) -> Result<Option<Host>> {
+        let bias = self.0.bias.as_ref().map(|all| HostTensor::from_f32(DType::F32, &[all.len()], all));
+        Ok(bias.transpose()?.map(Host))
+    }
+
+    #[getter]
     fn input_factors(&self) -> Result<Option<Host>> {
         let factors = self.0.input_factors.as_ref().map(|all| HostTensor::from_f32(DType::F32, &[all.len()], all));
         Ok(factors.transpose()?.map(Host))
@@ -259,7 +275,7 @@ pub fn types(scheme: Scheme, dtype: Option<TorchType>, out: Option<TorchType>) -
 }
 
 /// A preset does not say which 16-bit type it means, so it takes that of the tensors it is given.
-fn scheme_for(text: &str, given: DType) -> Result<Scheme> {
+pub fn scheme_for(text: &str, given: DType) -> Result<Scheme> {
     let mut scheme: Scheme = text.parse()?;
     if !text.contains('=') && matches!(given, DType::F16 | DType::Bf16) {
         if scheme.weights.scale_type == scheme.dtype && scheme.weights.multipliers.is_none() {

@@ -1,5 +1,3 @@
-import copy
-import gc
 import re
 
 import pytest
@@ -97,8 +95,8 @@ def test_inductor_compiles_one_graph_for_every_m_and_every_layer():
 
 def test_the_shape_function_serves_gpu_tensors():
     with FakeTensorMode():
-        x, handle = torch.empty(2, 3, 256, device="cuda").half(), torch.empty(1, device="cuda").byte()
-        y = torch.ops.bittile.linear(x, handle, 64, torch.float32)
+        x, codes = torch.empty(2, 3, 256, device="cuda").half(), torch.empty(1, device="cuda").byte()
+        y = torch.ops.bittile.linear(x, [codes], "", 64, torch.float32)
     assert (y.shape, y.dtype, y.device) == ((2, 3, 64), torch.float32, x.device)
 
 
@@ -155,17 +153,6 @@ def test_a_reload_from_tensors_takes_the_inputs_scales_and_needs_them():
     assert bittile.check.compare(before, linear)
 
 
-def test_a_model_may_be_cast_but_not_moved_or_copied():
-    model, x = torch.nn.Sequential(Linear(random_layer(), device="cpu")), tokens(1, 256)
-    before = model(x)
-    assert torch.equal(model.to("cpu", torch.bfloat16).eval()(x), before)
-    with pytest.raises(bittile.Error, match="load the layer with device='meta'"):
-        model.to("meta")
-    with pytest.raises(bittile.Error, match="cannot be copied"):
-        copy.deepcopy(model)
-    assert torch.equal(model(x), before)
-
-
 def test_only_running_a_backward_pass_is_refused():
     linear, x = Linear(random_layer(), device="cpu"), tokens(1, 256).requires_grad_()
     for model in (linear, torch.compile(linear, fullgraph=True, backend="aot_eager")):
@@ -180,13 +167,6 @@ def test_frozen_and_exported_graphs_keep_their_layers():
     model, x = torch.nn.Sequential(*(Linear(random_layer(256), device="cpu") for _ in range(2))).eval(), tokens(2, 256)
     assert torch.equal(torch.compile(model, fullgraph=True)(x), model(x))
     assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
-
-
-def test_an_op_whose_layer_is_gone_says_so():
-    handle = Linear(random_layer(), device="cpu")._handle
-    gc.collect()
-    with pytest.raises(bittile.Error, match="no longer exists"):
-        torch.ops.bittile.linear(tokens(1, 256), handle, 64, torch.float16)
 
 
 CODES, SCALES = torch.zeros(8, 256, dtype=torch.uint8), torch.ones(8, 2)

@@ -33,7 +33,7 @@ def test_the_checker_finds_what_an_update_forgot():
     assert {"up.weight", "up.bias", "moe.experts.1.down_proj.weight", "norm.num_batches_tracked"} <= everything
     assert differing() == everything - {"head.weight", "head.bias"}
 
-    model.load_state_dict(state)
+    model.load_state_dict({name: state[name] for name in state if name.startswith("norm.")}, strict=False)
     model.moe.reload(block)
     assert differing() == {"up.weight", "up.bias"}
     assert check.compare(before, model, skip="up.")

@@ -1,51 +1,13 @@
-//! A linear layer on a device.
+//! A checkpoint's tensors on a device, and the placeholders that are planned in their stead.
 
-use bittile_formats::{InputScheme, StaticInput};
-use bittile_kernels::{CheckpointLayout, CheckpointTensors, LinearOptions};
+use bittile_formats::{self as formats, DType, InputScheme, QuantizedMatrix, Scheme, StaticInput};
+use bittile_kernels::{CheckpointLayout, CheckpointTensors};
 use pyo3::prelude::*;
 
-use crate::device::{Device, Queue};
-use crate::weights::Layer;
+use crate::device::Queue;
+use crate::tensors::{Host, TorchType};
+use crate::weights::{Layer, scheme_for};
 use crate::{Result, refusal};
-
-#[pyclass(frozen, module = "bittile._native")]
-pub struct Linear(pub bittile_kernels::Linear);
-
-#[pymethods]
-impl Linear {
-    #[new]
-    fn new(py: Python<'_>, device: &Device, layer: &Layer, batch_invariant: bool) -> Result<Self> {
-        let options = LinearOptions::default().batch_invariant(batch_invariant);
-        Ok(Self(py.detach(|| bittile_kernels::Linear::with_options(&device.inner, &layer.0, options))?))
-    }
-
-    fn prepare(&self, py: Python<'_>, first: usize, last: usize) -> Result<()> {
-        Ok(py.detach(|| self.0.prepare(first..=last))?)
-    }
-
-    fn forward(&self, queue: &Queue, x: &Bound<'_, PyAny>, out: &Bound<'_, PyAny>) -> Result<()> {
-        let (input, mut output) = (queue.input(x)?, queue.output(out)?);
-        if !queue.capturing {
-            x.py().detach(|| self.0.prepare_for(&input, &output))?;
-        }
-        let len = self.0.workspace_bytes(input.rows());
-        queue.with_workspace(x, len, |workspace| self.0.forward(&queue.stream, &input, &mut output, workspace))?;
-        queue.deliver(&output, out)
-    }
-
-    fn reload(&self, py: Python<'_>, queue: &Queue, layer: &Layer) -> Result<()> {
-        Ok(py.detach(|| self.0.reload(&queue.stream, &layer.0))?)
-    }
-
-    fn reload_tensors(&self, py: Python<'_>, queue: &Queue, tensors: NewTensors<'_>) -> Result<()> {
-        let tensors = tensors.on(queue, self.0.plan().arithmetic().scheme.input)?;
-        Ok(py.detach(|| self.0.reload_from_device(&queue.stream, &tensors))?)
-    }
-
-    fn read_back(&self, py: Python<'_>, queue: &Queue) -> Result<Layer> {
-        Ok(Layer(py.detach(|| self.0.read_back(&queue.stream))?))
-    }
-}
 
 /// The arguments of a reload from the device.
 #[derive(FromPyObject)]
@@ -125,4 +87,58 @@ fn layout_named(name: &str) -> Result<CheckpointLayout> {
     let known = || LAYOUTS.map(|(name, _)| name).join(", ");
     let found = LAYOUTS.iter().find(|(known, _)| *known == name);
     found.map(|&(_, layout)| layout).ok_or_else(|| refusal(format!("unknown layout {name:?}; use one of {}", known())))
+}
+
+/// What planning needs to know of a checkpoint's tensors.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Sample {
+    layout: String,
+    codes: (TorchType, [usize; 2]),
+    scales: Option<(TorchType, [usize; 2])>,
+    /// Stands for all the scales.
+    scale: f32,
+    group_index: Option<Host>,
+    bias: bool,
+    input_scale: Option<f32>,
+    input_zero_point: Option<i32>,
+    input_global_scale: Option<f32>,
+}
+
+/// A layer with no values, which packs as those tensors will.
+#[pyfunction]
+pub fn placeholder(
+    scheme: &str,
+    sample: Sample,
+    in_features: Option<usize>,
+    dtype: Option<TorchType>,
+) -> Result<Layer> {
+    use CheckpointLayout::{Awq, CompressedTensorsPadded, Gguf, Gptq, GptqPlanar, GptqV2};
+    let (layout, (TorchType(stored), [rows, cols])) = (layout_named(&sample.layout)?, sample.codes);
+    let scale_type = sample.scales.map(|(TorchType(own), _)| if own == DType::U8 { DType::E8m0 } else { own });
+    let mut scheme: Scheme = scheme_for(scheme, scale_type.unwrap_or(DType::F32))?;
+    (scheme.dtype, scheme.out) = crate::weights::types(scheme, dtype, None);
+    scheme.weights.scale_type = scale_type.unwrap_or(scheme.weights.scale_type);
+    let (bits, width) = (scheme.weights.code.bits() as usize, stored.bits() as usize);
+    let (n, k) = match layout {
+        Gguf => (rows, in_features.ok_or_else(|| refusal("GGUF's blocks need `in_features`"))?),
+        Awq => (8 * cols, rows),
+        Gptq | GptqV2 | GptqPlanar => (cols, rows * width / bits),
+        _ if stored == DType::I8 => (rows, cols),
+        CompressedTensorsPadded if !width.is_multiple_of(bits) && in_features.is_none() => {
+            return Err(refusal("padded words do not show how many codes a row has; give `in_features`"));
+        }
+        _ => (rows, cols * width / bits),
+    };
+    let list = sample.group_index.map(|Host(list)| list.to_i32()).transpose()?;
+    let k = in_features.or(list.as_ref().map(Vec::len)).unwrap_or(k);
+    let group_axis = usize::from(!matches!(layout, Awq | Gptq | GptqV2 | GptqPlanar));
+    let listed = list.as_deref().map(|list| (list, sample.scales.map_or(1, |(_, shape)| shape[group_axis])));
+    let weights = QuantizedMatrix::placeholder(scheme.weights, n, k)?.planned_like(sample.scale, listed)?;
+    let mut layer = formats::Layer::new(scheme, weights)?;
+    layer.bias = sample.bias.then(|| vec![0.0; n]);
+    layer.input.scale = sample.input_scale.unwrap_or(layer.input.scale);
+    layer.input.zero = sample.input_zero_point.unwrap_or(layer.input.zero);
+    layer.input.global = sample.input_global_scale.unwrap_or(layer.input.global);
+    Ok(Layer(layer))
 }
