@@ -6,7 +6,7 @@ DEMO := tests/data/checkpoints/ct-w4-sym-g128 --dtype f16
 CARGO := scripts/with-llvm.sh cargo
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: check-release test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist dist-aarch64 check-dist tools
+.PHONY: test-engines check-release test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist dist-aarch64 check-dist tools
 
 # Leaves the command at target/release/bittile.
 build:
@@ -30,6 +30,11 @@ test: tools
 test-python:
 	$(CARGO) build --workspace --lib --example nf4
 	scripts/test-python.sh
+
+# The plugins and `from_pretrained`, inside the real vLLM, SGLang and transformers. Downloads about 1 GB.
+test-engines:
+	$(CARGO) build --workspace --lib --example nf4
+	scripts/test-engines.sh
 
 # Only the tests of what programs written for the release rely on. `test` and `test-python` include them.
 check-release:

@@ -1,0 +1,18 @@
+"""The plugin behind `sglang serve --quantization bittile`. SGLang finds it through its entry point."""
+
+
+def register() -> None:
+    """SGLang calls this in each of its processes."""
+    from sglang.srt.arg_groups.choices import add_quantization_method_choices
+    from sglang.srt.layers.linear import WEIGHT_LOADER_V2_SUPPORTED
+    from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+
+    from bittile.sglang._config import BittileConfig
+
+    if "bittile" not in QUANTIZATION_METHODS:
+        # First, since some methods claim their checkpoints whatever the user asked for.
+        methods = {"bittile": BittileConfig, **QUANTIZATION_METHODS}
+        QUANTIZATION_METHODS.clear()
+        QUANTIZATION_METHODS.update(methods)
+        add_quantization_method_choices(["bittile"])
+        WEIGHT_LOADER_V2_SUPPORTED.append("BittileLinearMethod")

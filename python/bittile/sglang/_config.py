@@ -1,0 +1,93 @@
+"""Claims a checkpoint, and gives each of its layers bittile's method or SGLang's own."""
+
+import contextlib
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
+from sglang.srt.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod, UnquantizedLinearMethod
+
+from bittile._engines.config import NOT_QUANTIZED, SAVED_PACKED, Declarations, Takeover
+from bittile._engines.formats import Declined, Family
+
+logger = logging.getLogger("sglang.bittile")
+
+_FAMILIES: dict[str, Family] = {
+    "compressed-tensors": "compressed-tensors",
+    "gptq": "gptq",
+    "awq": "awq",
+    "fp8": "fp8",
+    "modelopt_fp8": "modelopt",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+}
+# What SGLang adds to the checkpoint's config.
+_ADDED = ("hf_config", "packed_modules_mapping")
+
+
+class BittileConfig(QuantizationConfig):
+    """Has no instances: it makes SGLang's own config for the checkpoint, with `_Takeover` mixed in."""
+
+    def __new__(cls) -> "BittileConfig":
+        raise ValueError(NOT_QUANTIZED)
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def override_quantization_method(cls, hf_quant_cfg: dict[str, Any], user_quant: str | None) -> str | None:
+        return "bittile" if user_quant == "bittile" else None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Takeover:
+        stored = {key: value for key, value in config.items() if key not in _ADDED}
+        claims = (own.override_quantization_method(stored, None) for own in QUANTIZATION_METHODS.values())
+        method = stored["quant_method"].lower()
+        if method == "bittile":
+            raise ValueError(SAVED_PACKED)
+        # SGLang has no method of that name for NVIDIA's GPUs.
+        unclaimed = "gptq_marlin" if method == "gptq" else method
+        own = get_quantization_config(next(filter(None, claims), unclaimed)).from_config(config)
+        taken = _Takeover.of(own, Declarations(stored, method, _FAMILIES.get(method)))
+        vars(taken)["fused_layers"] = config.get("packed_modules_mapping") or {}
+        return taken
+
+
+class _Takeover(Takeover):
+    def apply_weight_name_mapper(self, hf_to_sglang_mapper: Any) -> None:  # noqa: ANN401
+        super().apply_weight_name_mapper(hf_to_sglang_mapper)  # type: ignore[misc]
+        self.declarations.rename(hf_to_sglang_mapper.apply_list)
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        # That layer imports the registry of configs.
+        from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+        from bittile.sglang._methods import BittileLinearMethod, BittileMoEMethod
+
+        # A bare `LinearBase` is only SGLang asking whether a name is quantized.
+        is_layer = isinstance(layer, LinearBase | FusedMoE) and type(layer) is not LinearBase
+        if is_layer and self._is_quantized(layer, prefix):
+            kind = BittileLinearMethod if isinstance(layer, LinearBase) else BittileMoEMethod
+            try:
+                return kind(self, layer, prefix)
+            except Declined as reason:
+                self.declarations.report(logger, prefix, reason)
+        return self._own_method(layer, prefix)
+
+    def _own_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+
+    def _is_quantized(self, layer: torch.nn.Module, prefix: str) -> bool:
+        # Having no kernel for the layer raises all kinds of errors. One that matters comes again if bittile declines.
+        with contextlib.suppress(Exception):
+            method = self._own_method(layer, prefix)
+            vars(layer).pop("scheme", None)
+            # Its plain AWQ has no method for experts.
+            if method is None and self.get_name() == "awq":  # type: ignore[attr-defined]
+                return True
+            return not isinstance(method, UnquantizedLinearMethod | UnquantizedFusedMoEMethod | None)
+        return True

@@ -1,0 +1,127 @@
+"""SGLang's methods for the linear layers and the experts that bittile runs."""
+
+from typing import Any
+
+import torch
+from sglang.srt.distributed.utils import get_group_rank_size
+from sglang.srt.layers import parameter
+from sglang.srt.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatchOutput
+from sglang.srt.layers.moe.topk import TopKOutputChecker
+from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase
+from sglang.srt.runtime_context import get_exec, get_lora, get_schedule
+
+from bittile._engines.formats import Declined
+from bittile._engines.weights import ExpertWeights, LinearWeights
+from bittile.sglang._updates import Updates
+
+
+class _Method:
+    weights: LinearWeights | ExpertWeights
+    _updates: Updates
+
+    def restore_weights_before_loading(self, layer: torch.nn.Module) -> None:
+        self._updates.begin(layer)
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        self._updates.end(layer)
+        chunk = get_schedule().chunked_prefill_size
+        self.weights.module.prepare(chunk if chunk and chunk > 0 else get_schedule().max_prefill_tokens)
+
+
+class BittileLinearMethod(_Method, LinearMethodBase):
+    weights: LinearWeights
+
+    def __init__(self, quant_config: Any, layer: LinearBase, prefix: str) -> None:  # noqa: ANN401
+        """Raises `Declined` if the layer cannot run."""
+        self.quant_config = quant_config
+        if prefix.endswith("kv_b_proj"):
+            raise Declined("latent attention reads its tensors directly")
+        format = quant_config.declarations.of_linear(prefix, quant_config.fused_layers, layer.params_dtype)
+        parts, k = getattr(layer, "output_sizes", [layer.output_size]), layer.input_size
+        if isinstance(layer, ColumnParallelLinear):
+            parts = [count // get_group_rank_size(layer.tp_group)[1] for count in parts]
+        elif isinstance(layer, RowParallelLinear):
+            k //= get_group_rank_size(layer.tp_group)[1]
+        self.weights = LinearWeights(prefix, format, _is_deterministic(), parts, k, layer.input_size)
+
+    def create_weights(
+        self,
+        layer: LinearBase,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,  # noqa: ANN401
+    ) -> None:
+        old, shape = self.weights, (output_partition_sizes, input_size_per_partition, input_size)
+        self.weights = LinearWeights(old.name, old.format, old.batch_invariant, *shape)
+        self._updates = Updates(self.weights)
+        self.weights.create(layer, parameter, self._updates.watching(layer, attributes["weight_loader"]))
+
+    def apply(self, layer: LinearBase, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return self.weights.apply(x, bias)
+
+
+class BittileMoEMethod(_Method, FusedMoEMethodBase):
+    weights: ExpertWeights
+
+    def __init__(self, quant_config: Any, layer: FusedMoE, prefix: str) -> None:  # noqa: ANN401
+        """Raises `Declined` if the layer cannot run."""
+        self.quant_config, config = quant_config, layer.moe_runner_config
+        if not get_moe_a2a_backend().is_none() or not get_moe_runner_backend().is_auto():
+            raise Declined("another MoE runner, or a backend for all-to-all, was chosen")
+        if get_lora().enable_lora or get_lora().lora_paths or config.no_combine or config.no_combine_rows:
+            raise Declined("LoRA, or the model, needs each expert's own output")
+        if layer.with_bias or getattr(quant_config, "is_fp4_experts", False):
+            raise Declined("its experts have a loader of their own")
+        projections = ["gate_proj", "up_proj", "down_proj"][0 if config.is_gated else 1 :]
+        self.weights = ExpertWeights(
+            prefix,
+            quant_config.declarations.of_experts(prefix, projections, layer.params_dtype),
+            _is_deterministic(),
+            (layer.num_local_experts, layer.hidden_size, layer.intermediate_size_per_partition),
+            is_cut=layer.moe_tp_size > 1,
+            has_bias=False,
+            top_k=min(layer.top_k or 1, layer.num_local_experts),
+            gated=config.is_gated,
+            **_activation(config),
+        )
+        self._updates = Updates(self.weights)
+
+    def create_weights(self, layer: FusedMoE, **attributes: Any) -> None:  # noqa: ANN401
+        self.weights.create(layer, self._updates.watching(layer, attributes["weight_loader"]))
+
+    def create_moe_runner(self, layer: FusedMoE, moe_runner_config: MoeRunnerConfig) -> None:
+        """Without a runner, the dispatcher gives each rank its own ids, and -1 for the experts of the others."""
+        self._config = moe_runner_config
+
+    def apply(self, layer: FusedMoE, dispatch_output: StandardDispatchOutput) -> StandardCombineInput:
+        x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
+        if not TopKOutputChecker.format_is_standard(routing):
+            raise TypeError(f"{self.weights.name}: bittile needs the router's ids, not a {type(routing).__name__}")
+        factors = routing.topk_weights
+        if self._config.apply_router_weight_on_input:
+            if factors.size(1) != 1:
+                raise ValueError(f"{self.weights.name}: only a single expert's weight can go on the input")
+            x, factors = (x * factors).to(x.dtype), torch.ones_like(factors)
+        if self._config.routed_scaling_factor not in (None, 1):
+            factors = factors * self._config.routed_scaling_factor
+        return StandardCombineInput(self.weights.module.forward(x, routing.topk_ids, factors))
+
+
+def _is_deterministic() -> bool:
+    return bool(get_exec().deterministic.enable_deterministic_inference)
+
+
+def _activation(config: MoeRunnerConfig) -> dict[str, Any]:
+    if (config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit) == (None, None, None):
+        if config.activation == "silu" and config.is_gated and config.swiglu_limit is not None:
+            return {"activation": "clamped_silu", "limit": config.swiglu_limit}
+        if config.activation in ("silu", "gelu", "relu2") and config.swiglu_limit is None:
+            return {"activation": config.activation}
+    raise Declined(f"bittile has no such activation as its {config.activation}")

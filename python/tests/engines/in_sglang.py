@@ -1,0 +1,66 @@
+"""Starts SGLang's real model runner on a CPU, as its own benchmark does. Each rank is forked from this process."""
+
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import torch
+
+
+class _WithoutTorchvision(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """SGLang imports it for its models of images. It has no build for this torch, and no test calls it."""
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] == "torchvision":
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def create_module(self, spec):
+        return MagicMock(__path__=[], __spec__=spec, __version__="0.29.2")
+
+    def exec_module(self, module):
+        pass
+
+
+sys.meta_path.append(_WithoutTorchvision())
+
+from sglang.benchmark import model_batch  # noqa: E402
+from sglang.srt.layers.moe.token_dispatcher import standard  # noqa: E402
+from sglang.srt.models import llama, qwen3_moe  # noqa: E402, F401
+from sglang.srt.plugins import load_plugins  # noqa: E402
+from sglang.srt.server_args import prepare_server_args  # noqa: E402
+
+PROMPT = [5, 41, 17, 60, 2]
+FLAGS = "--quantization bittile --device cpu --attention-backend torch_native --skip-tokenizer-init --host 127.0.0.1"
+SMALL = "--max-total-tokens 64 --chunked-prefill-size 16"
+
+load_plugins()
+# SGLang compiles small helpers, each of which would wait for a C++ compiler.
+torch.compiler.set_stance("force_eager")
+standard.get_device = lambda: "cpu"
+model_batch.get_tokenizer = lambda *_, **__: None
+
+
+def run(test, model, flags="", ranks=1):
+    """Calls `test` with each rank's runner."""
+
+    def on_rank(rank):
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{model.folder}/ranks"
+        os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * ranks)
+        torch.set_grad_enabled(False)
+        arguments = prepare_server_args(
+            ["--model-path", model.folder, *f"{FLAGS} {SMALL} --tp {ranks} {flags}".split()]
+        )
+        arguments.resolve_once()
+        test(model_batch._load_rank_model(arguments, SimpleNamespace(nccl_port=0), 0, rank, False)[0].torch_runner)
+
+    torch.multiprocessing.start_processes(on_rank, nprocs=ranks, start_method="fork")
+
+
+def assert_serves(runner, model):
+    requests = model_batch.prepare_synthetic_inputs_for_latency_test(1, len(PROMPT), [PROMPT], 2)
+    first, before, batch = model_batch.extend(requests, runner)
+    second, after = model_batch.decode(first, batch, runner)
+    assert model.error([*PROMPT, int(first), int(second)], torch.cat([before, after]).float()) < model.tolerance

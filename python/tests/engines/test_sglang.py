@@ -1,0 +1,84 @@
+"""SGLang's model runner with `--quantization bittile`, against transformers on the dequantized weights."""
+
+# ruff: noqa: I001
+from in_sglang import assert_serves, run  # First, since transformers has to find its torchvision.
+
+import pytest
+import tiny
+from safetensors.torch import load_file
+
+import bittile
+
+
+def update(runner, tensors):
+    runner.weight_updater.begin_weight_update()
+    try:
+        runner.weight_updater.update_weights_from_tensor(list(tensors.items()))
+    finally:
+        assert runner.weight_updater.end_weight_update(run_post_load=False) is None
+
+
+def addresses(runner):
+    return {name: own.data_ptr() for name, own in runner.model.named_parameters() if own.numel()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "ranks", "flags"),
+    [
+        ("dense", "gptq", 1, ""),
+        ("moe", "awq", 1, ""),
+        ("moe", "int8", 1, ""),
+        ("moe", "fp8-static", 1, "--load-format dummy"),
+        ("moe", "modelopt-nvfp4", 1, ""),
+        ("moe", "int4", 2, ""),
+        ("moe", "fp8-block", 2, "--ep 2"),
+    ],
+)
+def test_it_serves_and_updates_from_disk(tmp_path, kind, format, ranks, flags):
+    first, second = (tiny.write(tmp_path / str(seed), kind, format, seed) for seed in (0, 1))
+
+    def test(runner):
+        layers = [own for name, own in runner.model.named_modules() if name.endswith(("_proj", "experts"))]
+        assert layers and all(type(own.quant_method).__name__.startswith("Bittile") for own in layers)
+        before = addresses(runner)
+        if "dummy" not in flags:
+            assert_serves(runner, first)
+        succeeded, message = runner.weight_updater.update_weights_from_disk(second.folder, "auto")
+        assert succeeded, message
+        assert_serves(runner, second)
+        assert addresses(runner) == before
+
+    run(test, first, flags, ranks)
+
+
+def test_its_checker_sees_the_packed_weights_and_an_update_brings_whole_layers(tmp_path):
+    model = tiny.write(tmp_path, "moe", "awq")
+    stored = load_file(tmp_path / "model.safetensors")
+
+    def only(keep):
+        return {name: own for name, own in stored.items() if keep(name)}
+
+    def test(runner):
+        checker = runner._weight_checker
+        checker.handle("snapshot", role="target")
+        checker.handle("reset_tensors", role="target")
+        update(runner, only(lambda name: "experts" not in name))
+        with pytest.raises(Exception, match="experts.packed_down_codes") as failure:
+            checker.handle("compare", role="target")
+        assert "self_attn" not in str(failure.value)
+        update(runner, only(lambda name: "experts" in name))
+        checker.handle("compare", role="target")
+        assert_serves(runner, model)
+
+        with pytest.raises(bittile.Error, match="only after `begin_weight_update`"):
+            runner.weight_updater.update_weights_from_tensor(list(stored.items()))
+        assert_serves(runner, model)
+        for left_out, cause in ("k_proj.qweight", "lacks all or some of qweight"), ("experts.2.", "not finite"):
+            with pytest.raises(bittile.Error, match=cause):
+                update(runner, only(lambda name, left_out=left_out: left_out not in name))
+        with pytest.raises(bittile.Error, match="not finite"):
+            update(runner, {})
+        update(runner, stored)
+        assert_serves(runner, model)
+
+    run(test, model)
