@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from bittile._native import Checkpoint, Error, FusedLayer, Layer, MoeBlock, __version__
 
+# `from_pretrained` and `reload` are left out, since they need transformers.
 __all__ = [
     "Checkpoint",
     "CheckpointTensors",
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from bittile._planning import scheme_from_config, why_unsupported
     from bittile._report import Report
     from bittile._sources import CheckpointTensors
+    from bittile._transformers import from_pretrained as from_pretrained
+    from bittile._transformers import reload as reload
     from bittile._tune import tune
 else:
     _HOMES = {
@@ -42,6 +45,8 @@ else:
         "Linear": "_linear",
         "Moe": "_moe",
         "Report": "_report",
+        "from_pretrained": "_transformers",
+        "reload": "_transformers",
         "scheme_from_config": "_planning",
         "tune": "_tune",
         "why_unsupported": "_planning",

@@ -1,0 +1,98 @@
+"""Quantizes the layers and the experts of a model that transformers has loaded."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from bittile._native import Error, Layer, MoeBlock
+from bittile._transformers.modules import is_experts, is_llama4, linear_shape
+from bittile._transformers.quantizer import BittileConfig
+
+# A small error in one of these sends a token to other experts.
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+
+def chosen(model: Any, options: BittileConfig) -> list[str]:  # noqa: ANN401
+    """The modules to quantize: no head, no router, and nothing that the model keeps in another type."""
+    body, head, paths = set(model.base_model.modules()), model.get_output_embeddings(), []
+    for path, module in model.named_modules():
+        if module not in body or module is head or options.skips(path) or _ROUTERS & set(path.split(".")[-2:]):
+            continue
+        weights = list(module.parameters(recurse=False))
+        if any(weight.dtype != model.dtype for weight in weights):
+            continue
+        if linear_shape(module) or is_experts(module) and _activation(module) is not None:
+            paths.append(path)
+        elif path.endswith("experts") and weights:
+            warnings.warn(f"bittile has no kernel for {type(module).__name__}, which stays unquantized", stacklevel=2)
+    return paths
+
+
+def quantized(module: Any, path: str, scheme: str, top_k: int) -> Layer | MoeBlock:  # noqa: ANN401
+    if linear_shape(module):
+        weight = module.weight if isinstance(module, torch.nn.Linear) else module.weight.T
+        return _layer(scheme, weight, module.bias, path)
+
+    def projection(name: str, index: int, role: str, rows: slice = slice(None)) -> Layer:
+        weight, bias = getattr(module, name)[index], getattr(module, f"{name}_bias", None)
+        weight = weight.T if is_llama4(module) or module.is_transposed else weight
+        return _layer(scheme, weight[rows], None if bias is None else bias[index][rows], f"{path}.{index}.{role}_proj")
+
+    def expert(index: int) -> tuple[Layer | None, Layer, Layer]:
+        down = projection("down_proj", index, "down")
+        if not hasattr(module, "gate_up_proj"):
+            return None, projection("up_proj", index, "up"), down
+        gate, up = _halves(module, down.in_features)
+        return projection("gate_up_proj", index, "gate", gate), projection("gate_up_proj", index, "up", up), down
+
+    experts = [expert(index) for index in range(len(module.down_proj))]
+    return MoeBlock(experts, min(top_k, len(experts)), name=path.rpartition(".")[0], **(_activation(module) or {}))
+
+
+def _layer(scheme: str, weight: torch.Tensor, bias: torch.Tensor | None, name: str) -> Layer:
+    layer = Layer.quantize(scheme, weight, bias=bias, name=name)
+    if ":static" in layer.scheme:
+        raise Error(f"{layer.scheme} needs input scales from a calibration; use a dynamic scheme")
+    return layer
+
+
+def _halves(module: torch.nn.Module, inner: int) -> tuple[slice, slice]:
+    """The rows of gate and of up."""
+    if getattr(module, "is_concatenated", True):
+        return slice(0, inner), slice(inner, None)
+    return slice(0, None, 2), slice(1, None, 2)
+
+
+def _activation(module: Any) -> dict[str, Any] | None:  # noqa: ANN401
+    """The options of `MoeBlock` for what it computes between its products. Each family spells that in its own code."""
+    limit = getattr(module, "limit", getattr(module, "swiglu_limit", None))
+    alpha = getattr(module, "alpha", getattr(module, "swiglu_alpha", None))
+    # From far below to far beyond any limit, with both signs.
+    values = torch.logspace(-2, 3, 32, dtype=torch.float64, device="cpu")
+    gate, up = torch.cartesian_prod(*[torch.cat([values, -values])] * 2).T
+    plain: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+        "silu": functional.silu,
+        "gelu": functional.gelu,
+        "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+        "relu2": lambda x: x.relu().square(),
+    }
+    is_gated = hasattr(module, "gate_up_proj")
+    known: list[tuple[dict[str, Any], torch.Tensor]]
+    known = [({"activation": name}, own(gate) * (up if is_gated else 1)) for name, own in plain.items()]
+    if is_gated and isinstance(limit, int | float):
+        low, clamped = gate.clamp(max=limit), up.clamp(-limit, limit)
+        known.append(({"activation": "clamped_silu", "limit": limit}, functional.silu(low) * clamped))
+        if isinstance(alpha, int | float):
+            swiglu = low * (alpha * low).sigmoid() * (clamped + 1)
+            known.append(({"activation": "clamped_swiglu", "limit": limit, "alpha": alpha}, swiglu))
+
+    if not is_gated:
+        actual = module.act_fn(gate)
+    elif is_llama4(module):
+        actual = module.act_fn(gate) * up
+    else:
+        actual = module._apply_gate(torch.stack([gate, up], 1)).flatten()
+    return next((options for options, expected in known if torch.allclose(actual, expected, 1e-6, 1e-9)), None)
