@@ -8,7 +8,7 @@ use crate::error::{Diagnostic, Result, Site};
 use crate::ir::Kernel;
 use crate::launch::Launch;
 use crate::pins::MmaKind;
-use crate::plan::Plan;
+use crate::plan::{Plan, ways};
 use crate::schedule::Schedule;
 use crate::thread::Program;
 use crate::{Summary, Target, Tiling, lower, passes};
@@ -55,13 +55,26 @@ impl Traced {
         Self::scheduled(kernel).or(scheduled)
     }
 
-    fn scheduled(mut kernel: Kernel) -> Result<Scheduled> {
+    /// The best way round for its dots may take more registers or memory than the written one.
+    fn scheduled(kernel: Kernel) -> Result<Scheduled> {
+        let written = ways::has_choices(&kernel).then(|| kernel.clone());
+        Self::lowered(kernel).or_else(|error| match written {
+            Some(mut kernel) if !error.message.starts_with("internal compiler error") => {
+                kernel.is_as_written = true;
+                Self::lowered(kernel).map_err(|_| error)
+            }
+            _ => Err(error),
+        })
+    }
+
+    fn lowered(mut kernel: Kernel) -> Result<Scheduled> {
+        let traced = kernel.nodes.len();
         passes::run(&mut kernel)?;
         let plan = Plan::of(&kernel)?;
         let schedule = Schedule::of(&kernel, &plan)?;
         let (program, launch) = lower::lower(&kernel, &plan, &schedule)?;
         let summary = Summary::of(&program, &plan);
-        Ok(Scheduled { kernel, schedule, program, launch, summary, registers: plan.registers.at_launch })
+        Ok(Scheduled { kernel, traced, schedule, program, launch, summary, registers: plan.registers.at_launch })
     }
 
     /// What compiles but is likely a mistake, or slow, each with its line.
@@ -79,6 +92,9 @@ impl Traced {
 #[derive(Debug)]
 pub struct Scheduled {
     kernel: Kernel,
+    /// How many of its nodes were there before the passes.
+    #[cfg_attr(not(feature = "jit"), expect(dead_code))]
+    traced: usize,
     schedule: Schedule,
     program: Program,
     registers: u32,
@@ -122,7 +138,14 @@ impl Scheduled {
     /// The PTX, the same byte for byte on every run.
     #[cfg(feature = "jit")]
     pub fn ptx(&self) -> Result<Ptx> {
-        self.unit().ptx()
+        let (mut ptx, nodes) = (self.unit().ptx()?, &self.kernel.nodes);
+        // Only traced operations have a location, so one that a pass has added stands for the last of its line.
+        for (_, operation) in ptx.operations.iter_mut().filter(|(_, own)| *own as usize >= self.traced) {
+            let site = nodes.get(*operation as usize).map(|node| node.site);
+            let traced = nodes[..self.traced].iter().rposition(|node| Some(node.site) == site);
+            *operation = traced.map_or(*operation, |index| index as u32);
+        }
+        Ok(ptx)
     }
 
     #[cfg(feature = "jit")]

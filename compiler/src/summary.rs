@@ -41,7 +41,7 @@ impl Summary {
     }
 }
 
-fn describe(family: &str, Mma { shape: [m, n, k], operands: [a, b], scales }: Mma) -> String {
+fn describe(family: &str, Mma { shape: [m, n, k], operands: [a, b], scales, .. }: Mma) -> String {
     let types = if a == b { a.to_string() } else { format!("{a}.{b}") };
     let types = types.replace("f32", "tf32");
     let scales = scales.map(|(scale, _)| format!(".block_scale.{scale}"));

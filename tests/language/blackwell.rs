@@ -66,7 +66,7 @@ fn sums_may_start_from_anything_and_be_used_in_any_way() {
         let tiling = Tiling::new(TILE[0], TILE[1], TILE[2]);
         let kernel = product::prepare_with(&gpu.device, tiling, &a, &b, &out, 0, transposed, sums).unwrap();
         let ptx = kernel.ptx();
-        assert!(ptx.contains("tcgen05.mma") && ptx.contains("tcgen05.st") == transposed, "{sums:?}");
+        assert!(ptx.contains("tcgen05.mma") && !ptx.contains("tcgen05.st"), "{sums:?}");
         assert_eq!(ptx.contains("mma.sync"), sums == Use::Chained);
 
         for depth in [0, step, k] {

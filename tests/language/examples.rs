@@ -1,9 +1,14 @@
 //! Each example checks its own answer.
 
+use bittile::prelude::*;
 use clap::Parser;
 
+#[path = "../../examples/backward.rs"]
+mod backward;
 #[path = "../../examples/nf4.rs"]
 mod nf4;
+#[path = "../../examples/prefill.rs"]
+mod prefill;
 #[path = "../../examples/rmsnorm.rs"]
 mod rmsnorm;
 #[path = "../../examples/swiglu.rs"]
@@ -34,6 +39,20 @@ fn top_k() {
     top_k::main().unwrap();
     for (gpu, vocabulary, k) in [("sim:h100", 128_256, 50), ("sim:b200", 128_256, 50), ("sim:a100", 1001, 20)] {
         top_k::check(&bittile::Device::open(gpu).unwrap(), vocabulary, k).unwrap();
+    }
+}
+
+#[test]
+fn prefill_and_backward() {
+    prefill::main().unwrap();
+    backward::main().unwrap();
+    for name in ["sim:a100", "sim:h100", "sim:b200"] {
+        let device = Device::open(name).unwrap();
+        let errors = [
+            prefill::check(&device, Tiling::new(128, 64, 128).warps(8).stages(2), [200, 128]),
+            backward::check(&device, Tiling::new(64, 128, 64), "W4A16".parse().unwrap(), [70, 200, 256]),
+        ];
+        assert!(errors.iter().all(|error| error.as_ref().is_ok_and(|&error| error < 1e-3)), "{name}: {errors:?}");
     }
 }
 

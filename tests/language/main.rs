@@ -29,4 +29,5 @@ mod shapes;
 mod sorting;
 mod steps;
 mod tuner;
+mod turning;
 mod weights;

@@ -41,10 +41,11 @@ fn one_tile(x: Matrix<f16>, w: Matrix<f16>, out: MatrixMut<f32>, at: [Scalar<i32
         out.store((0, 0), Tile::zeros(shape));
     }
     if when(depth.ge(0)) {
+        let moved = |a, b| dot(a, b, Tile::<f32>::zeros(shape)).cast::<f16>().reshape([t.n, t.m]).t();
         let mut sum = Tile::zeros(shape);
         for k in range(0, depth, t.k) {
             let (a, b) = (x.load([tile * t.m, k], [t.m, t.k]), w.load((0, k), [t.n, t.k]).t());
-            let a = if also == Also::MovesAnOperand { dot(a, b, Tile::<f32>::zeros(shape)).cast() } else { a };
+            let a = if also == Also::MovesAnOperand { moved(a, b) } else { a };
             sum = dot(a, b, sum);
         }
         out.store((0, 0), out.load((0, 0), shape) * 2.0 + sum);

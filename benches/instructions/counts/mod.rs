@@ -11,6 +11,7 @@ mod routing;
 mod sampling;
 mod spills;
 mod traffic;
+mod turning;
 
 use crate::Result;
 
@@ -27,6 +28,7 @@ const COUNTS: &[(&str, Rows)] = &[
     ("blackwell", blackwell::rows),
     ("gguf", gguf::rows),
     ("narrow", narrow::rows),
+    ("turning", turning::rows),
     ("spills", spills::rows),
 ];
 

@@ -5,6 +5,7 @@
 //! hoisting loop invariants therefore need no pass.
 
 mod build;
+mod factor;
 mod facts;
 mod op;
 mod print;
@@ -15,6 +16,7 @@ use std::ops::{Index, IndexMut};
 use bittile_formats::DType;
 use rustc_hash::FxHashMap;
 
+pub(crate) use self::factor::Factor;
 pub(crate) use self::facts::Facts;
 pub(crate) use self::op::*;
 use crate::error::{Diagnostic, Site};
@@ -119,6 +121,8 @@ pub(crate) struct Kernel {
     pub name: String,
     pub target: Target,
     pub tiling: Tiling,
+    /// Whether its dots stay the way round that they were written, and transposed left sides pass through registers.
+    pub is_as_written: bool,
     pub words: u32,
     pub grid: Vec<Value>,
     pub views: Vec<View>,
@@ -138,6 +142,7 @@ impl Kernel {
             name: "bittile_".chars().chain(name).collect(),
             target,
             tiling,
+            is_as_written: false,
             words: 0,
             grid: Vec::new(),
             views: Vec::new(),
@@ -230,18 +235,6 @@ impl Kernel {
             counts[used.0 as usize] += 1;
         }
         counts
-    }
-
-    /// The loop that `dot` accumulates over and its place among the carried values, if nothing else sees the running sum.
-    pub fn running_sum(&self, uses: &[u32], dot: Value) -> Option<(Value, usize)> {
-        let Op::Dot(operands) = self[dot].op else { return None };
-        let region = self[dot].region;
-        let index = self[region].yields.iter().position(|&yielded| yielded == dot)?;
-        let of_dot = 1 + u32::from(operands.b_sums.is_some());
-        let private = uses[usize::from(dot)] == of_dot && uses[usize::from(operands.acc)] == 1;
-        let is_owner = |&value: &Value| matches!(self[value].op, Op::For { body, .. } if body == region);
-        let owner = self[self[region].parent?].body.iter().copied().find(is_owner)?;
-        (private && self[region].parameters[index + 1] == operands.acc).then_some((owner, index))
     }
 }
 

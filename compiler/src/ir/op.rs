@@ -274,6 +274,10 @@ impl Op {
             || matches!(self, Fma(_) | Unpack(..) | Inline(..))
     }
 
+    pub fn is_transpose(&self) -> bool {
+        matches!(self, Self::Reindex(Reindex::Transpose, _))
+    }
+
     /// Whether any thread can compute any element at any time, given the operands.
     pub fn is_pure(&self) -> bool {
         use Op::*;

@@ -4,7 +4,7 @@ use bittile_formats::{Code, DType};
 
 use super::tracer::{Tracer, is_run, size, with};
 use super::{Element, Number, Tile};
-use crate::ir::{Binary, Dot, Op, Position, RAISED_BY, Unary, Value};
+use crate::ir::{Binary, Dot, Op, Position, RAISED_BY, SCALAR, Unary, Value};
 use crate::plan::scales::{Group, LONGEST_INTEGER_SUM, Scales};
 
 /// Where a tile of weights lies along K. Past `k` its decoded values are finite, but need not be zero.
@@ -63,10 +63,12 @@ impl Scaled {
     /// The transpose.
     #[track_caller]
     pub fn t(self) -> Self {
-        with(|t| {
-            let [scales, zeros, outer] = [self.scales, self.zeros, self.outer].map(|part| Some(t.transpose(part?)));
-            Self { values: t.transpose(self.values), scales, zeros, outer, k_axis: self.k_axis.map(|k| 1 - k), ..self }
-        })
+        with(|t| self.transposed(t))
+    }
+
+    fn transposed(self, t: &mut Tracer) -> Self {
+        let [scales, zeros, outer] = [self.scales, self.zeros, self.outer].map(|part| Some(t.transpose(part?)));
+        Self { values: t.transpose(self.values), scales, zeros, outer, k_axis: self.k_axis.map(|k| 1 - k), ..self }
     }
 
     /// Every element with its scales applied, in f32.
@@ -83,6 +85,53 @@ impl Scaled {
             let scales = product(t, levels);
             product(t, [Some(this.values), scales]).unwrap_or(this.values)
         })
+    }
+
+    /// With every scale applied, in the 16-bit `operand`. A product that runs across the groups can do no better: its
+    /// scales change with every step of K.
+    fn applied(mut self, t: &mut Tracer, operand: DType) -> Self {
+        self.lower(t, false);
+        let own = t.kernel.dtype(self.values);
+        let is_as_stored = self.outer.is_none()
+            && self.exponent == 0
+            && self.scales.is_none_or(|scales| t.kernel.dtype(scales) == operand);
+        // Only f16 is narrow enough to gain from values near 1, whose scale is then as large as the largest weight.
+        let largest = match self.code.filter(|_| own != DType::E5m2) {
+            Some(code) => code.max_magnitude().log2() - self.exponent as f32,
+            None if own.bits() < 16 => own.max_value().log2(),
+            None => 0.0,
+        };
+        let near = if operand == DType::F16 { 4.0 } else { 32.0 };
+        let power = if is_as_stored || largest.abs() <= near { 0 } else { (largest.round() as i32).min(8) };
+
+        self.values = t.cast(
+            self.values,
+            if self.zeros.is_some() || own == DType::F32 {
+                DType::F32
+            } else if own.bits() == 16 {
+                own
+            } else {
+                operand
+            },
+        );
+        self.subtract_zeros(t);
+        let left = self.exponent + power;
+        self.exponent = -power;
+        self.restore_exponent(t);
+        self.values = t.cast(self.values, operand);
+        let left = (left != 0).then(|| t.float(2f32.powi(left), DType::F32));
+        let levels = [self.outer, left, self.scales].map(|level| level.map(|scales| t.cast(scales, DType::F32)));
+        if let Some(scales) = product(t, levels) {
+            self.apply(t, Binary::Mul, scales);
+        }
+        // What lies past the matrix's width gives whole rows or columns of the sums, and is cleared there.
+        let outer = self.edge.zip(self.k_axis).filter(|(edge, _)| !edge.inside).map(|(edge, axis)| {
+            let mut shape = SCALAR;
+            shape[axis] = t.kernel.shape(self.values)[axis];
+            let ones = t.pure(Op::Constant(1f32.to_bits()), DType::F32, shape);
+            edge.mask(t, ones, axis)
+        });
+        Self { outer, code: self.code, ..Self::plain(self.values) }
     }
 
     fn mask(&mut self, t: &mut Tracer) {
@@ -154,7 +203,7 @@ pub(super) fn product<const N: usize>(t: &mut Tracer, factors: [Option<Value>; N
 
 /// `acc + a * b` on the tensor cores, for `a` of M x K and `b` of K x N.
 ///
-/// M is a multiple of 8, N of 16, and K of 32 bytes. Floats add up in f32, and integers in i32 or f32.
+/// One of M and N is a multiple of 16, the other of 8, and K of 32 bytes. Floats add up in f32, and integers in i32 or f32.
 #[track_caller]
 pub fn dot<T: Element, A: Number>(a: Tile<T>, b: Tile<T>, acc: Tile<A>) -> Tile<A> {
     Tile::build(|t| multiply(t, a.into(), b.into(), acc.value))
@@ -173,17 +222,39 @@ pub fn dot_tf32(a: Tile<f32>, b: Tile<f32>, acc: Tile<f32>) -> Tile<f32> {
 
 /// As [`dot`], for operands with scales. The compiler applies each scale where it costs least, and widens `a`
 /// exactly if the weights are packed for a wider type.
+///
+/// Weights may be on either side, and either way round. Where the product runs down their columns, as in `dy · W`,
+/// each weight is first rounded with its scales to the 16-bit type of the other side.
 #[track_caller]
 pub fn dot_scaled(a: impl Into<Scaled>, b: impl Into<Scaled>, acc: Tile<f32>) -> Tile<f32> {
     let (a, b) = (a.into(), b.into());
     Tile::build(|t| multiply(t, a, b, acc.value))
 }
 
+/// Weights go on the right, where their scales have a place. So does a side that only the right has a shape or type for.
 fn multiply(t: &mut Tracer, mut a: Scaled, mut b: Scaled, acc: Value) -> Value {
-    if let Err((message, help)) = check(t, &a, &b, acc) {
+    let is_across = [a.k_axis == Some(0), b.k_axis == Some(1)];
+    let types = if is_across[1] { [a, b] } else { [b, a] }.map(|side| t.kernel.dtype(side.values));
+    let operand = types.into_iter().find(|dtype| dtype.bits() == 16).unwrap_or(DType::F16);
+    for (side, _) in [&mut a, &mut b].into_iter().zip(is_across).filter(|(_, is_across)| *is_across) {
+        *side = side.applied(t, operand);
+    }
+    let written = check(t, &a, &b, acc);
+    if written.is_err() || a.code.is_some() && b.code.is_none() {
+        let (left, right, sums) = (b.transposed(t), a.transposed(t), t.transpose(acc));
+        if check(t, &left, &right, sums).is_ok() {
+            let sums = multiply_as_given(t, left, right, sums);
+            return t.transpose(sums);
+        }
+    }
+    if let Err((message, help)) = written {
         t.fail(message, help);
         return acc;
     }
+    multiply_as_given(t, a, b, acc)
+}
+
+fn multiply_as_given(t: &mut Tracer, mut a: Scaled, mut b: Scaled, acc: Value) -> Value {
     // So small a power of two can wait for the sums.
     let deferred = if b.is_raised { std::mem::take(&mut b.exponent) } else { 0 };
     let with_scales = scales_go_on_weights(t, &a, &b);
@@ -237,21 +308,16 @@ fn check(t: &Tracer, a: &Scaled, b: &Scaled, acc: Value) -> Result<(), (String, 
     let (left, right, sum) = (kernel[a.values].ty, kernel[b.values].ty, kernel[acc].ty);
     let ([m, k], [depth, n], operand) = (left.shape, right.shape, right.dtype);
     let operands = format!("{} by {}", size(left.shape), size(right.shape));
-    if a.k_axis == Some(0) || b.k_axis == Some(1) {
-        return Err((
-            "an operand's scales do not run along K".into(),
-            "the right side is K x N: use `.t()` on it alone",
-        ));
-    }
     if k != depth {
-        return Err((format!("cannot multiply {operands}: the inner sizes {k} and {depth} differ"), ""));
+        let help = if k == n { "the right side is K x N: `.t()` transposes it" } else { "" };
+        return Err((format!("cannot multiply {operands}: the inner sizes {k} and {depth} differ"), help));
     }
     if sum.shape != [m, n] {
         return Err((format!("the product of {operands} is {m}x{n}, but the accumulator is {}", size(sum.shape)), ""));
     }
     // The two came with the same generation.
     let has_tf32 = kernel.target.multiplies(DType::Bf16);
-    let is_tf32 = has_tf32 && matches!(kernel[b.values].op, Op::Unary(Unary::RoundToTf32, _));
+    let is_tf32 = has_tf32 && matches!(kernel[kernel.untransposed(b.values).0].op, Op::Unary(Unary::RoundToTf32, _));
     if !kernel.target.multiplies(operand) && !is_tf32 {
         let help = match operand {
             DType::Bf16 => "use f16 (--dtype f16)",

@@ -4,7 +4,7 @@
 //! warp and instruction, and the left side (tokens) its B operand, 8 rows of M at a time. `mma.sync` and `wgmma`
 //! then share every register layout.
 
-use super::{Coord, LANE_BITS, Layout, Parts, WARP_LANES, power_of_two_in};
+use super::{Coord, LANE_BITS, Layout, Order, Parts, WARP_LANES, power_of_two_in};
 use crate::pins::MmaKind;
 
 /// What one warp's instruction covers of the product: a *block* of rows of M, and a *panel* of columns of N.
@@ -29,6 +29,12 @@ fn along(axis: usize, distance: u32) -> Step {
 /// The lane bases of an A or B fragment, as (row, k), with `per_word` elements in a register.
 pub(crate) fn fragment_lanes(per_word: u32) -> [Coord; 5] {
     [[0, per_word], [0, 2 * per_word], [1, 0], [2, 0], [4, 0]]
+}
+
+/// The same after each matrix of 8 rows of 16 bytes has been transposed, 16 bits at a time. A register then has half of
+/// its elements from each of two rows.
+pub(crate) fn transposed_lanes(per_word: u32) -> [Coord; 5] {
+    [[2, 0], [4, 0], [0, per_word / 2], [0, per_word], [0, 2 * per_word]]
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +62,12 @@ pub(crate) struct MmaPlan {
     pub warp_bits: u32,
     /// Operand elements in a register.
     pub per_word: u32,
+    /// Of M, N and K. Only the layouts have the tiles' own coordinates; all else here counts as the instructions do.
+    pub orders: [Order; 3],
+    /// Whether its sums take over the registers of an earlier dot's.
+    pub is_sequel: bool,
+    /// Whether it is among dots of which one's sums are another's operand.
+    pub is_linked: bool,
 }
 
 impl MmaPlan {
@@ -86,7 +98,7 @@ impl MmaPlan {
     }
 
     /// What each bit of a warp's number adds to its columns of N.
-    fn warp_columns(&self) -> impl Iterator<Item = u32> {
+    pub fn warp_columns(&self) -> impl Iterator<Item = u32> {
         let column = |bit| if self.kind == MmaKind::Tcgen05 { WARP_LANES[bit as usize] } else { MMA_COLUMNS << bit };
         // A band of tensor memory holds a narrower tile several times over.
         (0..self.warps[N].ilog2()).map(column).map(|column| if column < self.size[N] { column } else { 0 })
@@ -114,6 +126,11 @@ impl MmaPlan {
         let registers = corners.flat_map(|[m, n]| [[m, n], [m + 1, n], [m, n + 8], [m + 1, n + 8]]).collect();
         let first_k_bit = LANE_BITS as u32 + (self.warps[M] * self.warps[N]).ilog2();
         Layout { partial: (self.warps[K] - 1) << first_k_bit, ..self.layout(Self::sum_lanes(), [M, N], registers) }
+    }
+
+    /// The bases of [`sums`](Self::sums).
+    pub fn sum_threads(&self) -> Vec<Coord> {
+        self.layout(Self::sum_lanes(), [M, N], Vec::new()).threads
     }
 
     /// The left side, M x K, for the steps that start at `columns`: by step, then by block, two registers each.
@@ -182,6 +199,7 @@ impl MmaPlan {
         let others = [(M, MMA_ROWS), (K, self.depth())].into_iter().flat_map(spread);
         let warps = self.warp_columns().map(|column| along(N, column)).chain(others);
         let steps = lanes.into_iter().chain(warps.chain(std::iter::repeat(NOWHERE)).take(self.warp_bits as usize));
-        Layout { registers, threads: steps.map(|step| axes.map(|axis| step[axis])).collect(), partial: 0 }
+        let layout = Layout { registers, threads: steps.map(|step| axes.map(|axis| step[axis])).collect(), partial: 0 };
+        layout.map(|place| [0, 1].map(|side| self.orders[axes[side]].of(place[side])))
     }
 }

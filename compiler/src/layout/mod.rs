@@ -5,11 +5,13 @@
 //! bit, so their sum is also their XOR, and a map on coordinate bits is a map on layouts.
 
 mod mma;
+mod order;
 mod parts;
 mod shared;
 mod tensor;
 
-pub(crate) use mma::{MMA_COLUMNS, MMA_ROWS, MmaPlan, Scaling, fragment_lanes};
+pub(crate) use mma::{MMA_COLUMNS, MMA_ROWS, MmaPlan, Scaling, fragment_lanes, transposed_lanes};
+pub(crate) use order::Order;
 pub(crate) use parts::{Part, Parts};
 pub(crate) use shared::{Extent, SharedLayout};
 pub(crate) use tensor::*;
@@ -144,6 +146,14 @@ impl Layout {
     pub fn distinct(&self) -> Self {
         let mut seen = rustc_hash::FxHashSet::default();
         self.with_registers(self.registers.iter().copied().filter(|&coord| seen.insert(coord)).collect())
+    }
+
+    /// With each element's whole aligned run of `run` columns in the same thread.
+    pub fn in_runs(&self, run: u32) -> Self {
+        let starts = self.map(|[row, col]| [row, col / run * run]).distinct();
+        starts.with_registers(
+            starts.registers.iter().flat_map(|&[row, col]| (col..col + run).map(move |col| [row, col])).collect(),
+        )
     }
 
     /// With its registers in the order of row-major memory.

@@ -57,6 +57,12 @@ impl SharedLayout {
         }
     }
 
+    /// For an MMA that reads a swizzled tile from a `row` of the operand and a column `k` on: that place's offset, and
+    /// the descriptor's leading offset. Only a transposed operand has a use for that, to reach the next block.
+    pub fn for_descriptor(&self, [row, k]: Coord, is_transposed: bool) -> (u32, u32) {
+        if is_transposed { (self.linear([k, row]), self.shape[0] * self.swizzle) } else { (self.linear([row, k]), 16) }
+    }
+
     /// The bits of an offset that are XORed with the bits three places above them.
     pub fn swizzled_bits(&self) -> u32 {
         self.swizzle.saturating_sub(16)

@@ -65,6 +65,9 @@ impl<'c> Emitter<'c, '_> {
             }
             Op::ShuffleXor(lanes) => shuffle("bfly", self.word(lanes)),
             Op::Shuffle => shuffle("idx", args[1]),
+            Op::TransposeMatrix => {
+                Ok(self.assembly("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;".into(), 1, 0, args, true)?[0])
+            }
             Op::ReduceWarp(op) => {
                 let name = format!("nvvm.redux.sync.{op:?}").to_lowercase();
                 self.one(&name, &[], &[args[0], self.word(ALL_LANES)])

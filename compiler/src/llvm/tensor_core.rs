@@ -20,7 +20,11 @@ impl<'c> Emitter<'c, '_> {
         }
     }
 
-    fn mma(&self, Mma { shape: [m, n, k], operands: [a, b], scales }: Mma, args: &[IntValue<'c>]) -> Built<Words<'c>> {
+    fn mma(
+        &self,
+        Mma { shape: [m, n, k], operands: [a, b], scales, .. }: Mma,
+        args: &[IntValue<'c>],
+    ) -> Built<Words<'c>> {
         let shape = format!("m{m}n{n}k{k}.row.col");
         if let Some((scale, count)) = scales {
             let kind = if a == DType::E2m1 { "mxf4nvf4" } else { "mxf8f6f4" };
@@ -45,13 +49,14 @@ impl<'c> Emitter<'c, '_> {
 
     fn wgmma(
         &self,
-        Mma { shape: [m, n, k], operands: [a, b], .. }: Mma,
+        Mma { shape: [m, n, k], operands: [a, b], transposed, .. }: Mma,
         accumulates: bool,
         args: &[IntValue<'c>],
     ) -> Built<Words<'c>> {
         let (fragment, descriptor, earlier) = (&args[..4], self.descriptor(args[4], args[5])?, &args[6..]);
-        // Floats take the signs of A and B, and 16-bit ones a flag that B is K-major.
+        // Floats take the signs of A and B, and 16-bit ones a flag that B is transposed.
         let (sum_type, options) = match a.bits() {
+            16 if transposed[1] => ("f32", ", 1, 1, 1"),
             16 => ("f32", ", 1, 1, 0"),
             _ if a.is_float() => ("f32", ", 1, 1"),
             _ => ("s32", ""),

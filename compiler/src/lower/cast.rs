@@ -31,7 +31,10 @@ impl Lowerer<'_> {
                 let halves = self.in_pairs(fields, |this, pair| this.small_floats_to_f16(pair, from));
                 self.cast(&halves, DType::F16, to)
             }
-
+            (DType::I8 | DType::I4 | DType::U8, DType::F16 | DType::Bf16) => {
+                let halves = self.in_pairs(fields, |this, pair| this.small_integers_to_f16(pair, from));
+                self.cast(&halves, DType::F16, to)
+            }
             (DType::I8 | DType::I4 | DType::U8, _) => {
                 let extend = if from == DType::U8 { super::Builder::extract } else { super::Builder::extract_signed };
                 let integers = whole(fields.iter().map(|&field| extend(&mut self.b, field, from.bits())));
@@ -109,6 +112,23 @@ impl Lowerer<'_> {
         self.b.integer(Binary::Or, low, high)
     }
 
+    /// Each goes into the mantissa of the power of two in which its lowest bit is worth 1, with its sign flipped. That
+    /// power is then subtracted, and what the flip has added.
+    fn small_integers_to_f16(&mut self, pair: [Field; 2], from: DType) -> Reg {
+        let bits = from.bits();
+        let [low, high] = pair.map(|field| field.slot * bits / 8);
+        let bytes = match pair[0].word == pair[1].word && [low, high] == [0, 2] {
+            true => pair[0].word,
+            false => self.b.pure(Op::Permute((low | (4 + high) << 8) as u16), &pair.map(|field| field.word)),
+        };
+        let sign = if from == DType::U8 { 0 } else { 1 << (bits - 1) };
+        let both = |half: &dyn Fn(u32) -> u32| half(pair[0].slot * bits % 8) | half(pair[1].slot * bits % 8) << 16;
+        let [mask, zeros] = [both(&|at| ((1 << bits) - 1) << at), both(&|at| (25 - at) << 10 | sign << at)]
+            .map(|word| self.b.constant(word));
+        let raised = self.b.pure(Op::Logic(0x6a), &[bytes, mask, zeros]);
+        self.b.arithmetic(Binary::Sub, DType::F16, raised, zeros)
+    }
+
     fn small_floats_to_f16(&mut self, pair: [Field; 2], from: DType) -> Reg {
         if from == DType::E4m3 && self.kernel.target.architecture().fp8_convert {
             let bytes = self.b.pack(&pair, 8);
@@ -117,6 +137,12 @@ impl Lowerer<'_> {
         if from == DType::E2m1 && self.kernel.target.architecture().converts_fp4() {
             let Field { word, slot } = pair[0];
             let is_byte = slot.is_multiple_of(2) && pair[1] == Field { word, slot: slot + 1 };
+            if pair[1].word == word && pair[1].slot == slot + 4 {
+                // Their bytes are converted for the elements beside them anyway.
+                let both =
+                    [0, 2].map(|byte| self.b.pure(Op::Convert(Conversion::E2m1ToF16(slot as u8 / 2 + byte)), &[word]));
+                return self.b.pure(Op::Halves([slot as u8 % 2; 2]), &both);
+            }
             let (word, byte) = if is_byte { (word, slot / 2) } else { (self.b.pack(&pair, 4)[0], 0) };
             return self.b.pure(Op::Convert(Conversion::E2m1ToF16(byte as u8)), &[word]);
         }

@@ -4,10 +4,11 @@
 use bittile_formats::{Code, DType, Encoding, PackedLayout, Placement, Register};
 
 use super::fields::words;
+use super::packed_words::is_transposed;
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{Binary, Value};
-use crate::layout::{Coord, LANE_BITS, Layout, fragment_lanes};
+use crate::ir::{Binary, Shape, Value};
+use crate::layout::{Coord, LANE_BITS, Layout, fragment_lanes, transposed_lanes};
 use crate::thread::{Builder, Op, Reg};
 
 const PANEL: u32 = PackedLayout::PANEL;
@@ -20,17 +21,41 @@ pub(super) struct Source<'a> {
     pub slot: u32,
 }
 
+/// A register's zero points: `(word - raised_by) * ones` has the right one in every slot.
+struct Zero {
+    word: Reg,
+    ones: u32,
+    raised_by: u32,
+}
+
 impl Lowerer<'_> {
     /// Lanes can decode only the elements whose words they are given. This is a layout that respects that, if
     /// `wanted` does not.
-    pub(super) fn fragment_instead_of(&self, packing: &PackedLayout, value: Value, wanted: &Layout) -> Option<Layout> {
+    pub(super) fn fragment_instead_of(
+        &self,
+        packing: &PackedLayout,
+        packed: Value,
+        [n, k]: Shape,
+        wanted: &Layout,
+    ) -> Option<Layout> {
         let per_word = 32 / packing.operand.bits();
         let (lanes, warps) = wanted.threads.split_at(LANE_BITS);
-        let whole_units = |&[n, k]: &Coord| n.is_multiple_of(PANEL) && k.is_multiple_of(UNIT);
-        if lanes == fragment_lanes(per_word) && warps.iter().all(whole_units) {
-            return None;
+        let (is_staged, is_turned) = (self.plan.staged(packed).is_some(), lanes == transposed_lanes(per_word));
+        let can_load_turned = is_turned && is_staged && !packing.folded && !packing.nibbles;
+        let can_find = |&[n, k]: &Coord| {
+            let in_half = can_load_turned && k < per_word / 2;
+            n.is_multiple_of(PANEL) && (k.is_multiple_of(if is_staged { PANEL } else { UNIT }) || in_half)
+        };
+        if warps.iter().all(can_find) {
+            if lanes == fragment_lanes(per_word) || can_load_turned {
+                return None;
+            }
+            if is_turned {
+                let mut as_packed = wanted.map(|[n, k]| [n & !1, k]).in_runs(per_word);
+                as_packed.threads = fragment_lanes(per_word).into_iter().chain(warps.iter().copied()).collect();
+                return Some(as_packed);
+            }
         }
-        let [n, k] = self.kernel.shape(value);
         let units = Layout::blocked([n / PANEL, k / UNIT], 1, warps.len()).map(|[n, k]| [n * PANEL, k * UNIT]);
         let in_unit = |[n, k]: Coord| {
             let words = (k..k + UNIT).step_by(4 * per_word as usize).flat_map(move |k| [[n, k], [n + 8, k]]);
@@ -75,16 +100,29 @@ impl Lowerer<'_> {
         layout: &Layout,
     ) -> Result<Vec<Field>> {
         let table = packing.placement();
-        let zeros = zeros.map(|zeros| self.pull(zeros, layout)).transpose()?;
+        // The halves of a transposed register come from two rows, each with a zero point of its own.
+        let is_paired = is_transposed(layout) && zeros.is_some();
+        // Both are loaded at once.
+        zeros.filter(|_| is_paired).map(|zeros| self.pull(zeros, layout)).transpose()?;
+        let mut of_rows = |row: fn(u32) -> u32| {
+            let registers = layout.registers.iter().map(|&[n, k]| [row(n), k]).collect();
+            zeros.map(|zeros| self.pull(zeros, &layout.with_registers(registers))).transpose()
+        };
+        let (zeros, seconds) =
+            if is_paired { (of_rows(|n| n & !1)?, of_rows(|n| n | 1)?) } else { (of_rows(|n| n)?, None) };
+        let ones = table.splat(1) & if is_paired { 0xffff } else { u32::MAX };
+        // The instruction that pairs them can also raise them, as f16 codes at an offset of 0 are.
+        let raised_by = if is_paired && packing.operand == DType::F16 { table.splat(25 << 10) } else { 0 };
         self.each_element(&table, packed, layout, |b, index, source| {
             let word = if let Code::Codebook(entries) = packing.code {
                 b.looked_up(entries, packing.operand, &source)
             } else if table.encoding == Encoding::Unsigned {
-                let zero = match &zeros {
-                    Some(zeros) => b.extract(zeros[index], 8),
-                    None => b.constant(1 << (table.bits - 1)),
+                let zero = match (&zeros, &seconds) {
+                    (Some(zeros), Some(seconds)) => b.bytes_in_halves([zeros[index], seconds[index]], raised_by),
+                    (Some(zeros), None) => b.extract(zeros[index], 8),
+                    (None, _) => b.constant(1 << (table.bits - 1)),
                 };
-                b.centred(&table, packing.operand, &source, zero)
+                b.centred(&table, packing.operand, &source, Zero { word: zero, ones, raised_by })
             } else {
                 let none = b.constant(0);
                 b.assemble(&source, none)
@@ -118,6 +156,14 @@ impl Lowerer<'_> {
         layout: &Layout,
         mut make: impl FnMut(&mut Builder, usize, Source) -> Field,
     ) -> Result<Vec<Field>> {
+        if is_transposed(layout) || layout.threads[LANE_BITS..].iter().any(|[_, k]| !k.is_multiple_of(UNIT)) {
+            let found = self.find_words(table, packed, layout)?;
+            return Ok(found
+                .iter()
+                .enumerate()
+                .map(|(index, found)| make(&mut self.b, index, found.source()))
+                .collect());
+        }
         let (bits, per_word) = (table.bits, table.slots());
         let units = layout.map(|[n, k]| [k / UNIT, n / PANEL * 32 * bits]).distinct();
         let lanes = (0..LANE_BITS).map(|bit| [0, 1 << bit]);
@@ -149,10 +195,21 @@ impl Builder {
         })
     }
 
+    /// Each byte at the bottom of a half, below the second byte of `above`.
+    fn bytes_in_halves(&mut self, mut pair: [Field; 2], above: u32) -> Reg {
+        if pair[0].word != pair[1].word {
+            let word = self.pack(&pair, 8)[0];
+            pair = [0, 1].map(|slot| Field { word, slot });
+        }
+        let above = self.constant(above);
+        self.pure(Op::Permute((0x5050 | pair[0].slot | pair[1].slot << 8) as u16), &[pair[0].word, above])
+    }
+
     /// Unsigned codes less their zero, as operands.
-    fn centred(&mut self, table: &Placement, operand: DType, source: &Source, zero: Reg) -> Reg {
+    fn centred(&mut self, table: &Placement, operand: DType, source: &Source, zero: Zero) -> Reg {
+        let Zero { word: zero, ones, raised_by } = zero;
         let offset = source.register.offset;
-        let zeros = self.with(Binary::Mul, zero, table.splat(1 << offset));
+        let zeros = self.with(Binary::Mul, zero, ones << offset);
         let top = self.constant(table.splat(1 << (table.slot - 1)));
         match operand {
             DType::Bf16 if table.bits == 8 => {
@@ -168,8 +225,8 @@ impl Builder {
             DType::F16 | DType::Bf16 => {
                 // The power of two in which the bit at `offset` is worth 1.
                 let power = table.splat(if operand == DType::F16 { (25 - offset) << 10 } else { (134 - offset) << 7 });
-                let power = self.constant(power);
-                let (raised, zeros) = (self.assemble(source, power), self.integer(Binary::Add, zeros, power));
+                let (missing, power) = (power.wrapping_sub(raised_by << offset), self.constant(power));
+                let (raised, zeros) = (self.assemble(source, power), self.with(Binary::Add, zeros, missing));
                 self.arithmetic(Binary::Sub, operand, raised, zeros)
             }
             // Sign and magnitude. With a guard bit on top, `zero - code` is already the pattern of a negative value.

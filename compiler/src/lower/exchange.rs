@@ -13,6 +13,9 @@ const SCRATCH_BYTES: u32 = 32 * 1024;
 
 impl Lowerer<'_> {
     pub(super) fn convert(&mut self, ty: Type, from: &Held, to: &Layout) -> Result<Vec<Field>> {
+        if let Some(fields) = self.transposed_in_warps(from, to, ty.dtype.bits()) {
+            return Ok(fields);
+        }
         let parts = self.exchange(ty, from, to)?;
         Ok(self.combine(Binary::Add, ty, parts))
     }

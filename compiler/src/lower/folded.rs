@@ -38,7 +38,7 @@ impl Lowerer<'_> {
         self.each_element(&placement, packed, layout, |b, index, source| {
             let (signs, first) = (source.register.pieces[0], source.register.pieces[1]);
             let (word, [low, high]) = (source.words[signs.word as usize], tables[index]);
-            let selectors = b.with(Binary::And, word, MAGNITUDES);
+            let selectors = b.with(Binary::And, source.words[first.word as usize], MAGNITUDES);
             let selectors = b.shift(selectors, first.shift);
             let (magnitudes, signed) = (b.pure(Op::PermuteBy, &[low, high, selectors]), b.shift(word, signs.shift));
             Field { word: b.mask_or(signed, signs.mask, magnitudes), slot: source.slot }

@@ -128,8 +128,11 @@ impl Lowerer<'_> {
     }
 
     pub(super) fn load(&mut self, access: &Access, ty: Type, layout: &Layout, pinned: bool) -> Result<Vec<Field>> {
-        let sorted = layout.sorted();
-        let (length, mut fields) = (sorted.run(self.kernel.run(access, ty.shape)), Vec::new());
+        let (sorted, longest) = (layout.sorted(), self.kernel.run(access, ty.shape));
+        let (length, mut fields) = (sorted.run(longest), Vec::new());
+        if length * ty.dtype.bits() < 8 && longest > 1 {
+            return self.out_of_runs(layout, [2, 4], |this, bytes| this.load(access, ty, bytes, pinned));
+        }
         for run in self.runs(access, ty.shape, &sorted, length, false)? {
             let (op, arguments) = (Op::LoadGlobal(run.global), run.arguments(&[]));
             let words = if pinned { self.b.effect(op, &arguments) } else { self.b.pure_many(op, &arguments) };

@@ -30,6 +30,10 @@ impl Held {
         registers.iter().map(|coord| self.elements[coord]).collect()
     }
 
+    pub fn has(&self, registers: &[Coord]) -> bool {
+        registers.iter().all(|coord| self.elements.contains_key(coord))
+    }
+
     /// The elements of `wanted`, if each thread has its own already.
     fn as_layout(&self, wanted: &Layout) -> Option<Vec<Field>> {
         let same_threads = self.layout.threads == wanted.threads && self.layout.partial == wanted.partial;
@@ -76,7 +80,9 @@ impl Lowerer<'_> {
     /// The layout that `value` must be made in, if that is not the one asked for.
     fn away_from_home(&self, value: Value, wanted: &Layout) -> Option<Layout> {
         match self.kernel[value].op {
-            Op::Codes(packing, _) | Op::Decode(packing, ..) => self.fragment_instead_of(&packing, value, wanted),
+            Op::Codes(packing, words) | Op::Decode(packing, words, _) => {
+                self.fragment_instead_of(&packing, words, self.kernel.shape(value), wanted)
+            }
             // The operand is no larger, so it is the cheaper one to move.
             Op::Reindex(how, _) if how != Reindex::Reshape => None,
             _ => self
@@ -86,6 +92,20 @@ impl Lowerer<'_> {
                 .filter(|home| home.threads != wanted.threads || home.partial != wanted.partial)
                 .cloned(),
         }
+    }
+
+    /// Elements of `bits` that `read` gives only in aligned runs of `run` columns, each within a word.
+    pub(super) fn out_of_runs(
+        &mut self,
+        layout: &Layout,
+        [run, bits]: [u32; 2],
+        read: impl FnOnce(&mut Self, &Layout) -> Result<Vec<Field>>,
+    ) -> Result<Vec<Field>> {
+        let runs = layout.in_runs(run);
+        let held = Held::new(&runs, &read(self, &runs)?);
+        let shift = self.thread_offset(&layout.map(|[_, col]| [0, col % run * bits]), 1);
+        let own = |field: Field| Field { word: self.b.integer(Binary::ShrUnsigned, field.word, shift), ..field };
+        Ok(held.at(&layout.registers).into_iter().map(own).collect())
     }
 
     /// A byte stays in its word, unless threads differ in which one they take.

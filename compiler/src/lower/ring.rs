@@ -246,11 +246,24 @@ impl Lowerer<'_> {
 
     /// The elements of a staged load, from the open slot.
     pub(super) fn staged(&mut self, load: Value, tile: &SharedLayout, layout: &Layout) -> Result<Vec<Field>> {
+        let none = self.b.constant(0);
+        self.staged_at(load, tile, layout, none)
+    }
+
+    /// The same for a tile without a swizzle that each thread reads `further` bytes on.
+    pub(super) fn staged_at(
+        &mut self,
+        load: Value,
+        tile: &SharedLayout,
+        layout: &Layout,
+        further: Reg,
+    ) -> Result<Vec<Field>> {
         let buffer = self.schedule.buffer_of(load).expect("each staged load has a buffer");
         let ring = self.place_in_ring(buffer).0;
         let (slot, offset) = self.open_buffer(buffer);
         self.read_shared(tile, layout, |this, shared, address| {
             let shared = Shared { offset: shared.offset + offset, ..shared };
+            let address = this.b.integer(Binary::Add, address, further);
             this.preloaded(ring, shared, address).unwrap_or_else(|| {
                 let address = this.b.integer(Binary::Add, slot, address);
                 this.b.pure_many(Op::LoadShared(shared), &[address])

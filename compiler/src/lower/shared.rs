@@ -4,7 +4,7 @@ use super::pull::Held;
 use super::{Field, Lowerer};
 use crate::error::Result;
 use crate::ir::Binary;
-use crate::layout::{Coord, LANE_BITS, Layout, SharedLayout};
+use crate::layout::{Coord, LANE_BITS, Layout, SharedLayout, power_of_two_in, transposed_lanes};
 use crate::thread::{Op, Reg, Shared, Width};
 
 /// One instruction, and the elements that it moves.
@@ -48,6 +48,48 @@ fn as_matrices(layout: &Layout, bits: u32) -> Option<Matrices> {
     })
 }
 
+/// A layout as transposed matrices whose rows may lie anywhere. A register has 16 bits of each of two rows.
+fn as_transposed_matrices(layout: &Layout, tile: &SharedLayout) -> Option<Matrices> {
+    let (together, threads) = (16 / tile.bits, &layout.threads);
+    let has_lanes = together > 0
+        && threads[..2].iter().all(|&[row, col]| row > 0 && col == 0)
+        && threads[2..LANE_BITS] == [1, 2, 4].map(|step| [0, step * together]);
+    let is_aligned = |col: u32| col.is_multiple_of(8 * together);
+    let warps_fit = threads[LANE_BITS..].iter().all(|basis| is_aligned(basis[1]));
+    if !has_lanes || !warps_fit || !is_aligned(tile.shape[1]) || layout.sorted().run(together) < together {
+        return None;
+    }
+    // The two rows are those of the first two registers that differ in theirs.
+    let first = layout.registers[0][0];
+    let step = layout.registers.iter().map(|&[row, _]| row ^ first).find(|&step| step > 0)?;
+    let starts = layout.registers.iter().filter(|&&[row, col]| row & step == 0 && is_aligned(col));
+    let mut starts: Vec<Coord> = starts.copied().collect();
+    starts.sort_unstable();
+    let word = |&[row, col]: &Coord| {
+        [row, row + step].into_iter().flat_map(move |row| (col..col + together).map(move |col| [row, col]))
+    };
+    let elements: Vec<Coord> = starts.iter().flat_map(word).collect();
+    (step.is_power_of_two() && layout.with_registers(elements.clone()).sorted() == layout.sorted()).then(|| Matrices {
+        elements,
+        rows: [[step, 0], threads[0], threads[1]],
+        transposed: true,
+    })
+}
+
+/// The runs of columns to which a lane's elements must be filled up, for `ldmatrix` or else to be whole bytes.
+fn least_run(layout: &Layout, bits: u32) -> u32 {
+    let (per_word, lanes) = (32 / bits, &layout.threads[..LANE_BITS]);
+    if bits >= 16 {
+        1
+    } else if lanes[..2] == [[0, per_word], [0, 2 * per_word]] && lanes[2..].iter().all(|basis| basis[0] > 0) {
+        per_word
+    } else if lanes[..2].iter().all(|basis| basis[0] > 0) && lanes[2..] == transposed_lanes(per_word)[2..] {
+        per_word / 2
+    } else {
+        8 / bits
+    }
+}
+
 impl Lowerer<'_> {
     /// The instructions that move the registers of `layout`, which are distinct.
     pub(super) fn transfers(&mut self, tile: &SharedLayout, layout: &Layout, matrices: bool) -> Result<Vec<Transfer>> {
@@ -55,7 +97,7 @@ impl Lowerer<'_> {
             Some(matrices) => Ok(self.matrix_transfers(tile, layout, &matrices)),
             None => {
                 let sorted = layout.sorted();
-                let length = sorted.run((128 / tile.bits).min(crate::layout::power_of_two_in(tile.shape[1])));
+                let length = sorted.run((128 / tile.bits).min(power_of_two_in(tile.shape[1])));
                 self.vector_transfers(tile, &sorted, length)
             }
         }
@@ -120,8 +162,26 @@ impl Lowerer<'_> {
         layout: &Layout,
         mut issue: impl FnMut(&mut Self, Shared, Reg) -> Vec<Reg>,
     ) -> Result<Vec<Field>> {
+        let run = least_run(layout, tile.bits).min(power_of_two_in(tile.shape[1]));
+        match layout.sorted().run(run) < run {
+            true => self.out_of_runs(layout, [run, tile.bits], |this, runs| this.read_runs(tile, runs, &mut issue)),
+            false => self.read_runs(tile, layout, &mut issue),
+        }
+    }
+
+    fn read_runs(
+        &mut self,
+        tile: &SharedLayout,
+        layout: &Layout,
+        issue: &mut impl FnMut(&mut Self, Shared, Reg) -> Vec<Reg>,
+    ) -> Result<Vec<Field>> {
+        let transfers = match as_transposed_matrices(layout, tile).filter(|_| as_matrices(layout, tile.bits).is_none())
+        {
+            Some(matrices) => self.matrix_transfers(tile, layout, &matrices),
+            None => self.transfers(tile, layout, true)?,
+        };
         let (mut registers, mut fields) = (Vec::new(), Vec::new());
-        for Transfer { shared, address, elements } in self.transfers(tile, layout, true)? {
+        for Transfer { shared, address, elements } in transfers {
             fields.extend(Field::all(&issue(self, shared, address), tile.bits, elements.len()));
             registers.extend(elements);
         }

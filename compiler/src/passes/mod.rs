@@ -2,13 +2,14 @@
 
 mod prune;
 mod sink_scales;
+mod turn;
 mod widen;
 
 use crate::error::Result;
 use crate::ir::Kernel;
 
 pub(crate) fn run(kernel: &mut Kernel) -> Result<()> {
-    for pass in [prune::run, sink_scales::run, widen::run] {
+    for pass in [prune::run, turn::running_sums, sink_scales::run, widen::run, turn::dots] {
         pass(kernel);
         kernel.verify()?;
     }

@@ -12,18 +12,27 @@ pub(super) fn run(kernel: &mut Kernel) {
         let Op::Dot(dot) = kernel[value].op else { continue };
         let Some(outer) = dot.outer else { continue };
         let invariant = kernel[outer].region != kernel[value].region;
-        match kernel.running_sum(&kernel.use_counts(), value).filter(|_| invariant) {
-            Some((owner, index)) => scale_after_loop(kernel, value, dot, owner, index),
+        let uses = kernel.use_counts();
+        let chain = kernel.chain(&uses, value);
+        let is_alike =
+            |&own: &Value| matches!(kernel[own].op, Op::Dot(own) if own.outer == dot.outer && own.a_zeros.is_none());
+        match kernel
+            .running_sum(&uses, &chain)
+            .filter(|_| invariant && (chain.len() == 1 || chain.iter().all(is_alike)))
+        {
+            Some((owner, index)) => scale_after_loop(kernel, &chain, dot, owner, index),
             None => scale_at_once(kernel, value, dot),
         }
     }
 }
 
-fn scale_after_loop(kernel: &mut Kernel, value: Value, mut dot: Dot, owner: Value, index: usize) {
+/// `dot` is the first of `chain`.
+fn scale_after_loop(kernel: &mut Kernel, chain: &[Value], mut dot: Dot, owner: Value, index: usize) {
+    let value = chain[0];
     let is_of_rows = |zeros: &mut Value| kernel[*zeros].region != kernel[value].region && kernel.shape(*zeros)[1] == 1;
     let zeros = dot.a_zeros.take_if(|zeros| dot.a_scales.is_none() && is_of_rows(zeros));
     let unscaled_integers = !kernel.dtype(dot.b).is_float() && dot.factors() == [dot.a, dot.b];
-    let dtype = if unscaled_integers && dot.sum_fits { DType::I32 } else { DType::F32 };
+    let dtype = if unscaled_integers && dot.sum_fits && chain.len() == 1 { DType::I32 } else { DType::F32 };
     let ty = Type { dtype, shape: kernel.shape(value) };
     let zero = kernel.pure(Op::Constant(0), ty, kernel[value].site);
     let Op::For { initial, .. } = &mut kernel[owner].op else { unreachable!("a running sum belongs to a loop") };
@@ -40,6 +49,11 @@ fn scale_after_loop(kernel: &mut Kernel, value: Value, mut dot: Dot, owner: Valu
         sum = less_zero_points(kernel, sum, zeros, finished);
     }
     kernel[value].op = Op::Dot(Dot { outer: None, ..dot });
+    for &later in &chain[1..] {
+        if let Op::Dot(later) = &mut kernel[later].op {
+            later.outer = None;
+        }
+    }
     redefine(kernel, result, start, sum, dot.outer);
 }
 

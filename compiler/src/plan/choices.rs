@@ -8,7 +8,7 @@ use super::loops::DotLoop;
 use super::tensor;
 use crate::error::{Diagnostic, Result};
 use crate::ir::{Kernel, Op, Value};
-use crate::layout::{MMA_COLUMNS, TENSOR_LANES, WARPGROUP_WARPS};
+use crate::layout::{MMA_COLUMNS, SharedLayout, TENSOR_LANES, WARPGROUP_WARPS};
 use crate::pins::{Engine, MmaKind};
 use crate::{Target, Tiling};
 
@@ -68,30 +68,63 @@ pub(super) fn engine(target: Target, tiling: Tiling, loaders: u32) -> Engine {
     tiling.pins.copy.unwrap_or(usual.min(target.architecture().best_copy))
 }
 
+/// The loop of the dot `value`, if an instruction other than `mma.sync` can read its left side there as it lies. With
+/// `is_turned`, that is what was written as the right side.
+fn fed_in<'a>(kernel: &Kernel, loops: &'a [DotLoop], value: Value, is_turned: bool) -> Option<&'a DotLoop> {
+    let (Op::Dot(dot), Some(own)) = (&kernel[value].op, loops.iter().find(|one| one.dots.contains(&value))) else {
+        return None;
+    };
+    let (sides, has_tensor_memory) = (kernel.factors(dot), kernel.target.architecture().tensor_memory);
+    let [left, right] = if is_turned { [sides[1], sides[0]] } else { sides };
+    let can_be_handed_over =
+        |value: Value| matches!(&kernel[value].op, Op::Dot(dot) if tensor::can_be_handed_over(kernel, own, value, dot));
+    // A right side that stays the same would fill a feeder's registers. Beside a dot that the computing warps run
+    // anyway, it is better kept in theirs.
+    let is_kept = right.source.is_some_and(|tile| kernel[tile].region != kernel[value].region);
+    let are_followed = loops.iter().all(|one| one.can_be_followed_alone(kernel, loops));
+    let is_in_reach = match has_tensor_memory {
+        true => {
+            are_followed && can_be_handed_over(value) && (!is_kept || own.dots.iter().copied().all(can_be_handed_over))
+        }
+        false => are_followed || kernel.tiling.pins.mma.is_some(),
+    };
+    let load = left.source.filter(|load| left.work == 0 && own.loads.contains(load))?;
+    // Parts of a product start on a block of the swizzle only if its rows are a power of two.
+    let may_have_parts = !kernel.shape(load)[1].is_power_of_two() && dot.factors().len() > 2;
+    let has_form = left.is_k_major || is_read_transposed(kernel, load) && !may_have_parts && !kernel.is_as_written;
+    (is_in_reach && has_form).then_some(own)
+}
+
+/// Whether the MMA can read a staged `load` whose columns, and not its rows, run along K.
+pub(super) fn is_read_transposed(kernel: &Kernel, load: Value) -> bool {
+    let (bits, fewest) = (kernel.dtype(load).bits(), if kernel.target.architecture().tensor_memory { 8 } else { 16 });
+    (fewest..=16).contains(&bits) && SharedLayout::swizzled(kernel.shape(load), bits).swizzle > 0
+}
+
+/// The instruction of the dot `value`, or that which it would have if it were turned round.
+pub(super) fn instruction(kernel: &Kernel, loops: &[DotLoop], value: Value, is_turned: bool) -> MmaKind {
+    let (Op::Dot(dot), Some(_)) = (&kernel[value].op, fed_in(kernel, loops, value, is_turned)) else {
+        return MmaKind::Sync;
+    };
+    let [m, n] = kernel.shape(value);
+    mma_kind(kernel.target, kernel.tiling, if is_turned { [n, m] } else { [m, n] }, kernel.dtype(dot.b))
+}
+
 pub(super) fn make(kernel: &Kernel, loops: &[DotLoop]) -> Result<Choices> {
     let (target, tiling) = (kernel.target, kernel.tiling);
     let not_followed = loops.iter().find(|one| !one.can_be_followed_alone(kernel, loops));
 
     let mut asynchronous = FxHashMap::default();
-    for one in loops.iter().filter(|_| not_followed.is_none() || tiling.pins.mma.is_some()) {
-        for &value in &one.dots {
-            let Op::Dot(dot) = &kernel[value].op else { continue };
-            let kind = mma_kind(target, tiling, kernel.shape(value), kernel.dtype(dot.b));
-            let can_be_handed_over = || not_followed.is_none() && tensor::can_be_handed_over(kernel, one, value, dot);
-            let has_tensor_memory = target.architecture().tensor_memory;
-            if !one.loads.contains(&dot.a) || has_tensor_memory && !can_be_handed_over() {
-                continue;
-            }
-            let must_stay = has_tensor_memory && tiling.batch_invariant && tensor::is_needed(kernel.dtype(dot.b));
-            if kind.is_asynchronous() {
-                asynchronous.insert(value, kind);
-            } else if must_stay && tiling.pins.mma.is_none() {
-                let message =
-                    format!("`tcgen05` cannot take the tiling {tiling}, and `mma.sync` would give other bits");
-                return Err(kernel
-                    .error(value, message)
-                    .help("use 4 or 8 warps and 128 columns, or pin `mma=mma.sync`"));
-            }
+    for &value in loops.iter().flat_map(|one| &one.dots) {
+        let Op::Dot(dot) = &kernel[value].op else { continue };
+        let kind = instruction(kernel, loops, value, false);
+        let must_stay =
+            target.architecture().tensor_memory && tiling.batch_invariant && tensor::is_needed(kernel.dtype(dot.b));
+        if kind.is_asynchronous() {
+            asynchronous.insert(value, kind);
+        } else if must_stay && tiling.pins.mma.is_none() && fed_in(kernel, loops, value, false).is_some() {
+            let message = format!("`tcgen05` cannot take the tiling {tiling}, and `mma.sync` would give other bits");
+            return Err(kernel.error(value, message).help("use 4 or 8 warps and 128 columns, or pin `mma=mma.sync`"));
         }
     }
     let is_wanted = loops.iter().flat_map(|one| &one.dots).any(|value| {

@@ -3,8 +3,10 @@
 use bittile_formats::{DType, PackedLayout};
 use rustc_hash::FxHashMap;
 
-use super::choices::Choices;
+use super::chains::{self, Sequel};
+use super::loops::DotLoop;
 use super::scales::{Group, Scales};
+use super::ways;
 use crate::Tiling;
 use crate::error::{Diagnostic, Result};
 use crate::ir::{Kernel, Op, Value};
@@ -14,15 +16,17 @@ use crate::pins::MmaKind;
 /// With more rows, adding up the warps' partial sums costs more than sharing K saves.
 const MOST_ROWS_TO_SHARE_K: u32 = 32;
 
-pub(super) fn plan(kernel: &Kernel, choices: &Choices) -> Result<FxHashMap<Value, MmaPlan>> {
-    let uses = kernel.use_counts();
-    let mut plans = FxHashMap::default();
-    for value in kernel.pinned(Kernel::ROOT) {
+/// Also gives each dot that is a term of a sum the part of that sum which comes before it.
+pub(super) fn plan(kernel: &Kernel, loops: &[DotLoop]) -> Result<(FxHashMap<Value, MmaPlan>, FxHashMap<Value, Value>)> {
+    let (uses, mut plans, mut settled) = (kernel.use_counts(), FxHashMap::default(), FxHashMap::default());
+    let live: Vec<Value> = (0..).zip(&uses).filter(|(_, uses)| **uses > 0).map(|(value, _)| Value(value)).collect();
+    for (value, mut plan) in ways::plans(kernel, loops) {
         let Op::Dot(dot) = kernel[value].op else { continue };
-        let kind = choices.asynchronous.get(&value).copied().unwrap_or(MmaKind::Sync);
-        let ([m, n], k, operand) = (kernel.shape(value), kernel.shape(dot.a)[1], kernel.dtype(dot.b));
-        let is_running_sum = kernel.running_sum(&uses, value).is_some();
-        let mut plan = spread(kind, kernel.tiling, [m, n, k], operand, is_running_sum);
+        let (k, operand, sequel) = (plan.size[2], kernel.dtype(dot.b), chains::sequel(kernel, &live, value));
+        plan.is_sequel = sequel.is_some();
+        if let Some(Sequel::IsAddedTo(sum)) = sequel {
+            settled.insert(value, sum);
+        }
 
         let group = |scales: Option<Value>, axis| Some(Group::of(kernel, scales?, axis, k));
         let scales = Scales {
@@ -36,7 +40,7 @@ pub(super) fn plan(kernel: &Kernel, choices: &Choices) -> Result<FxHashMap<Value
             .map_err(|error| Diagnostic { location: Some(kernel[value].site), ..error })?;
         plans.insert(value, plan);
     }
-    Ok(plans)
+    Ok((plans, settled))
 }
 
 /// A product of `size`, M x N x K, with no scales yet. Only a loop's running sum may be held in parts.
@@ -47,7 +51,27 @@ pub(super) fn spread(kind: MmaKind, tiling: Tiling, size: [u32; 3], operand: DTy
         MmaKind::Wgmma | MmaKind::Tcgen05 => [1, count, 1],
     };
     let (warp_bits, per_word) = (count.ilog2(), 32 / operand.bits());
-    MmaPlan { kind, scaling: Scaling::None, scales_weights: false, parts: None, size, warps, warp_bits, per_word }
+    let (scaling, orders) = (Scaling::None, Default::default());
+    MmaPlan {
+        kind,
+        scaling,
+        scales_weights: false,
+        parts: None,
+        size,
+        warps,
+        warp_bits,
+        per_word,
+        orders,
+        is_sequel: false,
+        is_linked: false,
+    }
+}
+
+/// The same product with whole columns of sums in each warp, which a reduction or another dot takes as they lie.
+/// Warps that are left over repeat the work.
+pub(super) fn by_columns(plan: &MmaPlan) -> MmaPlan {
+    let along_n = power_of_two_in(plan.size[1] / MMA_COLUMNS).min(1 << plan.warp_bits);
+    MmaPlan { warps: if plan.kind == MmaKind::Sync { [1, along_n, 1] } else { plan.warps }, ..plan.clone() }
 }
 
 /// Warps along M, N and K. N comes first, because warps that share columns would each decode the same weights;

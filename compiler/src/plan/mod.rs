@@ -6,7 +6,10 @@
 //! | `choices` | The MMA instruction, the copy engine and the number of loader roles, each by itself |
 //! | `copies` | Each of those loads' layout, engine and role |
 //! | `sharing` | Which of them the blocks of a cluster load only once |
+//! | `ways`, `links` | Which way round each dot goes, so that one's sums are the next one's operand as they lie |
 //! | `dots`, `scales` | How a dot is spread over the warps, and where its scales are applied |
+//! | `orders` | In which order its instructions take rows and columns, for operands of under 16 bits |
+//! | `chains` | Which dots share one accumulator |
 //! | `parts` | Whether one set of scratch sums serves several parts of a dot |
 //! | `tensor`, `pairs` | What a dot on `tcgen05` keeps in tensor memory, and whether two blocks issue it together |
 //! | `registers`, `tensor_roles`, `memory` | What that takes of a multiprocessor |
@@ -16,12 +19,15 @@
 //!
 //! `outline` puts the same rules to a GEMM that has not been traced, for the cost model.
 
+mod chains;
 mod choices;
 mod copies;
 mod dots;
 mod layouts;
+mod links;
 mod loops;
 pub(crate) mod memory;
+mod orders;
 mod outline;
 mod pairs;
 mod parts;
@@ -32,6 +38,7 @@ mod stores;
 mod strips;
 pub(crate) mod tensor;
 mod tensor_roles;
+pub(crate) mod ways;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -48,6 +55,8 @@ use crate::layout::{Layout, MmaPlan};
 pub(crate) struct Plan {
     pub loops: Vec<StagedLoop>,
     pub dots: FxHashMap<Value, MmaPlan>,
+    /// The sum that is computed before a dot starts, so that the sums of earlier dots are done with.
+    pub settled: FxHashMap<Value, Value>,
     pub tensor: Option<tensor::TensorPlan>,
     pub registers: Registers,
     /// The layout in which a value comes to exist. One that has none can be made in whichever is asked for.
@@ -64,11 +73,11 @@ impl Plan {
         let found = loops::find(kernel);
         let choices = choices::make(kernel, &found)?;
         let mut loops = copies::plan(kernel, &found, &choices)?;
-        let mut dots = dots::plan(kernel, &choices)?;
+        let (mut dots, settled) = dots::plan(kernel, &found)?;
         let tensor = tensor::plan(kernel, &mut loops, &dots, &choices)?;
         let registers = registers::plan(kernel, &loops, &mut dots, choices.loaders, tensor.as_ref())?;
         let (homes, operands, tma_stores) = Default::default();
-        let mut plan = Self { loops, dots, tensor, registers, homes, operands, tma_stores };
+        let mut plan = Self { loops, dots, settled, tensor, registers, homes, operands, tma_stores };
         layouts::assign(kernel, &mut plan)?;
         plan.tma_stores = stores::by_tma(kernel, &plan)?;
         Ok(plan)

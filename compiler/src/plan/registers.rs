@@ -33,6 +33,8 @@ const FEWEST_FOR_A_GEMM: u32 = 112;
 /// The columns of one 8-bit instruction.
 const SHORT_RUN: u32 = 32;
 const STEPS_LOADED_AHEAD: u32 = 4;
+/// The registers of two `ldmatrix`.
+const FEW_FRAGMENTS: u32 = 8;
 /// Bytes of a stage that cost a warp one register, addresses included, where stages pass through registers.
 const STAGED_BYTES_PER_REGISTER: u32 = 48;
 /// The fewest and the most that hold the epilogue's loads during the main loop.
@@ -119,7 +121,8 @@ impl Registers {
     }
 }
 
-/// Dots of one region keep all their accumulators at once, and take turns with operands and the sums of a run.
+/// Dots of one region keep all their accumulators at once, and take turns with operands and the sums of a run. A chain
+/// has one accumulator.
 pub(super) fn estimate(together: &[MmaPlan]) -> u32 {
     let passing = |plan: &MmaPlan| {
         if plan.kind == MmaKind::Tcgen05 {
@@ -132,9 +135,15 @@ pub(super) fn estimate(together: &[MmaPlan]) -> u32 {
         }
         let tokens = if plan.kind == MmaKind::Sync { plan.token_words() } else { 0 };
         let run = if matches!(plan.scaling, Scaling::PerRun(_)) { plan.sum_words() } else { 0 };
-        2 * (tokens + plan.weight_words()) + run
+        // Linked dots have few instructions for each fragment, and the assembler loads those as it needs them.
+        let operands = if plan.is_linked {
+            tokens.min(FEW_FRAGMENTS) + plan.weight_words()
+        } else {
+            2 * (tokens + plan.weight_words())
+        };
+        operands + run
     };
-    let kept: u32 = together.iter().map(|plan| plan.sum_words()).sum();
+    let kept: u32 = together.iter().filter(|plan| !plan.is_sequel).map(MmaPlan::sum_words).sum();
     kept + together.iter().map(passing).max().unwrap_or(0) + BOOKKEEPING
 }
 

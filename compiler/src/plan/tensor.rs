@@ -10,12 +10,12 @@
 use bittile_formats::{Code, DType, PackedLayout};
 use rustc_hash::FxHashMap;
 
-use super::choices::Choices;
+use super::choices::{Choices, is_read_transposed};
 use super::loops::DotLoop;
 use super::sharing::{Multicast, ranks_along};
 use super::{StagedLoop, pairs};
 use crate::error::Result;
-use crate::ir::{Dot, Kernel, Op, Reindex, Value, decode_exponent};
+use crate::ir::{Dot, Factor, Kernel, Op, Value, decode_exponent};
 use crate::layout::{MmaPlan, ScaleChunks, Scaling, TENSOR_COLUMNS, TENSOR_GRANULE, TENSOR_LANES, WEIGHT_SUM_COLUMNS};
 use crate::pins::{Engine, MmaKind};
 use crate::{Target, Tiling};
@@ -64,6 +64,13 @@ pub(super) fn needs_no_decoding(packing: &PackedLayout) -> bool {
         code => matches!(code, Code::Float { .. }) && decode_exponent(packing) == 0,
     };
     is_operand && packing.code.bits() == packing.operand.bits()
+}
+
+/// Whether the MMA reads a right side that is staged, and needs no work, from its ring.
+pub(super) fn reads_as_it_lies(kernel: &Kernel, plan: &MmaPlan, side: Factor) -> bool {
+    let is_load = |&tile: &Value| matches!(kernel[tile].op, Op::Load(_));
+    let has_form = side.source.filter(is_load).is_some_and(|load| side.is_k_major || is_read_transposed(kernel, load));
+    plan.kind == MmaKind::Tcgen05 && plan.size[1] >= TENSOR_LANES && has_form
 }
 
 /// What one dot takes of tensor memory, in columns.
@@ -142,6 +149,8 @@ pub(crate) struct TensorDot {
     pub held: Option<usize>,
     /// The same for its sums of weights.
     pub held_weight_sums: Option<usize>,
+    /// The first dot of its chain, to whose held sums it adds.
+    pub continues: Option<Value>,
     pub weights: Weights,
     pub footprint: Footprint,
 }
@@ -183,17 +192,25 @@ pub(super) fn plan(
             if plan.kind != MmaKind::Tcgen05 {
                 continue;
             }
-            let adds_in_place = !matches!(plan.scaling, Scaling::PerRun(_));
-            let held = kernel.running_sum(&uses, value).filter(|_| adds_in_place).map(|(_, index)| index);
+            let chain = kernel.chain(&uses, value);
+            let adds_in_place = chain.iter().map(|own| &plans[own]).all(|own| {
+                own.kind == plan.kind && own.sums() == plan.sums() && !matches!(own.scaling, Scaling::PerRun(_))
+            });
+            let held = kernel.running_sum(&uses, &chain).filter(|_| adds_in_place).map(|(_, index)| index);
+            let continues = held.map(|_| chain[0]).filter(|&first| first != value);
             let weights = where_weights_are(kernel, &uses, staged, dot.b);
             let weights = weights.filter(|_| plan.size[1] >= TENSOR_LANES).unwrap_or(Weights::Decoded);
             if let Weights::Packed(words, bits) = weights {
                 lay_out_in_planes(kernel, staged, words, bits);
             }
             let footprint = Footprint::of(plan, weights == Weights::Decoded, held.is_some(), dot.sums_weights());
+            let footprint = Footprint { sums: continues.map_or(footprint.sums, |_| 0), ..footprint };
             let carried = &kernel[kernel[value].region].parameters[1..];
             let held_weight_sums = held.and_then(|_| carried.iter().position(|&own| Some(own) == dot.b_sums));
-            dots.insert(value, TensorDot { owner: staged.owner, held, held_weight_sums, weights, footprint });
+            dots.insert(
+                value,
+                TensorDot { owner: staged.owner, held, held_weight_sums, continues, weights, footprint },
+            );
             let mut around = std::iter::successors(Some(kernel[staged.owner].region), |&region| kernel[region].parent);
             repeats |= around.any(|region| !kernel[region].parameters.is_empty());
             last = Some(value);
@@ -221,10 +238,11 @@ fn lay_out_in_planes(kernel: &Kernel, staged: &mut StagedLoop, words: Value, bit
 
 /// The staged load that the right side `b` is, if the MMA can read it as it lies.
 fn where_weights_are(kernel: &Kernel, uses: &[u32], staged: &StagedLoop, b: Value) -> Option<Weights> {
-    let Op::Reindex(Reindex::Transpose, rows) = kernel[b].op else { return None };
+    let (rows, is_k_major) = kernel.untransposed(b);
     let tile = |load: Value| staged.tiles.iter().find(|tile| tile.load == load);
-    let Op::Decode(packing, words, None) = kernel[rows].op else {
-        return tile(rows).filter(|tile| tile.layout.swizzle > 0).map(|_| Weights::Plain(rows));
+    let (&Op::Decode(packing, words, None), true) = (&kernel[rows].op, is_k_major) else {
+        let has_form = tile(rows)?.layout.swizzle > 0 && (is_k_major || is_read_transposed(kernel, rows));
+        return has_form.then_some(Weights::Plain(rows));
     };
     // TMA lays the words out for the MMA, so nothing else can read them.
     let is_private = [b, rows, words].iter().all(|&value| uses[usize::from(value)] == 1);

@@ -121,12 +121,21 @@ impl Builder<'_> {
     fn dot(&mut self, value: Value, dot: &ir::Dot) -> DotId {
         let plan = &self.plan.dots[&value];
         let is_direct = plan.kind.is_asynchronous();
-        let direct = self.schedule.buffer_of(dot.a).filter(|_| is_direct);
+        let direct = self.schedule.buffer_of(self.kernel.untransposed(dot.a).0).filter(|_| is_direct);
         let run = if let Scaling::PerRun(run) = plan.scaling { Some(run) } else { None };
         let scales = [dot.a_scales, dot.a_zeros, dot.b_scales].into_iter().flatten();
         let (of_runs, of_steps): (Vec<Value>, Vec<Value>) = scales.partition(|_| run.is_some());
         let computed = [dot.a, dot.b].into_iter().filter(|operand| self.plan.homes.contains_key(operand));
         let fetched = [dot.b].into_iter().chain((!is_direct).then_some(dot.a)).chain(of_steps);
+
+        let is_sibling =
+            |own: &Value| self.plan.dots.contains_key(own) && self.kernel[*own].region == self.kernel[value].region;
+        let follows = plan.is_sequel || self.kernel.reach([dot.a, dot.b], ir::Op::is_pure).iter().any(is_sibling);
+        // Steps whose right side is in registers anyway need not wait for each other.
+        let is_in_registers = self.plan.homes.contains_key(&dot.b) || self.reads([dot.b]).is_empty();
+        let in_flight = self.plan.registers.steps_in_flight(plan);
+        let in_flight =
+            if is_direct && is_in_registers { in_flight.max(plan.depth() / plan.step() + 1) } else { in_flight };
 
         let label = format!("accumulator {}", self.kernel[value].ty);
         let (mut run, mut operands, mut scales) = (run, self.reads(fetched), self.reads(of_runs));
@@ -148,10 +157,11 @@ impl Builder<'_> {
             depth: plan.depth(),
             run,
             parts: plan.parts,
-            in_flight: self.plan.registers.steps_in_flight(plan),
+            in_flight,
+            follows,
             zero_points: dot.sums_weights(),
             direct,
-            inputs: self.reads(computed.chain([dot.acc])),
+            inputs: self.reads(computed.chain([dot.acc]).chain(self.plan.settled.get(&value).copied())),
             operands,
             scales,
             accumulator,

@@ -127,6 +127,8 @@ pub(crate) struct Dot {
     pub parts: Option<Parts>,
     /// How many steps' operands fit the registers at once.
     pub in_flight: u32,
+    /// Whether it starts only after the sums of an earlier dot, so that its operands are not needed soon.
+    pub follows: bool,
     /// Whether the left side has zero points, which need the sums of the weights.
     pub zero_points: bool,
     pub accumulator: BufferId,

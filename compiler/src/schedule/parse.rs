@@ -121,6 +121,7 @@ impl Words {
             run: self.optional("run"),
             parts: self.optional("parts").map(|panels| Parts { panels, along_m: self.after("by") }),
             in_flight: self.after("in_flight"),
+            follows: self.has("follows"),
             zero_points: self.has("zero_points"),
             accumulator: BufferId(self.after("into")),
             direct: self.optional("direct").map(BufferId),

@@ -83,7 +83,8 @@ impl Display for Dot {
         if let Some(parts) = self.parts {
             write!(f, " parts {} by {}", parts.panels, parts.along_m)?;
         }
-        write!(f, " in_flight {}{}", self.in_flight, flag("zero_points", self.zero_points))?;
+        write!(f, " in_flight {}{}", self.in_flight, flag("follows", self.follows))?;
+        f.write_str(&flag("zero_points", self.zero_points))?;
         write!(f, " into {}{}", self.accumulator, optional("direct", self.direct))?;
         f.write_str(&optional("tensor", self.tensor))?;
         write!(

@@ -142,7 +142,7 @@ impl Schedule {
         value: Value,
         scales_runs: bool,
     ) -> (BufferId, TensorDot) {
-        let tensor::TensorDot { owner, held, weights, footprint, .. } = plan.dots[&value];
+        let tensor::TensorDot { owner, held, continues, weights, footprint, .. } = plan.dots[&value];
         let (issuer, feeder) = (RoleId(plan.issuer), RoleId(plan.issuer + 1));
         let buffer = |space, size, align, label: &str| Buffer {
             space,
@@ -155,7 +155,10 @@ impl Schedule {
             this.rings.push(Ring { owner, slots, filled_by: Some(filler), memory: None });
             this.add_buffer(Buffer { ring, ..buffer })
         };
-        let sums = in_ring(self, issuer, buffer(Space::Tensor, footprint.sums, COLUMN_ALIGNMENT, "sums"));
+        let sums = match self.dots.iter().find(|dot| Some(dot.value) == continues) {
+            Some(first) => first.accumulator,
+            None => in_ring(self, issuer, buffer(Space::Tensor, footprint.sums, COLUMN_ALIGNMENT, "sums")),
+        };
         let weights = match weights {
             Weights::Plain(load) | Weights::Packed(load, _) => self.buffer_of(load).expect("they are staged"),
             Weights::Decoded => {

@@ -64,6 +64,8 @@ pub(crate) struct Mma {
     pub operands: [DType; 2],
     /// The type of block scales, and how many there are per row.
     pub scales: Option<(DType, u32)>,
+    /// Whether A and B lie in shared memory with K down their columns.
+    pub transposed: [bool; 2],
 }
 
 /// A part of a tile's work that only one of two teams does at a time.
@@ -153,6 +155,8 @@ pub(crate) enum Op {
     ShuffleXor(u32),
     /// A word, from the lane that the second argument names.
     Shuffle,
+    /// Transposes the 8 x 8 matrix of 16-bit elements that a warp has in one word.
+    TransposeMatrix,
     /// The sum, the least or the largest of all lanes' signed words.
     ReduceWarp(Binary),
     /// A, B, C, and with block scales A's and B's, each with its selectors of bytes and lanes.
@@ -263,7 +267,7 @@ impl Op {
             LoadShared(shared) => shared.width.words(),
             WgmmaFence(registers) | WgmmaWait { registers, .. } => registers,
             Constant(_) | ThreadId | BlockId(_) | Parameter(_) | SharedBase | Integer(_) | Float(..) | Unary(_) => 1,
-            Follow => 1,
+            Follow | TransposeMatrix => 1,
             Fma | Compare(..) | Select | Logic(_) | Permute(_) | Halves(_) | Convert(_) | Advance | ShuffleXor(_) => 1,
             Shuffle | PairFma(_) | PermuteBy | ReduceWarp(_) | Pin | Get(_) | AtomicCount | Elect => 1,
             Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,

@@ -84,6 +84,10 @@ impl<'k> Lowerer<'k> {
 
     pub(super) fn begin_dot(&mut self, id: DotId) -> Result<()> {
         let Form { dot, plan, .. } = self.form(id);
+        let settled = self.plan.settled.get(&self.schedule[id].value);
+        if let Some((&sum, home)) = settled.and_then(|sum| Some((sum, self.plan.homes.get(sum)?))) {
+            self.pull(sum, home)?;
+        }
         let accumulator = words(&self.pull(dot.acc, &plan.sums())?);
         let run = self.schedule[id].run.is_none().then(|| accumulator.clone());
         let region = |id: DotId| self.kernel[self.schedule[id].value].region;

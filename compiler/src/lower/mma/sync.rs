@@ -38,7 +38,8 @@ impl Lowerer<'_> {
         };
         let mut issue = |shape, a: &[Reg], b: &[Reg], sums: &mut [Reg]| {
             let arguments = [a, b, sums, scales.as_ref().map_or(&[], |scales| scales.as_flattened())].concat();
-            sums.copy_from_slice(&self.b.effect(Op::Mma(Mma { shape, operands, scales: kind }), &arguments));
+            let mma = Mma { shape, operands, scales: kind, transposed: [false; 2] };
+            sums.copy_from_slice(&self.b.effect(Op::Mma(mma), &arguments));
         };
         if self.kernel.target.architecture().full_mma {
             return issue([16, 8, k], a, b, sums);

@@ -23,7 +23,8 @@ impl Lowerer<'_> {
         let (rows, words) = (self.part(id).rows(), self.part(id).sum_words() as usize);
         let mut run = run.unwrap_or_else(|| self.multiplying(id).scratch.get(..words).unwrap_or_default().to_vec());
         let tokens = declared.direct.expect("`wgmma` reads its tokens from a ring");
-        let descriptor = self.descriptor(tokens, [rows.start, k]);
+        let is_transposed = self.kernel.untransposed(form.dot.a).1;
+        let descriptor = self.descriptor(tokens, [rows.start, k], is_transposed);
 
         // The fence covers the registers that other instructions have written since the last step.
         let written = [&now.weights[..], if starts_run { &run } else { &[] }].concat();
@@ -33,7 +34,7 @@ impl Lowerer<'_> {
         }
         let rows = rows.end - rows.start;
         let shape = [WARPGROUP_WARPS * MMA_COLUMNS, rows, form.plan.step()];
-        let mma = Mma { shape, operands: form.operands, scales: None };
+        let mma = Mma { shape, operands: form.operands, scales: None, transposed: [false, is_transposed] };
         let mut earlier = run.chunks(rows as usize / 2);
         let mut sums = Vec::new();
         for weights in weights.chunks(4) {
@@ -43,14 +44,15 @@ impl Lowerer<'_> {
         sums
     }
 
-    /// The two halves of the descriptor of a buffer, from a row and a column on.
-    fn descriptor(&mut self, buffer: BufferId, first: Coord) -> [Reg; 2] {
+    /// The two halves of the descriptor of a buffer, from a row of the operand and a column of K on.
+    fn descriptor(&mut self, buffer: BufferId, first: Coord, is_transposed: bool) -> [Reg; 2] {
         let layout = self.tile_of(buffer).layout;
+        let (first, leading) = layout.for_descriptor(first, is_transposed);
         let (slot, offset) = self.open_buffer(buffer);
         let in_block = self.b.with(Binary::And, slot, (1 << ADDRESS_BITS) - 1);
         let start = self.b.with(Binary::ShrUnsigned, in_block, UNIT_BYTES.ilog2());
-        // A swizzled tile has no use for the leading offset. The stride is that of 8 rows.
-        let low = (offset + layout.linear(first)) / UNIT_BYTES + (1 << LEADING_OFFSET_AT);
+        let low = (offset + first) / UNIT_BYTES + ((leading / UNIT_BYTES) << LEADING_OFFSET_AT);
+        // The stride is that of 8 rows.
         let stride = 8 * layout.swizzle / UNIT_BYTES;
         // 1, 2 and 3 stand for 128, 64 and 32 bytes.
         let swizzle = 8 - layout.swizzle.ilog2();

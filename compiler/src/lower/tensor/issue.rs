@@ -20,7 +20,7 @@ const MATRIX_BYTES: u32 = 8 * UNIT_BYTES;
 struct Matrix {
     /// From the start of its buffer.
     start: u32,
-    /// To the next 16 bytes of K, without a swizzle.
+    /// To the next 16 bytes of K, without a swizzle. Of a transposed operand, to the next block of the swizzle.
     along_k: u32,
     /// To the next 8 rows.
     along_rows: u32,
@@ -51,24 +51,30 @@ impl Lowerer<'_> {
         let scale_type = form.dot.b_scales.or(form.dot.a_scales).map(|scales| self.kernel.dtype(scales));
         let scales = scale_type.zip(group).map(|(dtype, group)| (dtype, plan.step() / group));
         let lanes = TENSOR_LANES << u32::from(self.tensor_plan().is_paired);
-        let mma = Mma { shape: [lanes, rows, plan.step()], operands: form.operands, scales };
+        let transposed = [
+            matches!(planned.weights, Weights::Plain(_)) && !self.kernel.untransposed(form.dot.b).1,
+            self.kernel.untransposed(form.dot.a).1,
+        ];
+        let mma = Mma { shape: [lanes, rows, plan.step()], operands: form.operands, scales, transposed };
         let first_group = group.map_or(0, |group| k / group);
         let instruction = self.b.constant(instruction_descriptor(mma, first_group % CHUNK_GROUPS));
 
         let accumulates = match declared.run {
+            None if planned.continues.is_some() => self.b.constant(1),
             None if k == 0 => {
                 let (start, index) = (self.bounds(planned.owner)?[0], self.scalar(self.index_of(planned.owner))?);
                 self.b.compare(Compare::Ne, index, start)
             }
             run => self.b.constant(u32::from(!k.is_multiple_of(run.unwrap_or(depth)))),
         };
-        let tokens = self.swizzled(declared.direct.expect("`tcgen05` reads its tokens from a ring"), [0, k]);
+        let tokens =
+            self.swizzled(declared.direct.expect("`tcgen05` reads its tokens from a ring"), [0, k], transposed[1]);
         let sums = self.acquired(self.schedule.ring_of(declared.accumulator)).address;
         for (band, n) in (0..).zip((0..cols).step_by(TENSOR_LANES as usize)) {
             let mut arguments = vec![self.b.with(Binary::Add, sums, band * rows), instruction, accumulates];
             arguments.extend(tokens);
             match planned.weights {
-                Weights::Plain(_) => arguments.extend(self.swizzled(buffers.weights, [n, k])),
+                Weights::Plain(_) => arguments.extend(self.swizzled(buffers.weights, [n, k], transposed[0])),
                 Weights::Packed(_, bits) => {
                     arguments.extend(self.describe(buffers.weights, &in_planes([cols, depth], bits, [n, k])));
                 }
@@ -87,7 +93,11 @@ impl Lowerer<'_> {
             self.tensor(Tensor::Mma { mma, decoded }, &arguments);
             // The same weights by ones give their sums, which the tokens' zero points multiply.
             if let Some((first, ones)) = planned.footprint.weight_sums.zip(self.ones()) {
-                let mma = Mma { shape: [lanes, ONES_ROWS * lanes / TENSOR_LANES, plan.step()], ..mma };
+                let mma = Mma {
+                    shape: [lanes, ONES_ROWS * lanes / TENSOR_LANES, plan.step()],
+                    transposed: [transposed[0], false],
+                    ..mma
+                };
                 let matrix = Matrix { start: 0, along_k: MATRIX_BYTES, along_rows: 2 * MATRIX_BYTES, swizzle: 0 };
                 arguments[0] = self.b.with(Binary::Add, sums, first + band * WEIGHT_SUM_COLUMNS);
                 arguments[1] = self.b.constant(instruction_descriptor(mma, 0));
@@ -103,11 +113,11 @@ impl Lowerer<'_> {
         self.b.with(Binary::Add, base, first + chunk * CHUNK_COLUMNS)
     }
 
-    /// The descriptor of a staged matrix, from a row and a column on.
-    fn swizzled(&mut self, buffer: BufferId, first: Coord) -> [Reg; 2] {
+    /// The descriptor of a staged matrix, from a row of the operand and a column of K on.
+    fn swizzled(&mut self, buffer: BufferId, first: Coord, is_transposed: bool) -> [Reg; 2] {
         let layout = self.tile_of(buffer).layout;
-        let (start, swizzle) = (layout.linear(first), layout.swizzle);
-        self.describe(buffer, &Matrix { start, along_k: UNIT_BYTES, along_rows: 8 * swizzle, swizzle })
+        let ((start, along_k), swizzle) = (layout.for_descriptor(first, is_transposed), layout.swizzle);
+        self.describe(buffer, &Matrix { start, along_k, along_rows: 8 * swizzle, swizzle })
     }
 
     /// The two halves of a descriptor.
@@ -139,9 +149,10 @@ fn in_planes([n, k]: [u32; 2], bits: u32, [row, col]: Coord) -> Matrix {
 }
 
 /// The instruction's types and shape. Block scales start at that byte of their column.
-fn instruction_descriptor(Mma { shape: [m, n, _], operands, scales }: Mma, first_byte: u32) -> u32 {
+fn instruction_descriptor(Mma { shape: [m, n, _], operands, scales, transposed }: Mma, first_byte: u32) -> u32 {
     let [a, b] = operands.map(|dtype| u32::from(!matches!(dtype, DType::F16 | DType::E4m3)));
-    let common = a << 7 | b << 10 | (n / 8) << 17 | (m / 16) << 24;
+    let [a_major, b_major] = transposed.map(u32::from);
+    let common = a << 7 | b << 10 | a_major << 15 | b_major << 16 | (n / 8) << 17 | (m / 16) << 24;
     match scales {
         Some((dtype, _)) => common | first_byte << 4 | u32::from(dtype == DType::E8m0) << 23 | first_byte << 29,
         None if operands[0].is_float() => common | 1 << 4,

@@ -106,8 +106,10 @@ impl Loop<'_> {
         self.schedule.ring_of(self.schedule[id].accumulator)
     }
 
+    /// Of a chain, the first.
     fn held(&self) -> impl Iterator<Item = DotId> {
-        self.dots.iter().copied().filter(|&id| self.schedule.tensor_dot(id).held)
+        let is_first = |id: DotId| self.dots.iter().find(|&&own| self.sums(own) == self.sums(id)) == Some(&id);
+        self.dots.iter().copied().filter(move |&id| self.schedule.tensor_dot(id).held && is_first(id))
     }
 
     /// The rings of a dot's decoded weights and of its block scales.

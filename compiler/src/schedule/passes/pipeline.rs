@@ -167,12 +167,15 @@ impl RingLoop<'_> {
         prologue
     }
 
-    /// Has the trip before load the operands of each dot's first step, and gives the registers that hold them.
+    /// Has the trip before load the operands of the first step of each dot that can start at once, and gives the
+    /// registers that hold them.
     fn preload_first_steps(&mut self) -> Option<BufferId> {
         let mut registers = None;
         for op in self.body.iter_mut() {
             let is_fed = self.schedule.reads_ring(op, self.ring);
-            if let (true, Op::Fetch { k: 0, preloaded, .. }) = (is_fed, op) {
+            if let (true, Op::Fetch { dot, k: 0, preloaded }) = (is_fed, op)
+                && !self.schedule[*dot].follows
+            {
                 let new = || self.schedule.add_buffer(Buffer::registers(0, "operands of a first step"));
                 *preloaded = Some(*registers.get_or_insert_with(new));
             }
