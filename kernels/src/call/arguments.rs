@@ -1,7 +1,7 @@
 //! Checks the tensors of a call against a layer.
 
 use bittile::lang::{ActivationsSpec, MatrixSpec};
-use bittile::{Buffer, QuantizedTensor, Result, Tensor};
+use bittile::{Buffer, QuantizedTensor, Result, Stream, Tensor};
 use bittile_formats::{DType, InputGranularity, ScaleLayout};
 
 use crate::invalid;
@@ -82,6 +82,16 @@ pub(crate) fn check_output(out: &Tensor, [rows, cols]: [usize; 2]) -> Result<()>
         DType::F16 | DType::Bf16 | DType::F32 => Ok(()),
         other => Err(invalid(format!("the output must be f16, bf16 or f32, not {other}"))),
     }
+}
+
+pub(crate) fn check_counters(needed: usize) -> Result<()> {
+    let most = Stream::COUNTERS;
+    if needed > most {
+        return Err(invalid(format!(
+            "the call has too many tiles: they need {needed} counters, and a stream has {most}; pass fewer rows"
+        )));
+    }
+    Ok(())
 }
 
 /// No single launch sees both the workspace and all of the caller's tensors, so their overlap is checked here.

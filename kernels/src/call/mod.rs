@@ -4,5 +4,5 @@ pub(crate) mod arena;
 mod arguments;
 mod prepared;
 
-pub(crate) use arguments::{check_output, check_workspace, describe_ends};
+pub(crate) use arguments::{check_counters, check_output, check_workspace, describe_ends};
 pub(crate) use prepared::{Call, PreparedCalls, serves};

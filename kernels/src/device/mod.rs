@@ -3,6 +3,7 @@
 pub(crate) mod experts;
 pub(crate) mod fold;
 pub(crate) mod fused_gemm;
+pub(crate) mod gradient;
 pub(crate) mod input;
 pub(crate) mod norm;
 mod outlet;

@@ -5,7 +5,9 @@
 use bittile::lang::*;
 use bittile::{device_fn, quant_kernel};
 use bittile_formats::DType;
+use serde::Serialize;
 
+use super::gradient::store_with_factors;
 use super::outlet::{Outlet, Place};
 use crate::InputPlan;
 
@@ -51,30 +53,58 @@ pub(crate) fn rotate_segments(
     plan: Option<InputPlan>,
     dtype: DType,
 ) {
-    let (sides @ [segments, length], is_exact) = (sides(outer, inner), plan.is_some());
-    let (shape, flat, across) = ([height, length], [1, height * length], blocks_across(x.width(), sides, height));
+    let across = blocks_across(x.width(), sides(outer, inner), height);
     let (row, index) = (block_id(0), if across == 1 { 0.into_tile() } else { block_id(1) });
-    let (scale, inner) = (scale.get([0, 0]), inner.load([0, 0], [length, length]).t());
-    let times_inner = |segments| product(segments, inner, Tile::zeros(shape), is_exact);
+    let tables = Tables { scale, outer, inner, before, after, places, is_backwards: false };
+    let (values, col) = tables.times_segments(x, [row, index], height, plan.is_some());
+    let values = added.map_or(values, |added| values + added.load([row, col], values.shape()).cast::<f32>());
+    let outlet = Outlet { plain, staged, extremes, stored, columns, most_rows, counters, plan, dtype };
+    outlet.write(values, Place { row, col, index, across });
+}
 
-    let (values, col) = if let Some(outer) = outer {
+/// The parts of a `Rotation`, in the order in which they are applied.
+#[derive(Clone, Copy)]
+struct Tables {
+    scale: Matrix<f32>,
+    outer: Option<Matrix<Any>>,
+    inner: Matrix<Any>,
+    before: Option<Matrix<f16>>,
+    after: Option<Matrix<f16>>,
+    places: Option<Matrix<i32>>,
+    /// Whether the matrices are taken as they are stored, which multiplies by the rotation's transpose.
+    is_backwards: bool,
+}
+
+impl Tables {
+    /// Block `index` of a `row`'s result, and its first column or all of them.
+    fn times_segments(
+        self,
+        x: Matrix<Any>,
+        [row, index]: [Scalar<i32>; 2],
+        height: i32,
+        is_exact: bool,
+    ) -> (Tile<f32>, Tile<i32>) {
+        let [segments, length] = sides(self.outer, self.inner);
+        let (shape, flat) = ([height, length], [1, height * length]);
+        let (scale, inner) = (self.scale.get([0, 0]), self.inner.load([0, 0], [length, length]));
+        let inner = if self.is_backwards { inner } else { inner.t() };
+        let times_inner = |segments| product(segments, inner, Tile::zeros(shape), is_exact);
+
+        let Some(outer) = self.outer else {
+            let col = index * flat[1];
+            return ((times_inner(x.load([row, col], flat).reshape(shape)) * scale).reshape(flat), col);
+        };
         let (size, slices) = (segments * length, (segments + height - 1) / height);
         let (start, first) = (index / slices * size, index % slices * height);
-        let mixed = mix_segments(x, [row, start], (outer, first), (before, places), shape, is_exact);
+        let mixed = mix_segments(x, [row, start], (outer, first), self, shape, is_exact);
         let values = times_inner((mixed * scale).cast_to(DType::F32)).reshape(flat);
         let own = first * length + Tile::col_indices(flat[1]);
-        let col = match places.map(|places| places.load((0, first * length), flat)) {
+        let col = match self.places.map(|places| places.load((0, first * length), flat)) {
             None if size == x.width() || segments % height == 0 => index * flat[1],
             place => own.lt(size).select(start + place.unwrap_or(own), -1),
         };
-        (after.map_or(values, |signs| values * signs.load((0, first * length), flat).cast::<f32>()), col)
-    } else {
-        let col = index * flat[1];
-        ((times_inner(x.load([row, col], flat).reshape(shape)) * scale).reshape(flat), col)
-    };
-    let values = added.map_or(values, |added| values + added.load([row, col], flat).cast::<f32>());
-    let outlet = Outlet { plain, staged, extremes, stored, columns, most_rows, counters, plan, dtype };
-    outlet.write(values, Place { row, col, index, across });
+        (self.after.map_or(values, |signs| values * signs.load((0, first * length), flat).cast::<f32>()), col)
+    }
 }
 
 /// Some rows of `outer`, from the given one on, times the segments of the block that starts at `start`.
@@ -83,10 +113,11 @@ fn mix_segments(
     x: Matrix<Any>,
     [row, start]: [Scalar<i32>; 2],
     (outer, first): (Matrix<Any>, Scalar<i32>),
-    (signs, places): (Option<Matrix<f16>>, Option<Matrix<i32>>),
+    tables: Tables,
     shape @ [height, length]: [i32; 2],
     is_exact: bool,
 ) -> Tile<f32> {
+    let Tables { before: signs, places, is_backwards, .. } = tables;
     let (mut sum, flat) = (Tile::zeros(shape), [1, STEP * length]);
     for segment in range(0, outer.cols(), STEP) {
         // What lies past the block's end meets zeros.
@@ -94,7 +125,11 @@ fn mix_segments(
         let values = x.load([row, start + places.map_or(at, |places| places.load((0, at), flat))], flat);
         let signed = signs.map(|signs| values.cast::<f32>() * signs.load((0, at), flat).cast::<f32>());
         let values = signed.map_or(values, |signed| signed.cast_to(x.dtype())).reshape([STEP, length]);
-        sum = product(outer.load([first, segment], [height, STEP]), values, sum, is_exact);
+        let mixes = match is_backwards {
+            true => outer.load([segment, first], [STEP, height]).t(),
+            false => outer.load([first, segment], [height, STEP]),
+        };
+        sum = product(mixes, values, sum, is_exact);
     }
     sum
 }
@@ -122,23 +157,73 @@ pub(crate) fn rotate_rows(
     plan: Option<InputPlan>,
     dtype: DType,
 ) {
-    let (size, shape, index) = (matrix.width(), [height, ROTATED_COLUMNS], block_id(1));
+    let (shape, index) = ([height, ROTATED_COLUMNS], block_id(1));
     let (row, col) = (block_id(0) * height, index * ROTATED_COLUMNS);
+    let values = times_blocks(x, [row, col], (matrix, false), height, plan.is_some()) * scale.get([0, 0]);
+    let values = added.map_or(values, |added| values + added.load([row, col], shape).cast::<f32>());
+    let outlet = Outlet { plain, staged, extremes, stored, columns, most_rows, counters, plan, dtype };
+    outlet.write(values, Place { row, col, index, across: (x.width() + ROTATED_COLUMNS - 1) / ROTATED_COLUMNS });
+}
+
+/// A tile of `x` times copies of `matrix` along the diagonal.
+#[device_fn]
+fn times_blocks(
+    x: Matrix<Any>,
+    [row, col]: [Scalar<i32>; 2],
+    (matrix, is_backwards): (Matrix<Any>, bool),
+    height: i32,
+    is_exact: bool,
+) -> Tile<f32> {
+    let size = matrix.width();
     let (start, end) = (col / size * size, ((col + ROTATED_COLUMNS).div_ceil(size) * size).min(x.cols()));
-    let mut sum = Tile::zeros(shape);
+    let mut sum = Tile::zeros([height, ROTATED_COLUMNS]);
     for k in range(start / STEP * STEP, end, STEP) {
         let (to, from) = (col + Tile::row_indices(ROTATED_COLUMNS), k + Tile::col_indices(STEP));
         let at = match size % ROTATED_COLUMNS {
             0 => [col - start, k - start],
             _ => [to % size, (to / size).eq(from / size).select(from % size, -1)],
         };
-        let weights = matrix.load(at, [ROTATED_COLUMNS, STEP]).t();
-        sum = product(x.load([row, k], [height, STEP]), weights, sum, plan.is_some());
+        let weights = match is_backwards {
+            true => matrix.load([at[1].t(), at[0].t()], [STEP, ROTATED_COLUMNS]),
+            false => matrix.load(at, [ROTATED_COLUMNS, STEP]).t(),
+        };
+        sum = product(x.load([row, k], [height, STEP]), weights, sum, is_exact);
     }
-    let values = sum * scale.get([0, 0]);
-    let values = added.map_or(values, |added| values + added.load([row, col], shape).cast::<f32>());
-    let outlet = Outlet { plain, staged, extremes, stored, columns, most_rows, counters, plan, dtype };
-    outlet.write(values, Place { row, col, index, across: (x.width() + ROTATED_COLUMNS - 1) / ROTATED_COLUMNS });
+    sum
+}
+
+/// The tiles of [`rotate_segments`] or of [`rotate_rows`].
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct Blocks {
+    pub shape: [i32; 2],
+    pub across: i32,
+    pub has_segments: bool,
+}
+
+/// Multiplies by the transpose of the rotation that those two apply with the same tables, and then by `factors`.
+#[quant_kernel(id = "bittile.linear.rotate_back", grid = [x.rows().div_ceil(blocks.shape[0]), blocks.across])]
+#[allow(clippy::too_many_arguments)]
+pub(crate) fn rotate_back(
+    x: Matrix<Any>,
+    scale: Matrix<f32>,
+    outer: Option<Matrix<Any>>,
+    inner: Matrix<Any>,
+    before: Option<Matrix<f16>>,
+    after: Option<Matrix<f16>>,
+    places: Option<Matrix<i32>>,
+    factors: Option<Matrix<f32>>,
+    out: MatrixMut<Any>,
+    blocks: Blocks,
+) {
+    let ([height, width], index) = (blocks.shape, block_id(1));
+    let row = block_id(0) * height;
+    let (values, col) = if blocks.has_segments {
+        let tables = Tables { scale, outer, inner, before: after, after: before, places, is_backwards: true };
+        tables.times_segments(x, [row, index], width / inner.width(), false)
+    } else {
+        (times_blocks(x, [row, index * width], (inner, true), height, false) * scale.get([0, 0]), index * width)
+    };
+    store_with_factors(out, [row, col], values, factors);
 }
 
 /// The 16-bit type whose terms stand for f32 values: the one with their range, where there is one.

@@ -10,7 +10,7 @@ use super::outlet::{BuiltOutlet, Destination, Outlet, OutletRegions, OutletSpecs
 use crate::RowRange;
 use crate::call::arena::{Arena, aligned, contiguous};
 use crate::device::norm::scale_rows;
-use crate::device::rotate::{ROTATED_COLUMNS, blocks_across, rotate_rows, rotate_segments};
+use crate::device::rotate::{Blocks, ROTATED_COLUMNS, blocks_across, rotate_back, rotate_rows, rotate_segments};
 use crate::weights::RotationPlan;
 
 /// The 16-bit values of a warp's widest load.
@@ -100,6 +100,22 @@ impl Pass {
     pub fn build(&self, helpers: &Helpers) -> Result<BuiltPass> {
         Ok(BuiltPass { work: self.work, kernel: helpers.build(self.kernel())?, outlet: self.outlet.build(helpers)? })
     }
+}
+
+/// The kernel that multiplies `from` by the transpose of a rotation and by `factors`, and writes `to`.
+pub(crate) fn rotation_backwards(
+    rotation: RotationPlan,
+    [from, to]: [MatrixSpec; 2],
+    factors: Option<MatrixSpec>,
+    rows: RowRange,
+) -> (Family, Tiling) {
+    let [Some(scale), outer, Some(inner), before, after, places] = rotation.specs() else {
+        unreachable!("every rotation has a scale and a matrix")
+    };
+    let pass = Pass::new(from, Work::Rotate { residual: None, rotation }, rows, to.dtype, None);
+    let (Tiles { shape, across, .. }, has_segments) = (pass.outlet.tiles, rotation.has_segments());
+    let blocks = Blocks { shape, across, has_segments };
+    (rotate_back::family(from, scale, outer, inner, before, after, places, factors, to, blocks), pass.kernel().1)
 }
 
 fn of_segments(x: MatrixSpec, rotation: RotationPlan) -> Tiles {

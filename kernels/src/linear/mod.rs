@@ -1,5 +1,6 @@
 //! One quantized linear layer on a device. Loading packs, preparing compiles, and running only launches.
 
+mod backward;
 mod fused;
 mod plan;
 mod reload;
@@ -7,6 +8,7 @@ mod tuning;
 
 use std::ops::RangeInclusive;
 
+use backward::BuiltBackward;
 use bittile::tune::Helpers;
 use bittile::{Buffer, Device, DeviceWeights, QuantizedTensor, Result, Stream, Tensor, Tiling};
 use bittile_formats::{Layer, in_pool};
@@ -48,6 +50,7 @@ pub struct Linear {
     plan: LinearPlan,
     pub(crate) stack: Stack,
     prepared: PreparedCalls<DenseCall, BuiltProduct>,
+    backwards: PreparedCalls<DenseCall, BuiltBackward>,
 }
 
 impl Linear {
@@ -80,11 +83,17 @@ impl Linear {
             plan,
             stack: Stack::new(&mut Allocator::new(device, storage), plan.stack, &[layer], &[arranged])?,
             prepared: PreparedCalls::new(),
+            backwards: PreparedCalls::new(),
         })
     }
 
     pub(crate) fn moved(&self, mover: &mut Mover) -> Result<Self> {
-        Ok(Self { plan: self.plan, stack: self.stack.moved(mover, "")?, prepared: self.prepared.shared() })
+        Ok(Self {
+            plan: self.plan,
+            stack: self.stack.moved(mover, "")?,
+            prepared: self.prepared.shared(),
+            backwards: self.backwards.shared(),
+        })
     }
 
     /// The layer's name in its checkpoint.

@@ -9,7 +9,6 @@ use crate::call::arena::{Arena, Region};
 use crate::device::experts::Rows;
 use crate::gemm::Schedule;
 use crate::input::{BuiltStage, StageInputs, StageRegions};
-use crate::invalid;
 use crate::weights::Stack;
 
 #[derive(Clone, Debug)]
@@ -79,13 +78,7 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     pub(super) fn check_counters(&self) -> Result<()> {
-        let (needed, most) = (self.counters, Stream::COUNTERS);
-        if needed > most {
-            return Err(invalid(format!(
-                "the call has too many tiles: they need {needed} counters, and a stream has {most}; pass fewer rows"
-            )));
-        }
-        Ok(())
+        crate::call::check_counters(self.counters)
     }
 }
 

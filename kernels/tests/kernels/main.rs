@@ -3,6 +3,7 @@
 
 extern crate bittile_runtime as bittile;
 
+mod backward;
 mod blackwell;
 mod block_scales;
 mod by_values;

@@ -13,19 +13,19 @@ use bittile_tools::verify;
 
 use crate::common::*;
 
-fn hadamard(size: usize) -> Option<Rotation> {
+pub fn hadamard(size: usize) -> Option<Rotation> {
     Some(Rotation::hadamard(size).unwrap())
 }
 
 /// A matrix of random values.
-fn stored(size: usize) -> Option<Rotation> {
+pub fn stored(size: usize) -> Option<Rotation> {
     let mut rng = fastrand::Rng::with_seed(1);
     let values: Vec<f32> = (0..size * size).map(|_| (rng.f32() - 0.5) * (12.0 / size as f32).sqrt()).collect();
     Some(Rotation::from_matrix(size, &values).unwrap())
 }
 
 /// Random signs ⊗ Sylvester's matrix, with random signs on its rows and columns, as a random Hadamard matrix is built.
-fn signed(outer: usize, inner: usize, seed: u64) -> Option<Rotation> {
+pub fn signed(outer: usize, inner: usize, seed: u64) -> Option<Rotation> {
     let (mut rng, size) = (fastrand::Rng::with_seed(seed), outer * inner);
     let [mixes, rows, cols] = [outer * outer, size, size].map(|count| Vec::from_iter((0..count).map(|_| rng.u32(..2))));
     let flips = |row: usize, col: usize| {
@@ -35,13 +35,13 @@ fn signed(outer: usize, inner: usize, seed: u64) -> Option<Rotation> {
     Some(Rotation::from_matrix(size, &Vec::from_iter((0..size * size).map(entry))).unwrap())
 }
 
-fn shuffled(rotation: Option<Rotation>) -> Option<Rotation> {
+pub fn shuffled(rotation: Option<Rotation>) -> Option<Rotation> {
     let mut order: Vec<usize> = (0..rotation.as_ref()?.size()).collect();
     fastrand::Rng::with_seed(2).shuffle(&mut order);
     Some(rotation?.permuted(&order).unwrap())
 }
 
-fn rotated(text: &str, shape: [usize; 2], input: Option<Rotation>, output: Option<Rotation>) -> Layer {
+pub fn rotated(text: &str, shape: [usize; 2], input: Option<Rotation>, output: Option<Rotation>) -> Layer {
     with_bias(random_layer(scheme(text), shape, 1), 1).with_rotations(input, output).unwrap()
 }
 
