@@ -69,11 +69,16 @@ impl Spelled for Extras {
 
 impl Spelled for Duties {
     fn spelled(&self) -> String {
-        let Self { input_norm, router_norm, quantize, copies } = self;
+        let Self { input_norm, router_norm, quantize, copies, second } = self;
         let copies = copies.map(|Copies { count, each }| [count, each]);
-        let fields: [(_, &dyn Spelled); _] =
-            [("input_norm", input_norm), ("router_norm", router_norm), ("quantize", quantize), ("copies", &copies)];
-        spell_fields("", &fields[..3 + usize::from(copies.is_some())])
+        let fields: [(_, &dyn Spelled); _] = [
+            ("input_norm", input_norm),
+            ("router_norm", router_norm),
+            ("quantize", quantize),
+            ("copies", &copies),
+            ("second", second),
+        ];
+        spell_fields("", &fields[..if second.is_some() { 5 } else { 3 + usize::from(copies.is_some()) }])
     }
 }
 

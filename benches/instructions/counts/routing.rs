@@ -22,7 +22,7 @@ enum Shared {
 }
 
 /// Name, scheme, experts, H, I and top-k, and the shared expert. Qwen's have a gate.
-const BLOCKS: [(&str, &str, [usize; 4], Shared); 16] = [
+const BLOCKS: [(&str, &str, [usize; 4], Shared); 17] = [
     ("DeepSeek-V3 at TP 8", "FP8_BLOCK", [256, 7168, 256, 8], Shared::Quantized("FP8_BLOCK", 256)),
     ("DeepSeek-V3", "NVFP4", [256, 7168, 2048, 8], Shared::Quantized("NVFP4", 2048)),
     ("DeepSeek-V3", "w=int4:g32,a=bf16", [256, 7168, 2048, 8], Shared::Plain(2048)),
@@ -44,6 +44,7 @@ const BLOCKS: [(&str, &str, [usize; 4], Shared); 16] = [
     ("Qwen3.5-35B-A3B", "FP8_BLOCK", [256, 2048, 512, 8], Shared::Plain(512)),
     ("Qwen3-Next", "NVFP4", [512, 2048, 512, 10], Shared::Plain(512)),
     ("Qwen3-Next", "W4A16", [512, 2048, 512, 10], Shared::Plain(512)),
+    ("Nemotron 3 Nano", "NVFP4", [128, 2688, 1856, 6], Shared::Quantized(STATIC_FP8, 3712)),
 ];
 
 pub fn rows() -> Result<Vec<Count>> {
@@ -57,7 +58,7 @@ pub fn rows() -> Result<Vec<Count>> {
         [calls.0, calls.1].map(|calls| calls.into_par_iter().map(launches).collect::<Result<Vec<_>>>());
     let routers = [("h100", DType::Bf16), ("a100", DType::Bf16), ("b200", DType::Bf16), ("h100", DType::F32)];
     let barriers = routers.into_par_iter().map(barriers).collect::<Result<_>>()?;
-    let calls = (0..BLOCKS.len()).step_by(2).chain([BLOCKS.len() - 1]);
+    let calls = (0..BLOCKS.len()).step_by(2).chain([BLOCKS.len() - 2]);
     let grids = Vec::from_iter(calls).into_par_iter().map(exposed_grids).collect::<Result<_>>()?;
     Ok(vec![
         Count::worst("Launches for an MoE block at decode, with its shared expert", 5.0, launches?)?,

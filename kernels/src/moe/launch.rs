@@ -26,7 +26,9 @@ pub(super) struct BlockKernels {
     preparer: Option<Variant>,
     /// The parameters of that and of the router.
     pub preparations: [PreparationSpecs; 2],
-    pub staged_tokens: Option<Staged>,
+    pub staged_tokens: [Option<Staged>; 2],
+    /// Which of those each pass reads, if it reads one.
+    forms: Vec<Option<usize>>,
     pub staged_slots: Option<Staged>,
     /// Whether the router takes the place of the first of `plain`.
     pub shared_with_router: bool,
@@ -100,6 +102,7 @@ impl Moe {
             preparer: plan.preparing_variant(&call).map(build).transpose()?,
             preparations: [false, true].map(|routes| plan.preparation(&call, routes)),
             staged_tokens: plan.staged_tokens(&call),
+            forms: plan.passes.iter().map(|pass| Some(plan.staged_for(pass, &call)?.0)).collect(),
             staged_slots: plan.staged_slots(&call),
             shared_with_router: plan.shared_with_router(&call).is_some(),
             sorter: sort.build(device, &helpers, &tables)?,
@@ -165,12 +168,15 @@ impl Launcher<'_> {
         let Self { moe, kernels, workspace, regions, .. } = self;
         let factors = kernels.preparations[usize::from(routes)].factors.and(regions.factors);
         let (normed, factors) = (self.view(regions.normed)?, self.view(factors)?);
-        let quantized = regions.quantized.map(|region| region.view(workspace)).transpose()?;
+        let [quantized, second] = regions.quantized.map(|form| form.map(|region| region.view(workspace)).transpose());
+        let (quantized, second, [staged, other]) = (quantized?, second?, kernels.staged_tokens);
         let [norm, gate] = moe.vectors.each_ref().map(|vector| vector.as_ref().map(|vector| &vector.tensor));
-        let stacks = kernels.staged_tokens.map_or([None; 2], |staged| [Some(staged.stack), staged.last]);
+        let stacks = staged.map_or([None; 2], |staged| [Some(staged.stack), staged.last]);
         let [stored, last_stored] = stacks.map(|stack| self.stored(stack));
         let own = [norm, gate, stored, last_stored, normed.as_ref(), factors.as_ref()].map(Argument::from);
-        kernel.launch(self.stream, &[first, &own, &[quantized.as_ref().into()], last].concat())
+        let second_stored = self.stored(other.map(|other| other.stack));
+        let forms = [quantized.as_ref().into(), second_stored.into(), second.as_ref().into()];
+        kernel.launch(self.stream, &[first, &own, &forms, last].concat())
     }
 
     /// Writes `routing` and prepares the tokens. If they are few, it also sorts. Only if the experts `follow` may it
@@ -279,7 +285,7 @@ impl Launcher<'_> {
                 let staged = match pass.from {
                     Place::Inner => inner,
                     Place::Weighed => regions.staged_slots,
-                    _ => regions.quantized,
+                    _ => kernels.forms[index].and_then(|form| regions.quantized[form]),
                 };
                 let staged = staged.filter(|_| grouped.is_staged);
                 let x = staged.map_or_else(|| Ok(QuantizedTensor::from(&x)), |region| region.view(workspace))?;

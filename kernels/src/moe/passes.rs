@@ -231,7 +231,7 @@ impl MoePlan {
             let values = load.busiest() as usize * product.out.cols.next_power_of_two() as usize;
             grouped.quantizes_last = self.rules.quantized_last.is_none_or(|most| values <= most);
         }
-        if let Some(staged) = self.staged_for(pass, call) {
+        if let Some((_, staged)) = self.staged_for(pass, call) {
             (grouped.is_staged, grouped.rows.copies) = (true, staged.copies_of(pass));
         }
         product.grouped = Some(grouped);

@@ -88,7 +88,18 @@ impl RouterPlan {
         preparation: PreparationSpecs,
         shared: Option<PlainPlan>,
     ) -> Family {
-        let PreparationSpecs { norm, gate, stored, last_stored, normed, factors, quantized, duties } = preparation;
+        let PreparationSpecs {
+            norm,
+            gate,
+            stored,
+            last_stored,
+            normed,
+            factors,
+            quantized,
+            second_stored,
+            second,
+            duties,
+        } = preparation;
         let (weight, vectors) = (contiguous(self.dtype, self.hidden), contiguous(DType::F32, self.experts));
         let ([ids, weights], few) = (routing_specs(self.top_k), sort.few.clone().map(|few| (sort.slots, few)));
         let [map, order, tiles] = [sort.map, Some(*ORDER), Some(*TILES)].map(|spec| spec.filter(|_| few.is_some()));
@@ -111,6 +122,8 @@ impl RouterPlan {
             normed,
             factors,
             quantized,
+            second_stored,
+            second,
             duties,
             shared.map(|_| weight),
             shared.map(|_| weight),

@@ -61,10 +61,13 @@ impl MoePlan {
         (differs && is_little).then_some(Staged { copies: Some(copies), last, ..staged })
     }
 
-    /// What the router's launch quantizes, or the one that takes its place.
-    pub(super) fn staged_tokens(&self, call: &BlockCall) -> Option<Staged> {
+    /// The forms to which the router's launch quantizes the tokens, or the one that takes its place. Only the first may
+    /// have copies.
+    pub(super) fn staged_tokens(&self, call: &BlockCall) -> [Option<Staged>; 2] {
         let copied = self.passes.iter().find_map(|pass| self.copied_tokens(pass, call));
-        copied.or_else(|| self.passes.iter().find_map(|pass| self.common_quantizer(pass, call)))
+        let first = copied.or_else(|| self.passes.iter().find_map(|pass| self.common_quantizer(pass, call)));
+        let mut others = self.passes.iter().filter(|pass| first.is_some_and(|first| !self.serves(first, pass, call)));
+        [first, others.find_map(|pass| self.common_quantizer(pass, call))]
     }
 
     /// What the kernel that weighs the inputs quantizes, if one pass alone reads those.
@@ -74,11 +77,16 @@ impl MoePlan {
         self.row_quantizer(pass, Place::Weighed, call)
     }
 
-    /// Whichever of the two `pass` reads.
-    pub(super) fn staged_for(&self, pass: &Pass, call: &BlockCall) -> Option<Staged> {
-        let staged = if pass.from == Place::Weighed { self.staged_slots(call) } else { self.staged_tokens(call) }?;
+    fn serves(&self, staged: Staged, pass: &Pass, call: &BlockCall) -> bool {
         let is_alike = || self.common_quantizer(pass, call).is_some_and(|own| own.plan == staged.plan);
         let is_own = [Some(staged.stack), staged.last].contains(&Some(pass.stacks.start));
-        (is_own || !staged.plan.reads_stored_scales() && is_alike()).then_some(staged)
+        is_own || !staged.plan.reads_stored_scales() && is_alike()
+    }
+
+    /// Whichever of those `pass` reads, with its index among the forms of the tokens.
+    pub(super) fn staged_for(&self, pass: &Pass, call: &BlockCall) -> Option<(usize, Staged)> {
+        let forms =
+            if pass.from == Place::Weighed { [self.staged_slots(call), None] } else { self.staged_tokens(call) };
+        forms.into_iter().flatten().enumerate().find(|&(_, staged)| self.serves(staged, pass, call))
     }
 }

@@ -28,6 +28,8 @@ pub(super) struct PreparationSpecs {
     pub normed: Option<MatrixSpec>,
     pub factors: Option<MatrixSpec>,
     pub quantized: Option<ActivationsSpec>,
+    pub second_stored: Option<MatrixSpec>,
+    pub second: Option<ActivationsSpec>,
     pub duties: Option<Duties>,
 }
 
@@ -58,11 +60,12 @@ impl PreparationPlan {
         self.gate.map(|_| loose(DType::F32, TOKEN_FACTORS))
     }
 
-    /// For the tokens `x`, which may also be `staged`. Only a kernel that `routes` needs the router's norm.
-    pub fn specs(&self, x: MatrixSpec, staged: Option<Staged>, routes: bool) -> PreparationSpecs {
+    /// For the tokens `x`, which may also be `staged`, in up to two forms. Only a kernel that `routes` needs the router's norm.
+    pub fn specs(&self, x: MatrixSpec, [staged, second]: [Option<Staged>; 2], routes: bool) -> PreparationSpecs {
         let (quantize, copies) = (staged.map(|staged| staged.plan), staged.and_then(|staged| staged.copies));
+        let second = second.map(|second| second.plan);
         let duties =
-            Duties { quantize, copies, router_norm: self.duties.router_norm.filter(|_| routes), ..self.duties };
+            Duties { quantize, copies, second, router_norm: self.duties.router_norm.filter(|_| routes), ..self.duties };
         let [norm, gate] = [self.norm, self.gate].map(|dtype| dtype.map(|dtype| contiguous(dtype, x.cols as usize)));
         PreparationSpecs {
             norm,
@@ -72,6 +75,8 @@ impl PreparationPlan {
             normed: norm.map(|_| aligned(x.dtype, x.cols as usize)),
             factors: (gate.is_some() || duties.router_norm.is_some()).then(|| loose(DType::F32, TOKEN_FACTORS)),
             quantized: quantize.map(|plan| plan.spec(x.cols)),
+            second_stored: second.map(|_| aligned(DType::F32, 4)),
+            second: second.map(|plan| plan.spec(x.cols)),
             duties: (gate.is_some() || duties != Duties::default()).then_some(duties),
         }
     }
@@ -86,8 +91,20 @@ impl PreparationPlan {
 impl PreparationSpecs {
     /// The kernel that does it without a router.
     pub fn variant(self, x: MatrixSpec, batch_invariant: bool) -> Option<(Family, Tiling)> {
-        let Self { norm, gate, stored, last_stored, normed, factors, quantized, duties } = self;
-        let family = prepare_tokens::family(x, norm, gate, stored, last_stored, normed, factors, quantized, duties?);
+        let Self { norm, gate, stored, last_stored, normed, factors, quantized, second_stored, second, duties } = self;
+        let family = prepare_tokens::family(
+            x,
+            norm,
+            gate,
+            stored,
+            last_stored,
+            normed,
+            factors,
+            quantized,
+            second_stored,
+            second,
+            duties?,
+        );
         Some((family, Tiling::default().warps(8).batch_invariant(batch_invariant)))
     }
 }

@@ -43,10 +43,10 @@ pub(super) struct PoolRegions {
 pub(super) struct Regions {
     pub routing: [Region; 2],
     pub sorted: Sorted,
-    /// The tokens behind the norm, their factors, and their quantized form.
+    /// The tokens behind the norm, their factors, and their quantized forms.
     pub normed: Option<Region>,
     pub factors: Option<Region>,
-    pub quantized: Option<QuantizedRegion>,
+    pub quantized: [Option<QuantizedRegion>; 2],
     pub logits: Option<Region>,
     pub outputs: Region,
     /// Each slot's input times its weight, as it is or quantized.
@@ -72,7 +72,7 @@ impl BlockKernels {
         let mut staged = |staged: Option<Staged>, cols: usize, rows: usize| {
             staged.map(|own| QuantizedRegion::new(&mut arena, own.plan.spec(cols as u32), rows * own.rows_per_token()))
         };
-        let quantized = staged(self.staged_tokens, plan.hidden(), tokens);
+        let quantized = self.staged_tokens.map(|form| staged(form, plan.hidden(), tokens));
         let staged_slots = staged(self.staged_slots, plan.width, slots);
 
         // The logits are dead before the first expert runs, so everything that follows lies over them.

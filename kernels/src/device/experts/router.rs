@@ -71,6 +71,8 @@ pub(crate) fn route<T: Float>(
     normed: Option<MatrixMut<Any>>,
     factors: Option<MatrixMut<f32>>,
     quantized: Option<ActivationsMut>,
+    second_stored: Option<Matrix<f32>>,
+    second: Option<ActivationsMut>,
     duties: Option<Duties>,
     shared_gate: Option<Matrix<T>>,
     shared_up: Option<Matrix<T>>,
@@ -107,8 +109,18 @@ pub(crate) fn route<T: Float>(
             if let Some(own) = duties {
                 let (token, nth) = (nth / own.blocks_per_token(), nth % own.blocks_per_token());
                 if when(token.lt(t.m) & (row + token).lt(x.rows())) {
-                    let preparation =
-                        Preparation { norm, gate, stored, last_stored, normed, factors, quantized, duties: own };
+                    let second = second_stored.zip(second);
+                    let preparation = Preparation {
+                        norm,
+                        gate,
+                        stored,
+                        last_stored,
+                        normed,
+                        factors,
+                        quantized,
+                        second,
+                        duties: own,
+                    };
                     preparation.run(x, [row + token, nth]);
                 }
             }

@@ -25,6 +25,8 @@ pub(crate) struct Duties {
     pub router_norm: Option<f32>,
     pub quantize: Option<InputPlan>,
     pub copies: Option<Copies>,
+    /// The quantizer of experts that take the tokens in another form. It writes one row for each.
+    pub second: Option<InputPlan>,
 }
 
 impl Duties {
@@ -41,7 +43,7 @@ pub(crate) struct Copies {
 }
 
 /// `norm` and `gate` are rows of H weights. `stored` has the quantizer's stored scales, in a row for each copy;
-/// `last_stored` may have the last one's.
+/// `last_stored` may have the last one's. `second` has the scales and the output of the second quantizer.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Preparation {
     pub norm: Option<Matrix<Any>>,
@@ -51,13 +53,15 @@ pub(super) struct Preparation {
     pub normed: Option<MatrixMut<Any>>,
     pub factors: Option<MatrixMut<f32>>,
     pub quantized: Option<ActivationsMut>,
+    pub second: Option<(Matrix<f32>, ActivationsMut)>,
     pub duties: Duties,
 }
 
 impl Preparation {
     /// Does the part of one `row` of `x` that falls to the `nth` of its blocks.
     pub fn run<T: Float>(self, x: Matrix<T>, [row, nth]: [Scalar<i32>; 2]) {
-        let (width, if_first) = (span(x.width(), self.duties.quantize), nth.eq(0).select(row, -1));
+        let width = span(x.width(), self.duties.quantize).max(span(x.width(), self.duties.second));
+        let if_first = nth.eq(0).select(row, -1);
         let starts = || (0..x.width()).step_by(width as usize);
         let values = |col: i32| x.load((row, col), [1, width]).cast::<f32>();
         let weights = |vector: Matrix<Any>, col: i32| vector.load([0, col], [1, width]).cast::<f32>();
@@ -80,6 +84,11 @@ impl Preparation {
                 normed.store((if_first, col), rounded);
                 values = rounded.cast();
             }
+            if let Some(((stored, out), plan)) = self.second.zip(self.duties.second) {
+                in_first_block(nth, &|| {
+                    quantize_tile(values, [row, col.into_tile()], out, plan, Stored::load(stored, 0))
+                });
+            }
             if let (Some(out), Some(plan), Some(stored)) = (self.quantized, self.duties.quantize, self.stored) {
                 let write = |row, stored| quantize_tile(values, [row, col.into_tile()], out, plan, stored);
                 let Some(copies) = self.duties.copies else {
@@ -101,6 +110,13 @@ fn span(cols: i32, quantize: Option<InputPlan>) -> i32 {
 }
 
 #[device_fn]
+fn in_first_block(nth: Scalar<i32>, body: &dyn Fn()) {
+    if when(nth.eq(0)) {
+        body();
+    }
+}
+
+#[device_fn]
 fn for_each_copy(copies: Copies, nth: Scalar<i32>, body: &dyn Fn(Scalar<i32>)) {
     for copy in range(nth * copies.each, ((nth + 1) * copies.each).min(copies.count), 1) {
         body(copy);
@@ -119,9 +135,12 @@ pub(crate) fn prepare_tokens<T: Float>(
     normed: Option<MatrixMut<Any>>,
     factors: Option<MatrixMut<f32>>,
     quantized: Option<ActivationsMut>,
+    second_stored: Option<Matrix<f32>>,
+    second: Option<ActivationsMut>,
     duties: Duties,
 ) {
-    let preparation = Preparation { norm, gate, stored, last_stored, normed, factors, quantized, duties };
+    let second = second_stored.zip(second);
+    let preparation = Preparation { norm, gate, stored, last_stored, normed, factors, quantized, second, duties };
     preparation.run(x, [block_id(0), block_id(1)]);
 }
 

@@ -77,6 +77,12 @@ const SHARED: Part = |block, seed| {
     layers(&mut shared).into_iter().for_each(|layer| layer.name.insert_str(0, "shared_"));
     block.shared = Some(shared);
 };
+/// One that takes the tokens in another form than NVFP4 or int8 experts do.
+const FP8_SHARED: Part = |block, seed| {
+    let mut shared = super::block(STATIC_FP8, [1, block.hidden(), 256], 1, !seed).experts.remove(0);
+    layers(&mut shared).into_iter().for_each(|layer| layer.name.insert_str(0, "shared_"));
+    block.shared = Some(shared);
+};
 const PLAIN_SHARED: Part = |block, seed| *block = with_plain_shared(block.clone(), 72, seed);
 const SHARED_GATE: Part = |block, seed| block.shared_gate = Some(vector("open.weight", block.hidden(), 0.0, seed));
 const UNGATED: Part = |block, _| {
@@ -161,6 +167,27 @@ fn each_part_runs_with_few_tokens_and_with_many_whole_or_cut() {
         }
     }
     assert_no_faults(faults);
+}
+
+#[test]
+fn the_router_s_launch_quantizes_the_tokens_in_both_forms() {
+    let cases: [(&str, &str, &[Part], usize); 3] = [
+        ("b200", "NVFP4,dtype=bf16", &[FP8_SHARED, UNGATED, OWN_SCALES], 1),
+        ("h100", "NVFP4,dtype=bf16", &[FP8_SHARED, NORMS, OWN_SCALES], 8),
+        ("h100", "FP8_DYNAMIC,dtype=bf16", &[FP8_SHARED, SHARED_GATE, OWN_SCALES], 3),
+    ];
+    for (gpu, text, parts, count) in cases {
+        let (device, block) = (device(gpu), described(text, parts, 1));
+        let (moe, x) = (Moe::new(&device, &block).unwrap(), moe::random_tokens(&block, count, 2).unwrap());
+        let routing = reference::route(&block.router, &x).unwrap();
+        device.start_profile().unwrap();
+        let y = run(&moe, &x, None).unwrap();
+        let launches = Vec::from_iter(device.take_profile().into_iter().map(|launch| launch.kernel));
+        assert_eq!([launches.len(), moe.plan().steps(count).unwrap().len()], [5; 2], "{text}: {launches:?}");
+        let error = reference::relative_l2(&y, &reference::moe(&block, &x, &routing).unwrap());
+        assert!(error <= moe::tolerance(&block), "{text} on {gpu}: {error}");
+        assert_computes(&moe, &block, &x, &routing);
+    }
 }
 
 #[test]
