@@ -74,6 +74,7 @@ fn choose(config: &Object, store: &Store) -> Result<(Format, Open)> {
         // Engines add the algorithm, which the config repeats.
         Some(method) if method.starts_with("modelopt_") => Format::ModelOpt.to_string(),
         Some(method) if method == "intel/auto-round" => Format::AutoRound.to_string(),
+        Some(method) if method == "deepseek_v4_fp8" => Format::Fp8.to_string(),
         Some(method) => method,
         None => infer(config, store)?.to_string(),
     };

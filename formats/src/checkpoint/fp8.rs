@@ -1,10 +1,11 @@
 //! `quant_method: fp8`: e4m3 weights with a scale per block, as DeepSeek's, or per tensor, beside which experts may be
-//! in fp4. `mxfp8` is the same with E8M0 scales for blocks of 1 × 32.
+//! in MXFP4 or NVFP4. `mxfp8` is the same with E8M0 scales for blocks of 1 × 32.
 
 use safetensors::Dtype;
 
 use super::json::Object;
 use super::keys::{Keys, account_for};
+use super::modelopt::Nvfp4Experts;
 use super::module::Module;
 use super::patterns::Exclusions;
 use super::reader::{Context, Quantized, Reader};
@@ -54,6 +55,7 @@ struct Config {
     qkv_shards: usize,
     /// The size of the groups of routed experts, if those are in fp4.
     fp4_group: Option<u32>,
+    nvfp4: Option<Nvfp4Experts>,
     excluded: Exclusions,
 }
 
@@ -66,7 +68,9 @@ pub(super) fn open_mx(config: &Object, context: &Context) -> Result<Box<dyn Read
 }
 
 fn open_as(config: &Object, context: &Context, is_mx: bool) -> Result<Box<dyn Reader>> {
-    account_for(config, &[&Keys::COMMON, &KEYS, &AUTO_ROUND], context.warnings)?;
+    let nvfp4 = Nvfp4Experts::find(config, context)?;
+    let of_experts = if nvfp4.is_some() { &Nvfp4Experts::KEYS[..] } else { &[] };
+    account_for(config, &[&[&Keys::COMMON, &KEYS, &AUTO_ROUND], of_experts].concat(), context.warnings)?;
     check_auto_round(config, "fp", 8)?;
     let choice = |key: &str, known: &[&str]| match config.word(&[key])? {
         Some(word) if !known.contains(&word.as_str()) => Err(Error::Unsupported(format!("the {key} {word:?}"))),
@@ -75,7 +79,11 @@ fn open_as(config: &Object, context: &Context, is_mx: bool) -> Result<Box<dyn Re
     for key in ["fmt", "format"] {
         choice(key, &E4M3)?;
     }
-    let mut has_fp4_experts = context.model.word(&["expert_dtype"])?.is_some_and(|word| FP4.contains(&word.as_str()));
+    // DeepSeek-V4's code takes fp4 unless it is told otherwise.
+    let is_usual = context.model.word(&["model_type"])?.is_some_and(|family| family.starts_with("deepseek_v4"))
+        && config.word(&["expert_dtype", "store_dtype"])?.is_none();
+    let mut has_fp4_experts =
+        context.model.word(&["expert_dtype"])?.map_or(is_usual, |word| FP4.contains(&word.as_str()));
     for key in ["expert_dtype", "store_dtype"] {
         has_fp4_experts |= FP4.contains(&choice(key, &[&E4M3[..], &FP4].concat())?.as_str());
     }
@@ -108,7 +116,7 @@ fn open_as(config: &Object, context: &Context, is_mx: bool) -> Result<Box<dyn Re
     let is_sharded = context.model.word(&["attention_projection_layout"])?.is_some_and(|layout| layout == "fused_qkv");
     let qkv_shards = if is_sharded { context.model.get("num_key_value_heads")?.unwrap_or(1) } else { 1 };
     let excluded = Exclusions::new(config, &["modules_to_not_convert", "ignored_layers"])?;
-    Ok(Box::new(Config { granularity, input, ue8m0, qkv_shards, fp4_group, excluded }))
+    Ok(Box::new(Config { granularity, input, ue8m0, qkv_shards, fp4_group, nvfp4, excluded }))
 }
 
 impl Config {
@@ -156,6 +164,9 @@ impl Config {
 impl Reader for Config {
     fn read(&self, module: &Module) -> Result<Quantized> {
         self.excluded.check(module)?;
+        if let Some(expert) = self.nvfp4.as_ref().map_or(Ok(None), |experts| experts.read(module))? {
+            return Ok(expert);
+        }
         let layer = Quantized::from(self.weights(module)?);
         if self.input.is_none_or(|input| input.dynamic) {
             return Ok(layer.with_input(self.input));

@@ -18,6 +18,7 @@ mod layers;
 mod limits;
 mod mlx;
 mod modelopt;
+mod models;
 mod module;
 mod moe;
 mod mxfp4;
@@ -41,6 +42,7 @@ pub use format::Format;
 use json::Object;
 use keys::Warnings;
 use layers::Layers;
+use models::Models;
 use module::Module;
 pub use moe::MoeDescription;
 use reader::{Context, Quantized, Reader};
@@ -65,8 +67,7 @@ pub struct Checkpoint {
     /// The path that the user named.
     given: PathBuf,
     folder: PathBuf,
-    /// `config.json`, with the keys of a multimodal model's `text_config` on top.
-    model: Object,
+    models: Models,
     dtype: DType,
     quantization: Option<Quantization>,
     store: Store,
@@ -108,25 +109,20 @@ impl Checkpoint {
         let in_config = |error: Error| error.in_file(&config);
         let has_config = paths::is_listed(&config);
         let whole = if has_config { Object::read(&config, Self::MAX_CONFIG_BYTES)? } else { Object::default() };
-        let model = whole.get::<Object>("text_config").map_err(in_config)?.unwrap_or_default().over(&whole);
+        let models = Models::new(&whole).map_err(in_config)?;
+        let model = &models.text;
         let warnings = Warnings::default();
         let store = Store::open(&folder, paths::weights(&folder, &given, &warnings)?)?;
-        let description = Description::find(&folder, [&model, &whole], &store)?;
+        let description = Description::find(&folder, [model, &whole], &store)?;
         let format = description.as_ref().map_or(Format::Unquantized, |found| found.format);
-        let dtype = model_type(&model, format).map_err(in_config)?;
+        let dtype = model_type(model, format).map_err(in_config)?;
 
-        let renames = Renames::new(&whole);
+        let renames = Renames::new(&whole, model);
         let layers =
-            stacks::find(&store, &model, format).and_then(|stacks| Layers::discover(&store, stacks, &warnings));
+            stacks::find(&store, &models, format).and_then(|stacks| Layers::discover(&store, stacks, &warnings));
         let layers = layers.map_err(|error| error.in_file(&folder))?;
-        let context = Context {
-            folder: &folder,
-            model: &model,
-            store: &store,
-            layers: &layers,
-            renames: &renames,
-            warnings: &warnings,
-        };
+        let context =
+            Context { folder: &folder, model, store: &store, layers: &layers, renames: &renames, warnings: &warnings };
         let quantization = match (description, layers.places.keys().next()) {
             (Some(found), _) => {
                 let file = found.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -141,7 +137,7 @@ impl Checkpoint {
         };
         let warnings = warnings.into_list();
         warnings.iter().for_each(|warning| log_once(format!("warning: {}: {warning}", folder.display())));
-        Ok(Checkpoint { given, folder, model, dtype, quantization, store, layers, renames, warnings, gguf: None })
+        Ok(Checkpoint { given, folder, models, dtype, quantization, store, layers, renames, warnings, gguf: None })
     }
 
     /// What bittile could not account for, though the checkpoint loads: above all, keys of the quantization config

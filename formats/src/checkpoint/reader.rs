@@ -32,7 +32,7 @@ pub(super) type Open = fn(&Object, &Context) -> Result<Box<dyn Reader>>;
 /// The checkpoint that a quantization config describes.
 pub(super) struct Context<'a> {
     pub folder: &'a std::path::Path,
-    /// The model's own config.
+    /// The text model's own config.
     pub model: &'a Object,
     pub store: &'a Store,
     pub layers: &'a Layers,

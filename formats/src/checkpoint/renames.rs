@@ -123,10 +123,9 @@ pub(super) struct Renames {
 }
 
 impl Renames {
-    /// `model` is the whole of `config.json`.
-    pub fn new(model: &Object) -> Renames {
-        let text = model.get::<Object>("text_config").ok().flatten().unwrap_or_default();
-        let types = [model, &text].map(|config| config.word(&["model_type"]).ok().flatten().unwrap_or_default());
+    /// `model` is the whole of `config.json`, and `text` its language model's part.
+    pub fn new(model: &Object, text: &Object) -> Renames {
+        let types = [model, text].map(|config| config.word(&["model_type"]).ok().flatten().unwrap_or_default());
         let is_among = |known: &[&str]| types.iter().any(|own| known.contains(&own.as_str()));
         Renames {
             flat_text: if model.is_set("vision_config") || is_among(&FLAT_TEXT_TYPES) { FLAT_TEXT } else { &[] },

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use safetensors::Dtype;
 
 use super::format::Format;
-use super::json::Object;
 use super::limits::MAX_EXPERTS;
+use super::models::Models;
 use super::store::Store;
 use crate::{Error, Result};
 
@@ -55,8 +55,8 @@ pub(super) struct Stack {
 }
 
 /// The stacks of a checkpoint, by name.
-pub(super) fn find(store: &Store, model: &Object, format: Format) -> Result<BTreeMap<String, Stack>> {
-    let family = model.word(&["model_type"]).ok().flatten().unwrap_or_default();
+pub(super) fn find(store: &Store, models: &Models, format: Format) -> Result<BTreeMap<String, Stack>> {
+    let family = models.text.word(&["model_type"]).ok().flatten().unwrap_or_default();
     let mut stacks = BTreeMap::new();
     for (name, info) in store.infos().filter(|(_, info)| info.shape.len() > 2 && holds_codes(info.dtype)) {
         let Some((base, mut stack)) = Stack::of(name, info.dtype, &info.shape) else { continue };
@@ -66,14 +66,15 @@ pub(super) fn find(store: &Store, model: &Object, format: Format) -> Result<BTre
         stack.gather(base, store, format, family == "gpt_oss");
         stacks.entry(base.to_owned()).or_insert(stack);
     }
-    let widths = ["hidden_size", "moe_latent_size"].map(|key| model.get::<usize>(key).ok().flatten());
-    let widths: Vec<usize> = widths.into_iter().flatten().collect();
     let is_usually_k_first = K_FIRST_FAMILIES.iter().any(|start| family.starts_with(start));
     let mut siblings: BTreeMap<String, Vec<&mut Stack>> = BTreeMap::new();
     for stack in stacks.values_mut().filter(|stack| stack.is_turnable()) {
         siblings.entry(stack.parent.clone()).or_default().push(stack);
     }
-    siblings.values_mut().for_each(|stacks| orient(stacks, &widths, is_usually_k_first));
+    for (parent, stacks) in &mut siblings {
+        let widths = ["hidden_size", "moe_latent_size"].map(|key| models.of(parent).get::<usize>(key).ok().flatten());
+        orient(stacks, &Vec::from_iter(widths.into_iter().flatten()), is_usually_k_first);
+    }
     Ok(stacks)
 }
 

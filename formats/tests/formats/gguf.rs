@@ -44,6 +44,11 @@ impl File {
         self.key(key, 4, &value.to_le_bytes())
     }
 
+    fn floats(self, key: &str, values: &[f32]) -> Self {
+        let head = [&6u32.to_le_bytes()[..], &(values.len() as u64).to_le_bytes()].concat();
+        self.key(key, 9, &[head, values.iter().flat_map(|value| value.to_le_bytes()).collect()].concat())
+    }
+
     /// Random values. Any type but f32 gets the bytes of Q8_0.
     fn tensor(mut self, name: &str, shape: &[u64], kind: u32) -> Self {
         let seed = name.bytes().map(u64::from).sum();
@@ -273,6 +278,50 @@ fn a_blocks_settings_come_from_its_header_and_its_parts_from_its_tensors() {
         let block = unknown.open().unwrap().moe_as("blk.0", &json.parse().unwrap()).unwrap();
         assert_eq!(block.router.kind, RouterKind::SoftmaxThenTopK { renormalize });
     }
+}
+
+#[test]
+fn a_description_passes_over_no_key_of_the_header_that_it_does_not_settle() {
+    let read = |file: &File, json: &str| file.open()?.moe_as("blk.0", &json.parse()?);
+    let file = File::block("novel", Q8_0).with_shared(Q8_0).number("novel.expert_feed_forward_length", 32);
+    let clamped = |limits| file.clone().floats("novel.swiglu_clamp_exp", limits);
+    assert_refused(read(&clamped(&[7.0, 0.0]), "{}"), &["novel.swiglu_clamp_exp"]);
+    assert_eq!(read(&clamped(&[0.0, 7.0]), "{}").unwrap().activation, Activation::Silu);
+    assert_eq!(read(&clamped(&[7.0]), r#"{"limit": 7}"#).unwrap().activation, Activation::ClampedSilu { limit: 7.0 });
+    let unlike = clamped(&[7.0]).floats("novel.swiglu_clamp_shexp", &[16.0]);
+    assert_refused(read(&unlike, r#"{"limit": 7}"#), &["novel.swiglu_clamp_shexp"]);
+    for key in ["novel.expert_group_scale", "novel.router_logit_softcapping", "novel.experts_per_group"] {
+        let file = file.clone().number(key, 2);
+        assert_refused(read(&file, "{}"), &[key]);
+        assert!(read(&file, &format!(r#"{{"ignore": ["{key}"]}}"#)).unwrap().shared.is_some());
+    }
+    for file in [file.clone().number("novel.expert_gating_func", 9), file.tensor("blk.0.exp_probs_b.bias", &[4], F32)] {
+        assert_refused(read(&file, r#"{"normalize": true}"#), &["novel.expert_gating_func"]);
+        assert!(read(&file, r#"{"score": "sigmoid"}"#).is_ok());
+    }
+}
+
+#[test]
+fn deepseek_v4_and_minimax_m3_have_their_clamps() {
+    let block = |name| File::block(name, Q8_0).with_shared(Q8_0).tensor("blk.0.exp_probs_b.bias", &[4], F32);
+    let MoeBlock { router, activation, .. } = block("minimax-m3").moe().unwrap();
+    assert_eq!(router.kind, RouterKind::GroupedSigmoid { groups: 1, kept_groups: 1, renormalize: true });
+    assert_eq!(activation, Activation::ClampedSwiglu { limit: 7.0, alpha: 1.702 });
+
+    assert_refused(block("deepseek4").moe(), &["deepseek4.swiglu_clamp_exp", "missing"]);
+    let file = block("deepseek4").floats("deepseek4.swiglu_clamp_exp", &[10.0, 3.0]);
+    let shared = |limits| file.clone().floats("deepseek4.swiglu_clamp_shexp", limits).moe();
+    let MoeBlock { router, activation, .. } = shared(&[10.0, 5.0]).unwrap();
+    assert_eq!(router.kind, RouterKind::Scored(Scoring::new(Score::SqrtSoftplus, true)));
+    assert_eq!(activation, Activation::ClampedSilu { limit: 10.0 });
+    assert_refused(shared(&[0.0, 3.0]), &["swiglu_clamp_shexp"]);
+
+    const I32: u32 = 26;
+    let mut hashed = file.without("exp_probs_b").number("deepseek4.embedding_length", 64);
+    hashed.tensors.push(("blk.0.ffn_gate_tid2eid.weight".into(), vec![8, 2], I32, vec![0; 64]));
+    assert_refused(hashed.moe(), &["hash routing", "ffn_gate_tid2eid"]);
+    let external = hashed.open().unwrap().moe_as("blk.0", &r#"{"score": "external"}"#.parse().unwrap());
+    assert_eq!(external.unwrap().router.kind, RouterKind::External);
 }
 
 #[test]

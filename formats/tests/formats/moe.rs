@@ -2,7 +2,7 @@
 
 use bittile_formats::reference::{activate, moe, relative_l2, route, router_logits};
 use bittile_formats::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::{Draft, assert_refused, case, cases, expected, values};
 
@@ -155,4 +155,87 @@ fn a_shared_expert_may_be_left_unquantized() {
     let read = draft.open().unwrap().moe(block).unwrap();
     let y = moe(&read, &[1.0; 96], &Routing { top_k: 1, ids: vec![-1], weights: vec![1.0] }).unwrap();
     assert!(relative_l2(&y, &[48.0 * 48.0 * 16.0; 96]) < 1e-12);
+}
+
+const MIXTRAL_BLOCK: &str = "model.layers.17.block_sparse_moe";
+
+/// Mixtral's block under a model type that has no row, with further `keys` in its config.
+fn described(keys: &Value, description: Value) -> Result<MoeBlock> {
+    let mut draft = Draft::of("ct-moe-mixtral-w5");
+    draft.config["model_type"] = json!("novel");
+    draft.config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    draft.open()?.moe_as(MIXTRAL_BLOCK, &description.to_string().parse()?)
+}
+
+#[test]
+fn a_description_passes_over_no_setting_that_it_does_not_settle() {
+    let limits = |at: usize| Vec::from_iter((0..20).map(|layer| if layer == at { 7.0 } else { 0.0 }));
+    for (key, value) in [
+        ("swiglu_limits", json!(limits(17))),
+        ("zero_expert_num", json!(2)),
+        ("moe_router_logit_softcapping", json!(30.0)),
+        ("router_logit_softcapping", json!(30.0)),
+        ("router_temperature", json!(2)),
+        ("shared_expert_combination_strategy", json!("average")),
+        ("moe_normalize_weights", json!(false)),
+    ] {
+        let keys = json!({ key: value });
+        assert_refused(described(&keys, json!({"normalize": true})), &[key, "ignore"]);
+        assert_refused(described(&keys, json!({"like": "mixtral"})), &[key]);
+        assert_eq!(described(&keys, json!({"ignore": [key]})).unwrap().activation, Activation::Silu);
+    }
+    assert_refused(described(&json!({"model_type": "mixtral", "zero_expert_num": 2}), json!({})), &["zero_expert_num"]);
+    let clamped = described(&json!({"swiglu_limits": limits(17)}), json!({"limit": 7})).unwrap();
+    assert_eq!(clamped.activation, Activation::ClampedSilu { limit: 7.0 });
+    let shared = json!({"swiglu_limits_shared": [16]});
+    assert_refused(described(&shared, json!({"limit": 7, "shared": "shared_experts"})), &["swiglu_limits_shared"]);
+
+    let harmless = json!({
+        "swiglu_limits": limits(16), "moe_router_logit_softcapping": 0.0, "router_aux_loss_coef": 0.01,
+        "moe_layer_freq": 1, "moe_intermediate_size": 64, "output_router_logits": true, "index_topk": 512,
+    });
+    assert_eq!(described(&harmless, json!({})).unwrap().activation, Activation::Silu);
+    assert_refused(described(&json!({}), json!({"ignore": "all"})), &["ignore"]);
+}
+
+#[test]
+fn every_spelling_of_a_setting_is_read() {
+    let router = |keys: Value| described(&keys, json!({})).unwrap().router;
+    let sigmoid = described(&json!({}), json!({"score": "sigmoid"})).unwrap().router.kind;
+    for key in ["moe_router_activation_func", "moe_router_activation", "moe_router_score_func"] {
+        assert_eq!(router(json!({key: "sigmoid"})).kind, sigmoid, "{key}");
+    }
+    assert_eq!(router(json!({"moe_router_use_sigmoid": true})).kind, sigmoid);
+    for key in ["route_norm", "norm_expert_weight"] {
+        let kind = router(json!({key: true, "moe_router_use_sigmoid": false})).kind;
+        assert_eq!(kind, RouterKind::SoftmaxThenTopK { renormalize: true }, "{key}");
+    }
+    assert_eq!(router(json!({"moe_router_scaling_factor": 3.0})).scale, 3.0);
+    for (key, value) in [("moe_top_k", json!(3)), ("moe_topk", json!(3)), ("moe_topk", json!(vec![3; 20]))] {
+        assert_eq!(router(json!({"num_experts_per_tok": null, key: value})).top_k, 3, "{key}");
+    }
+    let both = json!({"num_experts_per_tok": 2, "moe_top_k": 3});
+    assert_refused(described(&both, json!({})), &["num_experts_per_tok and moe_top_k disagree"]);
+    assert_eq!(described(&both, json!({"top_k": 1})).unwrap().router.top_k, 1);
+    assert_refused(described(&json!({"route_norm": false}), json!({"like": "mixtral"})), &["route_norm"]);
+}
+
+#[test]
+fn a_nested_config_describes_its_own_model_s_blocks() {
+    let mut draft = Draft::of("ct-moe-mixtral-w5");
+    let text = draft.config.clone();
+    for key in ["llm_config", "language_config"] {
+        draft.config = json!({"model_type": "wrapper", key: text});
+        assert_eq!(draft.open().unwrap().moe(MIXTRAL_BLOCK).unwrap().router.top_k, 2, "{key}");
+    }
+
+    let of =
+        |part: &str| Vec::from_iter(draft.tensors.iter().map(|(name, own)| (format!("{part}.{name}"), own.clone())));
+    draft.tensors = [of("thinker"), of("talker")].concat().into_iter().collect();
+    draft.config = json!({"model_type": "qwen3_omni_moe", "thinker_config": {"text_config": text}});
+    let top_k = |draft: &Draft, part| Ok(draft.open()?.moe(&format!("{part}.{MIXTRAL_BLOCK}"))?.router.top_k);
+    assert_refused(top_k(&draft, "talker"), &["\"qwen3_omni_moe\" without a description"]);
+    draft.config["talker_config"] = json!({"text_config": text});
+    draft.config["talker_config"]["text_config"]["num_experts_per_tok"] = json!(3);
+    assert_eq!(["thinker", "talker"].map(|part| top_k(&draft, part).unwrap()), [2, 3]);
 }

@@ -96,6 +96,62 @@ fn fp4_under_fp8_needs_the_config_to_say_so() {
     assert_refused(with("fmt", "e4m3"), &["F8_E4M3"]);
 }
 
+/// DeepSeek-V4's names: one layer in fp8 blocks, and an expert of a draft model in MXFP4.
+fn deepseek_v4(method: &str) -> Draft {
+    let quantization = json!({"quant_method": method, "weight_block_size": [32, 32], "scale_fmt": "ue8m0"});
+    let draft =
+        Draft::new(json!({"model_type": "deepseek_v4", "quantization_config": quantization}), "layers.0.attn.wkv");
+    let mut draft = draft.put("weight", DType::E4m3, &[1, 32], &[3.0; 32]).put("scale", DType::U8, &[1, 1], &[128.0]);
+    draft.layer = "mtp.0.ffn.experts.0.w1".into();
+    draft.put("weight", DType::U8, &[1, 16], &[f32::from(0xA7u8); 16]).put("scale", DType::U8, &[1, 1], &[128.0])
+}
+
+#[test]
+fn deepseek_v4_s_experts_are_fp4_unless_its_config_says_otherwise() {
+    let mut draft = deepseek_v4("fp8");
+    assert_eq!(draft.dequantize().unwrap(), [12.0, -2.0].repeat(16));
+    draft.config["expert_dtype"] = json!("fp8");
+    assert_refused(draft.dequantize(), &["F8_E4M3"]);
+    assert_refused(deepseek_v4("fp8").set("expert_dtype", json!("fp8")).dequantize(), &["F8_E4M3"]);
+}
+
+#[test]
+fn nvfp4_experts_load_beside_the_layers_that_stayed_in_fp8() {
+    let with = |method, [codes, global, input]: [&str; 3], scale: f32| {
+        let mut draft = deepseek_v4(method).set("moe_quant_algo", json!("NVFP4")).set("group_size", json!(16));
+        draft.layer = "layers.0.ffn.experts.0.w1".into();
+        let draft = draft.put(codes, DType::U8, &[1, 16], &[f32::from(0xA7u8); 16]);
+        let draft = draft.put("weight_scale", DType::E4m3, &[1, 2], &[1.0, 2.0]);
+        draft.put(global, DType::F32, &[], &[scale]).put(input, DType::F32, &[], &[3.0])
+    };
+    let modelopt = |method| with(method, ["weight", "weight_scale_2", "input_scale"], 0.25);
+    let listed = |name: &str| {
+        let draft = modelopt("fp8").set("quant_algo", json!("MIXED_PRECISION"));
+        let draft = draft.set("ignore", json!(["*.attn.*", "mtp.*"]));
+        draft.set("quantized_layers", json!({name: {"quant_algo": "NVFP4", "group_size": 16}}))
+    };
+    let packed = with("mxfp8", ["weight_packed", "weight_global_scale", "input_global_scale"], 4.0);
+    let beside = modelopt("fp8").set("moe_quant_algo", Value::Null);
+    std::fs::write(beside.path("hf_quant_config.json"), r#"{"quantization": {"moe_quant_algo": "NVFP4"}}"#).unwrap();
+    for (draft, rounding) in [
+        (listed("layers.0.ffn.experts"), Rounding::ModelOptNvfp4),
+        (modelopt("mxfp8"), Rounding::ModelOptNvfp4),
+        (beside, Rounding::ModelOptNvfp4),
+        (packed.set("moe_quant_format", json!("nvfp4-pack-quantized")), Rounding::Nvfp4),
+    ] {
+        let (checkpoint, expert) = (draft.open().unwrap(), layer(&draft).unwrap());
+        let weights = |name| checkpoint.layer(name).unwrap().weights.dequantize().unwrap();
+        assert_eq!(expert.weights.dequantize().unwrap(), [[1.5, -0.25].repeat(8), [3.0, -0.5].repeat(8)].concat());
+        assert_eq!((expert.scheme.input.unwrap().rounding, expert.input.global), (rounding, 3.0));
+        assert_eq!(weights("layers.0.attn.wkv"), [6.0; 32]);
+        assert_eq!(weights("mtp.0.ffn.experts.0.w1"), [12.0, -2.0].repeat(16));
+        assert_eq!(checkpoint.warnings(), [""; 0]);
+    }
+    assert_refused(layer(&listed("layers.1.ffn.experts")), &["weight_scale"]);
+    assert_refused(layer(&modelopt("fp8").set("moe_quant_algo", json!("INT4"))), &["moe_quant_algo", "INT4"]);
+    assert_refused(layer(&modelopt("fp8").set("moe_quant_format", json!("other"))), &["moe_quant_format"]);
+}
+
 #[test]
 fn mixed_precision_gives_each_layer_its_listed_algorithm() {
     let with = |name: &str| {

@@ -42,6 +42,10 @@ impl Keys {
         parse().map(Some).map_err(|error| Error::Invalid(format!("the key {key:?}: {error}")))
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.places.keys().map(String::as_str)
+    }
+
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| Error::Invalid(format!("the key {key:?} is missing")))
     }

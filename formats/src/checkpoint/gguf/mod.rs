@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use super::json::Object;
 use super::layers::{Layers, Place, natural_order};
 use super::limits::MAX_EXPERTS;
+use super::models::Models;
 use super::module::Module;
 use super::reader::{Quantized, Reader};
 use super::renames::Renames;
@@ -69,8 +70,8 @@ impl Checkpoint {
             Ok(Checkpoint {
                 given,
                 folder,
-                renames: Renames::new(&model),
-                model,
+                renames: Renames::new(&model, &model),
+                models: Models::new(&model)?,
                 dtype: model_type(&architecture),
                 quantization: Some(Quantization { format: Format::Gguf, file, reader }),
                 store,

@@ -4,11 +4,12 @@
 use serde_json::{Value, json};
 
 use super::Header;
+use crate::checkpoint::moe::{Unread, of_layer};
 use crate::checkpoint::store::Store;
 use crate::{Error, MoeDescription, Result};
 
 /// Architectures, and how their blocks differ from a softmax router that does not normalize, with SwiGLU experts.
-const ARCHITECTURES: [(&[&str], &str); 10] = [
+const ARCHITECTURES: [(&[&str], &str); 12] = [
     (&["qwen2moe", "olmoe", "deepseek", "bailingmoe", "jamba"], "{}"),
     (&["deepseek2", "deepseek32", "mistral4", "bailingmoe2", "dots1", "exaone-moe"], "{}"),
     (
@@ -17,6 +18,8 @@ const ARCHITECTURES: [(&[&str], &str); 10] = [
     ),
     (&["glm4moe", "glm-dsa"], r#"{"score": "sigmoid"}"#),
     (&["minimax-m2", "mimo2"], r#"{"score": "sigmoid", "normalize": true}"#),
+    (&["minimax-m3"], r#"{"score": "sigmoid", "normalize": true, "activation": "clamped_swiglu"}"#),
+    (&["deepseek4"], r#"{"score": "sqrt_softplus", "normalize": true}"#),
     (&["nemotron_h_moe"], r#"{"score": "sigmoid", "gated": false, "activation": "relu2"}"#),
     (&["llama4"], r#"{"score": "sigmoid", "weights_input": true}"#),
     (&["phimoe"], r#"{"score": "sparse_mixer"}"#),
@@ -42,8 +45,9 @@ const KEYS: [(&str, &str); 7] = [
     ("epsilon", "attention.layer_norm_rms_epsilon"),
 ];
 
-/// Keys that change a block, and for which there is no row.
-const FOREIGN_KEYS: [&str; 3] = ["swiglu_clamp_exp", "swiglu_clamp_shexp", "expert_group_scale"];
+const GATING: &str = "expert_gating_func";
+/// Each layer's limit. Other architectures than DeepSeek-V4 mostly clamp after the SiLU, which no description states.
+const CLAMP: &str = "swiglu_clamp_exp";
 
 fn row(architecture: &str) -> Option<Value> {
     let (_, fields) = ARCHITECTURES.iter().find(|(names, _)| names.contains(&architecture))?;
@@ -62,13 +66,15 @@ impl Header {
         let get = |key: &str| self.keys.get::<Value>(&format!("{architecture}.{key}"));
         let refuse = |what: String| Err(Error::Unsupported(format!("{what} without a description")));
         let own = row(architecture).filter(|_| !given.is_some_and(MoeDescription::names_family));
+        let has_row = own.is_some();
+        let states = |field| given.is_some_and(|given| given.get(field).is_some());
         let Some(mut fields) = own.or(given.map(|_| json!({}))) else {
             return refuse(format!("routing the MoE blocks of the architecture {architecture:?}"));
         };
-        for key in FOREIGN_KEYS.iter().filter(|_| given.is_none()) {
-            if get(key)?.is_some() {
-                return refuse(format!("the MoE setting {architecture}.{key}"));
-            }
+        let reads_clamp = architecture == "deepseek4";
+        if reads_clamp && !states("limit") {
+            let limit = of_layer(self.keys.require(&format!("{architecture}.{CLAMP}"))?, block);
+            fields["limit"] = if limit.as_f64() == Some(0.0) { Value::Null } else { limit };
         }
         for (field, key) in KEYS {
             // llama.cpp takes 0 for a setting that is not there.
@@ -81,17 +87,21 @@ impl Header {
             }
         }
         let has = |tensor: &str| store.has(&format!("{block}.{tensor}"));
-        match get("expert_gating_func")?.map(|function| (function.as_u64(), function)) {
+        let names_row = given.and_then(|given| given.get("like")).is_some_and(Value::is_string);
+        let refuse_score = |what: String| Err(Error::Unsupported(format!("{what}, without a description's score,")));
+        match get(GATING)?.map(|function| (function.as_u64(), function)) {
             Some((Some(1), _)) if fields["score"] == "topk_softmax" => {}
             Some((Some(known @ 1..=4), _)) => {
                 fields["score"] = ["softmax", "sigmoid", "topk_softmax", "sqrt_softplus"][known as usize - 1].into();
             }
             // Such a block is a sigmoid's in every published model, but nothing says so.
-            None | Some((Some(0), _)) if given.is_none() && fields["score"].is_null() && has("exp_probs_b.bias") => {
-                return refuse(format!("a choice bias with no {architecture}.expert_gating_func,"));
+            None | Some((Some(0), _))
+                if !states("score") && !names_row && fields["score"].is_null() && has("exp_probs_b.bias") =>
+            {
+                return refuse_score(format!("a choice bias with no {architecture}.{GATING}"));
             }
-            Some((number, function)) if number != Some(0) && given.is_none() => {
-                return refuse(format!("the {architecture}.expert_gating_func {function}"));
+            Some((number, function)) if number != Some(0) && !states("score") => {
+                return refuse_score(format!("the {architecture}.{GATING} {function}"));
             }
             _ => {}
         }
@@ -109,7 +119,19 @@ impl Header {
         (fields["router"], fields["whole_layer"], fields["interleaved"]) =
             ("ffn_gate_inp".into(), true.into(), false.into());
         let own: MoeDescription = fields.to_string().parse()?;
-        Ok(given.map_or(own.clone(), |given| given.over(own)))
+        let whole = given.map_or(own.clone(), |given| given.over(own));
+
+        let limit = whole.get("limit").and_then(Value::as_f64).unwrap_or(0.0) as f32;
+        let shared_limit = whole.get("shared").is_some_and(Value::is_string).then_some(limit);
+        let unread = Unread { block, given, has_row, shared_limit };
+        let is_read = |key| key == GATING || reads_clamp && key == CLAMP || KEYS.iter().any(|&(_, own)| own == key);
+        let prefix = format!("{architecture}.");
+        for (name, key) in self.keys.names().filter_map(|name| Some((name, name.strip_prefix(&prefix)?))) {
+            if !is_read(key) {
+                unread.check(name, key, || get(key))?;
+            }
+        }
+        Ok(whole)
     }
 }
 

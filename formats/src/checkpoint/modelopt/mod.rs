@@ -2,6 +2,7 @@
 //! compressed-tensors' but does not follow its rules.
 
 mod algorithm;
+mod experts;
 
 use std::collections::HashMap;
 
@@ -14,6 +15,7 @@ use super::patterns::{Exclusions, wildcard};
 use super::reader::{Context, Quantized, Reader};
 use crate::{Error, Result};
 use algorithm::Algorithm;
+pub(super) use experts::Nvfp4Experts;
 
 /// The keys of a whole model's algorithm, or of one layer's.
 const ALGORITHM_KEYS: Keys = Keys {
@@ -53,8 +55,6 @@ struct Config {
 }
 
 pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
-    let flat =
-        |config: &Object| config.get::<Object>("quantization").map(|inner| inner.unwrap_or_default().over(config));
     let (config, side) = (&flat(config)?, flat(&context.side_file("hf_quant_config.json", "modelopt")?)?);
     let name = config.get::<String>("quant_algo")?.map(|name| name.to_ascii_uppercase());
     let mut contradiction = config.word(&["quant_algo"])?.zip(side.word(&["quant_algo"])?).and_then(|(own, other)| {
@@ -80,6 +80,11 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
     }
     let excluded = Exclusions::new(config, &["exclude_modules", "ignore"])?;
     Ok(Box::new(Config { algorithms, contradiction, excluded }))
+}
+
+/// The side file has its keys one level down.
+fn flat(config: &Object) -> Result<Object> {
+    Ok(config.get::<Object>("quantization")?.unwrap_or_default().over(config))
 }
 
 fn group_size(config: &Object) -> Result<Option<u32>> {
@@ -127,11 +132,10 @@ fn contradiction_in(group: &Object, algorithm: Option<&str>) -> Result<Option<St
 }
 
 impl Algorithms {
-    fn of(&self, module: &Module) -> Result<Algorithm> {
-        let config = module.config;
+    fn find(&self, module: &Module) -> Option<Algorithm> {
         let (names, wildcards) = match self {
-            Algorithms::None => return Err(Error::Invalid(format!("it is quantized, but {config} has no quant_algo"))),
-            Algorithms::One(algorithm) => return Ok(*algorithm),
+            Algorithms::None => return None,
+            Algorithms::One(algorithm) => return Some(*algorithm),
             Algorithms::Mixed(names, wildcards) => (names, wildcards),
         };
         let aliases = module.aliases();
@@ -139,10 +143,15 @@ impl Algorithms {
         // Experts that were one module in memory are listed as that, and saved one by one.
         let experts = |name: &str| names.get(&format!("{}.experts", name.split_once(".experts.")?.0));
         let found = aliases.all().find_map(|name| names.get(name)).or_else(|| aliases.all().find_map(experts));
-        let found = found.or_else(|| matching().map(|(_, algorithm)| algorithm));
-        found
-            .copied()
-            .ok_or_else(|| Error::Invalid(format!("it is quantized, but not among {config}'s quantized_layers")))
+        found.or_else(|| matching().map(|(_, algorithm)| algorithm)).copied()
+    }
+
+    fn of(&self, module: &Module) -> Result<Algorithm> {
+        let config = module.config;
+        self.find(module).ok_or_else(|| match self {
+            Algorithms::None => Error::Invalid(format!("it is quantized, but {config} has no quant_algo")),
+            _ => Error::Invalid(format!("it is quantized, but not among {config}'s quantized_layers")),
+        })
     }
 }
 

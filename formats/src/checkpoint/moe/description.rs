@@ -10,6 +10,7 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::unread::{Unread, of_layer};
 use crate::checkpoint::json::Object;
 use crate::error::ensure;
 use crate::{Activation, Error, Result, RouterKind, Score, Scoring};
@@ -20,33 +21,58 @@ static FAMILIES: LazyLock<Vec<Fields>> =
     LazyLock::new(|| serde_json::from_str(include_str!("families.json")).expect("the table is a list of objects"));
 
 /// The config keys that state each setting. Every family reads the first [`ALWAYS_READ`].
-const KEYS: [(&str, &[&str]); 13] = [
+const KEYS: [(&str, &[&str]); 14] = [
     ("experts", &["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"]),
-    ("top_k", &["num_experts_per_tok", "experts_per_token", "top_k_experts", "num_experts_per_token", "moe_k"]),
+    (
+        "top_k",
+        &[
+            "num_experts_per_tok",
+            "experts_per_token",
+            "top_k_experts",
+            "num_experts_per_token",
+            "moe_k",
+            "moe_top_k",
+            "moe_topk",
+        ],
+    ),
     ("epsilon", &["rms_norm_eps"]),
     ("jitter", &["router_jitter_noise"]),
     ("activation", &["mlp_hidden_act", "hidden_activation", "hidden_act"]),
-    ("score", &["scoring_func", "score_func", "score_function"]),
-    ("groups", &["n_group", "num_expert_group"]),
-    ("kept_groups", &["topk_group"]),
+    (
+        "score",
+        &[
+            "scoring_func",
+            "score_func",
+            "score_function",
+            "router_score_func",
+            "moe_router_score_func",
+            "moe_router_activation_func",
+            "moe_router_activation",
+            "moe_router_use_sigmoid",
+        ],
+    ),
+    ("groups", &["n_group", "num_expert_group", "num_expert_groups"]),
+    ("kept_groups", &["topk_group", "num_limited_groups"]),
     ("group_top", &["topk_method"]),
-    ("normalize", &["norm_topk_prob", "moe_renormalize"]),
-    ("scale", &["routed_scaling_factor", "router_scaling_factor", "route_scale"]),
+    ("normalize", &["norm_topk_prob", "moe_renormalize", "route_norm", "norm_expert_weight"]),
+    (
+        "scale",
+        &[
+            "routed_scaling_factor",
+            "router_scaling_factor",
+            "route_scale",
+            "moe_router_scaling_factor",
+            "moe_routed_scaling_factor",
+        ],
+    ),
     ("limit", &["swiglu_limit"]),
     ("alpha", &["swiglu_alpha"]),
+    ("weights_input", &["moe_apply_router_weight_on_input"]),
 ];
 const ALWAYS_READ: usize = 5;
 
 /// Config keys of which a 0 says that there is no shared expert.
 const SHARED_SIZES: [&str; 3] = ["n_shared_experts", "num_shared_experts", "shared_expert_intermediate_size"];
-/// Config keys that change a block in a way that no description can state.
-const FOREIGN_KEYS: [&str; 5] = [
-    "swiglu_limits",
-    "swiglu_limits_shared",
-    "zero_expert_num",
-    "moe_router_logit_softcapping",
-    "router_logit_softcapping",
-];
 
 /// How a model's MoE blocks compute, for a family that bittile has no row for, or to overrule a row.
 ///
@@ -68,6 +94,11 @@ impl MoeDescription {
         base
     }
 
+    /// What it says of one field.
+    pub(in crate::checkpoint) fn get(&self, field: &str) -> Option<&Value> {
+        self.0.get(field)
+    }
+
     /// Whether it says which family it is like.
     pub(in crate::checkpoint) fn names_family(&self) -> bool {
         self.0.contains_key("like")
@@ -85,6 +116,7 @@ impl FromStr for MoeDescription {
                 ("like", Value::String(family)) => row(family).is_none().then(|| format!("no family is {family:?}")),
                 ("like", Value::Null) => None,
                 ("like", _) => Some("it is not a model type".into()),
+                ("ignore", _) => Vec::<String>::deserialize(value).err().map(|error| error.to_string()),
                 _ => Settings::deserialize(json!({ key: value })).err().map(|error| error.to_string()),
             };
             if let Some(fault) = fault {
@@ -168,23 +200,22 @@ fn has(row: &Fields, list: &str, word: &str) -> bool {
 }
 
 impl Settings {
-    pub fn of(model: &Object, given: Option<&MoeDescription>) -> Result<Self> {
+    pub fn of(model: &Object, block: &str, given: Option<&MoeDescription>) -> Result<Self> {
         let model_type = model.word(&["model_type"])?.unwrap_or_default();
         let mut own = given.map(|given| given.0.clone()).unwrap_or_default();
+        own.remove("ignore");
         let family = own.remove("like").map_or_else(|| row(&model_type), |like| row(like.as_str()?));
         if family.is_none() && given.is_none() {
             let what = format!("routing the MoE blocks of the model_type {model_type:?} without a description");
             return Err(Error::Unsupported(what));
         }
         let refuse = |key: &str, value: &Value| Error::Unsupported(format!("the {key} {value} in {model_type:?}"));
-        if let Some(key) = FOREIGN_KEYS.iter().find(|key| given.is_none() && model.is_set(key)) {
-            return Err(Error::Unsupported(format!("the MoE setting {key}")));
-        }
+        let has_row = family.is_some() && family == row(&model_type);
 
         let usual = json!({
             "experts": null, "top_k": null, "score": "softmax", "groups": 1, "kept_groups": 1, "group_top": 2,
             "normalize": false, "scale": 1, "jitter": 0.01, "gated": true, "activation": "silu", "epsilon": 1e-6,
-            "router": "gate",
+            "router": "gate", "weights_input": false,
         });
         let mut fields = usual.as_object().cloned().unwrap_or_default();
         fields.extend(family.clone().unwrap_or_default());
@@ -198,11 +229,20 @@ impl Settings {
         fields.extend(own.clone());
 
         for (index, &(field, keys)) in KEYS.iter().enumerate().filter(|(_, (field, _))| !own.contains_key(*field)) {
-            let Some((key, stated, value)) = stated(model, field, keys, &fields)? else {
+            let ignored = given.and_then(|given| given.get("ignore")?.as_array());
+            let keys_read = keys.iter().filter(|&&key| ignored.is_none_or(|all| all.iter().all(|own| own != key)));
+            let found = keys_read.filter_map(|key| stated(model, block, field, key, &fields).transpose());
+            // A family's code reads one spelling, and a model may have several activations.
+            let found = found.take(if has_row || field == "activation" { 1 } else { usize::MAX });
+            let mut found = found.collect::<Result<Vec<_>>>()?.into_iter();
+            let Some((key, stated, Some(value))) = found.next() else {
                 let is_missing = fields.get(field) == Some(&Value::Null) && field != "group_top";
                 ensure!(!is_missing, "the key {:?} is missing", keys[0]);
                 continue;
             };
+            if let Some((other, ..)) = found.find(|(.., own)| own.as_ref().is_some_and(|own| !is_same(own, &value))) {
+                return Err(Error::Invalid(format!("{key} and {other} disagree; give {field:?} in the description")));
+            }
             let is_read = family.as_ref().is_none_or(|row| index < ALWAYS_READ || has(row, "reads", field));
             let is_same = fields.get(field).is_some_and(|own| is_same(own, &value));
             if !is_same && !is_read {
@@ -220,9 +260,18 @@ impl Settings {
         let settings =
             Settings::deserialize(Value::Object(fields)).map_err(|error| Error::Invalid(error.to_string()))?;
 
+        let shared_limit = settings.shared.as_ref().map(|_| settings.limit.unwrap_or(0.0));
+        let unread = Unread { block, given, has_row, shared_limit };
+        for key in model.keys().filter(|key| !KEYS.iter().any(|(_, keys)| keys.contains(key))) {
+            unread.check(key, key, || model.get(key))?;
+        }
+
         // These say whether the block has some part.
         let method = model.word(&["topk_method"])?.map(|method| method == "noaux_tc");
+        let ungrouped =
+            model.get::<bool>("use_grouped_topk").ok().flatten().filter(|&is_grouped| !is_grouped && !has_row);
         let parts = [
+            ("groups", "use_grouped_topk", ungrouped, settings.groups != settings.kept_groups),
             ("choice_bias", "topk_method", method, settings.choice_bias.is_some()),
             ("choice_bias", "use_routing_bias", model.get("use_routing_bias")?, settings.choice_bias.is_some()),
             ("latent", "moe_latent_size", Some(model.is_set("moe_latent_size")), settings.latent.is_some()),
@@ -274,31 +323,40 @@ impl Settings {
     }
 }
 
-/// What the config says of `field`, if anything: the key, its value, and that value as a description has it.
+/// What `key` says of `field`, if it is there: the key, its value, and that value as a description has it, unless it
+/// leaves the field as it is.
 fn stated<'k>(
     model: &Object,
+    block: &str,
     field: &str,
-    keys: &[&'k str],
+    key: &'k str,
     fields: &Fields,
-) -> Result<Option<(&'k str, Value, Value)>> {
+) -> Result<Option<(&'k str, Value, Option<Value>)>> {
     let method = model.word(&["topk_method"])?;
     // Python takes a null flag for false.
-    let is_there = |key: &&&str| model.keys().any(|own| own == **key) || field == "normalize" && model.is_null(key);
-    let Some(&key) = keys.iter().find(is_there) else { return Ok(None) };
-    let stated = model.get::<Value>(key)?.unwrap_or(false.into());
-    let word = stated.as_str().map(str::to_ascii_lowercase);
+    let null = || (field == "normalize" && model.is_null(key)).then_some(false.into());
+    let Some(stated) = model.get::<Value>(key)?.or_else(null) else { return Ok(None) };
+    let stated = of_layer(stated, block);
+    let word = match stated.as_bool().filter(|_| key == "moe_router_use_sigmoid") {
+        Some(is_sigmoid) => Some(if is_sigmoid { "sigmoid" } else { "softmax" }.into()),
+        None => stated.as_str().map(str::to_ascii_lowercase),
+    };
     let value = match (field, word.as_deref()) {
         ("groups" | "kept_groups", _) if method.as_deref() == Some("greedy") => 1.into(),
         ("group_top", Some("group_limited_greedy")) => 1.into(),
-        ("group_top", Some("greedy" | "noaux_tc")) => return Ok(None),
+        ("group_top", Some("greedy" | "noaux_tc")) => return Ok(Some((key, stated, None))),
         ("group_top", _) => return Err(Error::Unsupported(format!("the topk_method {stated}"))),
         // Such families have their activation in their code, and often leave the usual word in the config.
-        ("activation", Some("silu" | "swish")) if fields["activation"] == "clamped_swiglu" => return Ok(None),
-        ("score", Some("softmax")) if fields["score"] == "topk_softmax" => return Ok(None),
-        ("limit", _) if stated.as_f64() == Some(0.0) && !fields.contains_key("limit") => return Ok(None),
+        ("activation", Some("silu" | "swish")) if fields["activation"] == "clamped_swiglu" => {
+            return Ok(Some((key, stated, None)));
+        }
+        ("score", Some("softmax")) if fields["score"] == "topk_softmax" => return Ok(Some((key, stated, None))),
+        ("limit", _) if stated.as_f64() == Some(0.0) && !fields.contains_key("limit") => {
+            return Ok(Some((key, stated, None)));
+        }
         _ => word.map_or(stated.clone(), Value::from),
     };
-    Ok(Some((key, stated, value)))
+    Ok(Some((key, stated, Some(value))))
 }
 
 fn is_same(a: &Value, b: &Value) -> bool {
@@ -315,7 +373,7 @@ mod tests {
         for family in FAMILIES.iter().flat_map(|row| row["types"].as_array().unwrap()) {
             let mut config = json!({"model_type": family, "num_experts": 8, "num_experts_per_tok": 2});
             (config["n_group"], config["topk_group"], config["routed_scaling_factor"]) = (1.into(), 1.into(), 1.into());
-            let settings = Settings::of(&serde_json::from_str(&config.to_string()).unwrap(), None).unwrap();
+            let settings = Settings::of(&serde_json::from_str(&config.to_string()).unwrap(), "mlp", None).unwrap();
             assert!(settings.kind().is_ok() && settings.activation().is_ok(), "{family}");
             let name = family.as_str().unwrap();
             assert!(

@@ -3,10 +3,12 @@
 
 mod description;
 mod experts;
+mod unread;
 
 pub use description::MoeDescription;
 use description::{Rule, Settings};
 use experts::Parts;
+pub(super) use unread::{Unread, of_layer};
 
 use super::Checkpoint;
 use super::layers::is_empty;
@@ -14,8 +16,9 @@ use crate::error::ensure;
 use crate::tensor_file::some_of;
 use crate::{Error, Latent, MoeBlock, Norm, Parameter, Result, Router};
 
-/// The table by which the first layers of DeepSeek-V4 look up a token's experts.
+/// The table by which the first layers of DeepSeek-V4 look up a token's experts, below the router and in GGUF.
 const HASH_TABLE: &str = "tid2eid";
+const GGUF_HASH_TABLE: &str = "ffn_gate_tid2eid.weight";
 
 impl Checkpoint {
     /// The blocks that have quantized experts, such as `model.layers.3.mlp`, in the model's order.
@@ -62,7 +65,7 @@ impl Checkpoint {
         };
         let read = || {
             let own = self.gguf.as_ref().map(|header| header.describe(&self.store, name, description)).transpose()?;
-            let settings = Settings::of(&self.model, own.as_ref().or(description))?;
+            let settings = Settings::of(self.models.of(name), name, own.as_ref().or(description))?;
             self.expect_known_layouts(name)?;
             Parts { checkpoint: self, block: name, settings: &settings, used: Default::default() }.block(with_shared)
         };
@@ -112,13 +115,17 @@ impl Parts<'_> {
     fn router(&self) -> Result<Router> {
         let (settings, store, name) = (self.settings, &self.checkpoint.store, self.name(&self.settings.router));
         if settings.score == Rule::External {
-            let router =
-                Router::external(settings.experts, self.checkpoint.model.require(&["hidden_size"])?, settings.top_k)?;
+            let router = Router::external(
+                settings.experts,
+                self.checkpoint.models.of(self.block).require(&["hidden_size"])?,
+                settings.top_k,
+            )?;
             return Ok(Router { name, ..router });
         }
-        if store.has(&format!("{name}.{HASH_TABLE}")) {
+        let tables = [format!("{name}.{HASH_TABLE}"), format!("{}.{GGUF_HASH_TABLE}", self.block)];
+        if let Some(table) = tables.iter().find(|table| store.has(table)) {
             let way_out = r#"route it yourself, with the description {"score": "external"}"#;
-            return Err(Error::Unsupported(format!("hash routing by {name}.{HASH_TABLE} ({way_out})")));
+            return Err(Error::Unsupported(format!("hash routing by {table} ({way_out})")));
         }
         let mut router = Router::new(self.small_weight(&name)?, settings.kind()?, settings.top_k);
         let optional = |name: &Option<String>| name.as_ref().map(|name| self.parameter(name)).transpose();
