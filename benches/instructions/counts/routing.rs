@@ -49,9 +49,14 @@ const BLOCKS: [(&str, &str, [usize; 4], Shared); 17] = [
 
 pub fn rows() -> Result<Vec<Count>> {
     let calls = (0..BLOCKS.len()).flat_map(|index| [(index, 1), (index, 8)]);
+    let calls = calls.map(|(index, tokens)| (index, tokens, GPUS[(index + tokens) % GPUS.len()]));
+    let calls = calls.chain([(BLOCKS.len() - 1, 1, "h100"), (BLOCKS.len() - 1, 8, "b200")]);
     // Here a copy of the tokens for every expert would cost more than the launch that it saves.
-    let keeps_stage = |&(index, tokens): &(usize, usize)| {
-        matches!(BLOCKS[index], (_, STATIC_FP8, _, Shared::Quantized(..))) && tokens > 1
+    let keeps_stage = |&(index, tokens, gpu): &(usize, usize, &str)| match BLOCKS[index] {
+        (_, STATIC_FP8, _, Shared::Quantized(..)) => tokens > 1,
+        // Without fp4 tensor cores, the copies are 16 bits wide.
+        (_, "NVFP4", _, Shared::Quantized(STATIC_FP8, _)) => tokens > 1 && gpu != "b200",
+        _ => false,
     };
     let calls: (Vec<_>, Vec<_>) = calls.partition(keeps_stage);
     let [staged, launches] =
@@ -76,8 +81,8 @@ fn zeros(dtype: DType, shape: &[usize]) -> Result<HostTensor> {
     Ok(HostTensor::new(dtype, shape, vec![0; shape.iter().product::<usize>() * dtype.bits() as usize / 8])?)
 }
 
-fn launches((index, tokens): (usize, usize)) -> Result<(f64, String)> {
-    let ((name, scheme, ..), gpu) = (BLOCKS[index], GPUS[(index + tokens) % GPUS.len()]);
+fn launches((index, tokens, gpu): (usize, usize, &str)) -> Result<(f64, String)> {
+    let (name, scheme, ..) = BLOCKS[index];
     Ok((plan(gpu, index)?.steps(tokens)?.len() as f64, format!("{gpu} {name} in `{scheme}`, {tokens} tokens")))
 }
 
