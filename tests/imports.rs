@@ -63,6 +63,7 @@ fn parse(module: &str, text: &str) -> Source {
         let is_passed_on = line.starts_with("pub");
         let statement = if is_passed_on { line.split_once(' ').map_or("", |(_, rest)| rest) } else { line };
         let Some(tree) = statement.strip_prefix("use ") else {
+            let line = if line.starts_with("pub(in ") { line.split_once(')').unwrap().1 } else { line };
             let words = line.split(|c: char| !c.is_alphanumeric() && c != '_' && c != ':');
             source.needs.extend(words.filter(|word| word.contains("::")).map(|path| absolute(module, path)));
             continue;

@@ -5,11 +5,12 @@ use std::collections::{HashMap, HashSet};
 use indexmap::IndexMap;
 use serde_json::Value;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, account_for};
 use super::module::{Aliases, Module, grouping};
 use super::patterns::PythonRegex;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Quantized, Reader};
 use super::weights::floats;
 use super::writers::{AUTO_ROUND, UNQUANTIZED_BITS};
 use super::{awq, gptq};

@@ -2,11 +2,12 @@
 
 use safetensors::Dtype;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, account_for};
 use super::module::Module;
 use super::patterns::Exclusions;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Quantized, Reader};
 use super::weights::{Parts, f32_scales};
 use crate::error::ensure;
 use crate::matrix::storage::{Along, Packing, StoredCodes};

@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use super::context::Context;
 use super::format::Format;
 use super::json::Object;
 use super::limits::MAX_CONFIG_BYTES;
 use super::paths::{SIDE_FILES, is_listed};
-use super::reader::{Context, Open, Reader};
+use super::reader::{Open, Reader};
 use super::store::Store;
 use super::{
     auto_round, awq, bitnet, bitsandbytes, compressed_tensors, fp8, gptq, mlx, modelopt, mxfp4, quark, torchao,

@@ -3,12 +3,13 @@
 
 use safetensors::Dtype;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, account_for};
 use super::modelopt::Nvfp4Experts;
 use super::module::Module;
 use super::patterns::Exclusions;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Quantized, Reader};
 use super::weights;
 use super::writers::{AUTO_ROUND, check_auto_round, check_auto_round_input};
 use crate::error::ensure;

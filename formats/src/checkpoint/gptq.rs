@@ -3,11 +3,12 @@
 use indexmap::IndexMap;
 use safetensors::Dtype;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, Warnings, account_for};
 use super::module::{Aliases, Module, grouping};
 use super::patterns::PythonRegex;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Quantized, Reader};
 use super::writers::{AUTO_ROUND, GPTQ_MODEL, UNQUANTIZED_BITS, check_auto_round};
 use crate::error::ensure;
 use crate::matrix::Source;

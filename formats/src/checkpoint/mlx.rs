@@ -4,10 +4,11 @@ use std::collections::HashMap;
 
 use safetensors::Dtype;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, Warnings, account_for};
 use super::module::{Aliases, Module};
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Quantized, Reader};
 use super::weights::{Parts, expect_whole_groups};
 use crate::error::ensure;
 use crate::matrix::storage::{Packing, StoredScales};

@@ -6,6 +6,7 @@ mod awq;
 mod bitnet;
 mod bitsandbytes;
 mod compressed_tensors;
+mod context;
 mod description;
 mod entries;
 mod format;
@@ -37,6 +38,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use context::Context;
 use description::Description;
 pub use format::Format;
 use json::Object;
@@ -45,7 +47,7 @@ use layers::Layers;
 use models::Models;
 use module::Module;
 pub use moe::MoeDescription;
-use reader::{Context, Quantized, Reader};
+use reader::{Quantized, Reader};
 use renames::Renames;
 use store::Store;
 

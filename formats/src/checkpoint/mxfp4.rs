@@ -2,11 +2,12 @@
 
 use safetensors::Dtype;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, account_for};
 use super::module::Module;
 use super::patterns::Exclusions;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Quantized, Reader};
 use crate::matrix::Source;
 use crate::matrix::storage::{Along, Packing, StoredCodes};
 use crate::{Code, Granularity, QuantizedMatrix, Result, WeightScheme};

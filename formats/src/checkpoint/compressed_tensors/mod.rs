@@ -7,10 +7,11 @@ mod transforms;
 
 use indexmap::IndexMap;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, account_for};
 use super::module::Module;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Quantized, Reader};
 use crate::error::ensure;
 use crate::{Error, Result};
 use arguments::Group;

@@ -4,9 +4,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
+use crate::checkpoint::context::Context;
 use crate::checkpoint::module::Aliases;
 use crate::checkpoint::patterns::PythonRegex;
-use crate::checkpoint::reader::Context;
 use crate::checkpoint::renames::NAMINGS;
 use crate::{Error, Result};
 

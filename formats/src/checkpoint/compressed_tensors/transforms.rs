@@ -11,10 +11,10 @@ use safetensors::Dtype;
 use serde::Deserialize;
 
 use super::targets::{Selectors, is_embedding};
+use crate::checkpoint::context::Context;
 use crate::checkpoint::json::Object;
 use crate::checkpoint::keys::{Keys, account_for};
 use crate::checkpoint::module::{Aliases, Module};
-use crate::checkpoint::reader::Context;
 use crate::checkpoint::store::Store;
 use crate::error::ensure;
 use crate::tensor_file::RawTensor;

@@ -2,10 +2,11 @@
 
 use super::algorithm::Algorithm;
 use super::{ALGORITHM_KEYS, Algorithms, KEYS, flat, group_size, mixed};
+use crate::checkpoint::context::Context;
 use crate::checkpoint::json::Object;
 use crate::checkpoint::keys::Keys;
 use crate::checkpoint::module::Module;
-use crate::checkpoint::reader::{Context, Quantized};
+use crate::checkpoint::reader::Quantized;
 use crate::checkpoint::weights::floats;
 use crate::{Code, Error, GlobalScale, Granularity, Result, Rounding};
 

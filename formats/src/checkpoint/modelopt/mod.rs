@@ -8,11 +8,12 @@ use std::collections::HashMap;
 
 use indexmap::IndexMap;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, Warnings, account_for};
 use super::module::Module;
 use super::patterns::{Exclusions, wildcard};
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Quantized, Reader};
 use crate::{Error, Result};
 use algorithm::Algorithm;
 pub(super) use experts::Nvfp4Experts;

@@ -7,11 +7,12 @@ mod tensors;
 use indexmap::IndexMap;
 
 use super::awq::EXPORT_KEYS;
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, Warnings, account_for};
 use super::module::Module;
 use super::patterns::{Exclusions, wildcard};
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Quantized, Reader};
 use crate::{Error, Result};
 use input::Input;
 use spec::Spec;

@@ -1,6 +1,6 @@
 //! How a torchao weight asks for its input to be quantized.
 
-use super::Tagged;
+use super::tagged::Tagged;
 use crate::checkpoint::module::Module;
 use crate::checkpoint::reader::Quantized;
 use crate::{DType, Error, InputGranularity, InputScheme, Result, Rounding};

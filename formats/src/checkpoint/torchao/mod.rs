@@ -2,12 +2,16 @@
 //! weight is described in the metadata of the files, as objects of the form `{"_type": ..., "_data": ...}`.
 
 mod input;
+mod tagged;
 mod tensors;
 
+use tagged::Tagged;
+
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, account_for};
 use super::module::Module;
-use super::reader::{Context, Quantized, Reader};
+use super::reader::{Quantized, Reader};
 use crate::{Error, Result};
 
 const KEYS: Keys = Keys {
@@ -38,31 +42,6 @@ const ATTRIBUTES: [&str; 14] = [
     "target_dtype",
     "use_triton_kernel",
 ];
-
-/// An object of one of torchao's classes.
-struct Tagged {
-    class: String,
-    fields: Object,
-}
-
-impl Tagged {
-    fn new(object: &Object) -> Result<Self> {
-        Ok(Tagged { class: object.require(&["_type"])?, fields: object.require(&["_data"])? })
-    }
-
-    /// A field that is such an object itself.
-    fn object(&self, key: &str) -> Result<Option<Tagged>> {
-        self.fields.get(key)?.as_ref().map(Tagged::new).transpose()
-    }
-
-    /// A field that is an element type, a member of an enum or a string, in lower case.
-    fn word(&self, key: &str) -> Result<Option<String>> {
-        match self.fields.get::<Object>(key) {
-            Ok(own) => own.unwrap_or_default().word(&["_data"]),
-            Err(_) => self.fields.word(&[key]),
-        }
-    }
-}
 
 #[derive(Debug)]
 struct Config;

@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 
-use super::Tagged;
+use super::tagged::Tagged;
 use crate::checkpoint::module::Module;
 use crate::checkpoint::weights::{Codes, Parts, expect_whole_groups, f32_scales, float_codes};
 use crate::error::ensure;
