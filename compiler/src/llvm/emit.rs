@@ -20,6 +20,8 @@ use crate::launch::Parameter;
 use crate::layout::SharedLayout;
 use crate::thread::{Block, Instruction, Op, Reg, Statement};
 
+const COPIES_TO_BLOCK_FROM_PTX: u32 = 86;
+
 pub(super) type Built<T> = Result<T, BuilderError>;
 
 /// The 32-bit results of an instruction.
@@ -38,6 +40,8 @@ pub(super) struct Emitter<'c, 'm> {
     pub predicate: Option<IntValue<'c>>,
     /// The cache policy of weights, if it is not the usual one.
     pub evict_first: Option<IntValue<'c>>,
+    /// Whether TMA can name the block's own shared memory as its destination.
+    pub copies_to_block: bool,
     lines: DebugInfoBuilder<'c>,
     scope: DIScope<'c>,
     registers: Vec<Option<IntValue<'c>>>,
@@ -59,6 +63,7 @@ pub(super) fn function<'c>(context: &'c Context, module: &Module<'c>, unit: &Uni
         function,
         predicate: None,
         evict_first: None,
+        copies_to_block: unit.target.architecture().ptx >= COPIES_TO_BLOCK_FROM_PTX,
         lines,
         scope,
         registers,

@@ -227,13 +227,18 @@ impl<'c> Emitter<'c, '_> {
         let (args, mask) = args.split_at(args.len() - usize::from(multicast));
         let (addresses, coordinates) = args.split_at(2);
         let as_values = |words: &[IntValue<'c>]| words.iter().map(|&word| word.into()).collect::<Vec<BasicValueEnum>>();
-        // The multicast mask, the cache policy, a flag for each of the two, and no group of blocks.
         let none = self.word(0);
         let flags = [multicast, policy.is_some()].map(|is_given| self.word(is_given.into()));
-        let options = [mask.first().copied().unwrap_or(none), policy.unwrap_or(none), flags[0], flags[1], none];
+        // On sm_120 a copy to the cluster's memory becomes a call into the driver, which disables `setmaxnreg`.
+        let (form, options) = if self.copies_to_block && !multicast {
+            ("g2s.cta", vec![policy.unwrap_or(none), flags[1]])
+        } else {
+            // The multicast mask, the cache policy, a flag for each of the two, and no group of blocks.
+            ("g2s", vec![mask.first().copied().unwrap_or(none), policy.unwrap_or(none), flags[0], flags[1], none])
+        };
         let operands =
             [as_values(addresses), vec![self.parameter(parameter)], as_values(coordinates), as_values(&options)];
-        self.call(&format!("nvvm.cp.async.bulk.tensor.g2s.tile.{}d", coordinates.len()), &[], &operands.concat())
+        self.call(&format!("nvvm.cp.async.bulk.tensor.{form}.tile.{}d", coordinates.len()), &[], &operands.concat())
     }
 
     fn wait_barrier(&self, args: &[IntValue<'c>]) -> Built<Words<'c>> {

@@ -104,7 +104,8 @@ pub(crate) fn lower(kernel: &Kernel, plan: &Plan, schedule: &Schedule) -> Result
     lowerer.body(&schedule.body)?;
 
     let barrier = lowerer.barrier_of(RoleId::COMPUTE);
-    let Lowerer { b, parameters, shared_peak, .. } = lowerer;
+    let shared_bytes = lowerer.shared_peak.max(lowerer.least_shared_bytes());
+    let Lowerer { b, parameters, .. } = lowerer;
     let mut program = b.finish();
     crate::thread::await_stores(&mut program.body);
     sync::place_barriers(&mut program.body, barrier);
@@ -116,7 +117,7 @@ pub(crate) fn lower(kernel: &Kernel, plan: &Plan, schedule: &Schedule) -> Result
         entry: kernel.name.clone(),
         grid: [x?, y?, z?],
         threads: schedule.roles.iter().map(|role| role.threads()).sum(),
-        shared_bytes: shared_peak,
+        shared_bytes,
         words: kernel.words,
         parameters,
         dependent_launch: schedule.starts_early,

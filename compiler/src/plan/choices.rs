@@ -82,15 +82,8 @@ pub(super) fn make(kernel: &Kernel, loops: &[DotLoop]) -> Result<Choices> {
             if !one.loads.contains(&dot.a) || has_tensor_memory && !can_be_handed_over() {
                 continue;
             }
-            let must_stay = has_tensor_memory && tiling.batch_invariant && tensor::is_needed(kernel.dtype(dot.b));
             if kind.is_asynchronous() {
                 asynchronous.insert(value, kind);
-            } else if must_stay && tiling.pins.mma.is_none() {
-                let message =
-                    format!("`tcgen05` cannot take the tiling {tiling}, and `mma.sync` would give other bits");
-                return Err(kernel
-                    .error(value, message)
-                    .help("use 4 or 8 warps and 128 columns, or pin `mma=mma.sync`"));
             }
         }
     }

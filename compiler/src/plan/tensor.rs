@@ -38,8 +38,8 @@ pub(super) fn exists(target: Target, tiling: Tiling, [rows, cols]: [u32; 2], ope
     };
     let has_roles = [4, 8].contains(&tiling.warps) && tiling.pins.loaders != Some(0);
     let has_shape = rows <= MOST_ROWS && (cols.is_multiple_of(TENSOR_LANES) || cols.is_power_of_two());
-    // A batch-invariant kernel has one instruction for all its tilings.
-    let is_allowed = !tiling.batch_invariant || is_needed(operand);
+    // A batch-invariant kernel has one instruction for all its tilings, and only a pin refuses those that lack this one.
+    let is_allowed = !tiling.batch_invariant || tiling.pins.mma == Some(MmaKind::Tcgen05);
     gpu.tensor_memory && is_allowed && has_type && has_roles && has_shape
 }
 

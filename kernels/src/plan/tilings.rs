@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use bittile::planning::{Outline, StoreEngine};
+use bittile::planning::{MmaKind, Outline, StoreEngine};
 use bittile::{CostModel, Tiling, Workload};
 
 use super::{clusters, ping_pong};
@@ -37,6 +37,8 @@ const STAGES: [i32; 4] = [4, 3, 2, 6];
 const SPLITS: [i32; 13] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 16];
 /// What a tiling is charged for each way in which it is unusual.
 const DOUBT: f64 = 1.05;
+/// The model does not see that the tallest 16-bit tile writes half again as much to shared memory as the widest.
+const TALL_DOUBT: f64 = 1.02;
 /// A tiling is charged its [`CostModel::unevenness`] beyond this, up to two doubts.
 const USUAL_UNEVENNESS: f64 = 1.2;
 
@@ -47,11 +49,19 @@ pub(crate) enum Cuts {
     Any,
     /// At most by stream-K, whose partial sums do not grow with M.
     Bounded,
-    /// Batch-invariantly, in this many slices. `apart` allows each a block of its own.
-    Invariant { slices: i32, apart: bool },
+    /// Batch-invariantly, in this many slices. `apart` allows each a block of its own, and `mma` is pinned for all.
+    Invariant { slices: i32, apart: bool, mma: Option<MmaKind> },
 }
 
 impl Cuts {
+    /// `tiling` with the instruction that all must have.
+    pub fn pinned(self, mut tiling: Tiling) -> Tiling {
+        if let Self::Invariant { mma: Some(mma), .. } = self {
+            tiling.pins.mma = Some(mma);
+        }
+        tiling
+    }
+
     /// A block that takes every batch-invariant slice in turn keeps their total.
     pub fn applied(self, mut work: Workload, tiling: Tiling) -> Workload {
         work.keeps_total |= matches!(self, Self::Invariant { slices: 2.., .. }) && tiling.split == 1;
@@ -130,7 +140,10 @@ fn rated(model: &CostModel, work: Workload, cuts: Cuts, blocks: &[Tiling]) -> Ve
 pub(super) fn doubt(model: &CostModel, work: &Workload, t: Tiling) -> f64 {
     let unusual = [t.stages != STAGES[0], !has_usual_size(model, work, t)];
     let uneven = if work.m > FEW_ROWS as u32 { model.unevenness(work, t) / USUAL_UNEVENNESS } else { 1.0 };
-    uneven.clamp(1.0, DOUBT * DOUBT) * DOUBT.powi(unusual.into_iter().filter(|&unusual| unusual).count() as i32)
+    let is_tall = work.m > MOST_ROWS_CUT_EVENLY && work.operand_bits == 16 && t.m == TALLEST;
+    let filling = if is_tall && model.mma(work, t) == MmaKind::Wgmma { TALL_DOUBT } else { 1.0 };
+    let count = unusual.into_iter().filter(|&unusual| unusual).count();
+    uneven.clamp(1.0, DOUBT * DOUBT) * DOUBT.powi(count as i32) * filling
 }
 
 /// 128 bytes of each row of activations. For 4 bits on `mma.sync`, half of that leaves room for enough stages.
@@ -173,7 +186,7 @@ fn blocks(model: &CostModel, work: Workload, cuts: Cuts, heights: &[i32]) -> Vec
         let room_for_warps = t.m > FEW_ROWS || t.n / 32 * (t.k / 64) >= t.warps;
         long_enough && not_too_long && room_for_warps && (t.m <= 128 || model.mma(&work, *t).is_asynchronous())
     };
-    let tiles = tiles.map(|t| t.batch_invariant(batch_invariant)).filter(suits);
+    let tiles = tiles.map(|t| cuts.pinned(t.batch_invariant(batch_invariant))).filter(suits);
     tiles.flat_map(|t| STAGES.map(|stages| t.stages(stages))).collect()
 }
 
@@ -192,7 +205,7 @@ fn schedules(model: &CostModel, work: Workload, t: Tiling, outline: &Outline, cu
     match cuts {
         Cuts::Any => splits.chain(in_turn).chain(streams).collect(),
         Cuts::Bounded => [t].into_iter().chain(in_turn).chain(streams).collect(),
-        Cuts::Invariant { slices: slices @ 2.., apart: true } => vec![t, t.split(slices)],
+        Cuts::Invariant { slices: slices @ 2.., apart: true, .. } => vec![t, t.split(slices)],
         Cuts::Invariant { .. } => vec![t],
     }
 }

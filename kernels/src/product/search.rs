@@ -1,7 +1,8 @@
 //! The tilings of one product under one load, as the cache, the tuner and bundles see them.
 
+use bittile::planning::MmaKind;
 use bittile::tune::{Helpers, PlanRecord, Problem, Search, Size};
-use bittile::{CostModel, Device, Family, Result, RowRange, Stream, Tiling, Workload};
+use bittile::{CostModel, Device, Error, Family, Result, RowRange, Stream, Tiling, Workload};
 
 use super::{BuiltProduct, ExpertLoad, Load, Product};
 use crate::gemm::Schedule;
@@ -46,8 +47,18 @@ impl ProductSearch {
     /// Compiles the product with the best tiling that is known. Every tiling that a layer runs with is picked here.
     pub fn build(&self, device: &Device, helpers: &Helpers) -> Result<BuiltProduct> {
         let build = |tiling| self.product.gemm(tiling).build(device, tiling);
-        let gemm = self.forced.map_or_else(|| device.cache().choose(device.info(), self, build), build)?;
+        // A bundle from before `tcgen05` has no pinned tiling for any M.
+        let build_pinned = |tiling| match build(self.pinned(tiling)) {
+            Err(Error::MissingVariant { .. }) => build(tiling),
+            built => built,
+        };
+        let gemm = self.forced.map_or_else(|| device.cache().choose(device.info(), self, build_pinned), build)?;
         self.product.build(helpers, gemm)
+    }
+
+    /// A stored winner may lack the pin that gives every range of M the same bits.
+    fn pinned(&self, tiling: Tiling) -> Tiling {
+        if self.forced.is_some() { tiling } else { self.cuts(tiling.m as u32).pinned(tiling) }
     }
 
     /// The tilings that `build` tries untuned.
@@ -86,8 +97,12 @@ impl ProductSearch {
             Load::Experts(_) => (false, false),
         };
         let w = self.product.deepest();
+        // Beside `tcgen05`, `mma.sync` only emulates fp8 and fp4.
+        let is_narrow = w.layout.operand.is_float() && w.layout.operand.bits() <= 8;
+        let mma =
+            (is_narrow && self.product.stack.plan.target.architecture().tensor_memory).then_some(MmaKind::Tcgen05);
         match (self.batch_invariant, may_split) {
-            (true, _) => Cuts::Invariant { slices: Schedule::invariant_split(w.n, w.k), apart },
+            (true, _) => Cuts::Invariant { slices: Schedule::invariant_split(w.n, w.k), apart, mma },
             (false, true) => Cuts::Any,
             (false, false) => Cuts::Bounded,
         }
@@ -239,6 +254,7 @@ impl Search for ProductSearch {
     }
 
     fn variants(&self, tiling: Tiling) -> Vec<(Family, Tiling)> {
+        let tiling = self.pinned(tiling);
         let (gemm, after) = (self.product.gemm(tiling), self.product.output_kernels(tiling, usize::MAX));
         [vec![(gemm, tiling)], self.product.input_kernels(), after, self.others.clone()].concat()
     }

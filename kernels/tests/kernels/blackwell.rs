@@ -173,7 +173,7 @@ fn published_layers_and_blocks_run_with_few_rows_and_many() {
 fn a_tiling_that_it_cannot_take_still_runs() {
     let tilings = [Tiling::new(16, 96, 128), Tiling::new(32, 128, 128).warps(2)];
     let cases = ["FP8_BLOCK", "MXFP8", "NVFP4"].into_iter().flat_map(|text| tilings.map(|tiling| (text, tiling)));
-    assert_no_faults(cases.filter_map(|(text, tiling)| {
+    assert_no_faults(cases.chain([("FP8_BLOCK", tilings[1].batch_invariant(true))]).filter_map(|(text, tiling)| {
         fault("b200", &random_layer(scheme(text), [144, 384], 3), LinearOptions::default().tiling(tiling), 21)
     }));
 }
@@ -200,4 +200,36 @@ fn inputs_with_zero_points_stay_on_tcgen05() {
         ("w=int4:g128,a=int8:g64:zp", tile(16, 256, 8)),
     ];
     assert_no_faults(cases.into_iter().filter_map(|(text, tiling)| faults(text, tiling)));
+}
+
+#[test]
+fn batch_invariant_layers_keep_one_instruction() {
+    let options = LinearOptions::default().batch_invariant(true);
+    for (text, expected) in [("FP8_BLOCK", true), ("NVFP4", true), ("W4A16", false)] {
+        let plan = LinearPlan::for_shape(device("b200").info(), scheme(text), [512, 1024], options).unwrap();
+        let tilings = [1, 77, 4096].into_iter().flat_map(|m| plan.candidates(RowRange::of(m)));
+        let pins = HashSet::from_iter(tilings.map(|tiling| tiling.pins.mma == Some(MmaKind::Tcgen05)));
+        assert_eq!(pins, HashSet::<bool>::from([expected]), "{text}");
+    }
+}
+
+#[test]
+fn no_more_blocks_of_clusters_start_than_tensor_memory_holds() {
+    let b200 = device("b200");
+    let plan = LinearPlan::for_shape(b200.info(), scheme("W4A16"), [256, 2048], Default::default()).unwrap();
+    for k in [64, 256] {
+        let tiling = pinned(Tiling::new(32, 128, k).stages(2).blocks(2).split(2).cluster([1, 1, 2]));
+        let variant = plan.gemm(tiling).build(&b200, tiling).unwrap();
+        let line = variant.ptx().lines().find(|line| line.contains("tcgen05.dealloc")).unwrap();
+        let columns: u32 = line.trim_end_matches(';').rsplit([' ', ',']).next().unwrap().parse().unwrap();
+        let blocks = 228 * 1024 / (variant.launch_plan().shared_bytes + 1024);
+        assert!(blocks * columns <= 512, "{blocks} blocks of {columns} columns");
+    }
+}
+
+#[test]
+fn tma_on_geforce_cards_makes_no_call() {
+    let ptx = ptx("rtx5090", "NVFP4", Tiling::new(128, 128, 128).warps(8).stages(3));
+    assert!(ptx.contains("cp.async.bulk.tensor") && ptx.contains("setmaxnreg"));
+    assert_eq!(assembly_fault(&ptx), None);
 }

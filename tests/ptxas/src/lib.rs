@@ -38,8 +38,15 @@ impl Cubin {
             ("spills", !self.report.contains(" 0 bytes spill stores, 0 bytes spill loads")),
             ("serialised", self.report.contains("serialized")),
             ("setmaxnreg ignored", self.report.contains("'setmaxnreg' ignored")),
+            ("calls the driver", self.calls_driver()),
         ];
         faults.into_iter().filter_map(|(fault, found)| found.then_some(fault)).collect()
+    }
+
+    /// Whether an instruction has become a call, for which the driver sets gigabytes of stack aside.
+    fn calls_driver(&self) -> bool {
+        let cubin = std::fs::read(self.folder.path().join("cubin")).unwrap_or_default();
+        String::from_utf8_lossy(&cubin).contains("__cuda_syscall")
     }
 
     /// The machine instructions, as `cuobjdump` lists them.

@@ -7,7 +7,7 @@ mod sums;
 use super::Lowerer;
 use crate::error::Result;
 use crate::ir::{Binary, Compare};
-use crate::layout::{LANE_BITS, LANES, ONES_BYTES, TENSOR_GRANULE, TENSOR_LANES, WARP_LANES};
+use crate::layout::{LANE_BITS, LANES, ONES_BYTES, TENSOR_COLUMNS, TENSOR_GRANULE, TENSOR_LANES, WARP_LANES};
 use crate::plan::memory::MBARRIER_BYTES;
 use crate::plan::tensor::{TensorDot, TensorPlan};
 use crate::schedule::{DotId, RingId, RoleId, Space, TensorOp};
@@ -136,6 +136,16 @@ impl<'k> Lowerer<'k> {
             this.emit(Op::ProxyFence);
             Ok(())
         })
+    }
+
+    /// The least shared memory that a block asks for. One that started without its columns would wait for them, and
+    /// in a cluster their holder may wait for that block's peer.
+    pub(super) fn least_shared_bytes(&self) -> u32 {
+        if self.plan.tensor.is_none() || self.kernel.tiling.cluster_size() == 1 {
+            return 0;
+        }
+        let (blocks, gpu) = (TENSOR_COLUMNS / self.tensor_columns(), self.kernel.target.architecture());
+        gpu.shared_kib_per_sm / (blocks + 1) * 1024
     }
 
     fn tensor_columns(&self) -> u32 {
