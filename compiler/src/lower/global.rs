@@ -6,7 +6,7 @@ use super::fields::{whole, words};
 use super::pull::Held;
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{Access, Binary, Compare, Position, SCALAR, Shape, Type, Value};
+use crate::ir::{Access, Binary, Compare, Mutability, Position, SCALAR, Shape, Type, Value};
 use crate::launch::Parameter;
 use crate::layout::Layout;
 use crate::thread::{Global, Memory, Op, Reg, Touch};
@@ -57,9 +57,10 @@ impl Lowerer<'_> {
         let (stride, element) = (self.scalar(view.stride_bytes)?, self.b.constant(bits.div_ceil(8)));
         let first = (once && layout.copies() != 0).then(|| self.is_first_along(layout.copies()));
 
-        // A store of sums leaves no registers for its addresses. If each follows from the last, none is made early.
+        // Sums that are stored and read back leave no registers for addresses. Chained, none is made early.
         let is_plain = axes.iter().all(|axis| axis.own.iter().all(|(own, _)| own.is_none()));
-        let chains = once && bits == 32 && is_plain && starts.registers.len() > MOST_SEPARATE_ADDRESSES;
+        let are_sums = view.mutability == Mutability::Writable && bits == 32;
+        let chains = are_sums && is_plain && starts.registers.len() > MOST_SEPARATE_ADDRESSES;
         let mut last: Option<(u32, Reg)> = None;
         let run = |index: usize| {
             let [(own_row, row), (own_col, col)] = [axes[0].own[index], axes[1].own[index]];

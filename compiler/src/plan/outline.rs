@@ -188,7 +188,8 @@ impl Gemm {
                 let has_columns =
                     Slots::choose(&[footprint], false, blocks).is_some_and(|s| s.blocks(&[footprint]) >= blocks);
                 // Zero points come off all sums before the first is stored.
-                let spare = EPILOGUE_SPARE + u32::from(extras.weight_sums) * size[0] / 4;
+                let of_zeros = u32::from(extras.weight_sums) * size[0] / 4;
+                let spare = EPILOGUE_SPARE + of_zeros + u32::from(extras.row_scales) * EPILOGUE_SPARE / 2;
                 has_columns && share(tiling, footprint, estimate).available() >= expected.min(estimate + spare)
             }
         };

@@ -13,13 +13,13 @@ pub(super) struct PerToken {
     pub zero_points: bool,
 }
 
-/// Cuts up the products of one region, unless they fit `room` registers whole, or would not fit in parts either.
+/// Cuts up the products of one region, unless they fit whole in under `room` registers, or would not fit in parts either.
 pub(super) fn choose(together: &mut [MmaPlan], per_token: PerToken, room: u32) {
     together.iter_mut().for_each(|plan| plan.parts = None);
     let promotes = |plan: &MmaPlan| plan.kind.is_asynchronous() && matches!(plan.scaling, Scaling::PerRun(_));
     // While it multiplies, a whole product loads two more steps, and the scales of a thread's quarter of the rows.
     let ahead = |plan: &MmaPlan| 2 * plan.weight_words() + u32::from(per_token.scales) * plan.size[0] / 4;
-    if per_token.zero_points || estimate(together) + together.iter().map(ahead).max().unwrap_or(0) <= room {
+    if per_token.zero_points || estimate(together) + together.iter().map(ahead).max().unwrap_or(0) < room {
         return;
     }
     for most_rows in MOST_ROWS {

@@ -106,7 +106,8 @@ fn large_tiles_on_clusters_assemble_cleanly() {
     let faults = [
         ("W4A16", tile([176, 256, 64], [1, 2, 1]).persistent(132)),
         ("W8A8", tile([128, 256, 128], [2, 1, 1]).persistent(132).stream_k(false)),
-        ("FP8_BLOCK", tile([128, 128, 128], [2, 2, 1])),
+        ("FP8_BLOCK", tile([192, 128, 128], [1, 2, 1]).persistent(132)),
+        ("FP8_DYNAMIC", tile([192, 128, 128], [1, 2, 1])),
         ("W4A16", tile([128, 256, 64], [1, 1, 2]).split(4)),
         ("W4A16", tile([176, 256, 64], [1, 1, 4]).split(4)),
     ]
