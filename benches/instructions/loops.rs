@@ -3,6 +3,7 @@
 use bittile::kernels::{LinearPlan, verify};
 use bittile::prelude::*;
 use bittile::{LinearOptions, RowRange};
+use rayon::prelude::*;
 
 use crate::{Result, sass};
 
@@ -75,8 +76,8 @@ fn simulate(device: &Device, scheme: Scheme, tiling: Tiling) -> Result<(f64, Vec
     Ok((counters.warp_instructions as f64 * 1024.0 / (n * SIDE) as f64, faults))
 }
 
-/// Prints one row, and says whether it is within its limits.
-fn row(name: &str, (gpu, m): (&str, usize), tiling: Tiling, limit: Limit) -> Result<bool> {
+/// One row, and whether it is within its limits.
+fn row(name: &str, (gpu, m): (&str, usize), tiling: Tiling, limit: Limit) -> Result<(String, bool)> {
     let (device, scheme) = (Device::open(&format!("sim:{gpu}"))?, name.parse()?);
     let plan = LinearPlan::for_shape(device.info(), scheme, [SIDE; 2], LinearOptions::default())?;
     let traced = plan.gemm(tiling).trace(plan.arithmetic().target, tiling)?;
@@ -92,20 +93,22 @@ fn row(name: &str, (gpu, m): (&str, usize), tiling: Tiling, limit: Limit) -> Res
     let (executed, mut faults) = simulate(&device, scheme, tiling)?;
     faults.extend(code.faults.into_iter().chain((figure > most.into()).then_some("too long")));
     let mut verdict = if faults.is_empty() { "ok".into() } else { faults.join(", ") };
-    let default = plan.untuned(RowRange::of(m))?.0;
+    let (default, traced) = plan.untuned(RowRange::of(m))?;
     if default != tiling {
-        verdict += &format!("; the untuned default is {default}");
+        let own = sass::assemble(&traced.schedule()?.ptx()?.text)?;
+        let length = (1024 * own.instructions) as f64 * f64::from(default.m) / own.multiply_adds as f64;
+        verdict += &format!("; the untuned default is {default}, with a loop of {length:.1}");
     }
-    println!("| `{name}` | {gpu} | {m} | {tiling} | {} | {text} | {executed:.1} | {verdict} |", code.registers);
-    Ok(faults.is_empty())
+    let line =
+        format!("| `{name}` | {gpu} | {m} | {tiling} | {} | {text} | {executed:.1} | {verdict} |", code.registers);
+    Ok((line, faults.is_empty()))
 }
 
 /// Prints the table, and says whether every loop is within its limit.
 pub fn table() -> Result<bool> {
     println!("| Scheme | GPU | M | Tiling | Registers | Loop | Limit | Executed | Checks |\n{}|", "|---".repeat(9));
-    let mut met = true;
-    for (name, column, tiling, limit) in rows() {
-        met &= row(name, column, tiling, limit)?;
-    }
-    Ok(met)
+    let lines = rows().into_par_iter().map(|(name, column, tiling, limit)| row(name, column, tiling, limit));
+    let lines = lines.collect::<Result<Vec<_>>>()?;
+    lines.iter().for_each(|(line, _)| println!("{line}"));
+    Ok(lines.iter().all(|&(_, met)| met))
 }

@@ -34,7 +34,7 @@ type Rows = fn() -> Result<Vec<Count>>;
 pub struct Count {
     pub what: String,
     pub figure: f64,
-    /// The largest figure that passes.
+    /// The largest figure that passes; infinite for one that is only shown.
     pub limit: f64,
     /// The case that the figure comes from, or how many there were.
     pub cases: String,
@@ -63,7 +63,11 @@ pub fn table(is_wanted: impl Fn(&str) -> bool) -> Result<bool> {
     for (_, rows) in COUNTS.iter().filter(|(name, _)| is_wanted(name)) {
         for Count { what, figure, limit, cases } in rows()? {
             let rounded = (figure * 100.0).round() / 100.0;
-            println!("| {what} | {rounded} | {limit} | {cases} | {} |", if figure <= limit { "ok" } else { "missed" });
+            let (most, verdict) = match limit.is_finite() {
+                true => (limit.to_string(), if figure <= limit { "ok" } else { "missed" }),
+                false => ("None".into(), "not held"),
+            };
+            println!("| {what} | {rounded} | {most} | {cases} | {verdict} |");
             met &= figure <= limit;
         }
     }

@@ -20,7 +20,7 @@ enum Per {
 
 pub fn rows() -> Result<Vec<Count>> {
     let rows = [
-        ("H100 MXFP4 x fp8, folded", "h100", "MXFP4XFP8", 16, Per::Weights, 64.0),
+        ("H100 MXFP4 x fp8, folded (goal 56)", "h100", "MXFP4XFP8", 16, Per::Weights, 64.0),
         ("RTX 5090 NVFP4", "rtx5090", "NVFP4", MANY_ROWS, Per::Product, 3.0),
         ("A100 int8 with zero points", "a100", ZERO_POINTS, MANY_ROWS, Per::Product, 1.0),
         ("H100 int8 with zero points", "h100", ZERO_POINTS, MANY_ROWS, Per::Weights, 20.0),
