@@ -57,10 +57,10 @@ fn sums_may_start_from_anything_and_be_used_in_any_way() {
     let (left, right) = (small(1), small(2));
     for (sums, transposed) in [(Use::Offset, false), (Use::Offset, true), (Use::Decaying, false), (Use::Chained, false)]
     {
-        let a = gpu.tensor(DType::F16, [rows, k], &left);
+        let a = gpu.tensor(DType::F16, [rows, k], left);
         let b = match transposed {
             true => gpu.tensor(DType::F16, [k, n], |row, col| right(col, row)),
-            false => gpu.tensor(DType::F16, [n, k], &right),
+            false => gpu.tensor(DType::F16, [n, k], right),
         };
         let mut out = gpu.poisoned(DType::F32, [rows, n]);
         let tiling = Tiling::new(TILE[0], TILE[1], TILE[2]);

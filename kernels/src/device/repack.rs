@@ -226,7 +226,7 @@ pub(crate) fn count_faults(values: Matrix<Any>, count: MatrixMut<i32>, allowed: 
     let mut is_allowed = value.ge(allowed.low) & value.le(allowed.high);
     if allowed.powers_of_two {
         // The smallest e8m0 is a subnormal f32.
-        is_allowed = is_allowed & ((value.to_bits() & 0x7F_FFFF).eq(0) | value.eq(allowed.low));
+        is_allowed &= (value.to_bits() & 0x7F_FFFF).eq(0) | value.eq(allowed.low);
     }
     let faulty = inside & !is_allowed;
     let faults = faulty.select(Tile::full([t.m, t.n], 1), 0).sum(1).sum(0);

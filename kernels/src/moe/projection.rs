@@ -14,6 +14,7 @@ use crate::weights::{Accepted, Allocator, Stack, StackPlan};
 pub(super) type Contents<'a> = (Vec<&'a Layer>, Vec<Regularized>);
 
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a block has a few, and they are copied")]
 pub(super) enum HeldPlan {
     Packed(StackPlan),
     Plain(PlainShape),

@@ -26,7 +26,7 @@ fn every_combination(gpu: &str, text: &str, kinds: &[MmaKind], persistent: i32) 
             let variant = plan.gemm(tiling).build(&device(gpu), tiling).unwrap();
             let ptx = variant.ptx();
             assert_eq!(ptx.contains("wgmma.mma_async"), mma == MmaKind::Wgmma, "{tiling}");
-            assert_eq!(ptx.contains("cp.async.bulk.tensor"), copy == Engine::Tma, "{tiling}");
+            assert_eq!(ptx.contains("cp.async.bulk.tensor.2d.shared"), copy == Engine::Tma, "{tiling}");
             assert!(copy == Engine::Tma || ptx.contains("cp.async.c") == (copy == Engine::CpAsync), "{tiling}");
             assert_eq!(variant.launch_plan().threads, 128 + 128 * u32::from(loaders), "{tiling}");
             if loaders == 0 || persistent == 0 && copy == Engine::Tma {

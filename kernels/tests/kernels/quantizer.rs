@@ -146,7 +146,7 @@ fn widened_values_mean_the_same() {
         ("a100", "w=int8:g128:zp,a=int8:g16:zp"),
         ("t4", "w=e4m3:channel,a=e5m2:token,dtype=f16"),
         ("a100", "FP8_BLOCK"),
-        ("b200", "w=e4m3:b128x128:f32,a=e4m3:g128:ue8m0,dtype=f16"),
+        ("a100", "w=e4m3:b128x128:f32,a=e4m3:g128:ue8m0,dtype=f16"),
         ("a100", "MXFP4"),
         ("a100", "MXFP8"),
         ("t4", "w=e2m1:g32:e8m0,a=e2m1:g32:mx,dtype=f16"),

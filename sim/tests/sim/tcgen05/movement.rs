@@ -5,9 +5,11 @@ use bittile_sim::HazardKind::{TensorMemoryMisuse, UninitializedOutput};
 
 use super::*;
 
+type Places = [(u32, u32); 5];
+
 /// Each shape with its registers for `.x2`, and the lane and column of threads 0, 1, 2, 4 and 16 in each register.
 #[rustfmt::skip]
-const SHAPES: [(&str, &[[(u32, u32); 5]]); 5] = [
+const SHAPES: [(&str, &[Places]); 5] = [
     ("32x32b", &[[(0, 0), (1, 0), (2, 0), (4, 0), (16, 0)], [(0, 1), (1, 1), (2, 1), (4, 1), (16, 1)]]),
     ("16x64b", &[[(0, 0), (8, 0), (0, 1), (1, 0), (4, 0)], [(0, 2), (8, 2), (0, 3), (1, 2), (4, 2)]]),
     ("16x32bx2", &[[(0, 0), (1, 0), (2, 0), (4, 0), (0, 8)], [(0, 1), (1, 1), (2, 1), (4, 1), (0, 9)]]),
