@@ -116,15 +116,9 @@ pub(super) fn make(kernel: &Kernel, loops: &[DotLoop]) -> Result<Choices> {
 
     let mut asynchronous = FxHashMap::default();
     for &value in loops.iter().flat_map(|one| &one.dots) {
-        let Op::Dot(dot) = &kernel[value].op else { continue };
         let kind = instruction(kernel, loops, value, false);
-        let must_stay =
-            target.architecture().tensor_memory && tiling.batch_invariant && tensor::is_needed(kernel.dtype(dot.b));
         if kind.is_asynchronous() {
             asynchronous.insert(value, kind);
-        } else if must_stay && tiling.pins.mma.is_none() && fed_in(kernel, loops, value, false).is_some() {
-            let message = format!("`tcgen05` cannot take the tiling {tiling}, and `mma.sync` would give other bits");
-            return Err(kernel.error(value, message).help("use 4 or 8 warps and 128 columns, or pin `mma=mma.sync`"));
         }
     }
     let is_wanted = loops.iter().flat_map(|one| &one.dots).any(|value| {

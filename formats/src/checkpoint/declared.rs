@@ -1,12 +1,14 @@
 //! What a quantization config alone says of a layer, for an engine that plans before it has read any tensor.
 
+use super::context::Context;
 use super::description::choose;
 use super::json::Object;
 use super::keys::Warnings;
 use super::layers::Layers;
+use super::models::Models;
 use super::module::Aliases;
 use super::patterns::Exclusions;
-use super::reader::{Context, Declared, needs_tensors};
+use super::reader::{Declared, needs_tensors};
 use super::renames::Renames;
 use super::store::Store;
 use super::{Format, model_type};
@@ -26,7 +28,7 @@ impl DeclaredLayer {
     /// `json` is a model's config, or its `quantization_config`. `None` means that the layer `name` is not quantized.
     pub fn in_config(json: &str, name: &str, dtype: Option<DType>) -> Result<Option<Self>> {
         let whole = Object::parse(json)?;
-        let model = whole.get::<Object>("text_config")?.unwrap_or_default().over(&whole);
+        let model = Models::new(&whole)?.text;
         let own = model.get_any::<Object>(&["quantization_config", "compression_config"])?;
         let config = match own {
             Some(own) => own,
@@ -41,7 +43,8 @@ impl DeclaredLayer {
         if config.is_set("transform_config") || json.to_ascii_uppercase().contains("NVFP4_AWQ") {
             return Err(needs_tensors("a config with rotations or input factors"));
         }
-        let (store, warnings, renames) = (Store::of_parts(Vec::new())?, Warnings::default(), Renames::new(&whole));
+        let (store, warnings, renames) =
+            (Store::of_parts(Vec::new())?, Warnings::default(), Renames::new(&whole, &model));
         let (format, open) = choose(&config, &store)?;
         let layers = Layers::discover(&store, Default::default(), &warnings)?;
         let context = Context {

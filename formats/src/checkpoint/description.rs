@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use super::context::Context;
 use super::format::Format;
 use super::json::Object;
 use super::limits::MAX_CONFIG_BYTES;
 use super::paths::{SIDE_FILES, is_listed};
-use super::reader::{Context, Open, Reader};
+use super::reader::{Open, Reader};
 use super::store::Store;
 use super::{
     auto_round, awq, bitnet, bitsandbytes, compressed_tensors, fp8, gptq, mlx, modelopt, mxfp4, quark, torchao,
@@ -74,6 +75,7 @@ pub(super) fn choose(config: &Object, store: &Store) -> Result<(Format, Open)> {
         // Engines add the algorithm, which the config repeats.
         Some(method) if method.starts_with("modelopt_") => Format::ModelOpt.to_string(),
         Some(method) if method == "intel/auto-round" => Format::AutoRound.to_string(),
+        Some(method) if method == "deepseek_v4_fp8" => Format::Fp8.to_string(),
         Some(method) => method,
         None => infer(config, store)?.to_string(),
     };

@@ -2,11 +2,12 @@
 
 use safetensors::Dtype;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, account_for};
 use super::module::{Aliases, Module};
 use super::patterns::Exclusions;
-use super::reader::{Context, Declared, Quantized, Reader};
+use super::reader::{Declared, Quantized, Reader};
 use crate::matrix::Source;
 use crate::matrix::storage::{Along, Packing, StoredCodes};
 use crate::{Code, DType, Granularity, QuantizedMatrix, Result, WeightScheme};

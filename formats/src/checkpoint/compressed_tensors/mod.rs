@@ -7,10 +7,11 @@ mod transforms;
 
 use indexmap::IndexMap;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, account_for};
 use super::module::{Aliases, Module};
-use super::reader::{Context, Declared, Quantized, Reader};
+use super::reader::{Declared, Quantized, Reader};
 use crate::error::ensure;
 use crate::{DType, Error, Result, WeightScheme};
 use arguments::{Group, Storage};

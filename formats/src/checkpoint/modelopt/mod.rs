@@ -2,18 +2,21 @@
 //! compressed-tensors' but does not follow its rules.
 
 mod algorithm;
+mod experts;
 
 use std::collections::HashMap;
 
 use indexmap::IndexMap;
 
+use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, Warnings, account_for};
 use super::module::{Aliases, Module};
 use super::patterns::{Exclusions, wildcard};
-use super::reader::{Context, Declared, Quantized, Reader};
+use super::reader::{Declared, Quantized, Reader};
 use crate::{DType, Error, Result};
 use algorithm::Algorithm;
+pub(super) use experts::Nvfp4Experts;
 
 /// The keys of a whole model's algorithm, or of one layer's.
 const ALGORITHM_KEYS: Keys = Keys {
@@ -53,8 +56,6 @@ struct Config {
 }
 
 pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
-    let flat =
-        |config: &Object| config.get::<Object>("quantization").map(|inner| inner.unwrap_or_default().over(config));
     let (config, side) = (&flat(config)?, flat(&context.side_file("hf_quant_config.json", "modelopt")?)?);
     let name = config.get::<String>("quant_algo")?.map(|name| name.to_ascii_uppercase());
     let mut contradiction = config.word(&["quant_algo"])?.zip(side.word(&["quant_algo"])?).and_then(|(own, other)| {
@@ -80,6 +81,11 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
     }
     let excluded = Exclusions::new(config, &["exclude_modules", "ignore"])?;
     Ok(Box::new(Config { algorithms, contradiction, excluded }))
+}
+
+/// The side file has its keys one level down.
+fn flat(config: &Object) -> Result<Object> {
+    Ok(config.get::<Object>("quantization")?.unwrap_or_default().over(config))
 }
 
 fn group_size(config: &Object) -> Result<Option<u32>> {
@@ -127,17 +133,6 @@ fn contradiction_in(group: &Object, algorithm: Option<&str>) -> Result<Option<St
 }
 
 impl Algorithms {
-    fn of(&self, module: &Module) -> Result<Algorithm> {
-        let config = module.config;
-        match self {
-            Algorithms::None => Err(Error::Invalid(format!("it is quantized, but {config} has no quant_algo"))),
-            Algorithms::One(algorithm) => Ok(*algorithm),
-            Algorithms::Mixed(..) => self
-                .find(&module.aliases())
-                .ok_or_else(|| Error::Invalid(format!("it is quantized, but not among {config}'s quantized_layers"))),
-        }
-    }
-
     fn find(&self, aliases: &Aliases) -> Option<Algorithm> {
         let (names, wildcards) = match self {
             Algorithms::None => return None,
@@ -149,6 +144,14 @@ impl Algorithms {
         let experts = |name: &str| names.get(&format!("{}.experts", name.split_once(".experts.")?.0));
         let found = aliases.all().find_map(|name| names.get(name)).or_else(|| aliases.all().find_map(experts));
         found.or_else(|| matching().map(|(_, algorithm)| algorithm)).copied()
+    }
+
+    fn of(&self, module: &Module) -> Result<Algorithm> {
+        let config = module.config;
+        self.find(&module.aliases()).ok_or_else(|| match self {
+            Algorithms::None => Error::Invalid(format!("it is quantized, but {config} has no quant_algo")),
+            _ => Error::Invalid(format!("it is quantized, but not among {config}'s quantized_layers")),
+        })
     }
 }
 
