@@ -5,7 +5,7 @@ from typing import cast
 
 import torch
 
-from bittile import _ops, _sources
+from bittile import _gradients, _ops, _sources
 from bittile._device import DeviceLike, resolve, rows_of
 from bittile._module import PackedModule, Source
 from bittile._native import Checkpoint, Layer
@@ -14,7 +14,7 @@ from bittile._sources import CheckpointTensors
 
 
 class Linear(PackedModule):
-    """`y = quantize(x) @ W.T + bias`, for inference.
+    """`y = quantize(x) @ W.T + bias`. The weights are constants, and `x` has a gradient.
 
     `device` is a CUDA device, `"cpu"` for the simulator, or `"sim:G"` for a simulated GPU of your choice. The default
     is the current GPU, else the simulator. With `batch_invariant`, a row's bits do not depend on the other rows.
@@ -79,6 +79,10 @@ class Linear(PackedModule):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """`[..., in_features]` of `dtype` to `[..., out_features]` of `out_dtype`."""
+        if x.requires_grad and torch.is_grad_enabled():
+            return cast(
+                torch.Tensor, _gradients.linear(x, self._weights(), self._key, self.out_features, *self._types(x))
+            )
         return self._given(_linear_op(self._taken(x), self._weights(), self._key, self.out_features, self.out_dtype), x)
 
     def prepare(self, max_rows: int, min_rows: int = 1) -> None:

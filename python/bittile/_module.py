@@ -186,8 +186,12 @@ class PackedModule(torch.nn.Module):
         view = self._view(weights)
         yield view
         view.deliver()
+        if weights is None:
+            # So that autograd refuses a backward pass whose forward pass had other weights.
+            torch.autograd.graph.increment_version(self._weights())
+            self._notice()
 
-    def _write(self, sources: Sequence[Source], weights: Sequence[torch.Tensor]) -> None:
+    def _write(self, sources: Sequence[Source], weights: Sequence[torch.Tensor] | None = None) -> None:
         for source in sources:
             if source.tensors.parts is not None:
                 _sources.expect_whole_blocks(source.tensors.parts, self.scheme)
@@ -201,7 +205,7 @@ class PackedModule(torch.nn.Module):
         own = {tensor.untyped_storage().data_ptr() for tensor in self._weights()}
         given = [tensor for tensor in vars(sources[0].tensors).values() if isinstance(tensor, torch.Tensor)]
         if len(sources) == 1 and not any(tensor.untyped_storage().data_ptr() in own for tensor in given):
-            return self._write(sources, self._weights())
+            return self._write(sources)
         # Through a copy, so that a later matrix can still be refused, and no source is written while it is read.
         scratch = [tensor.clone() for tensor in self._weights()]
         self._write(sources, scratch)
@@ -299,6 +303,13 @@ class PackedModule(torch.nn.Module):
         """Whether an input of another type is cast, and not refused."""
         return x.dtype == self._cast or _is_autocast(x)
 
+    def _types(self, x: torch.Tensor) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
+        """What the kernels take and give for this input, and what the model expects."""
+        if x.dtype == self.dtype or not self._casts(x):
+            return x.dtype, self.out_dtype, self.out_dtype
+        expected = torch.get_autocast_dtype(x.device.type) if _is_autocast(x) else x.dtype
+        return self.dtype, self.out_dtype, expected if self.out_dtype == self.dtype else self.out_dtype
+
     def _taken(self, x: torch.Tensor) -> torch.Tensor:
         """The input in the layer's type, and outside autograd."""
         if x.dtype != self.dtype and self._casts(x):
@@ -307,8 +318,8 @@ class PackedModule(torch.nn.Module):
 
     def _given(self, y: torch.Tensor, x: torch.Tensor, other: torch.Tensor | None = None) -> torch.Tensor:
         """The output for the input `x`, in the type that the model expects."""
-        if x.dtype != self.dtype and self.out_dtype == self.dtype:
-            y = y.to(torch.get_autocast_dtype(x.device.type) if _is_autocast(x) else x.dtype)
+        if x.dtype != self.dtype:
+            y = y.to(self._types(x)[2])
         followed = _ops.needing_gradient(x, other)
         return y if followed is None else _ops.without_gradient(y, followed)
 

@@ -3,11 +3,11 @@
 import json
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from bittile import _native, _ops, _sources
+from bittile import _gradients, _native, _ops, _sources
 from bittile._device import DeviceLike, resolve, rows_of
 from bittile._grouped import GroupedLinear, as_int32
 from bittile._module import PackedModule, Source
@@ -18,7 +18,7 @@ from bittile._state import PACKED, Record
 
 
 class Moe(PackedModule):
-    """A router, its experts and their weighted sum, for inference. The options are those of `Linear`.
+    """A router, its experts and their weighted sum. The options are those of `Linear`.
 
     Methods name an expert by the router's index, and the shared one by `None`.
     """
@@ -105,6 +105,11 @@ class Moe(PackedModule):
         another rank's, adds nothing. `out` is contiguous, in a 16-bit type or float32. A `workspace` is a contiguous
         tensor of any type, with at least `workspace_bytes`.
         """
+        is_routed = topk_ids is not None and topk_weights is not None
+        if is_routed and out is None and _ops.needing_gradient(x, topk_weights) is not None:
+            return cast(
+                torch.Tensor, _gradients.moe(x, self._weights(), self._key, topk_ids, topk_weights, *self._types(x))
+            )
         given = self._taken(x), self._weights(), self._key, topk_ids, _detached(topk_weights)
         if out is None and workspace is None:
             return self._given(torch.ops.bittile.moe.default(*given, self.out_dtype), x, topk_weights)

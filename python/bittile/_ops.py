@@ -13,6 +13,13 @@ _library = torch.library.Library("bittile", "FRAGMENT")  # type: ignore[no-untyp
 
 def define(name: str, run: Callable[..., object], shape: Callable[..., object], changes: Sequence[str] = ()) -> None:
     """`bittile::name`, whose schema is the signature of `run`. Its first arguments are the input and the weights."""
+    torch.library.define(f"bittile::{name}", torch.library.infer_schema(run, mutates_args=changes), lib=_library)
+    torch.library.impl(f"bittile::{name}", ("cpu", "cuda"), run, lib=_library)
+    torch.library.register_fake(f"bittile::{name}", on_one_device(shape), lib=_library)
+
+
+def on_one_device(shape: Callable[..., object]) -> Callable[..., object]:
+    """The shape function `shape`, after a check of its input and its weights."""
 
     def checked_shape(x: torch.Tensor, weights: list[torch.Tensor], *rest: object) -> object:
         # One tensor on the meta device is enough to get here, and the result would pass for a real one.
@@ -21,9 +28,7 @@ def define(name: str, run: Callable[..., object], shape: Callable[..., object], 
                 raise _native.Error(f"the input is on {x.device}, but the layer is on {tensor.device}")
         return shape(x, weights, *rest)
 
-    torch.library.define(f"bittile::{name}", torch.library.infer_schema(run, mutates_args=changes), lib=_library)
-    torch.library.impl(f"bittile::{name}", ("cpu", "cuda"), run, lib=_library)
-    torch.library.register_fake(f"bittile::{name}", checked_shape, lib=_library)
+    return checked_shape
 
 
 def needing_gradient(*inputs: torch.Tensor | None) -> torch.Tensor | None:
@@ -44,7 +49,7 @@ def expect_output(out: torch.Tensor, shape: Sequence[int], place: torch.device) 
 # Outside `no_grad`, torch.compile traces a backward pass that may never run. So it is an op that refuses, when it does.
 @torch.library.custom_op("bittile::refuse_gradient", mutates_args=())
 def _refuse(gradient: torch.Tensor) -> torch.Tensor:
-    raise _native.Error("bittile's layers are for inference, and have no gradient")
+    raise _native.Error("only Linear, and Moe with a given routing, have a gradient")
 
 
 @torch.library.custom_op("bittile::without_gradient", mutates_args=())

@@ -15,6 +15,7 @@ class Site:
 
     def __init__(self, place: torch.device, simulator: str, batch_invariant: bool, packing: str) -> None:
         self.device, self.place = resolve(simulator if place.type == "cpu" else place)
+        self.packing = packing
         ordinal = -1 if self.device.is_simulated else self.place.index
         self.kernels = _native.Kernels(self.device, ordinal, packing, batch_invariant)
         self.shapes = {f"packed_{name}": (experts, size // experts) for name, experts, size in self.kernels.arrays}
@@ -26,6 +27,10 @@ class Site:
 def key_of(simulator: str, batch_invariant: bool, packing: str) -> str:
     """All that an op has to know besides its tensors. `simulator` is the GPU that stands behind CPU tensors."""
     return f"{simulator} {int(batch_invariant)} {_tunings} {packing}"
+
+
+def with_packing(key: str, packing: str) -> str:
+    return " ".join([*key.split(" ", 3)[:3], packing])
 
 
 def note_tuning() -> None:

@@ -103,6 +103,19 @@ impl Kernels {
         queue.deliver(&output, out)
     }
 
+    fn linear_backward(&self, queue: &Queue, weights: Vec<Any<'_>>, dy: &Any<'_>, dx: &Any<'_>) -> Result<()> {
+        let module = self.bind(queue, &weights)?;
+        let Module::Linear(linear) = &*module else { return Err(other_kind()) };
+        let (input, mut output) = (queue.input(dy)?, queue.output(dx)?);
+        if !queue.capturing {
+            dy.py().detach(|| linear.prepare_backward(&input, &output))?;
+        }
+        queue.with_workspace(dy, None, linear.backward_workspace_bytes(input.rows()), |workspace| {
+            linear.backward(&queue.stream, &input, &mut output, workspace)
+        })?;
+        queue.deliver(&output, dx)
+    }
+
     /// After its own arrays, `weights` may have the codes of the layer that runs next.
     fn fused(
         &self,

@@ -193,6 +193,13 @@ def tensors_are_packed_where_they_lie(gpu):
     assert error(gpu.download(y), x.float() @ (codes * scales.float().repeat_interleave(128, 1)).T) < 1e-3
 
 
+def a_gradient_is_computed_where_it_lies(gpu):
+    layer, dy = random_layer(), tokens(2, 64)
+    (kernels, weights), dx = gpu.pack(layer), gpu.empty((2, 256), torch.float32)
+    kernels.linear_backward(gpu.queue(), weights, gpu.upload(dy), dx)
+    assert error(gpu.download(dx), dy.float() @ layer.dequantize()) < 1e-3
+
+
 def one_graph_serves_any_routing(gpu):
     block = bittile.MoeBlock([random_expert() for _ in range(4)], 2, router=torch.randn(4, 128))
     (kernels, weights), simulated = gpu.pack(block), bittile.Moe(block, device="sim:h100")
@@ -235,6 +242,7 @@ CASES = {
     "h100": [
         only_settled_weights_in_a_graph_are_fetched_early,
         tensors_are_packed_where_they_lie,
+        a_gradient_is_computed_where_it_lies,
         one_graph_serves_any_routing,
     ],
 }

@@ -153,16 +153,6 @@ def test_a_reload_from_tensors_takes_the_inputs_scales_and_needs_them():
     assert bittile.check.compare(before, linear)
 
 
-def test_only_running_a_backward_pass_is_refused():
-    linear, x = Linear(random_layer(), device="cpu"), tokens(1, 256).requires_grad_()
-    for model in (linear, torch.compile(linear, fullgraph=True, backend="aot_eager")):
-        y = model(x)
-        with pytest.raises(bittile.Error, match="have no gradient"):
-            y.sum().backward()
-
-
-@torch.no_grad()
-@torch._inductor.config.patch(freezing=True)
 def test_frozen_and_exported_graphs_keep_their_layers():
     model, x = torch.nn.Sequential(*(Linear(random_layer(256), device="cpu") for _ in range(2))).eval(), tokens(2, 256)
     assert torch.equal(torch.compile(model, fullgraph=True)(x), model(x))

@@ -95,8 +95,9 @@ def test_a_model_comes_back_from_the_meta_device(assign):
     model, x = random_model(), tokens(2, 128)
     expected, state = model(x), copy.deepcopy(model.state_dict())
     assert model.to("meta")(x.to("meta")).shape == (2, 128)
-    with pytest.raises(bittile.Error, match="the layer is on meta"):
-        model(x)
+    for given in (x, x.clone().requires_grad_()):
+        with pytest.raises(bittile.Error, match="the layer is on meta"):
+            model(given)
     (model if assign else model.to_empty(device="cpu")).load_state_dict(state, assign=assign)
     assert torch.equal(model(x), expected)
 

@@ -1,12 +1,11 @@
 """Quantizes the layers and the experts of a model that transformers has loaded."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn import functional
 
+from bittile import _activations
 from bittile._native import Error, Layer, MoeBlock
 from bittile._transformers.modules import is_experts, is_llama4, linear_shape
 from bittile._transformers.quantizer import BittileConfig
@@ -73,21 +72,12 @@ def _activation(module: Any) -> dict[str, Any] | None:  # noqa: ANN401
     # From far below to far beyond any limit, with both signs.
     values = torch.logspace(-2, 3, 32, dtype=torch.float64, device="cpu")
     gate, up = torch.cartesian_prod(*[torch.cat([values, -values])] * 2).T
-    plain: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-        "silu": functional.silu,
-        "gelu": functional.gelu,
-        "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-        "relu2": lambda x: x.relu().square(),
-    }
     is_gated = hasattr(module, "gate_up_proj")
-    known: list[tuple[dict[str, Any], torch.Tensor]]
-    known = [({"activation": name}, own(gate) * (up if is_gated else 1)) for name, own in plain.items()]
+    known: list[dict[str, Any]] = [{"activation": name} for name in _activations.PLAIN]
     if is_gated and isinstance(limit, int | float):
-        low, clamped = gate.clamp(max=limit), up.clamp(-limit, limit)
-        known.append(({"activation": "clamped_silu", "limit": limit}, functional.silu(low) * clamped))
+        known.append({"activation": "clamped_silu", "limit": limit})
         if isinstance(alpha, int | float):
-            swiglu = low * (alpha * low).sigmoid() * (clamped + 1)
-            known.append(({"activation": "clamped_swiglu", "limit": limit, "alpha": alpha}, swiglu))
+            known.append({"activation": "clamped_swiglu", "limit": limit, "alpha": alpha})
 
     if not is_gated:
         actual = module.act_fn(gate)
@@ -95,4 +85,5 @@ def _activation(module: Any) -> dict[str, Any] | None:  # noqa: ANN401
         actual = module.act_fn(gate) * up
     else:
         actual = module._apply_gate(torch.stack([gate, up], 1)).flatten()
-    return next((options for options, expected in known if torch.allclose(actual, expected, 1e-6, 1e-9)), None)
+    expected = ((own, _activations.with_slopes(gate, up if is_gated else None, **own)[0]) for own in known)
+    return next((own for own, values in expected if torch.allclose(actual, values, 1e-6, 1e-9)), None)

@@ -179,9 +179,9 @@ def test_a_reload_takes_everything_or_nothing(tmp_path):
     assert [own.data_ptr() for own in model.parameters()] == addresses
 
 
-def lora(model):
+def lora(model, targets="all-linear"):
     torch.manual_seed(5)
-    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
 
 
 def test_an_adapter_loads_and_outlasts_a_reload(tmp_path):
@@ -199,6 +199,24 @@ def test_an_adapter_loads_and_outlasts_a_reload(tmp_path):
         assert error(logits(model), logits(twin)) < 5e-3
     with pytest.raises(bittile.Error, match="q_proj.weight` is packed"):
         wrapped.merge_and_unload()
+
+
+@pytest.mark.parametrize(("family", "targets"), [("llama", "all-linear"), ("gpt_oss", ["q_proj", "v_proj"])])
+def test_an_adapter_trains_as_on_the_dequantized_weights(family, targets, tmp_path):
+    folder = unquantized(tmp_path, family)
+    model, twin = lora(load(folder, scheme="W4A16"), targets), lora(rounded(folder), targets)
+    twin.load_state_dict({name: own for name, own in model.state_dict().items() if "lora" in name}, strict=False)
+    losses = []
+    for _ in range(2):
+        steps = []
+        for own in (model, twin):
+            trained = [parameter for parameter in own.train().parameters() if parameter.requires_grad]
+            losses.append(own(IDS, labels=IDS).loss)
+            steps.append(torch.autograd.grad(losses[-1], trained))
+            for parameter, gradient in zip(trained, steps[-1], strict=True):
+                parameter.data -= 0.02 * gradient
+        assert max(map(error, *steps)) < 0.02
+    assert losses[2] < losses[0]
 
 
 def test_an_adapter_that_needs_the_values_of_weights_is_refused(tmp_path):
