@@ -4,6 +4,7 @@ PROFILE ?= release
 # In f16, which every supported GPU has.
 DEMO := tests/data/checkpoints/ct-w4-sym-g128 --dtype f16
 CARGO := scripts/with-llvm.sh cargo
+BITTILE ?= $(CARGO) run --profile $(PROFILE) -p bittile-cli --
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: test-engines check-release test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist dist-aarch64 check-dist tools
@@ -15,8 +16,8 @@ build:
 # Runs a checkpoint's layers, on the GPU if there is one and else on the simulator. Prints the tensor-core instructions
 # that they take, and their errors.
 demo:
-	$(CARGO) run --profile $(PROFILE) -p bittile-cli -- inspect $(DEMO)
-	$(CARGO) run --profile $(PROFILE) -p bittile-cli -- verify $(DEMO) --m 1,200
+	$(BITTILE) inspect $(DEMO)
+	$(BITTILE) verify $(DEMO) --m 1,200
 
 # The same through the CUDA driver's interface, with the test driver as an H100.
 demo-driver:
@@ -63,9 +64,9 @@ lint: tools
 	git ls-files -z '*.py' '*.pyi' | xargs -0 ruff format --check
 	git ls-files -z '*.py' '*.pyi' ':!*/tests/*' | xargs -0 mypy --python-executable "$$(scripts/torch-env.sh)"
 
-# The main loops' instruction counts, against their limits.
+# Instruction counts against their limits, from the same build as the tests. COUNTS holds the program's arguments.
 instructions: tools
-	$(CARGO) bench --profile dev -p bittile --bench instructions
+	$(CARGO) test --workspace --bench instructions -- $(COUNTS)
 
 # Leaves an archive in dist/ that needs only the NVIDIA driver.
 dist:

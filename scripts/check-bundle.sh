@@ -12,7 +12,8 @@ checkpoints=(tests/data/checkpoints/{ct-w3-asym-g64-actorder,ct-w8a8-static-asym
 
 cargo build -p bittile-cli --no-default-features
 cp "$built/bittile" "$work/server"
-scripts/with-llvm.sh cargo build -p bittile-cli -p bittile-test-driver
+# Built as the tests build it, so that nothing is compiled twice.
+scripts/with-llvm.sh cargo build --workspace --lib --bins --example nf4
 for checkpoint in "${checkpoints[@]}"; do
     BITTILE_CACHE_DIR=$work/maker-cache "$built/bittile" cache export "$checkpoint" --gpu h100 --m 8 \
         --output "$work/bundle" --append
