@@ -7,7 +7,7 @@ CARGO := scripts/with-llvm.sh cargo
 BITTILE ?= $(CARGO) run --profile $(PROFILE) -p bittile-cli --
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: test-engines check-release test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist dist-aarch64 check-dist tools
+.PHONY: test-engines check-serving check-release test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist dist-aarch64 check-dist tools
 
 # Leaves the command at target/release/bittile.
 build:
@@ -32,7 +32,7 @@ test-python:
 	$(CARGO) build --workspace --lib --example nf4
 	scripts/test-python.sh
 
-# The plugins and `from_pretrained`, inside the real vLLM, SGLang and transformers. Downloads about 1 GB.
+# The plugins and `from_pretrained`, inside the real vLLM, SGLang and transformers, which it installs.
 test-engines:
 	$(CARGO) build --workspace --lib --example nf4
 	scripts/test-engines.sh
@@ -52,6 +52,11 @@ test-candle:
 # Runs a real quantized model against transformers. Downloads the model, torch and transformers.
 check-logits:
 	scripts/with-llvm.sh scripts/check-logits.sh
+
+# Asks that model a question through `vllm serve`, runs vLLM's compiler, and rehearses scripts/serving.sh.
+check-serving:
+	$(CARGO) build --workspace --lib --example nf4
+	BITTILE_MODEL=$$(scripts/smollm2.sh) scripts/test-engines.sh -s python/tests/engines/check_serving.py
 
 # Installs the last commit as Rust users would, outside the checkout.
 check-installs:

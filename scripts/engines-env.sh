@@ -13,7 +13,7 @@ wanted=$(cat "$0" "$lists"/{requirements,excluded}.txt "$(dirname "$torch")/../.
 if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     pip_install uv==0.14.0
     say "installing from PyPI into $prefix:" $(grep -v '^#' "$lists/requirements.txt") sglang
-    "$torch" -m venv --system-site-packages --without-pip "$prefix"
+    "$torch" -m venv --clear --system-site-packages --without-pip "$prefix"
     install=("$venv/bin/uv" pip install --quiet --python "$prefix/bin/python")
     "${install[@]}" --requirements "$lists/requirements.txt" --excludes "$lists/excluded.txt"
     # Its pins conflict with vLLM's.

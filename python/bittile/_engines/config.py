@@ -26,7 +26,7 @@ class Declarations:
     def __init__(self, config: Mapping[str, Any], method: str, family: Family | None) -> None:
         # Engines put their own names of methods in its place.
         self._config = json.loads(json.dumps({**config, "quant_method": family}, default=str))
-        self._method, self._family = method, family
+        self._family, self._refusal = family, f"the plugin does not take {method} checkpoints"
         self._reported: set[tuple[str, str]] = set()
 
     def rename(self, rename: Callable[[list[str]], list[str]]) -> None:
@@ -55,14 +55,14 @@ class Declarations:
 
     def report(self, logger: logging.Logger, prefix: str, reason: Declined) -> None:
         """Logs one line for all the layers that differ only in their numbers."""
-        layers = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", prefix) if self._family else "every layer"
+        layers = "every layer" if str(reason) == self._refusal else re.sub(r"(?<=\.)\d+(?=\.|$)", "*", prefix)
         if (layers, str(reason)) not in self._reported:
             self._reported.add((layers, str(reason)))
             logger.warning("bittile leaves %s to the engine's own method: %s", layers, reason)
 
     def _format(self, names: Sequence[str], whole: str, dtype: torch.dtype) -> Format:
         if self._family is None:
-            raise Declined(f"the plugin does not take {self._method} checkpoints")
+            raise Declined(self._refusal)
         try:
             found = {scheme_from_config(self._config, name, dtype=dtype) for name in names}
             declared = found.pop() or (None if found else scheme_from_config(self._config, whole, dtype=dtype))

@@ -96,6 +96,16 @@ class _Takeover(Takeover):
                 return method
         return self._own_method(layer, prefix)
 
+    def declarations_of(self, layer: torch.nn.Module, prefix: str) -> Declarations:
+        """AutoRound's integers are stored as GPTQ's or AWQ's, with settings for each layer that vLLM works out."""
+        own: Any = self
+        if own.get_name() != "inc" or own.data_type != "int":
+            return self.declarations
+        found = own.config_parser.resolve(layer, prefix)
+        family: Family = "awq" if found.packing_format.endswith("awq") else "gptq"
+        config = {"bits": found.bits, "group_size": found.group_size} | ({"sym": found.sym} if family == "gptq" else {})
+        return Declarations(config, "auto-round", family)
+
     def _own_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         return super().get_quant_method(layer, prefix)  # type: ignore[misc]
 

@@ -20,7 +20,8 @@ class BittileLinearMethod(LinearMethodBase):
         self.quant_config, self._config = quant_config, get_current_vllm_config()
         if not hasattr(layer, "output_partition_sizes"):
             raise Declined(f"a {type(layer).__name__} does not say how it is cut")
-        format = quant_config.declarations.of_linear(prefix, quant_config.packed_modules_mapping, layer.params_dtype)
+        declarations = quant_config.declarations_of(layer, prefix)
+        format = declarations.of_linear(prefix, quant_config.packed_modules_mapping, layer.params_dtype)
         k = getattr(layer, "input_size_per_partition", layer.input_size)
         shape = layer.output_partition_sizes, k, layer.input_size
         self.weights = LinearWeights(prefix, format, envs.VLLM_BATCH_INVARIANT, *shape)

@@ -29,7 +29,7 @@ class BittileMoEMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self.quant_config, self._config = quant_config, get_current_vllm_config()
         names = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
-        self._format = quant_config.declarations.of_experts(prefix, list(names), layer.params_dtype)
+        self._format = quant_config.declarations_of(layer, prefix).of_experts(prefix, list(names), layer.params_dtype)
         activation = _activation(moe)
         if activation["interleaved"] and self._format.family != "mxfp4":
             raise Declined("interleaved experts are taken only in MXFP4")

@@ -37,3 +37,18 @@ def test_lora_follows_experts_to_their_ranks(tmp_path):
     adapter = tiny.adapted(tmp_path / "adapter", model)
     with serving(model, **TWO, enable_expert_parallel=True, enable_lora=True, max_lora_rank=8) as llm:
         assert_serves(llm, adapter, lora_request=LoRARequest("adapter", 1, adapter.folder))
+
+
+def refusals(model):
+    layer, found = model.model.layers[0].mlp.experts.routed_experts, []
+    for packing in "the same", f"that of rank {layer.moe_config.ep_rank}":
+        try:
+            layer.quant_method._expect_one_packing([packing])
+        except RuntimeError as error:
+            found.append("different packings" in str(error))
+    return found
+
+
+def test_rebalancing_needs_the_same_packing_on_all_ranks(tmp_path):
+    with serving(tiny.write(tmp_path, "moe", "gptq"), **TWO, enable_expert_parallel=True) as llm:
+        assert llm.apply_model(refusals) == [[True], [True]]

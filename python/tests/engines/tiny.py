@@ -137,6 +137,11 @@ FORMATS = {
         modelopt_nvfp4,
         0.35,
     ),
+    "auto-round": Format(
+        {"quant_method": "auto-round", "bits": 4, "group_size": 64, "packing_format": "auto_round:auto_gptq"}
+        | {"sym": True, "extra_config": {name: {"bits": 16} for name in UNQUANTIZED}},
+        gptq,
+    ),
     "mxfp4": Format({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, None, 0.04),
 }
 
