@@ -1,7 +1,8 @@
 """The host's time for one call of a bittile layer, beside that of torch's own.
 
-With a GPU, both queue real kernels. Without one, set BITTILE_TEST_DRIVER_NULL=true and put the test driver on the
-library path as libcuda.so.1. Then bittile's launches do nothing and torch multiplies no rows. Neither pays the driver.
+Both check their arguments, allocate an output and start a product of one row. With a GPU, both queue real kernels.
+Without one, set BITTILE_TEST_DRIVER_NULL=true and put the test driver on the library path as libcuda.so.1. Then
+bittile's launches do nothing, and torch multiplies by 8 x 8 floats on one thread. Neither pays the driver.
 """
 
 import timeit
@@ -30,16 +31,20 @@ def launch_cpu_tensors_on_the_test_driver(module: bittile.Linear) -> None:
 
 def main() -> None:
     ours = bittile.Linear(bittile.Layer.quantize("W4A16", torch.randn(256, 256).half()))
-    theirs = torch.nn.Linear(256, 256, bias=False, dtype=torch.float16, device=ours.device)
     x = torch.randn(1, 256).half().to(ours.device)
-    rows = x if x.is_cuda else x[:0]
-    if not x.is_cuda:
+    if x.is_cuda:
+        theirs, rows = torch.nn.Linear(256, 256, bias=False).to(x), x
+    else:
+        torch.set_num_threads(1)
+        theirs, rows = torch.nn.Linear(8, 8, bias=False), torch.randn(1, 8)
         launch_cpu_tensors_on_the_test_driver(ours)
     weight, arguments = theirs.weight, (x, ours._weights(), ours._key, 256, torch.float16)
     op, built_in = torch.ops.bittile.linear.default, torch.ops.aten.linear.default
     pairs = {
-        "op": (lambda: op(*arguments), lambda: built_in(rows, weight)),
         "module": (lambda: ours(x), lambda: theirs(rows)),
+        "forward": (lambda: ours.forward(x), lambda: theirs.forward(rows)),
+        # As compiled graphs call them, through the dispatcher.
+        "op": (lambda: op(*arguments), lambda: built_in(rows, weight)),
     }
     with torch.inference_mode():
         for name, calls in pairs.items():

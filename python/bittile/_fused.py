@@ -1,5 +1,6 @@
 """A dense layer with its norm and residual as a torch module, and its custom ops."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -77,10 +78,10 @@ class FusedLinear(PackedModule):
         rest = self._key, self.out_features, self.out_dtype
         if residual is None or self.residual not in ("before", "around"):
             added = None if residual is None else self._taken(residual)
-            return self._given(torch.ops.bittile.fused.default(self._taken(x), weights, added, *rest), x, residual)
+            return self._given(_fused(self._taken(x), weights, added, *rest), x, residual)
         followed = _ops.needing_gradient(x, residual)
         sums = residual if followed is None else residual.detach().clone()
-        y = torch.ops.bittile.fused_in_place.default(self._taken(x), weights, sums, *rest)
+        y = _fused_in_place(self._taken(x), weights, sums, *rest)
         if followed is not None:
             residual.copy_(_ops.without_gradient(sums, followed))
         return self._given(y, x, residual)
@@ -134,7 +135,7 @@ def _fused_shape(
     return x.new_empty((*x.shape[:-1], out_features), dtype=out_dtype)
 
 
-def _define(name: str, is_changed: bool) -> None:
+def _define(name: str, is_changed: bool) -> Callable[..., torch.Tensor]:
     def run(
         x: torch.Tensor,
         weights: list[torch.Tensor],
@@ -158,8 +159,8 @@ def _define(name: str, is_changed: bool) -> None:
             torch.autograd.graph.increment_version(residual)
         return out
 
-    _ops.define(name, run, _fused_shape, ["residual"] if is_changed else [])
+    return _ops.define(name, run, _fused_shape, ["residual"] if is_changed else [])
 
 
-_define("fused", False)
-_define("fused_in_place", True)
+_fused = _define("fused", False)
+_fused_in_place = _define("fused_in_place", True)

@@ -74,14 +74,16 @@ class GroupedLinear(PackedModule):
             raise _native.Error("give one of topk_ids, offsets and counts, and topk_weights only with topk_ids")
         kind = "ids" if topk_ids is not None else "offsets" if offsets is not None else "counts"
         shape = (*(x.shape[:-1] if topk_ids is None else topk_ids.shape), self.out_features)
-        if out is not None and _ops.needing_gradient(x, topk_weights, out) is not None:
+        if out is not None and _ops.needing_gradient(x, x_scales, topk_weights, out) is not None:
             raise _native.Error("`out` does not go with a tensor that requires a gradient")
         y = x.new_zeros(shape, dtype=self.out_dtype) if out is None else out
         taken = self._taken(x) if x_scales is None else x
         factors = None if topk_weights is None else topk_weights.detach()
         rest = kind, given[0], factors, x_scales, -1 if expected_rows is None else expected_rows
-        torch.ops.bittile.grouped.default(taken, self._weights(), self._key, *rest, y)
-        return self._given(y, x, topk_weights) if out is None and x_scales is None else y
+        _call(taken, self._weights(), self._key, *rest, y)
+        if out is not None:
+            return out
+        return self._given(y, x, topk_weights) if x_scales is None else _ops.refusing(y, x, x_scales, topk_weights)
 
     def reload(self, experts: Sequence[Layer]) -> None:
         """Takes new weights at the old addresses, so that captured graphs stay valid. A refusal changes nothing."""
@@ -115,7 +117,7 @@ def as_int32(what: str, indices: torch.Tensor) -> torch.Tensor:
     return indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()
 
 
-def _grouped(
+def grouped(
     x: torch.Tensor,
     weights: list[torch.Tensor],
     key: str,
@@ -151,4 +153,4 @@ def _grouped(
     torch.autograd.graph.increment_version(out)
 
 
-_ops.define("grouped", _grouped, lambda *arguments: None, ["out"])
+_call = _ops.define("grouped", grouped, lambda *arguments: None, ["out"])

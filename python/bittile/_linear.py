@@ -79,11 +79,13 @@ class Linear(PackedModule):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """`[..., in_features]` of `dtype` to `[..., out_features]` of `out_dtype`."""
+        if x.dtype is self.dtype and not x.requires_grad:
+            return _call(x, self._weights(), self._key, self.out_features, self.out_dtype)
         if x.requires_grad and torch.is_grad_enabled():
             return cast(
                 torch.Tensor, _gradients.linear(x, self._weights(), self._key, self.out_features, *self._types(x))
             )
-        return self._given(_linear_op(self._taken(x), self._weights(), self._key, self.out_features, self.out_dtype), x)
+        return self._given(_call(self._taken(x), self._weights(), self._key, self.out_features, self.out_dtype), x)
 
     def prepare(self, max_rows: int, min_rows: int = 1) -> None:
         """Compiles now what contiguous inputs of these many rows need. Otherwise the first such call does."""
@@ -151,10 +153,11 @@ def _linear(
     x: torch.Tensor, weights: list[torch.Tensor], key: str, out_features: int, out_dtype: torch.dtype
 ) -> torch.Tensor:
     own = site(key, weights[0].device)
+    if (out := own.kernels.linear_of(own.queue(), weights, x, out_features, out_dtype)) is not None:
+        return out
     rows, out = rows_of("the input", x, own.place), _linear_shape(x, weights, key, out_features, out_dtype)
     own.kernels.linear(own.queue(), weights, rows, out if out.dim() == 2 else out.view(rows.size(0), out_features))
     return out
 
 
-_ops.define("linear", _linear, _linear_shape)
-_linear_op = torch.ops.bittile.linear.default
+_call = _ops.define("linear", _linear, _linear_shape)

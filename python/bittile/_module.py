@@ -320,8 +320,7 @@ class PackedModule(torch.nn.Module):
         """The output for the input `x`, in the type that the model expects."""
         if x.dtype != self.dtype:
             y = y.to(self._types(x)[2])
-        followed = _ops.needing_gradient(x, other)
-        return y if followed is None else _ops.without_gradient(y, followed)
+        return _ops.refusing(y, x, other)
 
     def _prepare(self, max_rows: int, min_rows: int) -> None:
         self._site().kernels.prepare(min_rows, max_rows)

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 
-from bittile import _gradients, _native, _ops, _sources
+from bittile import _gradients, _native, _ops, _sources, _stages
 from bittile._device import DeviceLike, resolve, rows_of
 from bittile._grouped import GroupedLinear, as_int32
 from bittile._module import PackedModule, Source
@@ -98,13 +98,31 @@ class Moe(PackedModule):
         *,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
+        x_scales: torch.Tensor | None = None,
+        counts: torch.Tensor | None = None,
+        expected_rows: int | None = None,
     ) -> torch.Tensor:
         """`[..., hidden_size]` of `dtype` to the same shape of `out_dtype`.
 
         `topk_ids` and `topk_weights`, both `[..., k]`, take the router's place. An id that is out of range, or is
         another rank's, adds nothing. `out` is contiguous, in a 16-bit type or float32. A `workspace` is a contiguous
         tensor of any type, with at least `workspace_bytes`.
+
+        `x_scales`, for a quantized input, and `counts` with `expected_rows`, for a batched one, are as for
+        `GroupedLinear`. A quantized input needs `counts` or a routing. The projections then run one by one.
         """
+        if x_scales is not None or counts is not None:
+            if workspace is not None:
+                raise _native.Error("a quantized or batched input takes no `workspace`")
+            if out is not None and _ops.needing_gradient(x, x_scales, topk_weights, out) is not None:
+                raise _native.Error("`out` does not go with a tensor that requires a gradient")
+            y = x.new_zeros(x.shape, dtype=self.out_dtype) if out is None else out
+            taken, expected = self._taken(x) if x_scales is None else x.detach(), expected_rows
+            rest = topk_ids, _detached(topk_weights), counts, _detached(x_scales), -1 if expected is None else expected
+            _stages.call(taken, self._weights(), self._key, *rest, y)
+            if out is not None:
+                return out
+            return self._given(y, x) if x_scales is None else _ops.refusing(y, x, x_scales, topk_weights)
         is_routed = topk_ids is not None and topk_weights is not None
         if is_routed and out is None and _ops.needing_gradient(x, topk_weights) is not None:
             return cast(
@@ -112,17 +130,17 @@ class Moe(PackedModule):
             )
         given = self._taken(x), self._weights(), self._key, topk_ids, _detached(topk_weights)
         if out is None and workspace is None:
-            return self._given(torch.ops.bittile.moe.default(*given, self.out_dtype), x, topk_weights)
+            return self._given(_call(*given, self.out_dtype), x, topk_weights)
         if out is not None and _ops.needing_gradient(x, topk_weights, out) is not None:
             raise _native.Error("`out` does not go with a tensor that requires a gradient")
         y = x.new_empty(x.shape, dtype=self.out_dtype) if out is None else out
-        torch.ops.bittile.moe_out.default(*given, y, workspace)
+        _call_with_out(*given, y, workspace)
         return self._given(y, x, topk_weights) if out is None else out
 
     def route(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The router's choice: int32 ids, best first, and float32 weights, both `[..., top_k]`."""
-        ids, weights = torch.ops.bittile.route.default(self._taken(x), self._weights(), self._key, self.top_k)
-        return ids, weights if _ops.needing_gradient(x) is None else _ops.without_gradient(weights, x)
+        ids, weights = _call_router(self._taken(x), self._weights(), self._key, self.top_k)
+        return ids, _ops.refusing(weights, x)
 
     def prepare(self, max_rows: int, min_rows: int = 1) -> None:
         """Compiles now what contiguous inputs of these many tokens need. Otherwise the first such call does."""
@@ -299,6 +317,6 @@ def _route(x: torch.Tensor, weights: list[torch.Tensor], key: str, top_k: int) -
     return ids, factors
 
 
-_ops.define("moe", _moe, _moe_shape)
-_ops.define("moe_out", _moe_out, lambda *arguments: None, ["out", "workspace"])
-_ops.define("route", _route, _route_shape)
+_call = _ops.define("moe", _moe, _moe_shape)
+_call_with_out = _ops.define("moe_out", _moe_out, lambda *arguments: None, ["out", "workspace"])
+_call_router = _ops.define("route", _route, _route_shape)

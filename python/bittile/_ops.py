@@ -2,20 +2,69 @@
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _is_tracing
+from torch._C import _len_torch_dispatch_stack as _dispatch_modes
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_dynamo_compiling
 
 from bittile import _native
 
 # `torch.library.custom_op` would put several layers of Python around every call.
 _library = torch.library.Library("bittile", "FRAGMENT")  # type: ignore[no-untyped-call]
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
-def define(name: str, run: Callable[..., object], shape: Callable[..., object], changes: Sequence[str] = ()) -> None:
-    """`bittile::name`, whose schema is the signature of `run`. Its first arguments are the input and the weights."""
+def define(
+    name: str, run: Callable[_P, _R], shape: Callable[..., object], changes: Sequence[str] = ()
+) -> Callable[_P, _R]:
+    """`bittile::name`, whose schema is the signature of `run`. Its first arguments are the input and the weights.
+
+    Returns what a module calls. That goes round the dispatcher, the larger part of a call's time, if nothing needs it.
+    """
     torch.library.define(f"bittile::{name}", torch.library.infer_schema(run, mutates_args=changes), lib=_library)
     torch.library.impl(f"bittile::{name}", ("cpu", "cuda"), run, lib=_library)
     torch.library.register_fake(f"bittile::{name}", on_one_device(shape), lib=_library)
+    op = getattr(torch.ops.bittile, name).default
+    parameters = enumerate(op._schema.arguments)
+    positions = [at for at, own in parameters if str(own.type) in ("Tensor", "Optional[Tensor]")]
+
+    def call(*arguments: Any) -> Any:  # noqa: ANN401
+        if is_dynamo_compiling():
+            return op(*arguments)
+        if forward_ad._current_level >= 0:
+            _expect_no_tangents([arguments[at] for at in positions])
+        if _is_observed() or type(codes := arguments[1][0]) not in _PLAIN or codes.is_meta:
+            return op(*arguments)
+        for at in positions:
+            tensor = arguments[at]
+            if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
+                return op(*arguments)
+        return run(*arguments)  # type: ignore[call-arg]
+
+    return call  # type: ignore[return-value]
+
+
+def _is_observed() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler wants to see ops."""
+    return bool(
+        _dispatch_modes()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or profiler._is_profiler_enabled
+    )
+
+
+def _expect_no_tangents(tensors: Sequence[torch.Tensor | None]) -> None:
+    # torch would take the output for a constant.
+    if any(own is not None and forward_ad.unpack_dual(own).tangent is not None for own in tensors):
+        raise _native.Error("bittile's layers have no forward-mode derivative; use a backward pass")
 
 
 def on_one_device(shape: Callable[..., object]) -> Callable[..., object]:
@@ -38,6 +87,12 @@ def needing_gradient(*inputs: torch.Tensor | None) -> torch.Tensor | None:
             if tensor is not None and tensor.requires_grad:
                 return tensor
     return None
+
+
+def refusing(y: torch.Tensor, *inputs: torch.Tensor | None) -> torch.Tensor:
+    """`y`, whose backward pass raises an error if autograd follows any of its inputs."""
+    followed = needing_gradient(*inputs)
+    return y if followed is None else without_gradient(y, followed)
 
 
 def expect_output(out: torch.Tensor, shape: Sequence[int], place: torch.device) -> None:

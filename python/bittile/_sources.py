@@ -19,9 +19,11 @@ _TRANSPOSED = ("gptq", "gptq_v2", "gptq_p", "awq")
 class CheckpointTensors:
     """One projection's tensors on a device, in a checkpoint's `layout`. For experts, each has a first axis of them.
 
-    `layout` is `compressed-tensors`, `compressed-tensors-padded`, `modelopt`, `gptq`, `gptq_v2`, `gptq_p`, `awq`, `mlx`
-    or `gguf`, whose `codes` are the blocks as uint8 and hold the scales too. `group_index` is each column's group,
-    for act-order. `parts` are the numbers of outputs of the layers that were fused into this one: a vector of as many
+    `layout` is `compressed-tensors`, `compressed-tensors-padded`, `modelopt`, `gptq`, `gptq_v2`, `gptq_p`, `awq`, `mlx`,
+    `bitsandbytes`, with N rows of uint8 and scales that are not nested, or `gguf`, whose `codes` are the blocks as
+    uint8 and hold the scales too. `group_index` is each column's group, for act-order.
+
+    `parts` are the numbers of outputs of the layers that were fused into this one: a vector of as many
     scales, global scales or input values then has one for each. The parts' input values must be equal.
     """
 
@@ -107,6 +109,8 @@ def halves(both: CheckpointTensors, interleaved: bool) -> list[CheckpointTensors
 def arguments(tensors: CheckpointTensors, place: torch.device) -> dict[str, object]:
     """What the native repack takes."""
     parts, n = tensors.parts, outputs(tensors)
+    if tensors.layout == "bitsandbytes":
+        tensors = _with_low_nibbles_first(tensors)
     if parts is not None and (sum(parts) != n or min(parts) < 1):
         raise _native.Error(f"the parts {list(parts)} do not make up the {n} outputs")
 
@@ -123,6 +127,18 @@ def arguments(tensors: CheckpointTensors, place: torch.device) -> dict[str, obje
 
     matrices = _changed(tensors, _WEIGHTS, matrix)
     return {"layout": tensors.layout, **{name: getattr(matrices, name) for name in _WEIGHTS}, **_inputs(tensors)}
+
+
+def _with_low_nibbles_first(tensors: CheckpointTensors) -> CheckpointTensors:
+    codes, scales = tensors.codes, tensors.scales
+    if codes.dtype != torch.uint8 or codes.size(1) == 1:
+        raise _native.Error("give bitsandbytes' codes as `weight.view(torch.uint8).view(out_features, -1)`")
+    if scales is None or not scales.is_floating_point():
+        raise _native.Error("give bitsandbytes' `absmax` as `scales`, dequantized if it is nested")
+    if scales.numel() % len(codes):
+        raise _native.Error("blocks that run on from one row into the next need a `Checkpoint`")
+    swapped, scales = codes << 4 | codes >> 4, scales.reshape(len(codes), -1)
+    return dataclasses.replace(tensors, layout="compressed-tensors", codes=swapped, scales=scales)
 
 
 def _inputs(tensors: CheckpointTensors) -> dict[str, object]:

@@ -6,12 +6,12 @@ use std::collections::hash_map::Entry;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
+use bittile_formats::DType;
 use bittile_runtime::{Buffer, Stream, Tensor};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
 
-use crate::tensors::{TorchType, bytes_of, overwrite};
+use crate::tensors::{TorchType, address_of, bytes_of, new_empty, overwrite};
 use crate::{Result, refusal};
 
 static GRAPHS_TAKE_TURNS: AtomicBool = AtomicBool::new(false);
@@ -90,6 +90,16 @@ impl Queue {
         Ok(Tensor::new(device, dtype, tensor.getattr("shape")?.extract()?)?)
     }
 
+    /// A contiguous tensor at `address` as a matrix, like [`input`](Self::input) or [`output`](Self::output).
+    pub fn dense(&self, tensor: &Bound<'_, PyAny>, address: u64, dtype: DType, shape: [usize; 2]) -> Result<Tensor> {
+        let device = self.stream.device();
+        if device.is_simulated() {
+            return Ok(Tensor::from_bytes(device, dtype, shape, &bytes_of(tensor)?)?);
+        }
+        // SAFETY: the caller has read all this from the tensor; see the type's comment for its device and lifetime.
+        Ok(unsafe { Tensor::adopt(device, address, dtype, shape, shape[1]) }?)
+    }
+
     pub fn deliver(&self, result: &Tensor, tensor: &Bound<'_, PyAny>) -> Result<()> {
         if self.stream.device().is_simulated() { overwrite(tensor, &result.to_bytes(&self.stream)?) } else { Ok(()) }
     }
@@ -112,9 +122,8 @@ impl Queue {
             let workspace = Buffer::new(device, len)?;
             return Ok(py.detach(|| launch(&workspace))?);
         }
-        let bytes = [("dtype", TorchType(bittile_formats::DType::U8))].into_py_dict(py)?;
-        let held = beside.call_method(intern!(py, "new_empty"), ((1, len),), Some(&bytes))?;
-        Ok(launch(self.adopt(&held)?.buffer())?)
+        let held = new_empty(beside, (1, len).into_pyobject(py)?, Some(DType::U8))?;
+        Ok(launch(self.dense(&held, address_of(&held)?, DType::U8, [1, len])?.buffer())?)
     }
 
     /// An array of weights that lies in `tensor`, at the `address` that was read from it.
@@ -136,7 +145,7 @@ impl Queue {
         if step != 1 && cols > 1 && rows > 0 {
             return Err(refusal(format!("the elements of a row must be adjacent, not {step} apart")));
         }
-        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let address = address_of(tensor)?;
         // torch leaves the stride of a single row arbitrary, and kernels are specialised on its alignment.
         let row_stride = if rows > 1 { row_stride } else { cols };
         // SAFETY: torch's own description of the tensor; see the type's comment for its device and lifetime.

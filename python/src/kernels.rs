@@ -10,9 +10,11 @@ use bittile_runtime::lang::InputGroups;
 use bittile_runtime::{QuantizedTensor, Tensor};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::device::{Device, Queue};
 use crate::packing::parse;
+use crate::tensors::{TorchType, address_of, new_empty};
 use crate::view::View;
 use crate::{Result, refusal};
 
@@ -91,16 +93,33 @@ impl Kernels {
     }
 
     fn linear(&self, queue: &Queue, weights: Vec<Any<'_>>, x: &Any<'_>, out: &Any<'_>) -> Result<()> {
-        let module = self.bind(queue, &weights)?;
-        let Module::Linear(linear) = &*module else { return Err(other_kind()) };
-        let (input, mut output) = (queue.input(x)?, queue.output(out)?);
-        if !queue.capturing {
-            x.py().detach(|| linear.prepare_for(&input, &output))?;
+        self.multiply(queue, &weights, &queue.input(x)?, queue.output(out)?, out)
+    }
+
+    /// All of a usual call, with no view made: checks `x`, allocates the output and launches. It gives `None` unless
+    /// `x` is contiguous, has elements, and is on this device.
+    fn linear_of<'py>(
+        &self,
+        queue: &Queue,
+        weights: Vec<Any<'py>>,
+        x: &Any<'py>,
+        n: usize,
+        out_dtype: TorchType,
+    ) -> Result<Option<Any<'py>>> {
+        let py = x.py();
+        if !self.holds(x)? {
+            return Ok(None);
         }
-        let len = linear.workspace_bytes(input.rows());
-        queue
-            .with_workspace(x, None, len, |workspace| linear.forward(&queue.stream, &input, &mut output, workspace))?;
-        queue.deliver(&output, out)
+        let shape = x.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>().map_err(PyErr::from)?;
+        let mut shape = shape.iter().map(|extent| extent.extract()).collect::<PyResult<Vec<usize>>>()?;
+        let address = address_of(x)?;
+        let Some(k) = shape.pop().filter(|_| address != 0) else { return Ok(None) };
+        let (rows, TorchType(dtype)) = (shape.iter().product(), x.getattr(intern!(py, "dtype"))?.extract()?);
+        shape.push(n);
+        let out = new_empty(x, PyTuple::new(py, shape)?, Some(out_dtype.0).filter(|&own| own != dtype))?;
+        let output = queue.dense(&out, address_of(&out)?, out_dtype.0, [rows, n])?;
+        self.multiply(queue, &weights, &queue.dense(x, address, dtype, [rows, k])?, output, &out)?;
+        Ok(Some(out))
     }
 
     fn linear_backward(&self, queue: &Queue, weights: Vec<Any<'_>>, dy: &Any<'_>, dx: &Any<'_>) -> Result<()> {
@@ -219,6 +238,24 @@ impl Kernels {
 }
 
 impl Kernels {
+    fn multiply(&self, queue: &Queue, weights: &[Any<'_>], x: &Tensor, mut y: Tensor, out: &Any<'_>) -> Result<()> {
+        let module = self.bind(queue, weights)?;
+        let Module::Linear(linear) = &*module else { return Err(other_kind()) };
+        if !queue.capturing {
+            out.py().detach(|| linear.prepare_for(x, &y))?;
+        }
+        let len = linear.workspace_bytes(x.rows());
+        queue.with_workspace(out, None, len, |workspace| linear.forward(&queue.stream, x, &mut y, workspace))?;
+        queue.deliver(&y, out)
+    }
+
+    /// Whether the tensor is contiguous, and on this device.
+    fn holds(&self, tensor: &Any<'_>) -> PyResult<bool> {
+        let py = tensor.py();
+        Ok(tensor.call_method0(intern!(py, "get_device"))?.extract::<i64>()? == self.ordinal
+            && tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?)
+    }
+
     /// A view of `weights` for launches.
     ///
     /// A kernel that starts early fetches its weights while the one before it may still run, and torch can write them
@@ -273,13 +310,10 @@ impl Kernels {
         }
         let mut addresses = Vec::with_capacity(weights.len() + 1);
         for (index, tensor) in weights.iter().enumerate() {
-            let py = tensor.py();
-            let address: u64 = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-            let len: usize = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
-            let ordinal: i64 = tensor.call_method0(intern!(py, "get_device"))?.extract()?;
-            let is_dense = tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?;
+            let address = address_of(tensor)?;
+            let len: usize = tensor.getattr(intern!(tensor.py(), "nbytes"))?.extract()?;
             let (name, bytes) = self.arrays.get(index).map_or(("codes", len), |own| (own.0.as_str(), own.2));
-            if address == 0 || len != bytes || ordinal != self.ordinal || !is_dense {
+            if address == 0 || len != bytes || !self.holds(tensor)? {
                 let place = if address == 0 { "no memory".into() } else { tensor.getattr("device")?.to_string() };
                 return Err(refusal(format!(
                     "`packed_{name}` must be {bytes} contiguous bytes on the device of the call, but has {len} in {place}"

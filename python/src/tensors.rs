@@ -2,9 +2,10 @@
 
 use bittile_formats::{DType, HostTensor};
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::IntoPyDict;
+use pyo3::types::{IntoPyDict, PyTuple};
 
 use crate::{Result, refusal};
 
@@ -28,12 +29,7 @@ impl FromPyObject<'_, '_> for TorchType {
     type Error = PyErr;
 
     fn extract(dtype: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        // Every call of a layer asks this, and torch has one object for each type.
-        static OBJECTS: PyOnceLock<Vec<Py<PyAny>>> = PyOnceLock::new();
-        let py = dtype.py();
-        let object = |&(own, _): &(DType, &str)| Self(own).into_pyobject(py).map(Bound::unbind);
-        let objects = OBJECTS.get_or_try_init(py, || NAMES.iter().map(object).collect::<PyResult<Vec<_>>>())?;
-        if let Some(at) = objects.iter().position(|own| own.as_ptr() == dtype.as_ptr()) {
+        if let Some(at) = objects(dtype.py())?.iter().position(|own| own.as_ptr() == dtype.as_ptr()) {
             return Ok(Self(NAMES[at].0));
         }
         let text = dtype.repr()?.to_string();
@@ -50,9 +46,31 @@ impl<'py> IntoPyObject<'py> for TorchType {
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        let known = NAMES.iter().find(|(dtype, _)| *dtype == self.0);
-        py.import("torch")?.getattr(known.ok_or_else(|| refusal(format!("torch has no {} tensors", self.0)))?.1)
+        let at = NAMES.iter().position(|(dtype, _)| *dtype == self.0);
+        Ok(objects(py)?[at.ok_or_else(|| refusal(format!("torch has no {} tensors", self.0)))?].bind(py).clone())
     }
+}
+
+/// torch's one object for each of [`NAMES`]. Every call of a layer asks for some.
+fn objects(py: Python<'_>) -> PyResult<&[Py<PyAny>]> {
+    static OBJECTS: PyOnceLock<Vec<Py<PyAny>>> = PyOnceLock::new();
+    let object = |&(_, name): &(DType, &str)| Ok(py.import("torch")?.getattr(name)?.unbind());
+    Ok(OBJECTS.get_or_try_init(py, || NAMES.iter().map(object).collect::<PyResult<Vec<_>>>())?)
+}
+
+pub fn address_of(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
+    tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
+}
+
+/// A tensor on the device of `beside`, and by default of its type.
+pub fn new_empty<'py>(
+    beside: &Bound<'py, PyAny>,
+    shape: Bound<'py, PyTuple>,
+    dtype: Option<DType>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = beside.py();
+    let options = dtype.map(|dtype| [(intern!(py, "dtype"), TorchType(dtype))].into_py_dict(py)).transpose()?;
+    beside.call_method(intern!(py, "new_empty"), (shape,), options.as_ref())
 }
 
 /// A host copy of a `torch.Tensor` from any device. As in checkpoints, 64-bit elements are narrowed to 32 bits.

@@ -90,7 +90,11 @@ def test_a_config_alone_gives_each_layers_scheme_or_is_refused():
         checkpoint, config = Checkpoint(file.parent), json.loads(file.read_text())
         for name in checkpoint.layer_names():
             with contextlib.suppress(bittile.Error):
-                assert bittile.scheme_from_config(config, name)[0] == checkpoint.layer(name).scheme, file
+                declared, stored = bittile.scheme_from_config(config, name)[0], checkpoint.layer(name).scheme
+                # Only Quark's tensors say in which type its scales are.
+                assert declared == stored or "quark" in file.parent.name and declared == stored.replace(":f32", ""), (
+                    file
+                )
                 answers += 1
     assert answers > 30
 
@@ -104,9 +108,50 @@ def test_a_config_says_what_is_left_unquantized_and_a_device_what_it_lacks():
     assert bittile.scheme_from_config(fp8, "model.layers.1.mlp.up_proj") is None
     assert "e4m3:b128x128" in bittile.scheme_from_config(fp8, "model.layers.11.mlp.up_proj")[0]
     with pytest.raises(bittile.Error, match="apart from its checkpoint"):
-        bittile.scheme_from_config({"quant_method": "bitsandbytes", "load_in_4bit": True}, "up_proj")
+        bittile.scheme_from_config({"quant_method": "bitnet"}, "up_proj")
     assert "bf16" in bittile.why_unsupported("W4A16", 256, 64, dtype=torch.bfloat16, device="sim:t4")
     assert bittile.why_unsupported("W4A16", 256, 64, dtype=torch.float16, device="sim:t4") is None
+
+
+@pytest.mark.parametrize("case", ["autoround-mxfp4", "autoround-w3-pattern-w6", "bnb-fp4", "quark-nvfp4-and-fp8"])
+def test_the_configs_of_other_writers_give_layouts_that_their_tensors_load_in(case):
+    folder = CHECKPOINTS / "../field-checkpoints" / case
+    checkpoint, stored = Checkpoint(folder), load_file(folder / "model.safetensors")
+    fields = FIELDS | {"scales": FIELDS["scales"] + " weight.absmax", "input_global_scale": "input_scale_2"}
+    for layer in map(checkpoint.layer, checkpoint.layer_names()):
+        scheme, layout = bittile.scheme_from_config(config_of(folder), layer.name)
+        keys = [(field, f"{layer.name}.{suffix}") for field in fields for suffix in fields[field].split()]
+        given = {field: stored[key] for field, key in keys if key in stored}
+        if layout == "bitsandbytes":
+            with pytest.raises(bittile.Error, match="out_features, -1"):
+                Linear.from_tensors(scheme, CheckpointTensors(layout, **given))
+            given["codes"] = given["codes"].view(layer.out_features, -1)
+        if layout == "gptq":
+            del given["zeros"]
+        built = Linear.from_tensors(scheme, CheckpointTensors(layout, **given), in_features=layer.in_features)
+        assert built.scheme == layer.scheme
+        assert_same_bytes(built, Linear(layer, device="cpu"))
+
+
+def test_the_configs_of_other_writers_say_which_layers_they_leave_alone():
+    def bits(config, *names):
+        found = (bittile.scheme_from_config(config, name, dtype=torch.float16) for name in names)
+        return [own and re.match(r"w=(\w+)", own[0])[1] for own in found]
+
+    gate, head = "model.layers.1.mlp.gate", "lm_head"
+    rounded = {"quant_method": "auto-round", "bits": 4, "group_size": 128}
+    assert bits(rounded, gate, head) == ["int4", None]
+    extra = {gate: {"bits": 16}, ".*shared.*": {"bits": 16}, "k_proj": {"bits": 8}, head: {"bits": 2}}
+    rounded |= {"block_name_to_quantize": "model.layers.1,model.layers.3", "extra_config": extra}
+    assert bits(rounded, gate, f"{gate}_proj", head, "model.layers.3.k_proj") == [None, "int4", "int2", "int8"]
+    assert bits(rounded, "model.layers.1.shared.up_proj", "model.layers.10.up_proj") == [None, None]
+    with pytest.raises(bittile.Error, match="may be a name or a pattern"):
+        bits(rounded, "model.layers.1.qk_proj")
+    bnb = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    assert bits(bnb, gate, head) == ["nf4", None]
+    assert bits(bnb | {"llm_int8_skip_modules": ["gate"]}, gate, f"{gate}_proj", head) == [None, "nf4", "nf4"]
+    quark = config_of("../field-checkpoints/quark-nvfp4-and-fp8")["quantization_config"] | {"exclude": ["*.gate"]}
+    assert bits(quark, gate, f"{gate}_proj") == [None, "e2m1"]
 
 
 def test_fused_parts_keep_their_own_scales():
@@ -252,3 +297,37 @@ def test_a_grouped_gemm_takes_sorted_batched_and_quantized_rows():
     assert error(compiled(x, offsets=torch.tensor([0, 3, 6])), expected.flatten(0, 1)) < 5e-2
     with pytest.raises(bittile.Error, match="do not fit an input"):
         grouped(x.view(3, 2, 128), counts=torch.tensor([1, 1]))
+
+
+@pytest.mark.parametrize(("gated", "activation"), [(True, "clamped_swiglu"), (False, "relu2")])
+def test_a_block_takes_quantized_and_batched_inputs(gated, activation):
+    def layer():
+        return random_layer(128, 128, "FP8_DYNAMIC", bias=True)
+
+    experts = [(layer() if gated else None, layer(), layer()) for _ in range(2)]
+    moe = Moe(MoeBlock(experts, 2, expert_map=[1, -1, 0], activation=activation), device="sim:h100")
+    moe.set_expert_map([-1, 0, 1])
+    # With these, the block's own quantizer finds the same values and scales.
+    values, scales = (torch.randn(2, 3, 128) * 99).clamp(-448, 448), 2.0 ** torch.randint(-8, -5, (2, 3, 1))
+    values[..., 0] = 448
+    values = values.to(torch.float8_e4m3fn)
+    x = (values.float() * scales).bfloat16()
+    ids, weights = torch.tensor([[1, 2], [2, 0], [-1, 1], [3, 2], [0, 0], [2, 1]]), torch.rand(6, 2)
+    compiled = torch.compile(moe, backend="aot_eager", fullgraph=True)
+    assert error(compiled(values, ids, weights, x_scales=scales), moe(x, ids, weights)) < 0.02
+
+    counts, out = torch.tensor([3, 1]), torch.full((2, 3, 128), 7.0)
+    expected = moe(x, torch.tensor([[1] * 3 + [2, -1, -1]]).T, torch.ones(6, 1))
+    assert error(moe(x, counts=counts), expected) < 0.02
+    assert moe(values, counts=counts, x_scales=scales, out=out) is out
+    assert error(out.flatten(0, 1)[:4], expected.flatten(0, 1)[:4]) < 0.02
+    assert (out[1, 1:] == 7).all()
+    with pytest.raises(bittile.Error, match="either `counts`, or both"):
+        moe(values, x_scales=scales)
+    with pytest.raises(bittile.Error, match="`shared` takes no quantized or batched input"):
+        Moe(MoeBlock(experts, 2, shared=experts[0], activation=activation), device="sim:h100")(x, counts=counts)
+
+    up = moe.projection("up")
+    for y in (own(values[0], ids[:3], weights[:3].requires_grad_(), x_scales=scales[0]) for own in (moe, up)):
+        with pytest.raises(bittile.Error, match="have a gradient"):
+            y.sum().backward()

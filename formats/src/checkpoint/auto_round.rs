@@ -10,13 +10,15 @@ use super::json::Object;
 use super::keys::{Keys, account_for};
 use super::module::{Aliases, Module, grouping};
 use super::patterns::PythonRegex;
-use super::reader::{Quantized, Reader};
+use super::reader::{Declared, Quantized, Reader, needs_tensors};
 use super::weights::floats;
 use super::writers::{AUTO_ROUND, UNQUANTIZED_BITS};
 use super::{awq, gptq};
 use crate::error::ensure;
 use crate::matrix::storage::Packing;
-use crate::{Code, DType, Error, GlobalScale, Granularity, InputGranularity, InputScheme, Result, Rounding};
+use crate::{
+    Code, DType, Error, GlobalScale, Granularity, InputGranularity, InputScheme, Result, Rounding, WeightScheme,
+};
 
 const KEYS: Keys = Keys {
     read: &["backend"],
@@ -82,6 +84,19 @@ impl Settings {
             ));
         }
         Ok(Some(Settings { weights, input }))
+    }
+
+    fn declared(&self, dtype: DType) -> Declared {
+        let weights = match self.weights {
+            Weights::Gptq(ref settings) => return settings.declared(dtype),
+            Weights::Awq(ref settings) => return settings.declared(dtype),
+            Weights::Mx(code, groups) => WeightScheme::new(code, groups, DType::E8m0),
+            Weights::Nvfp4(groups) => {
+                WeightScheme { global_scale: true, ..WeightScheme::new(Code::E2M1, groups, DType::E4m3) }
+            }
+            Weights::Fp8(code, granularity) => WeightScheme::new(code, granularity, DType::F32),
+        };
+        Declared { weights, input: self.input, layout: "compressed-tensors" }
     }
 
     fn read(&self, module: &Module) -> Result<Quantized> {
@@ -154,7 +169,9 @@ struct Config {
     default: Option<Settings>,
     by_name: HashMap<String, Option<Settings>>,
     /// A key of `extra_config` that is no module's name is a pattern, which may match anywhere. The first decides.
-    by_pattern: Vec<(PythonRegex, Settings)>,
+    by_pattern: Vec<(PythonRegex, Option<Settings>)>,
+    /// The modules outside which only the layers of `extra_config` are quantized, if the config names them.
+    blocks: Option<Vec<String>>,
 }
 
 pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
@@ -184,12 +201,23 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
         let settings = settings.map_err(|error| error.in_layer(key))?;
         if !unknown.contains(key.as_str()) {
             by_name.insert(key.clone(), settings);
-        } else if let Some(settings) = settings {
-            // A pattern for unquantized layers is left out: the tensors show which those are.
-            by_pattern.push((PythonRegex::anywhere(key)?, settings));
+        } else {
+            match PythonRegex::anywhere(key) {
+                Err(_) if settings.is_none() => {}
+                pattern => by_pattern.push((pattern?, settings)),
+            }
         }
     }
-    Ok(Box::new(Config { default: Settings::new(config, &packing)?, by_name, by_pattern }))
+    let blocks = config.get_any(&["block_name_to_quantize", "to_quant_block_names"])?.map(|list| names_in(&list));
+    Ok(Box::new(Config { default: Settings::new(config, &packing)?, by_name, by_pattern, blocks }))
+}
+
+/// Releases write one text with commas, a list, or a list of lists.
+fn names_in(list: &Value) -> Vec<String> {
+    match list {
+        Value::Array(items) => items.iter().flat_map(names_in).collect(),
+        _ => list.as_str().unwrap_or_default().split(',').map(|name| name.trim().to_owned()).collect(),
+    }
 }
 
 impl Config {
@@ -203,8 +231,9 @@ impl Config {
         }
         for naming in aliases.namings() {
             for (pattern, settings) in &self.by_pattern {
-                if pattern.matches(&aliases, naming)? {
-                    return Ok(Some(settings));
+                // The tensors have shown that this layer is quantized, whatever a pattern for others matches.
+                if settings.is_some() && pattern.matches(&aliases, naming)? {
+                    return Ok(settings.as_ref());
                 }
             }
         }
@@ -213,6 +242,32 @@ impl Config {
 }
 
 impl Reader for Config {
+    /// With no tensors every key is among the patterns, so a module's name has to be told by its look.
+    fn declared(&self, aliases: &Aliases, dtype: DType) -> Result<Option<Declared>> {
+        let declared = |settings: &Option<Settings>| Ok(settings.as_ref().map(|own| own.declared(dtype)));
+        if let Some((_, own)) = self.by_pattern.iter().find(|(key, _)| aliases.all().any(|name| name == key.text)) {
+            return declared(own);
+        }
+        let name = aliases.stored();
+        let (dotted, root) = (format!(".{name}."), name.split('.').next());
+        for (key, own) in &self.by_pattern {
+            if !key.matches(aliases, 0)? {
+                continue;
+            }
+            let is_plain = key.text.chars().all(|own| own.is_alphanumeric() || "._".contains(own));
+            if !is_plain || dotted.contains(&format!(".{}.", key.text)) {
+                return declared(own);
+            }
+            // The router `model.mlp.gate` says nothing of `model.mlp.gate_proj`, but a pattern `gate` may.
+            if key.text.split('.').next() != root {
+                return Err(needs_tensors(&format!("the key {:?}, which may be a name or a pattern", key.text)));
+            }
+        }
+        let holds = |block: &String| aliases.all().any(|name| name.starts_with(&format!("{block}.")));
+        let is_head = name.rsplit('.').next() == Some("lm_head");
+        declared(if self.blocks.as_ref().map_or(!is_head, |all| all.iter().any(holds)) { &self.default } else { &None })
+    }
+
     fn read(&self, module: &Module) -> Result<Quantized> {
         let excluded = || Error::Invalid(format!("it is quantized, but {} gives it 16 bits", module.config));
         self.settings(module)?.ok_or_else(excluded)?.read(module)

@@ -89,9 +89,7 @@ impl Reader for Config {
         if !self.settings.interleaved || self.settings.symmetric && self.settings.is_from_quark {
             return Err(needs_tensors("AWQ with signed codes, or with codes in order"));
         }
-        let weights = WeightScheme::new(Code::Int { bits: 4 }, self.settings.granularity, dtype);
-        let weights = WeightScheme { zero_point: true, ..weights };
-        Ok((!self.excluded.covers(aliases)).then_some(Declared { weights, input: None, layout: "awq" }))
+        Ok((!self.excluded.covers(aliases)).then(|| self.settings.declared(dtype)))
     }
 
     fn read(&self, module: &Module) -> Result<Quantized> {
@@ -104,6 +102,12 @@ impl Settings {
     /// The layout as AWQ's own library writes it.
     pub fn unsigned(granularity: Granularity) -> Self {
         Settings { granularity, symmetric: false, interleaved: true, is_from_quark: false }
+    }
+
+    /// Of unsigned codes in AWQ's order.
+    pub fn declared(&self, dtype: DType) -> Declared {
+        let weights = WeightScheme::new(Code::Int { bits: 4 }, self.granularity, dtype);
+        Declared { weights: WeightScheme { zero_point: true, ..weights }, input: None, layout: "awq" }
     }
 
     /// Whether codes and zero points are two's complement. Symmetric layers from Quark are, and their zero points are

@@ -6,12 +6,13 @@ use safetensors::Dtype;
 use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, account_for};
-use super::module::Module;
-use super::reader::{Quantized, Reader};
+use super::module::{Aliases, Module};
+use super::patterns::Exclusions;
+use super::reader::{Declared, Quantized, Reader};
 use super::weights::{Parts, f32_scales};
 use crate::error::ensure;
 use crate::matrix::storage::{Along, Packing, StoredCodes, StoredScales};
-use crate::{BNB_FP4, Code, Codebook, Error, Granularity, NF4, QuantizedMatrix, Result};
+use crate::{BNB_FP4, Code, Codebook, DType, Error, Granularity, NF4, QuantizedMatrix, Result, WeightScheme};
 
 const KEYS: Keys = Keys {
     read: &[],
@@ -36,16 +37,31 @@ const STATE_KEYS: [&str; 7] =
 const STATES: [&str; 2] = ["weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4"];
 /// Settings take a few hundred bytes.
 const MAX_STATE_BYTES: usize = 1 << 16;
+/// No config names it: transformers leaves it to the library.
+const USUAL_BLOCK: u32 = 64;
+const SKIPPED: &str = "llm_int8_skip_modules";
 
 #[derive(Debug)]
-struct Config;
+struct Config(Object);
 
 pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>> {
     account_for(config, &[&Keys::COMMON, &KEYS], context.warnings)?;
-    Ok(Box::new(Config))
+    Ok(Box::new(Config(config.clone())))
 }
 
 impl Reader for Config {
+    fn declared(&self, aliases: &Aliases, _dtype: DType) -> Result<Option<Declared>> {
+        let Config(config) = self;
+        // A list takes the place of the default, which is the head.
+        let spares_head = config.get::<Vec<String>>(SKIPPED)?.is_none() && aliases.stored().ends_with("lm_head");
+        if spares_head || Exclusions::new(config, &[SKIPPED])?.covers(aliases) {
+            return Ok(None);
+        }
+        let table = table_named(config.word(&["bnb_4bit_quant_type"])?.as_deref().unwrap_or("fp4"))?;
+        let weights = WeightScheme::new(Code::Codebook(table), Granularity::Group(USUAL_BLOCK), DType::F32);
+        Ok(Some(Declared { weights, input: None, layout: "bitsandbytes" }))
+    }
+
     fn read(&self, module: &Module) -> Result<Quantized> {
         let state = state(module)?;
         let table = codebook(module, &state)?;
@@ -87,14 +103,18 @@ fn state(module: &Module) -> Result<Object> {
     Ok(state)
 }
 
+fn table_named(name: &str) -> Result<Codebook> {
+    match name {
+        "nf4" => Ok(NF4),
+        "fp4" => Ok(BNB_FP4),
+        other => Err(Error::Unsupported(format!("the quant_type {other:?}"))),
+    }
+}
+
 /// The library decodes by the type's name. The stored table repeats it, and may have been rounded to 16 bits.
 fn codebook(module: &Module, state: &Object) -> Result<Codebook> {
     let name: String = state.require(&["quant_type"])?;
-    let table = match name.as_str() {
-        "nf4" => NF4,
-        "fp4" => BNB_FP4,
-        other => return Err(Error::Unsupported(format!("the quant_type {other:?}"))),
-    };
+    let table = table_named(&name)?;
     let stored = module.vector("weight.quant_map", 16)?;
     let agrees = table.values().iter().zip(stored).all(|(own, stored)| (own - stored).abs() <= own.abs() / 128.0);
     ensure!(agrees, "weight.quant_map is not the table of {name}");

@@ -120,15 +120,7 @@ impl Reader for Config {
                 break;
             }
         }
-        let Settings { bits, granularity, symmetric, zeros, .. } = *settings;
-        let weights =
-            WeightScheme { zero_point: !symmetric, ..WeightScheme::new(Code::Int { bits }, granularity, dtype) };
-        let layout = match zeros {
-            Packing::Planar => "gptq_p",
-            Packing::DenseLessOne => "gptq",
-            _ => "gptq_v2",
-        };
-        Ok(Some(Declared { weights, input: None, layout }))
+        Ok(Some(settings.declared(dtype)))
     }
 
     fn read(&self, module: &Module) -> Result<Quantized> {
@@ -143,6 +135,18 @@ impl Reader for Config {
 }
 
 impl Settings {
+    pub fn declared(&self, dtype: DType) -> Declared {
+        let Settings { bits, granularity, symmetric, zeros, .. } = *self;
+        let weights =
+            WeightScheme { zero_point: !symmetric, ..WeightScheme::new(Code::Int { bits }, granularity, dtype) };
+        let layout = match zeros {
+            Packing::Planar => "gptq_p",
+            Packing::DenseLessOne => "gptq",
+            _ => "gptq_v2",
+        };
+        Declared { weights, input: None, layout }
+    }
+
     pub fn read(&self, module: &Module) -> Result<Quantized> {
         let (bits, granularity) = (u32::from(self.bits), self.granularity);
         let words = |codes: usize| (codes * bits as usize).div_ceil(32);

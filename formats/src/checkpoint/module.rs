@@ -62,6 +62,11 @@ impl<'a> Aliases<'a> {
     }
 }
 
+/// Whether the layer makes keys or values.
+pub(super) fn feeds_cache(layer: &str) -> bool {
+    ["k_proj", "v_proj"].iter().any(|name| layer.ends_with(name))
+}
+
 /// The tensors of one layer.
 #[derive(Clone)]
 pub(super) struct Module<'a> {
@@ -253,11 +258,6 @@ impl<'a> Module<'a> {
         Ok(self.stored(suffix)?.is_none_or(|tensor| tensor.data.iter().all(|&byte| byte == 0)))
     }
 
-    /// Whether the layer makes keys or values.
-    pub fn feeds_cache(&self) -> bool {
-        ["k_proj", "v_proj"].iter().any(|name| self.name.ends_with(name))
-    }
-
     /// Refuses a zero point other than 0 where the config says that there is none.
     pub fn expect_symmetric(&self, suffix: &str) -> Result<()> {
         ensure!(self.is_zero(suffix)?, "the layer has a {suffix}, but {} says that it is symmetric", self.config);
@@ -296,7 +296,7 @@ impl<'a> Module<'a> {
     /// KV cache's.
     fn is_inert(&self, suffix: &str) -> bool {
         let may_smooth =
-            matches!(suffix, "input_scale" | "activation_scale") || suffix == "output_scale" && !self.feeds_cache();
+            matches!(suffix, "input_scale" | "activation_scale") || suffix == "output_scale" && !feeds_cache(self.name);
         let most = MOST_FUSED * self.place.expert.map_or(1, |(_, count)| count);
         let values = || self.store.info(&self.place.tensor(suffix)).map_or(0, |info| info.shape.iter().product());
         INERT.contains(&suffix) && (!may_smooth || values() <= most)

@@ -1,7 +1,7 @@
 """Models of transformers whose quantized layers are bittile's."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from bittile._transformers import loading, modules
 from bittile._transformers.quantizer import BittileConfig
 
 _REFUSED = {
-    "device_map": "the model is on one `device`",
     "distributed_config": "the model is on one `device`",
     "tp_plan": "the model is on one `device`",
     "quantization_config": "give a `scheme`",
@@ -40,10 +39,13 @@ def from_pretrained(
     `source` is a folder or a hub id: of a quantized checkpoint, of a model that was saved from here, or with a `scheme`
     of an unquantized model, which is rounded to nearest. A module whose path contains a text of `skip` stays torch's,
     dequantized if need be. `description` is as for `Checkpoint.moe`, and the other options are as for `Linear`.
+    A `device_map` has to come to one device.
     """
     for name, way_out in _REFUSED.items():
         if kwargs.get(name) is not None:
             raise Error(f"bittile.from_pretrained takes no `{name}`; {way_out}")
+    if (device_map := kwargs.pop("device_map", None)) is not None:
+        device = _only_device(device_map, device)
     place, wants_info = resolve(device)[1], kwargs.pop("output_loading_info", False)
     options = BittileConfig(scheme, [skip] if isinstance(skip, str) else list(skip), description)
     model, packed, info = loading.read(source, model_class, options, kwargs)
@@ -87,6 +89,19 @@ def reload(model: torch.nn.Module, source: str | os.PathLike[str], **kwargs: Any
     with torch.inference_mode():
         for key, value in values.items():
             old[key].copy_(value)
+
+
+def _only_device(device_map: DeviceLike | Mapping[str, DeviceLike], device: DeviceLike) -> DeviceLike:
+    """The one device that a `device_map` names, or leaves to choose."""
+    if isinstance(device_map, str) and device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        if device is None and (count := torch.cuda.device_count()) > 1:
+            raise Error(f"device_map={device_map!r} would spread the model over {count} GPUs; give one `device`")
+        return device
+    named = list(device_map.values()) if isinstance(device_map, Mapping) else [device_map]
+    named = named if device is None else [device, *named]
+    if not named or "disk" in named or len({resolve(own)[1] for own in named}) > 1:
+        raise Error(f"the model runs on one device, but `device_map` and `device` name {named}")
+    return named[0]
 
 
 def _unwrapped(path: str) -> str:

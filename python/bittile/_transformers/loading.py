@@ -19,7 +19,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from bittile import _native
 from bittile._native import Checkpoint, Error, Layer
 from bittile._state import RECORD
-from bittile._transformers import rounding
+from bittile._transformers import experts, rounding
 from bittile._transformers.modules import QuantizedExperts, QuantizedLinear, Weights, is_experts, linear_shape
 from bittile._transformers.quantizer import METHOD, STAND_INS, BittileConfig, Loading, vacate
 
@@ -71,7 +71,8 @@ def read(
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     skeleton = _skeleton(model_class, config, hub)
     if checkpoint:
-        state, packed, unplaced = _published(checkpoint, _Places(skeleton, kwargs.get("key_mapping")), options, dtype)
+        places = _Places(skeleton, kwargs.get("key_mapping"))
+        state, packed, unplaced = _published(checkpoint, places, options, dtype, experts.settings(folder))
     else:
         if options.skip and not is_reload:
             raise Error(f"the layers of {source} are packed already; leave out `skip`")
@@ -121,7 +122,7 @@ def _skeleton(model_class: Any, config: object, hub: dict[str, Any]) -> Any:  # 
 
 def _rounded(model: Any, options: BittileConfig) -> _Packed:  # noqa: ANN401
     packed: _Packed = {}
-    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+    top_k = experts.top_k(model)
     for path in rounding.chosen(model, options):
         with naming(path):
             packed[path] = rounding.quantized(model.get_submodule(path), path, str(options.scheme), top_k)
@@ -148,17 +149,22 @@ class _Places:
 
 
 def _published(
-    checkpoint: Checkpoint, places: _Places, options: BittileConfig, dtype: torch.dtype
+    checkpoint: Checkpoint, places: _Places, options: BittileConfig, dtype: torch.dtype, settings: list[str]
 ) -> tuple[_State, _Packed, list[str]]:
     """The plain tensors, the packed modules, and the layers that the model has no place for."""
     own_type = dtype if dtype in (torch.float16, torch.bfloat16) else None
     names, state, packed = checkpoint.layer_names(), _State(), _Packed()
+    plain = _native.plain_tensor_names(checkpoint)
     for block in checkpoint.moe_names():
         place = places.of(f"{block}.experts.down_proj")
         module = places.skeleton.get_submodule(place[0] if place else "")
         is_routed = re.compile(rf"{re.escape(block)}\.(?!shared).*\.\d+(\.|$)").match
-        if place and is_experts(module) and not options.skips(place[0]):
-            description = json.dumps({"score": "external"} | (options.description or {}))
+        is_known = is_experts(module) and (options.description or experts.activation(module))
+        if place and is_known and not options.skips(place[0]):
+            inside = (name.removeprefix(f"{block}.") for name in (*names, *plain) if name.startswith(f"{block}."))
+            members = {name.split(".")[0] for name in inside if not is_routed(f"{block}.{name}")} - {"experts"}
+            fields = experts.description(places.skeleton, module, members, settings)
+            description = json.dumps(fields | (options.description or {}))
             packed[place[0]] = _native.routed_experts(checkpoint, block, description).with_types(own_type)
             names = [name for name in names if not is_routed(name)]
         elif place and not all(places.of(f"{name}.weight") for name in filter(is_routed, names)):
@@ -185,7 +191,7 @@ def _published(
         count = f"{len(dequantized)} layers, such as {dequantized[0]},"
         warnings.warn(f"{count} are no plain linear layers of the model, so they are dequantized", stacklevel=2)
 
-    for name in _native.plain_tensor_names(checkpoint):
+    for name in plain:
         place = places.of(name)
         if place is None or place[0] not in packed:
             state[name] = checkpoint.tensor(name) if place else torch.empty(0)

@@ -100,7 +100,9 @@ def linear_shape(module: Any) -> tuple[int, int] | None:  # noqa: ANN401
     """N and K, if all that it computes is a linear layer."""
     if type(module) is Conv1D:
         return module.nf, module.nx
-    return (module.out_features, module.in_features) if type(module) is torch.nn.Linear else None
+    # Falcon's only adds its bias in a step of its own.
+    is_plain = type(module) is torch.nn.Linear or type(module).__name__ == "FalconLinear"
+    return (module.out_features, module.in_features) if is_plain else None
 
 
 def is_llama4(module: torch.nn.Module) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from bittile import _activations
 from bittile._native import Error, Layer, MoeBlock
+from bittile._transformers.experts import activation
 from bittile._transformers.modules import is_experts, is_llama4, linear_shape
 from bittile._transformers.quantizer import BittileConfig
 
@@ -20,13 +20,16 @@ def chosen(model: Any, options: BittileConfig) -> list[str]:  # noqa: ANN401
     for path, module in model.named_modules():
         if module not in body or module is head or options.skips(path) or _ROUTERS & set(path.split(".")[-2:]):
             continue
-        weights = list(module.parameters(recurse=False))
-        if any(weight.dtype != model.dtype for weight in weights):
+        weights, kind = list(module.parameters(recurse=False)), type(module).__name__
+        # Not `model.dtype`, which is that of the first parameter.
+        if any(weight.dtype != model.config.dtype for weight in weights):
             continue
-        if linear_shape(module) or is_experts(module) and _activation(module) is not None:
+        if linear_shape(module) or is_experts(module) and activation(module) is not None:
             paths.append(path)
-        elif path.endswith("experts") and weights:
-            warnings.warn(f"bittile has no kernel for {type(module).__name__}, which stays unquantized", stacklevel=2)
+        elif weights and (isinstance(module, torch.nn.Linear) or path.endswith("experts") or "Experts" in kind):
+            warnings.warn(f"bittile has no kernel for {kind}, which stays unquantized", stacklevel=2)
+    if not paths:
+        raise Error(f"{type(model).__name__} has no layer that bittile can quantize, outside `skip`")
     return paths
 
 
@@ -48,7 +51,7 @@ def quantized(module: Any, path: str, scheme: str, top_k: int) -> Layer | MoeBlo
         return projection("gate_up_proj", index, "gate", gate), projection("gate_up_proj", index, "up", up), down
 
     experts = [expert(index) for index in range(len(module.down_proj))]
-    return MoeBlock(experts, min(top_k, len(experts)), name=path.rpartition(".")[0], **(_activation(module) or {}))
+    return MoeBlock(experts, min(top_k, len(experts)), name=path.rpartition(".")[0], **(activation(module) or {}))
 
 
 def _layer(scheme: str, weight: torch.Tensor, bias: torch.Tensor | None, name: str) -> Layer:
@@ -63,27 +66,3 @@ def _halves(module: torch.nn.Module, inner: int) -> tuple[slice, slice]:
     if getattr(module, "is_concatenated", True):
         return slice(0, inner), slice(inner, None)
     return slice(0, None, 2), slice(1, None, 2)
-
-
-def _activation(module: Any) -> dict[str, Any] | None:  # noqa: ANN401
-    """The options of `MoeBlock` for what it computes between its products. Each family spells that in its own code."""
-    limit = getattr(module, "limit", getattr(module, "swiglu_limit", None))
-    alpha = getattr(module, "alpha", getattr(module, "swiglu_alpha", None))
-    # From far below to far beyond any limit, with both signs.
-    values = torch.logspace(-2, 3, 32, dtype=torch.float64, device="cpu")
-    gate, up = torch.cartesian_prod(*[torch.cat([values, -values])] * 2).T
-    is_gated = hasattr(module, "gate_up_proj")
-    known: list[dict[str, Any]] = [{"activation": name} for name in _activations.PLAIN]
-    if is_gated and isinstance(limit, int | float):
-        known.append({"activation": "clamped_silu", "limit": limit})
-        if isinstance(alpha, int | float):
-            known.append({"activation": "clamped_swiglu", "limit": limit, "alpha": alpha})
-
-    if not is_gated:
-        actual = module.act_fn(gate)
-    elif is_llama4(module):
-        actual = module.act_fn(gate) * up
-    else:
-        actual = module._apply_gate(torch.stack([gate, up], 1)).flatten()
-    expected = ((own, _activations.with_slopes(gate, up if is_gated else None, **own)[0]) for own in known)
-    return next((own for own, values in expected if torch.allclose(actual, values, 1e-6, 1e-9)), None)

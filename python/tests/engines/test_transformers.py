@@ -114,6 +114,47 @@ def test_a_checkpoint_has_other_names_than_its_model(tmp_path, monkeypatch):
         load(tmp_path)
 
 
+def test_the_model_says_what_its_experts_compute(tmp_path, monkeypatch):
+    # Its config has a setting, and its block a tensor, that a checkpoint's reader knows nothing of.
+    options = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 256, "moe_layer_start_index": 0}
+    monkeypatch.setitem(tiny.MODELS, "ernie", ("ernie4_5_moe", options | {"moe_router_style": "new"}))
+    written = tiny.write(tmp_path, "ernie", "gptq")
+    experts = written.twin.model.layers[0].mlp.experts
+
+    def clamped(self, both):
+        gate, up = both.chunk(2, -1)
+        return torch.nn.functional.silu(gate.clamp(max=self.limit)) * up.clamp(-self.limit, self.limit)
+
+    monkeypatch.setattr(type(experts), "limit", 0.5, raising=False)
+    for gating in (type(experts)._apply_gate, clamped):
+        monkeypatch.setattr(type(experts), "_apply_gate", gating)
+        written.twin.set_experts_implementation("batched_mm")
+        model = load(tmp_path)
+        assert isinstance(model.model.layers[0].mlp.experts, bittile.Moe)
+        assert error(logits(model), logits(written.twin)) < written.tolerance
+    monkeypatch.setattr(type(experts), "_apply_gate", lambda self, both: clamped(self, both).tanh())
+    with pytest.warns(UserWarning, match="so they are dequantized"):
+        model = load(tmp_path, experts_implementation="batched_mm")
+    assert error(logits(model), logits(written.twin)) < written.tolerance
+
+
+def test_falcons_own_linear_layers_are_quantized(tmp_path):
+    sizes = {name: own for name, own in SIZES.items() if name != "head_dim"}
+    twin = AutoModelForCausalLM.from_config(AutoConfig.for_model("falcon", bias=True, **sizes)).eval()
+    twin.save_pretrained(tmp_path)
+    model = load(tmp_path, scheme="W8A16")
+    assert sum(isinstance(own, bittile.Linear) for own in model.modules()) == 4
+    assert error(logits(model), logits(twin)) < 0.03
+
+
+def test_a_device_map_comes_to_one_device(monkeypatch):
+    for device_map in ("auto", "cpu", torch.device("cpu"), {"": "cpu"}, {"model": "cpu", "lm_head": "cpu"}):
+        assert check.compare(bittile.from_pretrained(SAMPLE, device_map=device_map), load(SAMPLE))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(bittile.Error, match="over 2 GPUs"):
+        bittile.from_pretrained(SAMPLE, device_map="auto")
+
+
 def test_a_head_is_packed_and_what_is_no_linear_layer_is_dequantized(tmp_path):
     written = tiny.write(tmp_path, "dense", "gptq", lm_head=True)
     for name in ("lm_head", "model.embed_tokens"):
@@ -248,7 +289,8 @@ def test_what_cannot_be_done_is_refused(tmp_path):
     for source, options, message in [
         (folder, {}, "is not quantized"),
         (folder, {"scheme": "w=e4m3:tensor,a=e4m3:tensor:static"}, "q_proj: .* calibration"),
-        (folder, {"scheme": "W4A16", "device_map": "auto"}, "takes no `device_map`"),
+        (folder, {"scheme": "W4A16", "device_map": {"model": "cpu", "lm_head": "disk"}}, "runs on one device"),
+        (folder, {"scheme": "W4A16", "skip": "layers"}, "no layer that bittile can quantize"),
         (SAMPLE, {"scheme": "W4A16"}, "quantized already"),
         (later, {}, "has version 2"),
         (tmp_path / "absent", {}, "neither a folder nor a hub id"),

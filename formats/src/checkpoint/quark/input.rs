@@ -6,7 +6,7 @@ use crate::checkpoint::reader::Quantized;
 use crate::{DType, Error, InputGranularity, InputScheme, Result, Rounding};
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Input(InputScheme);
+pub(super) struct Input(pub InputScheme);
 
 impl Input {
     pub fn new(stages: &[Spec]) -> Result<Option<Input>> {

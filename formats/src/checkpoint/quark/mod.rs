@@ -10,10 +10,10 @@ use super::awq::EXPORT_KEYS;
 use super::context::Context;
 use super::json::Object;
 use super::keys::{Keys, Warnings, account_for};
-use super::module::Module;
+use super::module::{Aliases, Module, feeds_cache};
 use super::patterns::{Exclusions, wildcard};
-use super::reader::{Quantized, Reader};
-use crate::{Error, Result};
+use super::reader::{Declared, Quantized, Reader, needs_tensors};
+use crate::{DType, Error, Result};
 use input::Input;
 use spec::Spec;
 use tensors::Weights;
@@ -88,19 +88,33 @@ pub(super) fn open(config: &Object, context: &Context) -> Result<Box<dyn Reader>
     Ok(Box::new(Config { default, overrides, interleaved, excluded }))
 }
 
-impl Reader for Config {
-    fn read(&self, module: &Module) -> Result<Quantized> {
-        self.excluded.check(module)?;
-        let aliases = module.aliases();
+impl Config {
+    fn settings(&self, aliases: &Aliases) -> Option<&Settings> {
         let names: Vec<&str> = aliases.namings_for_exclusion().flat_map(|naming| aliases.under(naming)).collect();
         let matching =
             |names: &[&str]| self.overrides.iter().find(|(pattern, _)| names.iter().any(|name| pattern.matches(name)));
         let own = matching(&names).or_else(|| matching(&Vec::from_iter(aliases.all())));
-        let Some(settings) = own.map_or(&self.default, |(_, own)| own) else {
+        own.map_or(&self.default, |(_, own)| own).as_ref()
+    }
+}
+
+impl Reader for Config {
+    fn declared(&self, aliases: &Aliases, dtype: DType) -> Result<Option<Declared>> {
+        let Some(settings) = self.settings(aliases).filter(|_| !self.excluded.covers(aliases)) else { return Ok(None) };
+        if settings.quantizes_output && !feeds_cache(aliases.stored()) {
+            return Err(needs_tensors("quantizing a layer's output (output_tensors)"));
+        }
+        let declared = settings.weights.declared(dtype, self.interleaved)?;
+        Ok(Some(Declared { input: settings.input.map(|Input(own)| own), ..declared }))
+    }
+
+    fn read(&self, module: &Module) -> Result<Quantized> {
+        self.excluded.check(module)?;
+        let Some(settings) = self.settings(&module.aliases()) else {
             return Err(Error::Invalid(format!("it is quantized, but {} leaves its weight alone", module.config)));
         };
         // That is how the config describes a quantized KV cache.
-        if settings.quantizes_output && !module.feeds_cache() {
+        if settings.quantizes_output && !feeds_cache(module.name) {
             return Err(Error::Unsupported("quantizing a layer's output (output_tensors)".into()));
         }
         let layer = Quantized::from(settings.weights.read(module, self.interleaved)?);

@@ -4,9 +4,10 @@ use safetensors::Dtype;
 
 use super::spec::Spec;
 use crate::checkpoint::module::{Module, grouping};
+use crate::checkpoint::reader::{Declared, needs_tensors};
 use crate::checkpoint::weights::{Codes, Parts, expect_whole_groups, floats};
 use crate::matrix::storage::{Along, Packing, StoredCodes};
-use crate::{Code, Error, GlobalScale, Granularity, QuantizedMatrix, Result};
+use crate::{Code, DType, Error, GlobalScale, Granularity, QuantizedMatrix, Result, WeightScheme};
 
 /// The suffixes of the first stage's tensors, and of the second's.
 const SCALES: [&str; 2] = ["weight_scale", "weight_scale_2"];
@@ -16,6 +17,7 @@ const ZEROS: [&str; 2] = ["weight_zero_point", "weight_zero_point_2"];
 pub(super) struct Weights {
     code: Code,
     is_signed: bool,
+    is_symmetric: bool,
     granularity: Granularity,
     has_e8m0_scales: bool,
     /// The stage that makes the codes.
@@ -60,13 +62,34 @@ impl Weights {
             _ => return Err(refusal()),
         };
         let (is_signed, has_global) = (!spec.dtype.starts_with('u'), stages.len() > 1);
-        Ok(Some(Weights { code, is_signed, granularity, has_e8m0_scales: spec.has_e8m0_scales, stage, has_global }))
+        let (is_symmetric, has_e8m0_scales) = (spec.symmetric, spec.has_e8m0_scales);
+        Ok(Some(Weights { code, is_signed, is_symmetric, granularity, has_e8m0_scales, stage, has_global }))
+    }
+
+    /// Only where its tensors lie as in one of the layouts that devices repack.
+    pub fn declared(self, dtype: DType, interleaved: bool) -> Result<Declared> {
+        let is_grouped = matches!(self.granularity, Granularity::Group(_));
+        let (layout, scale_type) = match self.code {
+            Code::Int { bits: 4 } if is_grouped && interleaved && !self.is_signed => ("awq", dtype),
+            Code::Int { bits: 8 } if !is_grouped && self.is_signed && self.is_symmetric => {
+                ("compressed-tensors", dtype)
+            }
+            Code::Int { .. } => return Err(needs_tensors("this packing of Quark's integers")),
+            _ if self.has_global => ("modelopt", DType::E4m3),
+            _ => ("compressed-tensors", if self.has_e8m0_scales { DType::E8m0 } else { DType::F32 }),
+        };
+        let weights = WeightScheme::new(self.code, self.whole_rows_as_channels(), scale_type);
+        let weights = WeightScheme { zero_point: !self.is_signed, global_scale: self.has_global, ..weights };
+        Ok(Declared { weights, input: None, layout })
+    }
+
+    fn whole_rows_as_channels(self) -> Granularity {
+        if self.granularity.cols() == Some(u32::MAX) { Granularity::Channel } else { self.granularity }
     }
 
     pub fn read(self, module: &Module, interleaved: bool) -> Result<QuantizedMatrix> {
         let is_grouped = matches!(self.granularity, Granularity::Group(_));
-        let granularity =
-            if self.granularity.cols() == Some(u32::MAX) { Granularity::Channel } else { self.granularity };
+        let granularity = self.whole_rows_as_channels();
         let this = Weights { granularity, ..self };
         let parts = match self.code {
             Code::Int { .. } => this.integers(module, is_grouped, interleaved)?,
