@@ -10,6 +10,7 @@ pub struct Assembled {
     /// Spills, and products that `ptxas` had to serialise.
     pub faults: Vec<&'static str>,
     pub instructions: usize,
+    pub global_loads: usize,
     pub products: usize,
     pub multiply_adds: u64,
 }
@@ -62,6 +63,7 @@ pub fn assemble(ptx: &str) -> Result<Assembled> {
         registers: cubin.registers().ok_or("ptxas reported no registers")?,
         faults: cubin.faults(),
         instructions: within(main.clone()).count() + code.iter().filter(comes_back).count(),
+        global_loads: within(main.clone()).filter(|one| one.opcode.split('.').next() == Some("LDG")).count(),
         products: products.len(),
         multiply_adds: products.iter().sum(),
     })

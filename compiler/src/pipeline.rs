@@ -8,7 +8,7 @@ use crate::error::{Diagnostic, Result, Site};
 use crate::ir::Kernel;
 use crate::launch::Launch;
 use crate::pins::MmaKind;
-use crate::plan::{Plan, ways};
+use crate::plan::{Plan, has_optional_copies, ways, without_room};
 use crate::schedule::Schedule;
 use crate::thread::Program;
 use crate::{Summary, Target, Tiling, lower, passes};
@@ -24,8 +24,9 @@ pub fn trace(name: &str, target: Target, tiling: Tiling, body: impl FnOnce()) ->
     if kernel.grid.is_empty() {
         return Err(Diagnostic::new(format!("kernel `{name}` has no grid")));
     }
+    passes::induction::run(&mut kernel);
     kernel.verify()?;
-    kernel.warnings.extend(crate::plan::unpipelined(&kernel));
+    kernel.warnings.extend(crate::plan::unpipelined(&kernel)?);
     Ok(Traced(kernel))
 }
 
@@ -42,6 +43,19 @@ impl fmt::Display for Traced {
 impl Traced {
     /// Runs the passes and lowers to per-thread code. Fails if the GPU cannot hold the variant.
     pub fn schedule(&self) -> Result<Scheduled> {
+        let mut scheduled = self.on_the_best_instruction()?;
+        scheduled.summary.warnings = self.warnings_with(&scheduled.summary)?.iter().map(ToString::to_string).collect();
+        Ok(scheduled)
+    }
+
+    /// Its [`warnings`](Self::warnings), and those that only scheduling it has shown. Fails where a loop refuses them.
+    #[doc(hidden)]
+    pub fn warnings_with(&self, summary: &Summary) -> Result<Vec<Diagnostic>> {
+        let late = if summary.lacks_room { without_room(&self.0)? } else { Vec::new() };
+        Ok([self.warnings(), &late].concat())
+    }
+
+    fn on_the_best_instruction(&self) -> Result<Scheduled> {
         let scheduled = Self::scheduled(self.0.clone());
         let Kernel { target, tiling, .. } = self.0;
         let may_choose = target.architecture().tensor_memory && tiling.pins.mma.is_none() && !tiling.batch_invariant;
@@ -55,9 +69,9 @@ impl Traced {
         Self::scheduled(kernel).or(scheduled)
     }
 
-    /// The best way round for its dots may take more registers or memory than the written one.
+    /// The best way round for its dots, or slots for all its loads, may take more registers or memory than there are.
     fn scheduled(kernel: Kernel) -> Result<Scheduled> {
-        let written = ways::has_choices(&kernel).then(|| kernel.clone());
+        let written = (ways::has_choices(&kernel) || has_optional_copies(&kernel)).then(|| kernel.clone());
         Self::lowered(kernel).or_else(|error| match written {
             Some(mut kernel) if !error.message.starts_with("internal compiler error") => {
                 kernel.is_as_written = true;
@@ -73,7 +87,7 @@ impl Traced {
         let plan = Plan::of(&kernel)?;
         let schedule = Schedule::of(&kernel, &plan)?;
         let (program, launch) = lower::lower(&kernel, &plan, &schedule)?;
-        let summary = Summary::of(&program, &plan);
+        let summary = Summary { lacks_room: kernel.is_as_written, ..Summary::of(&program, &plan) };
         Ok(Scheduled { kernel, traced, schedule, program, launch, summary, registers: plan.registers.at_launch })
     }
 

@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::Plan;
-use crate::thread::{Mma, Op, Program, Statement, Tensor};
+use crate::thread::{Mma, Op, Program, Statement, Tensor, most_alive};
+
+/// What the assembler takes beyond the values that are alive, to load ahead and to keep counters.
+const UNSEEN_REGISTERS: u32 = 16;
 
 /// What a variant does, for reports and cost models.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -14,8 +17,18 @@ use crate::thread::{Mma, Op, Program, Statement, Tensor};
 pub struct Summary {
     /// The tensor-core instructions and the ways of copying that it uses, such as `mma.m16n8k16.f16` and `cp.async`.
     pub instructions: Vec<String>,
-    /// An estimate of the registers of a computing thread.
+    /// An estimate of the registers that the assembler gives a computing thread.
     pub registers: u32,
+    /// Those without which the compiler would have refused it.
+    #[doc(hidden)]
+    pub least_registers: u32,
+    /// What compiles but is slow or likely a mistake, each with its line and its reason.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
+    /// Whether a block had no room to pipeline more than what its products multiply.
+    #[doc(hidden)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_room: bool,
     /// An estimate of the instructions that one warp issues per trip of the main loop, MMAs included.
     pub loop_instructions: u32,
 }
@@ -35,7 +48,12 @@ impl Summary {
         engines.extend(plan.staged_tiles().find_map(|tile| tile.multicast).map(|_| "tma.multicast".into()));
         Self {
             instructions: products.into_iter().chain(engines).collect(),
-            registers: plan.registers.estimate,
+            registers: (most_alive(program) + UNSEEN_REGISTERS)
+                .max(plan.registers.estimate)
+                .min(plan.registers.available()),
+            least_registers: plan.registers.estimate,
+            warnings: Vec::new(),
+            lacks_room: false,
             loop_instructions: program.body.iter().map(main_loop_length).max().unwrap_or(0),
         }
     }

@@ -35,7 +35,7 @@ struct Rewriter {
 impl VisitMut for Rewriter {
     fn visit_expr_mut(&mut self, expr: &mut Expr) {
         let rewritten = match expr {
-            Expr::ForLoop(repeat) if calls(&repeat.expr, "range") => self.device_loop(repeat),
+            Expr::ForLoop(repeat) if calls(receiver(&repeat.expr), "range") => self.device_loop(repeat),
             Expr::While(repeat) if calls(&repeat.cond, "when") => self.device_while(repeat),
             Expr::If(branch) if calls(&branch.cond, "when") => self.device_branch(branch),
             _ => return visit_mut::visit_expr_mut(self, expr),
@@ -209,4 +209,9 @@ impl Visit<'_> for Escapes {
     }
 
     fn visit_item(&mut self, _: &syn::Item) {}
+}
+
+/// What a chain of methods is called on.
+fn receiver(expr: &Expr) -> &Expr {
+    if let Expr::MethodCall(call) = expr { receiver(&call.receiver) } else { expr }
 }

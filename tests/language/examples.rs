@@ -7,8 +7,12 @@ use clap::Parser;
 mod backward;
 #[path = "../../examples/nf4.rs"]
 mod nf4;
+#[path = "../../examples/paged.rs"]
+mod paged;
 #[path = "../../examples/prefill.rs"]
 mod prefill;
+#[path = "../../examples/q4_k.rs"]
+mod q4_k;
 #[path = "../../examples/rmsnorm.rs"]
 mod rmsnorm;
 #[path = "../../examples/swiglu.rs"]
@@ -53,6 +57,21 @@ fn prefill_and_backward() {
             backward::check(&device, Tiling::new(64, 128, 64), "W4A16".parse().unwrap(), [70, 200, 256]),
         ];
         assert!(errors.iter().all(|error| error.as_ref().is_ok_and(|&error| error < 1e-3)), "{name}: {errors:?}");
+    }
+}
+
+#[test]
+fn paged_and_q4_k() {
+    paged::main().unwrap();
+    q4_k::main().unwrap();
+    for name in ["sim:a100", "sim:h100", "sim:b200"] {
+        let (device, tiling) = (Device::open(name).unwrap(), Tiling::new(8, 64, 128));
+        let errors = [
+            paged::check(&device, tiling, DType::E4m3, 128, &[400, 1]),
+            paged::check(&device, tiling.stages(2), DType::I4, 128, &[70, 300]),
+            q4_k::check(&device, Tiling::new(64, 128, 256).stages(2), [70, 130, 768]),
+        ];
+        assert!(errors.iter().all(|error| error.as_ref().is_ok_and(|&error| error < 2e-3)), "{name}: {errors:?}");
     }
 }
 

@@ -21,6 +21,7 @@ mod messages;
 mod named;
 mod overflow;
 mod ping_pong;
+mod pipelining;
 mod plans;
 mod programs;
 mod reductions;

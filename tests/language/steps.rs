@@ -108,7 +108,7 @@ fn unpipelined(x: Matrix<f16>, cache: MatrixMut<f16>, out: MatrixMut<f32>, form:
             _ => x.load((0, k), [128, 64]),
         };
         sum = dot(a, b.t(), sum);
-        counted += 64;
+        counted = k + 64;
     }
     out.store([0, 0], sum);
 }
@@ -120,14 +120,15 @@ fn loads_that_cannot_be_pipelined_run_with_a_warning() {
     let sums = table([64, 128], |row, col| (0..256).map(|k| values[row * 256 + k] * values[col * 256 + k]).sum());
     for gpu in ["sim:a100", "sim:h100", "sim:b200"].map(Gpu::open) {
         let [x, mut cache] = [(); 2].map(|()| gpu.upload(DType::F16, [128, 256], &values));
-        for (form, cause) in [carried, carried, written, carried, written, "rearranges"].into_iter().enumerate() {
+        for (form, cause) in [carried, carried, written, carried, written, "slots"].into_iter().enumerate() {
             let mut out = gpu.poisoned(DType::F32, [64, 128]);
             let kernel = unpipelined::prepare(&gpu.device, &x, &cache, &out, form).unwrap();
             kernel.launch(&gpu.stream, &x, &mut cache, &mut out).unwrap();
             gpu.expect(&out, |row, col| sums[row * 128 + col]);
             let traced = kernel.family().trace(gpu.device.info().target().unwrap(), kernel.tiling()).unwrap();
-            let warning = traced.warnings()[0].to_string();
-            assert!(warning.starts_with(file!()) && warning.contains(cause), "{warning}");
+            let warnings = Vec::from_iter(traced.warnings().iter().map(ToString::to_string));
+            assert!(warnings.iter().all(|own| own.starts_with(file!()) && own.contains(cause)), "{warnings:?}");
+            assert!(!warnings.is_empty() && warnings == kernel.summary().warnings);
         }
     }
 }

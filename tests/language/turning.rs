@@ -203,7 +203,10 @@ fn a_chain_of_dots_has_one_accumulator() {
             let prepare =
                 |parts| chained::prepare_with(&gpu.device, tiling, &x, &w, &packed, &out, how, parts).unwrap();
             let (whole, kernel) = (prepare(1), prepare(parts));
-            assert!(kernel.summary().registers <= whole.summary().registers + 64 * u32::from(how == Chain::Added));
+            assert!(
+                kernel.summary().least_registers
+                    <= whole.summary().least_registers + 64 * u32::from(how == Chain::Added)
+            );
             assert_eq!(products(kernel.summary()), products(whole.summary()));
             kernel.launch(&gpu.stream, &x, &w, &packed, &mut out).unwrap();
             let (w, tolerance) = if how == Chain::Packed { (&weights, 1e-4) } else { (&plain, 0.0) };

@@ -7,6 +7,7 @@ mod ends;
 mod gguf;
 mod launches;
 mod narrow;
+mod pipelining;
 mod routing;
 mod sampling;
 mod spills;
@@ -28,6 +29,7 @@ const COUNTS: &[(&str, Rows)] = &[
     ("blackwell", blackwell::rows),
     ("gguf", gguf::rows),
     ("narrow", narrow::rows),
+    ("pipelining", pipelining::rows),
     ("turning", turning::rows),
     ("spills", spills::rows),
 ];

@@ -9,10 +9,10 @@ use crate::{Result, sass};
 
 #[expect(dead_code, reason = "only its kernel is counted")]
 #[path = "../../../examples/backward.rs"]
-mod backward;
+pub mod backward;
 #[expect(dead_code, reason = "only its kernel is counted")]
 #[path = "../../../examples/prefill.rs"]
-mod prefill;
+pub mod prefill;
 
 const SIDE: u32 = 4096;
 const SCHEMES: [&str; 5] = ["W4A16", "W4A16,a=bf16", "w=int4:g128:zp,a=f16", "w=int8:g128,a=f16", "w=nf4:g64,a=f16"];
@@ -21,7 +21,7 @@ const OTHERS: [&str; 5] = ["w=int3:g128,a=f16", "w=int8:channel,a=f16", "Q4_K", 
 
 /// The forward product, written as the backward one is.
 #[quant_kernel(grid = [y.rows().div_ceil(t.m), y.cols().div_ceil(t.n)])]
-fn forward<T: Float>(x: Matrix<T>, w: Weights, y: MatrixMut<T>, t: Tiling) {
+pub fn forward<T: Float>(x: Matrix<T>, w: Weights, y: MatrixMut<T>, t: Tiling) {
     let (row, col) = (block_id(0) * t.m, block_id(1) * t.n);
     let mut sum = Tile::<f32>::zeros([t.m, t.n]);
     for k in range(0, x.cols(), t.k) {

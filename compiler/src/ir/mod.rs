@@ -5,6 +5,7 @@
 //! hoisting loop invariants therefore need no pass.
 
 mod build;
+mod columns;
 mod factor;
 mod facts;
 mod op;
@@ -16,6 +17,7 @@ use std::ops::{Index, IndexMut};
 use bittile_formats::DType;
 use rustc_hash::FxHashMap;
 
+pub(crate) use self::columns::Inside;
 pub(crate) use self::factor::Factor;
 pub(crate) use self::facts::Facts;
 pub(crate) use self::op::*;
@@ -67,6 +69,19 @@ pub(crate) struct Region {
     pub parameters: Vec<Value>,
     pub body: Vec<Value>,
     pub yields: Vec<Value>,
+    pub pipelining: Pipelining,
+}
+
+/// What a loop has asked for its loads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Pipelining {
+    /// All that can be are pipelined, and the others draw a warning.
+    #[default]
+    Usual,
+    /// The others are an error.
+    Required,
+    /// Only what dots multiply is, and nothing draws a warning.
+    OfProducts,
 }
 
 /// Who may write the memory behind a view while the kernel runs.
@@ -121,13 +136,16 @@ pub(crate) struct Kernel {
     pub name: String,
     pub target: Target,
     pub tiling: Tiling,
-    /// Whether its dots stay the way round that they were written, and transposed left sides pass through registers.
+    /// Whether it does without all that may take more registers or memory: dots stay the way round that they were
+    /// written, transposed left sides pass through registers, and only what dots multiply is staged.
     pub is_as_written: bool,
     pub words: u32,
     pub grid: Vec<Value>,
     pub views: Vec<View>,
     pub nodes: Vec<Node>,
     pub warnings: Vec<Diagnostic>,
+    /// The loads that are read from the copy of a wider one.
+    pub inside: FxHashMap<Value, Inside>,
     regions: Vec<Region>,
     shared: FxHashMap<(Op, Type), Value>,
 }
@@ -148,6 +166,7 @@ impl Kernel {
             views: Vec::new(),
             nodes: Vec::new(),
             warnings: Vec::new(),
+            inside: FxHashMap::default(),
             regions: vec![Region::default()],
             shared: FxHashMap::default(),
         }
@@ -174,12 +193,22 @@ impl Kernel {
 
     /// How many elements, up to 16 bytes, one instruction can move: they are aligned, and inside or outside as one.
     pub fn run(&self, access: &Access, shape: Shape) -> u32 {
-        let (Position::From(col), view) = (access.at[1], &self[access.view]) else { return 1 };
-        if matches!(access.at[0], Position::Each(rows) if self.may_vary_along(rows, 1)) {
-            return 1;
+        self.run_if_aligned(access, shape).min(1 << self[access.at[1].value()].facts.zeros)
+    }
+
+    /// The same wherever its first column is a multiple of that.
+    pub fn run_if_aligned(&self, access: &Access, shape: Shape) -> u32 {
+        match access.at {
+            [_, Position::Each(_)] => 1,
+            [Position::Each(rows), _] if self.may_vary_along(rows, 1) => 1,
+            _ => self.longest_run(access.view).min(1 << shape[1].trailing_zeros()),
         }
-        let aligned = (view.align * 8 / view.dtype.bits()).trailing_zeros();
-        1 << aligned.min(self[col].facts.zeros).min(self[view.cols].facts.zeros).min(shape[1].trailing_zeros())
+    }
+
+    /// The same for any tile of `view`.
+    pub fn longest_run(&self, view: ViewId) -> u32 {
+        let view = &self[view];
+        1 << (view.align * 8 / view.dtype.bits()).trailing_zeros().min(self[view.cols].facts.zeros)
     }
 
     /// Whether neighbours along `axis` may differ.

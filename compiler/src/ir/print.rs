@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use bittile_formats::{DType, PackedLayout};
 
-use super::{Access, Kernel, Op, Position, RegionId, Type, Value};
+use super::{Access, Kernel, Op, Pipelining, Position, RegionId, Type, Value};
 
 impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -88,6 +88,9 @@ impl Printer<'_, '_> {
         let node = &self.kernel[value];
         let text = match node.op {
             Op::ClusterId(axis) if self.kernel.tiling.cluster[axis as usize] == 1 => format!("block_id {axis}"),
+            Op::For { body, .. } if self.kernel[body].pipelining == Pipelining::OfProducts => {
+                format!("{} with plain loads", describe(&node.op, node.ty))
+            }
             ref op => describe(op, node.ty),
         };
         match node.op {

@@ -8,7 +8,7 @@ use super::tracer::{Tracer, with};
 use super::{IntoTile, Scalar, Tile};
 use crate::Target;
 use crate::error::Site;
-use crate::ir::{Binary, Compare, Facts, Op, RegionId, Type, Value};
+use crate::ir::{Binary, Compare, Facts, Op, Pipelining, RegionId, Type, Value};
 
 /// This block's position in the grid along `axis`, which is 0, 1 or 2.
 #[track_caller]
@@ -53,6 +53,19 @@ pub struct Range {
     /// The index's start and step, if that loop only counts its trips.
     counted: Option<[Value; 2]>,
     site: Site,
+    pipelining: Pipelining,
+}
+
+impl Range {
+    /// Refuses the kernel, instead of warning, if a load of this loop cannot be pipelined.
+    pub fn pipelined(self) -> Self {
+        Self { pipelining: Pipelining::Required, ..self }
+    }
+
+    /// Pipelines only what this loop's products multiply, and warns of nothing. That suits a loop of few trips.
+    pub fn with_plain_loads(self) -> Self {
+        Self { pipelining: Pipelining::OfProducts, ..self }
+    }
 }
 
 /// In `for i in range(start, end, step)`, a loop that runs on the device. A negative `step` counts down, to
@@ -64,12 +77,12 @@ pub fn range(start: impl IntoTile<i32>, end: impl IntoTile<i32>, step: impl Into
         let bounds = bounds.map(|bound| t.scalar(bound.value, "a loop's bound"));
         let [start, _, step] = bounds;
         if t.kernel[step].facts.low >= 1 {
-            return Range { bounds, counted: None, site: t.site };
+            return Range { bounds, counted: None, site: t.site, pipelining: Pipelining::Usual };
         }
         if t.kernel.integer(step) == Some(0) {
             t.fail("the step of this loop is zero", "");
         }
-        Range { bounds: t.trips(bounds), counted: Some([start, step]), site: t.site }
+        Range { bounds: t.trips(bounds), counted: Some([start, step]), site: t.site, pipelining: Pipelining::Usual }
     })
 }
 
@@ -215,10 +228,11 @@ impl Tracer {
 
 /// A device loop that threads `state` through `body`.
 pub fn for_loop<C: Carry>(range: Range, state: C, body: impl Fn(Scalar<i32>, C) -> C) -> C {
-    let (Range { bounds, counted, site }, initial) = (range, values(&state));
+    let (Range { bounds, counted, site, pipelining }, initial) = (range, values(&state));
     let (region, parameters, index) = with(|t| {
         t.site = site;
         let (region, parameters) = t.enter_loop(&initial, site);
+        t.kernel[region].pipelining = pipelining;
         t.kernel[parameters[0]].facts = Facts::of_index(bounds.map(|bound| t.kernel[bound].facts));
         let index = counted.map_or(parameters[0], |[start, step]| {
             let trip = t.binary(Binary::Sub, parameters[0], bounds[0]);

@@ -29,7 +29,7 @@ impl Builder {
 
     /// The `field` of two elements of `bits` each, as a pair of f16. It goes into the mantissa of the power of two in
     /// which its lowest bit is worth 1, and that power is subtracted with the zero.
-    fn unpack_pair(&mut self, mut pair: [Field; 2], bits: u32, field: BitField) -> Reg {
+    pub(super) fn unpack_pair(&mut self, mut pair: [Field; 2], bits: u32, field: BitField) -> Reg {
         if pair[0].word != pair[1].word {
             let word = self.pack(&pair, bits)[0];
             pair = [0, 1].map(|slot| Field { word, slot });
@@ -51,6 +51,11 @@ impl Builder {
 
 impl Lowerer<'_> {
     pub(super) fn elementwise(&mut self, op: &ir::Op, dtype: DType, layout: &Layout) -> Result<Vec<Field>> {
+        if let (&ir::Op::Cast(x), DType::F16 | DType::Bf16 | DType::F32) = (op, dtype)
+            && let Some(halves) = self.fields_of_bytes(x, layout)?
+        {
+            return Ok(self.cast(&halves, DType::F16, dtype));
+        }
         let operands = op.operands();
         let inputs = operands.iter().map(|&operand| self.pull(operand, layout)).collect::<Result<Vec<_>>>()?;
         let from = self.kernel.dtype(operands[0]);

@@ -26,6 +26,7 @@ mod reduce;
 mod ring;
 mod roles;
 mod shared;
+mod spans;
 mod teams;
 mod tensor;
 mod tma_store;
@@ -70,6 +71,10 @@ struct Lowerer<'k> {
     rings: Vec<RingState>,
     in_registers: FxHashMap<BufferId, InRegisters>,
     dots: FxHashMap<DotId, Multiplying>,
+    /// The copy whose position is being computed.
+    copying: Option<BufferId>,
+    /// Whether that is for a later trip of its loop than the one that is running, and not for one of the first.
+    is_in_trip: bool,
     /// The parity of the next round of each sum across the cluster.
     sum_rounds: Vec<Variable>,
     /// Whether it is the turn of the thread's team, if there are teams.
@@ -97,6 +102,8 @@ pub(crate) fn lower(kernel: &Kernel, plan: &Plan, schedule: &Schedule) -> Result
         in_registers: FxHashMap::default(),
         dots: FxHashMap::default(),
         sum_rounds: schedule.sums.iter().map(|_| cluster_sum::first_round(&mut b)).collect(),
+        copying: None,
+        is_in_trip: false,
         turn: None,
         parameters: Vec::new(),
         tensor_base: None,

@@ -144,8 +144,8 @@ impl Lowerer<'_> {
                 pairs.into_iter().skip(parity as usize).step_by(2).collect()
             }
             Op::Reindex(how, source) => self.pull(source, &layout.before(how, ty.shape, kernel.shape(source)))?,
-            Op::Load(access) => match self.plan.staged(value) {
-                Some(tile) => self.staged(value, &tile.layout, layout)?,
+            Op::Load(access) => match self.load_from_ring(value, layout)? {
+                Some(fields) => fields,
                 None => self.load_read_only(&access, ty, layout)?,
             },
             Op::Bytes(words) => self.bytes(words, layout)?,

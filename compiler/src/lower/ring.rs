@@ -244,8 +244,38 @@ impl Lowerer<'_> {
         empty
     }
 
+    /// The elements of `load`, if a ring has them at this point.
+    pub(super) fn load_from_ring(&mut self, load: Value, layout: &Layout) -> Result<Option<Vec<Field>>> {
+        let (schedule, inside) = (self.schedule, self.kernel.inside.get(&load));
+        let copying = self.copying.and_then(|buffer| schedule[buffer].source);
+        let ring_of = |load: Value, lead: u32| schedule[schedule.buffer_with_lead(load, lead)?].ring;
+        let ring = ring_of(inside.map_or(load, |inside| inside.wider), 0);
+        if let Some(copy) = copying
+            && let Some(own) = ring_of(copy.load, copy.lead).filter(|&own| ring.is_none_or(|ring| ring == own))
+        {
+            // It positions a copy for a later trip, whose indices lie in the slot of this one.
+            let Some(buffer) = schedule
+                .buffer_with_lead(load, copy.lead + 1)
+                .filter(|_| self.is_in_trip && ring_of(load, copy.lead + 1) == Some(own))
+            else {
+                return Ok(None);
+            };
+            let (slot, offset) = (self.slot_to_read(own), self.place_in_ring(buffer).1);
+            let read = |this: &mut Self, shared: Shared, address| {
+                let address = this.b.integer(Binary::Add, slot, address);
+                this.b.pure_many(Op::LoadShared(Shared { offset: shared.offset + offset, ..shared }), &[address])
+            };
+            return self.read_shared(&self.tile_of(buffer).layout, layout, read).map(Some);
+        }
+        match (inside.and_then(|inside| Some((inside, self.plan.staged(inside.wider)?))), self.plan.staged(load)) {
+            (Some((inside, tile)), _) => self.out_of_span(inside, &tile.layout, layout).map(Some),
+            (_, Some(tile)) => self.staged(load, &tile.layout, layout).map(Some),
+            _ => Ok(None),
+        }
+    }
+
     /// The elements of a staged load, from the open slot.
-    pub(super) fn staged(&mut self, load: Value, tile: &SharedLayout, layout: &Layout) -> Result<Vec<Field>> {
+    fn staged(&mut self, load: Value, tile: &SharedLayout, layout: &Layout) -> Result<Vec<Field>> {
         let none = self.b.constant(0);
         self.staged_at(load, tile, layout, none)
     }

@@ -57,6 +57,7 @@ impl Lowerer<'_> {
     pub(super) fn ahead(&mut self, of: Value, from: Origin, trips: u32, body: &Body) -> Result<()> {
         let [start, end, step] = self.bounds(of)?;
         let index = self.index_of(of);
+        let was_in_trip = std::mem::replace(&mut self.is_in_trip, from == Origin::Current);
         let from = match from {
             Origin::First => start,
             Origin::Current => self.scalar(index)?,
@@ -75,7 +76,7 @@ impl Lowerer<'_> {
             this.bind(index, &this.scalar_layout(), &whole(later));
             this.body(body)
         })?;
-        self.pulled = pulled;
+        (self.pulled, self.is_in_trip) = (pulled, was_in_trip);
         self.bound.extend(bound.map(|held| (index, held)));
         Ok(())
     }

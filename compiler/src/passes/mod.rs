@@ -1,7 +1,9 @@
 //! The passes over the tile IR. Constants are folded and equal nodes shared as it is built, so there are few.
 
+pub(crate) mod induction;
 mod prune;
 mod sink_scales;
+mod spans;
 mod turn;
 mod widen;
 
@@ -9,7 +11,7 @@ use crate::error::Result;
 use crate::ir::Kernel;
 
 pub(crate) fn run(kernel: &mut Kernel) -> Result<()> {
-    for pass in [prune::run, turn::running_sums, sink_scales::run, widen::run, turn::dots] {
+    for pass in [prune::run, turn::running_sums, sink_scales::run, widen::run, spans::run, turn::dots] {
         pass(kernel);
         kernel.verify()?;
     }

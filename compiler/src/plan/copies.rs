@@ -3,6 +3,7 @@
 use super::choices::Choices;
 use super::loops::DotLoop;
 use super::sharing::{Multicast, same_along};
+use super::staging::{SHORTEST_COPY, tested_run};
 use crate::error::{Diagnostic, Result};
 use crate::ir::{Access, Kernel, Op, Position, Type, Value};
 use crate::layout::{SharedLayout, power_of_two_in};
@@ -12,7 +13,6 @@ use crate::pins::Engine;
 const TMA_SIDE: u32 = 256;
 /// What the rows of a copy are aligned to at least, in bits.
 const TMA_ALIGNMENT: u32 = 128;
-const CP_ASYNC_ALIGNMENT: u32 = 32;
 
 /// A loop whose loads pass through a ring.
 #[derive(Clone, Debug)]
@@ -26,6 +26,11 @@ pub(crate) struct StagedLoop {
 pub(crate) struct StagedTile {
     pub load: Value,
     pub access: Access,
+    /// For indices: a slot holds those of the trip that is this many times the ring's depth further on.
+    pub lead: u32,
+    pub is_factor: bool,
+    /// The elements of one copy, where each trip tests whether the tile is aligned for that.
+    pub tested_run: Option<u32>,
     pub layout: SharedLayout,
     pub engine: Engine,
     /// The elements in a row of its TMA box, if it has one.
@@ -39,12 +44,25 @@ pub(crate) struct StagedTile {
     pub planes: Option<u32>,
 }
 
-pub(super) fn plan(kernel: &Kernel, loops: &[DotLoop], choices: &Choices) -> Result<Vec<StagedLoop>> {
-    let staged = |one: &DotLoop| StagedLoop {
-        owner: one.owner,
-        tiles: one.loads.iter().map(|&load| tile(kernel, one.owner, load, choices)).collect(),
+/// The `others` have no dot to feed, and their own warps copy for them.
+pub(super) fn plan(
+    kernel: &Kernel,
+    loops: &[DotLoop],
+    others: &[DotLoop],
+    choices: &Choices,
+) -> Result<Vec<StagedLoop>> {
+    let by_readers = Choices { asynchronous: Default::default(), engine: Engine::CpAsync, loaders: 0 };
+    let staged = |one: &DotLoop, choices: &Choices| {
+        let tile = |load: Value| tile(kernel, one.owner, load, choices);
+        let read =
+            one.loads.iter().enumerate().map(|(nth, &load)| StagedTile { is_factor: nth < one.factors, ..tile(load) });
+        // A loader runs ahead of the trips anyway, and waits for its indices alone.
+        let indices = one.indices.iter().filter(|_| choices.loaders == 0 && choices.engine == Engine::CpAsync);
+        let indices = indices.map(|&(load, lead)| StagedTile { lead, ..tile(load) });
+        StagedLoop { owner: one.owner, tiles: read.chain(indices).collect() }
     };
-    let loops: Vec<StagedLoop> = loops.iter().map(staged).collect();
+    let loops = loops.iter().map(|one| staged(one, choices)).chain(others.iter().map(|one| staged(one, &by_readers)));
+    let loops: Vec<StagedLoop> = loops.collect();
     let is_used = |engine: &Engine| loops.iter().flat_map(|one| &one.tiles).any(|tile| tile.engine == *engine);
     match kernel.tiling.pins.copy.filter(|engine| !is_used(engine)) {
         Some(engine) => Err(Diagnostic::new(format!("the tiling asks for {engine}, which can copy none of the tiles"))),
@@ -56,14 +74,16 @@ fn tile(kernel: &Kernel, owner: Value, load: Value, choices: &Choices) -> Staged
     let Op::Load(access) = kernel[load].op else { unreachable!("only loads are staged") };
     let Type { dtype, shape } = kernel[load].ty;
     let is_packed = kernel[access.view].is_packed();
-    let layout = SharedLayout::in_ring(shape, dtype.bits(), is_packed);
+    let is_span = kernel.inside.values().any(|inside| inside.wider == load);
+    let layout = SharedLayout::in_ring(shape, dtype.bits(), is_packed || is_span);
+    let tested_run = tested_run(kernel, load).filter(|_| choices.engine > Engine::Plain);
     let aligned_bits = kernel.run(&access, shape) * dtype.bits();
 
     let may_use_tma = choices.engine == Engine::Tma && aligned_bits == TMA_ALIGNMENT;
     let box_row = box_row(kernel, &access, &layout).filter(|_| may_use_tma);
     let engine = match box_row {
         Some(_) => Engine::Tma,
-        None if aligned_bits >= CP_ASYNC_ALIGNMENT => choices.engine.min(Engine::CpAsync),
+        None if aligned_bits >= SHORTEST_COPY || tested_run.is_some() => choices.engine.min(Engine::CpAsync),
         None => Engine::Plain,
     };
     // Of two loaders, the first has the weights, and so never waits for the indices of a gather.
@@ -72,7 +92,21 @@ fn tile(kernel: &Kernel, owner: Value, load: Value, choices: &Choices) -> Staged
         let axes = same_along(kernel, kernel[owner].op.regions()[0], &[load]);
         Multicast::of(kernel.tiling.cluster, axes, &layout, box_row)
     });
-    StagedTile { load, access, layout, engine, box_row, role, multicast, is_half: false, planes: None }
+    let (lead, is_factor) = (0, false);
+    StagedTile {
+        load,
+        access,
+        lead,
+        is_factor,
+        tested_run,
+        layout,
+        engine,
+        box_row,
+        role,
+        multicast,
+        is_half: false,
+        planes: None,
+    }
 }
 
 /// The length of a box's rows, if TMA can copy the tile.

@@ -199,7 +199,8 @@ impl Assigner<'_> {
     fn fallback(&self, value: Value) -> Home {
         let (kernel, shape) = (self.kernel, self.kernel.shape(value));
         let sources = kernel.reach([value], Op::is_elementwise).into_iter();
-        let is_global_load = |&x: &Value| matches!(kernel[x].op, Op::Load(_)) && self.plan.staged(x).is_none();
+        let is_global_load =
+            |&x: &Value| matches!(kernel[x].op, Op::Load(_)) && !self.plan.staged(x).is_some_and(|tile| tile.is_factor);
         let bits = sources.filter(is_global_load).map(|x| kernel.dtype(x).bits()).min();
         // A small tile is better spread over all threads than cut into long runs.
         let share = (shape[0] * shape[1] / (32 * kernel.tiling.warps as u32)).max(1);

@@ -1,7 +1,9 @@
-//! Finds the loops whose dots are fed by loads, and those loads. They are copied ahead, through shared memory.
+//! Finds the loops with loads that are copied ahead, through shared memory.
 
-use crate::error::Diagnostic;
-use crate::ir::{Kernel, Op, RegionId, Value};
+use super::spans::Span;
+use super::staging::{self, Staging};
+use crate::error::{Diagnostic, Result};
+use crate::ir::{Kernel, Op, Pipelining, RegionId, Value};
 
 /// A loop with loads to stage.
 pub(super) struct DotLoop {
@@ -10,25 +12,64 @@ pub(super) struct DotLoop {
     around: Vec<Value>,
     pub dots: Vec<Value>,
     pub loads: Vec<Value>,
+    /// How many of those, from the first, dots multiply.
+    pub factors: usize,
+    /// The loads that position them, each with its lead.
+    pub indices: Vec<(Value, u32)>,
 }
 
+/// Those whose dots are fed by loads.
 pub(super) fn find(kernel: &Kernel) -> Vec<DotLoop> {
+    find_all(kernel).0
+}
+
+/// Those, and the others.
+pub(super) fn find_all(kernel: &Kernel) -> (Vec<DotLoop>, Vec<DotLoop>) {
     let mut found = Vec::new();
     collect(kernel, Kernel::ROOT, &mut Vec::new(), &mut found);
-    found
+    found.into_iter().partition(|one| one.factors > 0)
 }
 
-/// What keeps loads that feed a loop's dots from being staged. They are then read where they are used.
-pub(crate) fn unpipelined(kernel: &Kernel) -> Vec<Diagnostic> {
-    let of_loop = |owner: Value| match kernel[owner].op {
-        Op::For { body, .. } => loads_to_stage(kernel, body, &own_dots(kernel, body)).1,
-        Op::While { body, .. } if !own_dots(kernel, body).is_empty() => {
-            let help = "use `for .. in range(..)` where the number of trips is known beforehand";
-            vec![kernel.error(owner, "a `while` loop does not pipeline the loads of its products").help(help)]
+fn each_loop(kernel: &Kernel) -> impl Iterator<Item = (RegionId, Staging)> {
+    kernel.pinned(Kernel::ROOT).into_iter().filter_map(|owner| match kernel[owner].op {
+        Op::For { body, .. } | Op::While { body, .. } => {
+            Some((body, staging::of_loop(kernel, owner, &own_dots(kernel, body))))
         }
-        _ => vec![],
-    };
-    kernel.pinned(Kernel::ROOT).into_iter().flat_map(of_loop).collect()
+        _ => None,
+    })
+}
+
+pub(crate) fn spans_of(kernel: &Kernel) -> Vec<Span> {
+    each_loop(kernel).flat_map(|(_, staging)| staging.spans).collect()
+}
+
+/// What keeps loads of loops from being pipelined. It fails on the first in a loop that has asked for that.
+pub(crate) fn unpipelined(kernel: &Kernel) -> Result<Vec<Diagnostic>> {
+    let causes =
+        each_loop(kernel).flat_map(|(body, staging)| staging.causes.into_iter().map(move |cause| (body, cause)));
+    causes
+        .map(|(body, cause)| if kernel[body].pipelining == Pipelining::Required { Err(cause) } else { Ok(cause) })
+        .collect()
+}
+
+pub(crate) fn has_optional_copies(kernel: &Kernel) -> bool {
+    each_loop(kernel).any(|(_, own)| !own.others.is_empty() || !own.indices.is_empty() || !own.spans.is_empty())
+}
+
+/// For each load that is pipelined only if there is room: that there was none.
+pub(crate) fn without_room(kernel: &Kernel) -> Result<Vec<Diagnostic>> {
+    let mut causes = Vec::new();
+    for (body, staging) in each_loop(kernel) {
+        for load in staging.others.into_iter().chain(staging.indices.into_iter().map(|(load, _)| load)) {
+            let cause = kernel.error(load, "this load is not pipelined: the block has no room for its slots");
+            let cause = cause.help("use a smaller tile, or fewer stages");
+            if kernel[body].pipelining == Pipelining::Required {
+                return Err(cause);
+            }
+            causes.push(cause);
+        }
+    }
+    Ok(causes)
 }
 
 fn collect(kernel: &Kernel, region: RegionId, around: &mut Vec<Value>, found: &mut Vec<DotLoop>) {
@@ -36,9 +77,10 @@ fn collect(kernel: &Kernel, region: RegionId, around: &mut Vec<Value>, found: &m
         around.push(owner);
         if let Op::For { body, .. } = kernel[owner].op {
             let dots = own_dots(kernel, body);
-            let (loads, _) = loads_to_stage(kernel, body, &dots);
+            let Staging { factors, others, indices, .. } = staging::of_loop(kernel, owner, &dots);
+            let (factors, loads) = (factors.len(), [factors, others].concat());
             if !loads.is_empty() {
-                found.push(DotLoop { owner, around: around.clone(), dots, loads });
+                found.push(DotLoop { owner, around: around.clone(), dots, loads, factors, indices });
             }
         }
         kernel[owner].op.regions().into_iter().for_each(|inner| collect(kernel, inner, around, found));
@@ -54,45 +96,6 @@ fn own_dots(kernel: &Kernel, region: RegionId) -> Vec<Value> {
         _ => vec![],
     };
     kernel[region].body.iter().flat_map(dots).collect()
-}
-
-/// The loads that can be staged, and why others cannot.
-fn loads_to_stage(kernel: &Kernel, body: RegionId, dots: &[Value]) -> (Vec<Value>, Vec<Diagnostic>) {
-    let factors = dots.iter().flat_map(|&dot| match kernel[dot].op {
-        Op::Dot(dot) => dot.factors(),
-        _ => vec![],
-    });
-    let inside = |value: &Value| kernel.encloses(body, kernel[*value].region);
-    let (mut loads, mut indices, mut causes) = (Vec::new(), Vec::new(), Vec::new());
-    let is_own_load = |value: &Value| inside(value) && matches!(kernel[*value].op, Op::Load(_));
-    for value in kernel.reach(factors, |op| op.is_pure() && !matches!(op, Op::Load(_))).into_iter().filter(inside) {
-        match kernel[value].op {
-            Op::Load(access) => {
-                let cone = kernel.reach(access.operands(), Op::is_pure);
-                let index = kernel[body].parameters[0];
-                if cone.iter().any(|node| inside(node) && !kernel[*node].op.is_pure() && *node != index) {
-                    let message = "this load cannot be pipelined: its position depends on what the loop computes";
-                    causes.push(kernel.error(value, message).help("derive it from the loop's index"));
-                    continue;
-                }
-                loads.push(value);
-                indices.extend(cone);
-            }
-            Op::LoadPinned(access) => {
-                let message =
-                    format!("this load cannot be pipelined: the kernel may write `{}`", kernel[access.view].name);
-                causes.push(kernel.error(value, message).help("take it as a read-only parameter"));
-            }
-            Op::Take(tile, _) if kernel.reach([tile], Op::is_pure).iter().any(is_own_load) => {
-                let message = "what this rearranges passes through shared memory, so its load cannot be pipelined";
-                causes.push(kernel.error(value, message).help("load the pieces that the product needs"));
-            }
-            _ => {}
-        }
-    }
-    // What positions a copy is needed before that copy's slot is full.
-    loads.retain(|load| !indices.contains(load));
-    (loads, causes)
 }
 
 impl DotLoop {

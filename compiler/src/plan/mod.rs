@@ -2,7 +2,7 @@
 //!
 //! | File | Decides |
 //! |---|---|
-//! | `loops` | Which loads pass through a ring in shared memory |
+//! | `loops`, `staging`, `spans` | Which loads pass through a ring in shared memory, and which share one copy |
 //! | `choices` | The MMA instruction, the copy engine and the number of loader roles, each by itself |
 //! | `copies` | Each of those loads' layout, engine and role |
 //! | `sharing` | Which of them the blocks of a cluster load only once |
@@ -34,6 +34,8 @@ mod parts;
 mod registers;
 pub(crate) mod scales;
 pub(crate) mod sharing;
+pub(crate) mod spans;
+mod staging;
 mod stores;
 mod strips;
 pub(crate) mod tensor;
@@ -43,7 +45,7 @@ pub(crate) mod ways;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use self::copies::{StagedLoop, StagedTile};
-pub(crate) use self::loops::unpipelined;
+pub(crate) use self::loops::{has_optional_copies, spans_of, unpipelined, without_room};
 pub use self::outline::{Gemm, Outline, TensorOutline, WeightsForm};
 pub(crate) use self::registers::{Registers, Role};
 use crate::error::Result;
@@ -70,9 +72,9 @@ impl Plan {
     /// Fails if the GPU lacks a pinned instruction, or the registers for the accumulators.
     pub fn of(kernel: &Kernel) -> Result<Self> {
         strips::check(kernel)?;
-        let found = loops::find(kernel);
+        let (found, others) = loops::find_all(kernel);
         let choices = choices::make(kernel, &found)?;
-        let mut loops = copies::plan(kernel, &found, &choices)?;
+        let mut loops = copies::plan(kernel, &found, &others, &choices)?;
         let (mut dots, settled) = dots::plan(kernel, &found)?;
         let tensor = tensor::plan(kernel, &mut loops, &dots, &choices)?;
         let registers = registers::plan(kernel, &loops, &mut dots, choices.loaders, tensor.as_ref())?;
@@ -90,6 +92,11 @@ impl Plan {
 
     /// How `load` passes through a ring, if it does.
     pub fn staged(&self, load: Value) -> Option<&StagedTile> {
-        self.staged_tiles().find(|tile| tile.load == load)
+        self.staged_with_lead(load, 0)
+    }
+
+    /// The same for the copy of it that runs ahead of the others by that `lead`.
+    pub fn staged_with_lead(&self, load: Value, lead: u32) -> Option<&StagedTile> {
+        self.staged_tiles().find(|tile| (tile.load, tile.lead) == (load, lead))
     }
 }

@@ -112,8 +112,10 @@ impl Chooser<'_> {
                 continue;
             }
             let (size, sides) = if is_turned { ([n, m, k], [sides[1], sides[0]]) } else { ([m, n, k], sides) };
-            let is_running_sum = kernel.running_sum(&self.uses, &[value]).is_some();
-            let usual = dots::spread(kind, kernel.tiling, size, kernel.dtype(dot.b), is_running_sum);
+            // How a block format is decoded changes along K, so warps that shared K would each compute every case.
+            let is_of_blocks = sides[1].source.is_some_and(|tile| kernel.inside.contains_key(&tile));
+            let may_share_k = kernel.running_sum(&self.uses, &[value]).is_some() && !is_of_blocks;
+            let usual = dots::spread(kind, kernel.tiling, size, kernel.dtype(dot.b), may_share_k);
             let by_columns = is_linked.then(|| dots::by_columns(&usual));
             for mut plan in [usual].into_iter().chain(by_columns) {
                 plan.is_linked = is_linked;
@@ -149,6 +151,7 @@ impl Chooser<'_> {
             Op::Codes(_, words) | Op::Decode(_, words, _) => words,
             _ => tile,
         });
+        let load = load.map(|load| self.kernel.inside.get(&load).map_or(load, |inside| inside.wider));
         load.is_some_and(|load| self.loops.iter().any(|one| one.loads.contains(&load)))
     }
 

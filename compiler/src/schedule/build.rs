@@ -60,6 +60,8 @@ impl Builder<'_> {
                     engine: tile.engine,
                     role: RoleId(tile.role),
                     early,
+                    lead: tile.lead,
+                    is_tested: tile.tested_run.is_some(),
                     multicast,
                 }),
                 label: format!("{} {}", view.name.escape_debug(), self.kernel[tile.load].ty),
@@ -69,8 +71,11 @@ impl Builder<'_> {
 
     /// The staged loads that `values` are made from.
     fn reads(&self, values: impl IntoIterator<Item = Value>) -> Vec<BufferId> {
-        let cone = self.kernel.reach(values, ir::Op::is_pure);
-        let is_read = |buffer: &BufferId| self.schedule[*buffer].source.is_some_and(|from| cone.contains(&from.load));
+        let mut cone = self.kernel.reach(values, ir::Op::is_pure);
+        cone.extend(Vec::from_iter(cone.iter().filter_map(|load| Some(self.kernel.inside.get(load)?.wider))));
+        let is_read = |buffer: &BufferId| {
+            self.schedule[*buffer].source.is_some_and(|from| from.lead == 0 && cone.contains(&from.load))
+        };
         self.schedule.buffer_ids().filter(is_read).collect()
     }
 

@@ -78,6 +78,10 @@ pub(crate) struct Source {
     pub role: RoleId,
     /// Whether it may be read before the previous kernel has ended.
     pub early: bool,
+    /// For indices: by how many times the ring's depth its copies run ahead of the others.
+    pub lead: u32,
+    /// Whether a tile that turns out not to be aligned passes through registers instead.
+    pub is_tested: bool,
     /// If blocks share the copy: the ranks of those that share it with the cluster's first, a bit for each.
     pub multicast: Option<u32>,
 }
@@ -231,8 +235,13 @@ impl Schedule {
 
     /// The buffer of a ring that `load` is copied to.
     pub fn buffer_of(&self, load: Value) -> Option<BufferId> {
-        let is_copy =
-            |buffer: &Buffer| buffer.ring.is_some() && buffer.source.is_some_and(|source| source.load == load);
+        self.buffer_with_lead(load, 0)
+    }
+
+    pub fn buffer_with_lead(&self, load: Value, lead: u32) -> Option<BufferId> {
+        let is_copy = |buffer: &Buffer| {
+            buffer.ring.is_some() && buffer.source.is_some_and(|source| (source.load, source.lead) == (load, lead))
+        };
         self.buffer_ids().find(|&buffer| is_copy(&self[buffer]))
     }
 
@@ -253,7 +262,8 @@ impl Schedule {
 
     /// Whether `role` copies into `ring` with `engine`.
     pub fn copies_with(&self, role: RoleId, ring: RingId, engine: Engine) -> bool {
-        self.sources(ring).any(|source| (source.role, source.engine) == (role, engine))
+        let may_use = |source: Source| source.engine == engine || source.is_tested && engine == Engine::Plain;
+        self.sources(ring).any(|source| source.role == role && may_use(source))
     }
 
     /// Where the mbarriers end. The address of tensor memory is kept there.

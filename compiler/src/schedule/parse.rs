@@ -106,6 +106,8 @@ impl Words {
                 engine: self.expect("by").word().parse().unwrap(),
                 role: RoleId(self.after("of")),
                 early: self.has("early"),
+                lead: self.optional("lead").unwrap_or(0),
+                is_tested: self.has("tested"),
                 multicast: self.optional("multicast"),
             }),
             label: if self.has("#") { self.word() } else { String::new() },

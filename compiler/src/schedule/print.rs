@@ -63,6 +63,12 @@ impl Display for Buffer {
         write!(f, "{}{}", optional("in", *ring), optional("at", *offset))?;
         if let Some(source) = source {
             write!(f, " from {} by {} of {}{}", source.load, source.engine, source.role, flag("early", source.early))?;
+            write!(
+                f,
+                "{}{}",
+                optional("lead", Some(source.lead).filter(|&lead| lead > 0)),
+                flag("tested", source.is_tested)
+            )?;
             f.write_str(&optional("multicast", source.multicast))?;
         }
         f.write_str(&optional("#", Some(label).filter(|label| !label.is_empty())))

@@ -6,6 +6,7 @@
 mod build;
 mod hoist;
 mod op;
+mod pressure;
 mod print;
 mod stores;
 pub(crate) mod sync;
@@ -16,6 +17,7 @@ use std::ops::Range;
 pub(crate) use self::build::Builder;
 pub(crate) use self::hoist::load_before_loop;
 pub(crate) use self::op::*;
+pub(crate) use self::pressure::most_alive;
 pub(crate) use self::stores::await_stores;
 pub(crate) use self::tensor::Tensor;
 use crate::ir::ViewId;

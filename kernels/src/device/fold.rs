@@ -22,7 +22,7 @@ pub(crate) fn scale_extremes(
     let (row, shape) = (block_id(0) * t.m, [t.m, t.n]);
     let n = (row + Tile::row_indices(t.m)).repeat_to(shape);
     let (mut low, mut high) = (Tile::full(shape, 255), Tile::<i32>::zeros(shape));
-    for first in range(0, codes.cols(), t.n) {
+    for first in range(0, codes.cols(), t.n).with_plain_loads() {
         let col = (first + Tile::col_indices(t.n)) * 2;
         let magnitudes =
             codes.load([row, first], shape).cast::<i32>() & (col + 1).lt(k).select(Tile::full([1, t.n], 0x77), 0x07);

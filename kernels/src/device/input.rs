@@ -80,7 +80,7 @@ pub(crate) fn quantize_share(
         }
     }
 
-    for col in range(share * t.k, out.cols(), t.split * t.k) {
+    for col in range(share * t.k, out.cols(), t.split * t.k).with_plain_loads() {
         let picked = columns.map(|columns| columns.load((0, col), [1, t.k]));
         let values = x.load([source, picked.unwrap_or(col)], [t.m, t.k]).cast::<f32>();
         let values = if is_shared && codes_hold_nan { is_finite(values).select(values, f32::NAN) } else { values };
@@ -135,7 +135,7 @@ pub(crate) fn stored_form(codes: Tile<Any>, grid: Grid, plan: InputPlan) -> Tile
 pub(crate) fn extremes_of_rows(x: Matrix<Any>, row: Tile<i32>, rows: i32, scheme: InputScheme) -> Extremes {
     let span = ((x.width() as u32).next_power_of_two() as i32).min(WIDEST_SPAN / rows).max(64);
     let (mut low, mut high) = (Tile::full([rows, 1], f32::INFINITY), Tile::full([rows, 1], f32::NEG_INFINITY));
-    for col in range(0, x.cols(), span) {
+    for col in range(0, x.cols(), span).with_plain_loads() {
         let inside = (col + Tile::col_indices(span)).lt(x.cols());
         let part = Extremes::of_runs(x.load([row, col], [rows, span]).cast(), inside, span, scheme);
         (low, high) = (low.min(part.low), high.max(part.high));

@@ -134,7 +134,7 @@ fn store_extremes(to: MatrixMut<f32>, pair: Scalar<i32>, Extremes { low, high }:
 fn of_tiles(extremes: Matrix<f32>, tiles: Scalar<i32>) -> Extremes {
     let shape = [TILES_AT_ONCE, 1];
     let (mut low, mut high) = (Tile::full(shape, f32::INFINITY), Tile::full(shape, f32::NEG_INFINITY));
-    for first in range(0, tiles, TILES_AT_ONCE) {
+    for first in range(0, tiles, TILES_AT_ONCE).with_plain_loads() {
         // Past the end, the last tile counts again.
         let pair = (first + Tile::row_indices(TILES_AT_ONCE) + 1).min(tiles);
         low = low.min(extremes.load((pair * 2, 0), shape));
@@ -153,7 +153,7 @@ fn stage_row(to: Outlet, plain: Matrix<Any>, row: Scalar<i32>, extremes: Option<
         return quantize_share(plain, [row; 2], 0.into_tile(), stored, to.columns, extremes, out, plan, t);
     }
     let (columns, shape) = (to.columns.expect("a stage quantizes or reorders"), [1, step as i32]);
-    for col in range(0, out.cols(), shape[1]) {
+    for col in range(0, out.cols(), shape[1]).with_plain_loads() {
         out.store_values([row, col], plain.load([row, columns.load((0, col), shape)], shape));
     }
 }

@@ -119,7 +119,7 @@ fn mix_segments(
 ) -> Tile<f32> {
     let Tables { before: signs, places, is_backwards, .. } = tables;
     let (mut sum, flat) = (Tile::zeros(shape), [1, STEP * length]);
-    for segment in range(0, outer.cols(), STEP) {
+    for segment in range(0, outer.cols(), STEP).with_plain_loads() {
         // What lies past the block's end meets zeros.
         let at = segment * length;
         let values = x.load([row, start + places.map_or(at, |places| places.load((0, at), flat))], flat);
@@ -177,7 +177,7 @@ fn times_blocks(
     let size = matrix.width();
     let (start, end) = (col / size * size, ((col + ROTATED_COLUMNS).div_ceil(size) * size).min(x.cols()));
     let mut sum = Tile::zeros([height, ROTATED_COLUMNS]);
-    for k in range(start / STEP * STEP, end, STEP) {
+    for k in range(start / STEP * STEP, end, STEP).with_plain_loads() {
         let (to, from) = (col + Tile::row_indices(ROTATED_COLUMNS), k + Tile::col_indices(STEP));
         let at = match size % ROTATED_COLUMNS {
             0 => [col - start, k - start],

@@ -338,7 +338,7 @@ fn sum_in_order(share: Share, col: i32, shape: [i32; 2], slots: Slots) -> Tile<f
     if let Some(blocks) = share.blocks.constant().filter(|blocks| blocks * shape[0] * shape[1] <= 1 << 14) {
         return (0..blocks).fold(total, |total, i| total + slots(share.first_slot + i).load([0, col], shape));
     }
-    for i in range(0, share.blocks, 1) {
+    for i in range(0, share.blocks, 1).with_plain_loads() {
         total += slots(share.first_slot + i).load([0, col], shape);
     }
     total

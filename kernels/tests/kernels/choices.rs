@@ -120,7 +120,7 @@ fn the_outline_of_a_gemm_is_what_the_compiler_builds() {
             assert!(text.contains(&format!(" by {} step", outline.mma)), "{case}");
             assert!(built.summary().instructions.contains(&outline.engine.to_string()), "{case}");
             assert_eq!(outline.promotes_every, after("run", "dot0:"), "{case}");
-            assert_eq!(outline.registers, built.summary().registers, "{case}");
+            assert_eq!(outline.registers, built.summary().least_registers, "{case}");
             assert_eq!(outline.shared_bytes, ring_end.next_multiple_of(1024), "{case}");
             assert_eq!(32 * (warps as u32 + others) + 128 * outline.loaders, built.launch().threads, "{case}");
             compared += 1;

@@ -37,7 +37,7 @@ use store::Store;
 pub(crate) use store::{Key, key};
 pub use upkeep::CacheEntry;
 
-use crate::kernel::WeakVariant;
+use crate::kernel::{WeakVariant, warn_once};
 use crate::tune::Problem;
 use crate::{Device, DeviceInfo, Error, Family, Module, Result, SourceMap, Variant};
 
@@ -195,7 +195,7 @@ impl Cache {
 
     /// A variant on `device`. Equal layers share one module.
     pub(crate) fn load(&self, device: &Device, family: &Family, tiling: Tiling) -> Result<Variant> {
-        let (compiled, source) = self.code(device, family, tiling)?;
+        let (compiled, source, warnings) = self.code(device, family, tiling)?;
         // The compiler knows the limits of an architecture, but the driver has the last word on this GPU's.
         let (needed, limit) = (compiled.launch.shared_bytes, device.info().shared_bytes_per_block);
         if needed > limit {
@@ -210,7 +210,7 @@ impl Cache {
         }
         let module = self.module(device, &borrowing::labelled_for(device.info(), &compiled.ptx.text))?;
         let function = module.function_with_source(&compiled.launch.entry, source)?;
-        let variant = Variant::new(family.clone(), tiling, compiled, function)?;
+        let variant = Variant::new(family.clone(), tiling, compiled, warnings, function)?;
         let mut loaded = self.0.loaded.lock();
         let loaded = loaded.entry(identity).or_default();
         loaded.retain(|variant| variant.upgrade().is_some());
@@ -218,20 +218,27 @@ impl Cache {
         Ok(variant)
     }
 
-    fn code(&self, device: &Device, family: &Family, tiling: Tiling) -> Result<(Arc<Compiled>, SourceMap)> {
+    fn code(
+        &self,
+        device: &Device,
+        family: &Family,
+        tiling: Tiling,
+    ) -> Result<(Arc<Compiled>, SourceMap, Vec<String>)> {
         let gpu = device.info();
         // Without a compiler the bundle is all there is, even if this release would trace the kernel differently.
         if let Some(bundled) = self.bundled(gpu, family, tiling)?.filter(|_| !self.may_compile()) {
             self.expect_own(&bundled, gpu, family)?;
             let compiled = self.once(key(&[&bundled.compiler, &bundled.ir]), || Ok((bundled.compiled, false)))?;
-            return Ok((compiled, SourceMap::default()));
+            return Ok((compiled, SourceMap::default(), Vec::new()));
         }
         let traced = family.trace(gpu.target()?, tiling)?;
         let compiled = self.compiled(gpu, family, tiling, &traced, ir_of(&traced))?;
         let location = |operation| traced.location(operation).map(|site| format!("{}:{}", site.file(), site.line()));
         let operations = compiled.ptx.operations.iter().filter(|_| device.is_simulated());
         let source = operations.map(|&(line, operation)| (line, location(operation).unwrap_or_default())).collect();
-        Ok((compiled, source))
+        let warnings = traced.warnings_with(&compiled.summary)?;
+        warnings.iter().for_each(warn_once);
+        Ok((compiled, source, warnings.iter().map(ToString::to_string).collect()))
     }
 
     /// Refuses bundled code that is known to come from another source than `family`, and warns of code that may lack

@@ -140,7 +140,7 @@ impl Family {
 }
 
 /// A warning may be of a wrong answer, so it reaches a program that has no logger too.
-fn warn_once(warning: &Diagnostic) {
+pub(crate) fn warn_once(warning: &Diagnostic) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if !GIVEN.lock().insert(warning.to_string()) {
         return;

@@ -15,7 +15,7 @@ mod weights;
 pub use argument::Argument;
 pub(crate) use argument::{Slot, Spec, Value};
 pub use family::Family;
-pub(crate) use family::Identity;
+pub(crate) use family::{Identity, warn_once};
 pub use quantized::QuantizedTensor;
 pub(crate) use spelling::{Spelled, spell, spell_fields, spell_name, spell_wrapped};
 pub use variant::Variant;

@@ -20,6 +20,8 @@ struct Loaded {
     family: Family,
     tiling: Tiling,
     compiled: Arc<Compiled>,
+    /// That of `compiled`, with the warnings of this source.
+    summary: Summary,
     function: Function,
     /// What the tensor map of an empty matrix points at: a map cannot be empty, and reads outside give zero too.
     zeros: Option<Buffer>,
@@ -35,10 +37,18 @@ impl WeakVariant {
 }
 
 impl Variant {
-    pub(crate) fn new(family: Family, tiling: Tiling, compiled: Arc<Compiled>, function: Function) -> Result<Self> {
+    pub(crate) fn new(
+        family: Family,
+        tiling: Tiling,
+        compiled: Arc<Compiled>,
+        warnings: Vec<String>,
+        function: Function,
+    ) -> Result<Self> {
+        let mut summary = compiled.summary.clone();
+        summary.warnings = warnings;
         let has_maps = compiled.launch.parameters.iter().any(|parameter| matches!(parameter, Parameter::TensorMap(_)));
         let zeros = has_maps.then(|| Buffer::zeros(function.device(), 16)).transpose()?;
-        Ok(Self(Arc::new(Loaded { family, tiling, compiled, function, zeros })))
+        Ok(Self(Arc::new(Loaded { family, tiling, compiled, summary, function, zeros })))
     }
 
     pub(crate) fn runs(&self, code: &Arc<Compiled>) -> bool {
@@ -64,9 +74,9 @@ impl Variant {
         self.0.tiling
     }
 
-    /// The instructions that it uses, and estimates of its cost.
+    /// The instructions that it uses, estimates of its cost, and its warnings.
     pub fn summary(&self) -> &Summary {
-        &self.0.compiled.summary
+        &self.0.summary
     }
 
     /// Its entry, grid, threads, shared memory and parameters.

@@ -15,11 +15,19 @@ use crate::schedule::BufferId;
 
 impl<'k> Lowerer<'k> {
     pub(super) fn tile_of(&self, buffer: BufferId) -> &'k StagedTile {
-        let source = self.schedule[buffer].source.and_then(|source| self.plan.staged(source.load));
+        let source =
+            self.schedule[buffer].source.and_then(|source| self.plan.staged_with_lead(source.load, source.lead));
         source.expect("the buffer holds a staged load")
     }
 
     pub(super) fn copy(&mut self, buffer: BufferId) -> Result<()> {
+        self.copying = Some(buffer);
+        self.start_copy(buffer)?;
+        self.copying = None;
+        Ok(())
+    }
+
+    fn start_copy(&mut self, buffer: BufferId) -> Result<()> {
         let tile = self.tile_of(buffer);
         if self.schedule[buffer].ring.is_none() {
             return self.copy_to_registers(tile, buffer);

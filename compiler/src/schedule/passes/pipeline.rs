@@ -5,6 +5,8 @@
 //! | Filled by a loader | Nothing here: the loader waits only for empty slots |
 //! | Filled by its readers | A prologue that starts all slots but one, and a copy in each trip for that many later |
 //!
+//! Indices run ahead of the copies that they position by as much again, so a trip finds them in its own slot.
+//!
 //! Where a kernel starts before the previous one ends, the first round's weights are copied before the wait for it.
 
 use crate::pins::Engine;
@@ -87,6 +89,16 @@ impl RingLoop<'_> {
         Op::Ahead { ring: self.ring, trips, from, body }
     }
 
+    /// The copies into the slot of the trip that is `trips` further than `from`.
+    fn by_lead(&self, from: Origin, trips: u32, buffers: &[BufferId]) -> Body {
+        let lead_of = |buffer: BufferId| self.schedule[buffer].source.map_or(0, |source| source.lead);
+        let with_lead = |lead: u32| {
+            let own = buffers.iter().copied().filter(|&buffer| lead_of(buffer) == lead).map(Op::Copy);
+            self.ahead(from, trips + lead * self.distance(), own.collect())
+        };
+        (0..=buffers.iter().copied().map(lead_of).max().unwrap_or(0)).map(with_lead).collect()
+    }
+
     /// The slot is given up after its last use. Synchronous MMAs have their operands in registers, so the last of
     /// them can come afterwards, and hide the wait for the next slot.
     fn release_early(&mut self) {
@@ -150,7 +162,7 @@ impl RingLoop<'_> {
         }
         let stores = (!stores.is_empty()).then(|| self.ahead(Origin::Current, distance, stores));
 
-        let fill = self.fill_slot(vec![self.ahead(Origin::Current, distance, copy_all(&targets))]);
+        let fill = self.fill_slot(self.by_lead(Origin::Current, distance, &targets));
         let release = self.body.iter().position(|op| *op == Op::Release(ring)).expect("its readers release a ring");
         let turn = stores.into_iter().chain([Op::Release(ring)]).chain(self.entry.iter().cloned());
         self.body.splice(release..=release, turn);
@@ -160,8 +172,9 @@ impl RingLoop<'_> {
         let mut prologue = self.start_early(&early, distance);
         // A commit comes even where nothing was copied: the wait counts groups.
         for slot in 0..distance {
-            let copies = self.ahead(Origin::First, slot, copy_all(&late));
-            prologue.extend([Op::Acquire(ring, Some(slot)), copies, Op::Commit(ring)]);
+            prologue.push(Op::Acquire(ring, Some(slot)));
+            prologue.extend(self.by_lead(Origin::First, slot, &late));
+            prologue.push(Op::Commit(ring));
         }
         prologue.push(Op::Rewind(ring));
         prologue

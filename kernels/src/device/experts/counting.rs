@@ -26,7 +26,7 @@ fn own_run(ids: Matrix<i32>, slots: Slots) -> [Scalar<i32>; 2] {
 pub(crate) fn count_slots(ids: Matrix<i32>, map: Option<Matrix<i32>>, counts: MatrixMut<i32>, slots: Slots, t: Tiling) {
     let ([start, end], own) = (own_run(ids, slots), counts.narrow(block_id(0), 1));
     own.store([0, 0], Tile::zeros([1, padded(counts.width())]));
-    for first in range(start, end, t.n) {
+    for first in range(start, end, t.n).with_plain_loads() {
         let slot = first + Tile::col_indices(t.n);
         let position = slot.lt(end).select(slots.position_of(ids, map, slot), -1);
         own.atomic_add([Tile::zeros([1, t.n]), position], Tile::full([1, t.n], 1));
@@ -57,7 +57,7 @@ pub(crate) fn place_slots(
         } else {
             let next = next.narrow(block, 1);
             next.store([0, 0], first + before);
-            for from in range(start, end, STEP) {
+            for from in range(start, end, STEP).with_plain_loads() {
                 let (slot, zero) = (from + Tile::row_indices(STEP), Tile::zeros([STEP, 1]));
                 let position = slots.position_of(ids, map, slot);
                 let earlier = position.t().eq(position) & Tile::col_indices(STEP).lt(Tile::row_indices(STEP));
@@ -75,7 +75,7 @@ fn column_sums(counts: Matrix<i32>) -> Tile<i32> {
     const LOADS: i32 = 16;
     let shape = [(1024 / padded(counts.width())).clamp(1, 8), padded(counts.width())];
     let mut sums = Tile::<i32>::zeros(shape);
-    for row in range(0, counts.rows(), LOADS * shape[0]) {
+    for row in range(0, counts.rows(), LOADS * shape[0]).with_plain_loads() {
         sums = (0..LOADS).fold(sums, |sums, nth| sums + counts.load((row + nth * shape[0], 0), shape));
     }
     sums.sum(0)

@@ -113,7 +113,7 @@ fn quantize_if_last(
     if when(counters.arrive(Stream::COUNTERS as i32 - 1 - index, rows.cols().div_ceil(width))) {
         let stored = Stored::load(next.stored, tile.expert);
         for row in range(0, tile.rows, height) {
-            for col in range(0, rows.cols(), span) {
+            for col in range(0, rows.cols(), span).with_plain_loads() {
                 let values = rows.load([row, col], [height, span]).cast();
                 quantize_tile(values, [tile.places(row, height), col], next.out, next.plan, stored);
             }

@@ -102,7 +102,7 @@ pub(crate) fn grouped_gemm(
         let counter = Stream::COUNTERS as i32 - 1 - work.col / t.n;
         if when(counters.arrive(counter, (tiles.rows() - 1) * t.split)) {
             // All slots of a step are loaded at once, and more rows than these would not fit the registers.
-            for row in range(0, total.rows(), 8) {
+            for row in range(0, total.rows(), 8).with_plain_loads() {
                 add_up(*out, ids, map, gates, total, slots, [row, work.col], Tiling::new(8, t.n, 1));
             }
         }

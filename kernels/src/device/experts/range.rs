@@ -71,7 +71,7 @@ fn join_runs(gains: MatrixMut<f32>, rows: i32) -> Scalar<f32> {
     let runs = gains.width() - 1;
     let height = (GAINS_AT_ONCE / padded(runs)).clamp(1, padded(rows));
     let mut largest = Tile::full([1, 1], 1.0);
-    for row in range(0, gains.rows(), height) {
+    for row in range(0, gains.rows(), height).with_plain_loads() {
         let of_runs = gains.load((row, 0), [height, padded(runs)]);
         let joined = Tile::col_indices(padded(runs)).lt(runs).select(of_runs, 1.0).max_along(1);
         gains.store((row, runs), joined);
@@ -84,9 +84,9 @@ fn join_runs(gains: MatrixMut<f32>, rows: i32) -> Scalar<f32> {
 #[device_fn]
 fn rescale(Ranged { out, gains, .. }: Ranged) {
     const WIDTH: i32 = 512;
-    for row in range(0, out.rows(), 1) {
+    for row in range(0, out.rows(), 1).with_plain_loads() {
         let joined = gains.get((row, gains.width() - 1));
-        for col in range(0, out.cols(), WIDTH) {
+        for col in range(0, out.cols(), WIDTH).with_plain_loads() {
             let own = gains.load([row, (col + Tile::col_indices(WIDTH)) / RUN], [1, WIDTH]);
             out.store(
                 [row, col],

@@ -215,7 +215,7 @@ impl Chooser {
 
 #[device_fn]
 fn in_turns(chooser: Chooser, row: Scalar<i32>, rows: i32) {
-    for first in range(row, (row + rows).min(chooser.ids.rows()), CHOOSING_WARPS) {
+    for first in range(row, (row + rows).min(chooser.ids.rows()), CHOOSING_WARPS).with_plain_loads() {
         chooser.at_once(first);
     }
 }

@@ -117,7 +117,7 @@ pub(crate) fn sort_many(
     let (expert, all) = (block_id(0), ids.rows() * slots.per_token(ids.width()));
     let head = slots.position_of(ids, map, Tile::col_indices(t.n));
     let (mut before, mut own) = (one(head.lt(expert)), one(head.eq(expert)));
-    for start in range(t.n, all, t.n) {
+    for start in range(t.n, all, t.n).with_plain_loads() {
         let position = slots.position_of(ids, map, start + Tile::col_indices(t.n));
         (before, own) = (before + one(position.lt(expert)), own + one(position.eq(expert)));
     }
@@ -137,7 +137,7 @@ pub(crate) fn sort_many(
     if when(count.gt(0)) {
         place(head, 0.into_tile(), first);
         let (mut next, mut last) = (first, head);
-        for start in range(t.n, all, t.n) {
+        for start in range(t.n, all, t.n).with_plain_loads() {
             next += one(last.eq(expert)).sum(1);
             last = slots.position_of(ids, map, start + Tile::col_indices(t.n));
             place(last, start, next);
@@ -189,7 +189,7 @@ pub(super) fn write_tables([first, count]: [Tile<i32>; 2], tables: Matrix<i32>, 
         for nth in range(0, needed.max_along(0), 1) {
             RowTile::nth(position - from, [first, count], nth, height).store(table, start + nth, nth.lt(needed));
         }
-        for unused in range(used + 1, length, CLEARED_AT_ONCE) {
+        for unused in range(used + 1, length, CLEARED_AT_ONCE).with_plain_loads() {
             table.store((unused, 0), Tile::zeros([CLEARED_AT_ONCE, TILE_FIELDS]));
         }
     }

@@ -34,7 +34,7 @@ pub(crate) fn stage_rows(
 ) {
     let tile = RowTile::load(tiles, block_id(0));
     let columns = columns.map(|columns| columns.narrow(tile.expert, 1));
-    for from in range(block_id(2) * t.m, tile.rows, BLOCKS_PER_TILE * t.m) {
+    for from in range(block_id(2) * t.m, tile.rows, BLOCKS_PER_TILE * t.m).with_plain_loads() {
         let places = tile.places(from, t.m);
         let sources = order.map_or(places, |order| slots_at(order, places, gather));
         if let Some((plan, stored)) = plan.zip(stored) {

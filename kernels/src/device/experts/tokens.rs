@@ -118,7 +118,7 @@ fn in_first_block(nth: Scalar<i32>, body: &dyn Fn()) {
 
 #[device_fn]
 fn for_each_copy(copies: Copies, nth: Scalar<i32>, body: &dyn Fn(Scalar<i32>)) {
-    for copy in range(nth * copies.each, ((nth + 1) * copies.each).min(copies.count), 1) {
+    for copy in range(nth * copies.each, ((nth + 1) * copies.each).min(copies.count), 1).with_plain_loads() {
         body(copy);
     }
 }
