@@ -175,7 +175,7 @@ impl Scheduled {
 /// A compiled variant.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ptx {
-    /// The module, which holds no path or source line.
+    /// The module, which holds no path or source line but those of `print` and `assert`.
     pub text: String,
     /// Pairs of a line of `text`, counted from 1, and the operation that the code from there on belongs to.
     pub operations: Vec<(u32, u32)>,

@@ -70,6 +70,8 @@ pub enum Error {
         message: String,
         /// The hazards found until then, which are often the cause.
         hazards: Vec<Hazard>,
+        /// What the kernel had printed.
+        printed: String,
     },
 }
 
@@ -93,7 +95,7 @@ pub enum FaultKind {
     Misaligned,
     /// An operand value that the instruction does not allow.
     IllegalOperand,
-    /// The kernel ran `trap`.
+    /// The kernel ran `trap`, or an assertion failed.
     Trap,
     /// No thread can advance.
     Deadlock,

@@ -15,6 +15,9 @@ pub struct Report {
     pub warnings: Vec<Hazard>,
     /// The counters, if [`Launch::profile`](crate::Launch::profile) was set.
     pub profile: Option<Profile>,
+    /// What the kernel gave to `printf`, one cluster of blocks after the other.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub printed: String,
 }
 
 /// One thread of a launch.

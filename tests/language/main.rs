@@ -7,6 +7,7 @@ mod casts;
 mod clusters;
 mod common;
 mod control;
+mod debugging;
 mod dots;
 mod elementwise;
 mod epilogues;

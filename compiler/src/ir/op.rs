@@ -40,6 +40,13 @@ pub(crate) enum Binary {
     DivUnsigned,
 }
 
+/// A text of the user's, and the line that the kernel names with it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Message {
+    pub text: String,
+    pub site: crate::error::Site,
+}
+
 /// What an atomic access does. All but `Add` see any element as an integer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Atomic {
@@ -198,8 +205,10 @@ pub(crate) enum Op {
     LoadPinned(Access),
     Store(Access, Value),
     Atomic(Atomic, Access, Value),
-    /// Stops the kernel unless every element holds.
-    Assert(Value),
+    /// Stops the kernel unless every element holds, and gives the message if there is one.
+    Assert(Value, Option<Message>),
+    /// Prints a tile of i32 or f32 with this conversion, after the block's three coordinates.
+    Print(Message, &'static str, Value, [Value; 3]),
     /// Asks L2 for the line at each element of the access, which has the shape of the value.
     Prefetch(Access, Value),
     /// Counts this block at a counter that wraps at the given count, and says whether it was the last to come.
@@ -241,7 +250,8 @@ impl Op {
             Self::ClusterId(_) | Self::BlockInCluster(_) => vec![],
             Self::Unary(_, x) | Self::Cast(x) | Self::Bitcast(x) | Self::Reindex(_, x) | Self::Lookup(_, x) => vec![*x],
             Self::Codes(_, x) | Self::Result(x, _) | Self::Reduce(_, x) | Self::Scan(_, x) | Self::If(x, _) => vec![*x],
-            Self::ClusterSum(_, x) | Self::Assert(x) => vec![*x],
+            Self::ClusterSum(_, x) | Self::Assert(x, _) => vec![*x],
+            Self::Print(_, _, x, block) => [&[*x][..], block].concat(),
             Self::Take(a, b) | Self::Partner { of: a, like: b, .. } => vec![*a, *b],
             Self::Inline(_, operands) | Self::While { initial: operands, .. } => operands.clone(),
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => vec![*a, *b],
@@ -289,9 +299,10 @@ impl Op {
             || matches!(self, Codes(..) | Decode(..) | Bytes(_))
     }
 
-    /// Whether it changes memory, or what a cache holds, or may stop the kernel.
+    /// Whether it changes memory, or what a cache holds, or prints, or may stop the kernel.
     pub fn writes_memory(&self) -> bool {
-        matches!(self, Self::Store(..) | Self::Atomic(..) | Self::Arrive(..) | Self::Prefetch(..) | Self::Assert(_))
+        matches!(self, Self::Store(..) | Self::Atomic(..) | Self::Arrive(..) | Self::Prefetch(..))
+            || matches!(self, Self::Assert(..) | Self::Print(..))
     }
 }
 

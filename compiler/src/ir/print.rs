@@ -1,10 +1,11 @@
-//! The tile IR as text. It holds all that decides a kernel's code and no source location, so it can key a cache.
+//! The tile IR as text. It holds all that decides a kernel's code, so it can key a cache. Its only source locations
+//! are those that the kernel prints.
 
 use std::fmt::{self, Display, Formatter};
 
 use bittile_formats::{DType, PackedLayout};
 
-use super::{Access, Kernel, Op, Pipelining, Position, RegionId, Type, Value};
+use super::{Access, Kernel, Message, Op, Pipelining, Position, RegionId, Type, Value};
 
 impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -94,7 +95,9 @@ impl Printer<'_, '_> {
             ref op => describe(op, node.ty),
         };
         match node.op {
-            Op::Store(..) | Op::Atomic(..) | Op::Prefetch(..) | Op::Assert(_) => self.line(node.region, text),
+            Op::Store(..) | Op::Atomic(..) | Op::Prefetch(..) | Op::Assert(..) | Op::Print(..) => {
+                self.line(node.region, text)
+            }
             Op::For { .. } | Op::While { .. } | Op::If(..) => self.line(node.region, format_args!("{value} = {text}")),
             _ => self.line(node.region, format_args!("{value}: {} = {text}", node.ty)),
         }
@@ -155,7 +158,11 @@ fn describe(op: &Op, ty: Type) -> String {
         Op::Result(_, index) => format!("result {index} of {operands}"),
         Op::Store(access, value) => format!("store {value} to {}", place(access)),
         Op::Atomic(op, access, value) => format!("atomic_{op:?} {value} to {}", place(access)).to_lowercase(),
-        Op::Assert(_) => format!("assert {operands}"),
+        Op::Assert(_, None) => format!("assert {operands}"),
+        Op::Assert(_, Some(Message { text, site })) => format!("assert {operands} with {text:?} at {site}"),
+        Op::Print(Message { text, site }, conversion, ..) => {
+            format!("print {operands} by {conversion} as {text:?} at {site}")
+        }
         Op::Inline(text, _) => format!("inline {text:?} of {operands}"),
         Op::Take(x, places) => format!("take {places} of {x}"),
         Op::Partner { of, like, axis, distance } => format!("partner {of} at {distance} along {axis}, like {like}"),

@@ -9,7 +9,6 @@ use super::{Any, Element, Float, Known, Number, Param};
 use crate::ir::{Binary, Op, SCALAR, Type, Value};
 
 /// A matrix of values that the threads of a block hold together. The handle is `Copy`, and never changes a value.
-#[derive(Debug)]
 pub struct Tile<T> {
     pub(crate) value: Value,
     // A handle means nothing to another thread's tracer.
@@ -289,7 +288,7 @@ impl Tile<i32> {
     pub fn multiple_of(self, factor: i32) -> Self {
         super::require(factor > 0, format_args!("nothing is promised by being a multiple of {factor}"));
         let (holds, zeros) = ((self % factor.max(1)).eq(0), factor.max(1).trailing_zeros() as i32);
-        with(|t| t.pinned(Op::Assert(holds.value), Type::INDEX));
+        with(|t| t.pinned(Op::Assert(holds.value, None), Type::INDEX));
         self >> zeros << zeros
     }
 

@@ -51,6 +51,11 @@ pub(crate) fn with<R>(build: impl FnOnce(&mut Tracer) -> R) -> R {
     })
 }
 
+/// The type of `value`, unless its trace has ended.
+pub(crate) fn type_of(value: Value) -> Option<Type> {
+    TRACER.with(|tracer| Some(tracer.try_borrow().ok()?.as_ref()?.kernel.nodes.get(usize::from(value))?.ty))
+}
+
 impl Tracer {
     pub fn fail(&mut self, message: impl Into<String>, help: &str) {
         let error = Diagnostic::at(self.site, message);

@@ -42,6 +42,9 @@ pub(super) struct Emitter<'c, 'm> {
     pub evict_first: Option<IntValue<'c>>,
     /// Whether TMA can name the block's own shared memory as its destination.
     pub copies_to_block: bool,
+    pub texts: &'m [String],
+    /// Where the values for `vprintf` lie, if the kernel prints.
+    pub printed: Option<PointerValue<'c>>,
     lines: DebugInfoBuilder<'c>,
     scope: DIScope<'c>,
     registers: Vec<Option<IntValue<'c>>>,
@@ -64,12 +67,15 @@ pub(super) fn function<'c>(context: &'c Context, module: &Module<'c>, unit: &Uni
         predicate: None,
         evict_first: None,
         copies_to_block: unit.target.architecture().ptx >= COPIES_TO_BLOCK_FROM_PTX,
+        texts: &unit.program.texts,
+        printed: None,
         lines,
         scope,
         registers,
         variables,
     };
     emitter.evict_first = unit.evict_first.then(|| emitter.evict_first_policy()).transpose()?;
+    emitter.printed = unit.uses(|op| matches!(op, Op::Print { .. })).then(|| emitter.room_for_values()).transpose()?;
     emitter.block(&unit.program.body)?;
     emitter.builder.build_return(None)?;
     emitter.lines.finalize();
@@ -224,6 +230,8 @@ impl<'c> Emitter<'c, '_> {
             Op::Parameter(index) => vec![self.parameter(index).into_int_value()],
             Op::SharedBase => vec![self.builder.build_ptr_to_int(self.shared_base(), self.context.i32_type(), "")?],
             Op::Pin => args,
+            Op::Print { format, floats } => self.print(format, floats, &args).map(|()| vec![])?,
+            Op::Fail { texts, line } => self.fail(texts, line).map(|()| vec![])?,
             Op::Get(variable) => {
                 vec![
                     self.builder

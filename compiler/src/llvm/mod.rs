@@ -5,6 +5,7 @@ mod cluster;
 mod emit;
 mod lines;
 mod memory;
+mod printing;
 mod tensor_core;
 mod tensor_memory;
 

@@ -5,10 +5,10 @@ use std::rc::Rc;
 use super::fields::{whole, words};
 use super::{Field, Lowerer};
 use crate::error::Result;
-use crate::ir::{Binary, Op, Value};
+use crate::ir::{Op, Value};
 use crate::layout::Layout;
 use crate::schedule::{Body, RoleId};
-use crate::thread::{self, Reg, Statement, Variable};
+use crate::thread::{Reg, Statement, Variable};
 
 /// A tile in variables.
 pub(super) struct Carried<'k> {
@@ -138,13 +138,6 @@ impl<'k> Lowerer<'k> {
         })?;
         self.b.push(Statement::For { index, bounds, limit, body });
         self.take_results(of);
-        Ok(())
-    }
-
-    pub(super) fn assert(&mut self, value: Value, holds: Value) -> Result<()> {
-        let each = words(&self.pull(holds, &self.plan.operands[&value])?);
-        let all = each.into_iter().reduce(|a, b| self.b.integer(Binary::And, a, b));
-        self.b.effect(thread::Op::Assert, all.as_slice());
         Ok(())
     }
 

@@ -10,6 +10,7 @@ mod cluster_sum;
 mod codebook;
 mod control;
 mod copy;
+mod debugging;
 mod decode;
 mod elementwise;
 mod exchange;

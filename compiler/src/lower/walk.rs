@@ -113,7 +113,8 @@ impl Lowerer<'_> {
             }
             ir::Op::Store(access, tile) => self.store(value, &access, tile),
             ir::Op::Atomic(op, access, tile) => self.atomic(value, op, &access, tile),
-            ir::Op::Assert(holds) => self.assert(value, holds),
+            ir::Op::Assert(holds, ref message) => self.assert(value, holds, message.as_ref()),
+            ir::Op::Print(ref message, conversion, tile, block) => self.print(value, message, conversion, tile, block),
             ir::Op::Take(tile, places) => self.take(value, tile, places),
             ir::Op::Partner { of, axis, distance, .. } => self.partner(value, of, axis, distance),
             ir::Op::Prefetch(access, lines) => self.prefetch(&access, self.kernel.shape(lines)),

@@ -15,6 +15,9 @@ use crate::layout::{LANE_BITS, Layout};
 /// Twice what a thread has: past this, a tile is a mistake and not merely a spill.
 const MOST_WORDS: usize = 512;
 
+/// The most elements in a line of `print`. The driver takes 32 values in a call.
+pub(crate) const LONGEST_LINE: u32 = 16;
+
 #[derive(Clone)]
 struct Home {
     layout: Rc<Layout>,
@@ -85,8 +88,13 @@ impl Assigner<'_> {
                     let home = self.home(places).unwrap_or_else(|| self.fallback(places));
                     Home::new(Layout::clone(&home.layout))
                 }
-                Op::Assert(x) => {
+                Op::Assert(x, _) => {
                     self.take_operand(value, x);
+                    continue;
+                }
+                Op::Print(_, _, x, _) => {
+                    let layout = self.in_lines(kernel.shape(x));
+                    self.plan.operands.insert(value, layout);
                     continue;
                 }
                 Op::ClusterSum(_, x) => {
@@ -193,6 +201,17 @@ impl Assigner<'_> {
 
     fn blocked(&self, shape: Shape, run: u32) -> Layout {
         Layout::blocked(shape, run, LANE_BITS + self.kernel.tiling.warps.ilog2() as usize)
+    }
+
+    /// Each thread holds what makes lines of text: whole rows if they are short, and else runs of them.
+    fn in_lines(&self, [rows, cols]: Shape) -> Layout {
+        if cols > LONGEST_LINE {
+            return self.blocked([rows, cols], LONGEST_LINE);
+        }
+        let starts = self.blocked([rows, 1], 1);
+        starts.with_registers(
+            starts.registers.iter().flat_map(|&[row, _]| (0..cols).map(move |col| [row, col])).collect(),
+        )
     }
 
     /// Runs long enough for 16-byte loads of whatever the value is made from.

@@ -45,6 +45,7 @@ pub(crate) mod ways;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use self::copies::{StagedLoop, StagedTile};
+pub(crate) use self::layouts::LONGEST_LINE;
 pub(crate) use self::loops::{has_optional_copies, spans_of, unpipelined, without_room};
 pub use self::outline::{Gemm, Outline, TensorOutline, WeightsForm};
 pub(crate) use self::registers::{Registers, Role};

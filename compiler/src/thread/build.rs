@@ -17,6 +17,7 @@ pub(crate) struct Builder {
     /// Of each register: the scope that defines it, and its value if that is a constant.
     registers: Vec<(usize, Option<u32>)>,
     variables: u32,
+    texts: Vec<String>,
     /// The outermost scope that pure instructions may move to. Elsewhere hoisting would only hold registers.
     pub hoist_to: Option<usize>,
     pub origin: u32,
@@ -24,11 +25,17 @@ pub(crate) struct Builder {
 
 impl Builder {
     pub fn new() -> Self {
-        Self { scopes: vec![Scope::default()], registers: Vec::new(), variables: 0, hoist_to: None, origin: 0 }
+        let scopes = vec![Scope::default()];
+        Self { scopes, registers: Vec::new(), variables: 0, texts: Vec::new(), hoist_to: None, origin: 0 }
     }
 
     pub fn finish(mut self) -> Program {
-        Program { body: self.close(), registers: self.registers.len() as u32, variables: self.variables }
+        Program {
+            body: self.close(),
+            registers: self.registers.len() as u32,
+            variables: self.variables,
+            texts: self.texts,
+        }
     }
 
     pub fn depth(&self) -> usize {
@@ -73,6 +80,11 @@ impl Builder {
     pub fn variable(&mut self) -> Variable {
         self.variables += 1;
         Variable(self.variables - 1)
+    }
+
+    pub fn text(&mut self, text: String) -> u32 {
+        self.texts.push(text);
+        self.texts.len() as u32 - 1
     }
 
     pub fn get(&mut self, variable: Variable) -> Reg {

@@ -117,4 +117,6 @@ pub(crate) struct Program {
     pub body: Block,
     pub registers: u32,
     pub variables: u32,
+    /// What instructions name by its number.
+    pub texts: Vec<String>,
 }

@@ -175,6 +175,16 @@ pub(crate) enum Op {
     Atomic(Atomic, Global, DType),
     /// Stops the kernel unless its argument holds.
     Assert,
+    /// Stops it with a report. The texts are the message, the file and the kernel's name.
+    Fail {
+        texts: [u32; 3],
+        line: u32,
+    },
+    /// The values for a text that is a format of `printf`. The last `floats` of them are f32.
+    Print {
+        format: u32,
+        floats: u32,
+    },
     /// Address. Asks L2 for its line.
     Prefetch(Global),
     /// Address, last value. Counts up and wraps to zero, releasing and acquiring across the GPU; gives the old value.
@@ -273,7 +283,7 @@ impl Op {
             Cluster(self::Cluster::Id | self::Cluster::Rank | self::Cluster::Map) => 1,
             Tensor { op: super::Tensor::Load { words, .. }, .. } => words,
             Inline(_) => 1,
-            Tensor { .. } | Assert => 0,
+            Tensor { .. } | Assert | Fail { .. } | Print { .. } => 0,
             Prefetch(_) | PrefetchMaps | Team(_) | Cluster(_) => 0,
             Keep | StoreTensor { .. } | CommitStores | WaitStores { .. } => 0,
             Set(_) | StoreGlobal(_) | Atomic(..) | StoreShared(_) | Barrier(_) | SyncWarp | CopyAsync(..) => 0,

@@ -102,6 +102,7 @@ impl Simulator {
         options.profile = self.profile.lock().is_some();
 
         let report = self.machine.launch(&entry, &options, params).map_err(|error| stopped(function, error))?;
+        print!("{}", report.printed);
         let kernel = function.name().to_owned();
         for warning in &report.warnings {
             log::info!("`{kernel}`: {}", with_source(function, warning));
@@ -132,7 +133,8 @@ fn stopped(function: &Function, error: sim::Error) -> Error {
     let kernel = function.name().to_owned();
     match error {
         sim::Error::InvalidLaunch(reason) => Error::BadLaunch { kernel, reason },
-        sim::Error::Fault { line, .. } => {
+        sim::Error::Fault { line, ref printed, .. } => {
+            print!("{printed}");
             Error::Fault { kernel, location: locate(function, line), message: error.to_string() }
         }
         error => refusal(error),

@@ -5,6 +5,7 @@ use rustc_hash::FxHashSet;
 use super::operands::Decoder;
 use super::types::{B32, Refusal};
 use crate::program::{Instr, Op};
+use crate::ptx::{PRINT, Space};
 
 pub fn control(d: &mut Decoder) -> Result<Op, Refusal> {
     d.has("uni");
@@ -28,6 +29,19 @@ pub fn control(d: &mut Decoder) -> Result<Op, Refusal> {
     })
 }
 
+/// The operands are the call's `.param` variables, with the result first. That of `vprintf` is never written.
+pub fn driver_call(d: &mut Decoder) -> Result<Op, Refusal> {
+    let mut places = Vec::new();
+    while d.more() {
+        places.push(d.address(Space::Param)?.offset);
+    }
+    match (d.opcode == PRINT, &places[..]) {
+        (true, &[_, format, values]) => Ok(Op::Print { format, values }),
+        (false, &[message, file, line, _, _]) => Ok(Op::Fail { message, file, line }),
+        _ => Err("the results and parameters are not those that the driver declares".into()),
+    }
+}
+
 /// Ranks instructions in reverse postorder, so that a join comes after every path to it wherever it lies in the text.
 pub fn rank(code: &mut [Instr]) {
     let mut visited = vec![false; code.len()];
@@ -41,7 +55,7 @@ pub fn rank(code: &mut [Instr]) {
             let (targets, continues) = match &code[pc].op {
                 Op::Branch(target) => (std::slice::from_ref(target), false),
                 Op::BranchIndexed(_, targets) => (targets.as_slice(), false),
-                Op::Exit | Op::Trap => (&[][..], false),
+                Op::Exit | Op::Trap | Op::Fail { .. } => (&[][..], false),
                 _ => (&[][..], true),
             };
             if continues || code[pc].guard.is_some() {

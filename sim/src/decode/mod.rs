@@ -24,7 +24,7 @@ use std::collections::hash_map::Entry;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::program::{Instr, Meeting, Op, Param, Program, SHARED_START};
-use crate::ptx::{Instruction, Kernel, Operand, Source, Space, Statement, Variable, check_available};
+use crate::ptx::{FAIL, Instruction, Kernel, Operand, PRINT, Source, Space, Statement, Variable, check_available};
 use crate::{Error, Result};
 use operands::Decoder;
 use symbols::{Labels, Symbols, element_type};
@@ -220,6 +220,7 @@ fn family(decoder: &Decoder) -> Option<(&'static str, Family)> {
         "cp" => ("async_copy", copy::copy),
         "tensormap" => ("memory", copy::tensor_map),
         "bra" | "brx" | "ret" | "exit" | "trap" | "brkpt" | "nanosleep" => ("control", flow::control),
+        PRINT | FAIL => ("control", flow::driver_call),
         "setmaxnreg" => ("control", sync::set_max_registers),
         "shfl" | "vote" | "redux" | "match" | "elect" | "activemask" | "movmatrix" => ("warp", sync::collective),
         "bar" | "barrier" => ("sync", sync::barrier),

@@ -50,6 +50,7 @@ pub struct Cluster<'a> {
     pub slabs: Vec<Slab>,
     pub check: Checker<'a>,
     pub counters: Option<Counters>,
+    pub printed: String,
     pub executed: u64,
     /// Counts the events that could end some thread's spinning.
     pub progress: u64,
@@ -91,6 +92,7 @@ impl<'a> Cluster<'a> {
             check: Checker::new(cx, index, shadow),
             counters: cx.launch.profile.then(|| Counters::new(program.code.len())),
             warps,
+            printed: String::new(),
             executed: 0,
             progress: 0,
             spinning: None,
@@ -158,7 +160,7 @@ impl<'a> Cluster<'a> {
     #[cold]
     pub fn fault(&self, at: At, kind: FaultKind, message: String) -> Box<Error> {
         let (line, thread) = (self.instr(at.pc).line, self.cx.thread(self.index, at.thread()));
-        Box::new(Error::Fault { kind, line, thread, message, hazards: Vec::new() })
+        Box::new(Error::Fault { kind, line, thread, message, hazards: Vec::new(), printed: String::new() })
     }
 
     pub fn illegal<T>(&self, at: At, message: String) -> Step<T> {
@@ -197,6 +199,8 @@ impl<'a> Cluster<'a> {
             Op::BranchIndexed(index, targets) => return self.branch_indexed(at, *index, targets),
             Op::Exit => return Ok(Flow::Exit),
             Op::Trap => return Err(self.fault(at, FaultKind::Trap, "the kernel trapped".into())),
+            &Op::Print { format, values } => self.print(at, format, values)?,
+            &Op::Fail { message, file, line } => self.fail(at, message, file, line)?,
             Op::Load(load) => return self.load(at, load),
             Op::Store(store) => self.store(at, store)?,
             Op::Atomic(atomic) => return self.atomic(at, atomic),

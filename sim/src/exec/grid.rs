@@ -1,6 +1,7 @@
 //! Runs the clusters of a launch on host threads. A cluster that waits for another is parked and keeps its place on the GPU,
 //! so that a grid which needs more resident blocks than the GPU holds is reported as a deadlock.
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::cluster::{Cluster, Status};
@@ -30,6 +31,8 @@ struct Grid<'a> {
     fault: Option<(u32, Box<Error>)>,
     findings: Findings,
     counters: Counters,
+    /// By cluster.
+    printed: BTreeMap<u32, String>,
     waited_before_signal: bool,
 }
 
@@ -93,6 +96,9 @@ impl<'a> Grid<'a> {
         }
         self.resident -= 1;
         self.findings.merge(std::mem::take(&mut cluster.check.findings));
+        if !cluster.printed.is_empty() {
+            self.printed.insert(cluster.index, std::mem::take(&mut cluster.printed));
+        }
         cluster.counters.iter().for_each(|counters| self.counters.add(counters));
         Some(cluster)
     }
@@ -115,16 +121,19 @@ impl<'a> Grid<'a> {
         for address in lock(&cx.shadowed_pages).drain(..) {
             cx.memory.find(address, 1)?.pieces(address, 1).for_each(|mut piece| piece.page.shadow = None);
         }
-        self.parked.into_iter().for_each(|cluster| self.findings.merge(cluster.check.findings));
-        let found = self.findings.list(false);
+        for cluster in self.parked {
+            self.findings.merge(cluster.check.findings);
+            self.printed.insert(cluster.index, cluster.printed);
+        }
+        let (found, text) = (self.findings.list(false), self.printed.into_values().collect());
         if let Some((_, mut fault)) = self.fault {
-            if let Error::Fault { hazards, .. } = &mut *fault {
-                *hazards = found;
+            if let Error::Fault { hazards, printed, .. } = &mut *fault {
+                (*hazards, *printed) = (found, text);
             }
             return Err(*fault);
         }
         let profile = cx.launch.profile.then(|| self.counters.into_profile(cx.program));
-        let report = Report { hazards: found, warnings: self.findings.list(true), profile };
+        let report = Report { hazards: found, warnings: self.findings.list(true), profile, printed: text };
         Ok(Outcome { report, waited_before_signal: self.waited_before_signal })
     }
 }

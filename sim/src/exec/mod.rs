@@ -15,6 +15,7 @@ mod launch_control;
 mod mbarrier;
 mod mma;
 mod operands;
+mod printing;
 mod product;
 mod registers;
 mod staging;

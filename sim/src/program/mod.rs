@@ -154,6 +154,17 @@ pub enum Op {
     BranchIndexed(Slot, Vec<u32>),
     Exit,
     Trap,
+    /// `vprintf`, with the local addresses of its arguments.
+    Print {
+        format: u64,
+        values: u64,
+    },
+    /// `__assertfail`, likewise.
+    Fail {
+        message: u64,
+        file: u64,
+        line: u64,
+    },
     Load(Transfer),
     Store(Transfer),
     Atomic(Box<Atomic>),

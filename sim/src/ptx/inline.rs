@@ -50,10 +50,10 @@ impl<'a> Inliner<'a, '_> {
         let refuse = |why: String| Err(Error::Parse { line, message: format!("cannot call `{name}`: {why}") });
         let function = match self.functions.iter().find(|function| function.name == *name) {
             Some(function) => function,
-            // The driver provides these two. What `printf` would print is dropped.
-            None if *name == "vprintf" => return Ok(()),
-            None if *name == "__assertfail" => {
-                self.inlined.push((line, instruction(guard.clone(), "trap", Vec::new())));
+            None if let Some(opcode) = [PRINT, FAIL].into_iter().find(|opcode| opcode["call ".len()..] == **name) => {
+                let place = |name| Operand::Address(Box::new(Operand::Name(name, 0)), Vec::new());
+                let places = arguments.iter().copied().map(place).collect();
+                self.inlined.push((line, instruction(guard.clone(), opcode, places)));
                 return Ok(());
             }
             None => return refuse("the module does not define it".into()),

@@ -5,6 +5,10 @@ use super::Target;
 /// On every target.
 pub const REGISTERS_PER_SM: u32 = 65536;
 
+/// The opcodes that calls of the driver's two functions become. No PTX can spell them.
+pub const PRINT: &str = "call vprintf";
+pub const FAIL: &str = "call __assertfail";
+
 pub struct Source<'a> {
     pub version: (u32, u32),
     pub target: Target,

@@ -55,7 +55,7 @@ fn local_arrays_and_module_constants_are_indexed() {
 
 const FUNCTIONS: &str = "
     .extern .func (.param .b32 count) vprintf(.param .b64 format, .param .b64 values);
-    .extern .func __assertfail(.param .b64 message) .noreturn;
+    .extern .func __assertfail(.param .b64 text, .param .b64 file, .param .b32 line, .param .b64 f, .param .b64 size);
     .func (.param .b32 result) clamp(.param .b32 a, .param .b32 b) {
         .reg .pred %p1; .reg .b32 %r<2>; ld.param.b32 %r0, [a]; ld.param.b32 %r1, [b]; st.param.b32 [result], %r0;
         setp.le.u32 %p1, %r0, %r1; @%p1 ret; st.param.b32 [result+0], %r1; ret;
@@ -72,11 +72,16 @@ fn functions_are_called_with_their_own_registers() {
         storing(32, &(body + "ld.param.b32 %r0, [b]; add.u32 %r0, %r0, %r1;")).with(|k| k.functions = FUNCTIONS)
     };
     call("call (b), at_most_20, (a)").gives(32, |t| 100 + t.min(20));
-    call("@!%leader call (b), at_most_20, (a); call (a), vprintf, (a, a)")
-        .gives(32, |t| if t == 0 { 177 } else { 100 + t.min(20) });
-    call("@%leader call __assertfail, (a)").faults(Trap, "trapped");
+    call("@!%leader call (b), at_most_20, (a)").gives(32, |t| if t == 0 { 177 } else { 100 + t.min(20) });
+    // The text is "%d;", and the one value is `a`.
+    let pointers = ".global .b8 text[4] = {37, 100, 59}; .param .b64 p, q; .local .b32 own; st.local.b32 [own], %t;
+        cvta.global.u64 %d1, text; st.param.b64 [p], %d1; cvta.local.u64 %d1, own; st.param.b64 [q], %d1;";
+    let printed = call(&format!("{pointers} call (a), vprintf, (p, q)")).run().unwrap().report.printed;
+    assert_eq!(printed, String::from_iter((0..32).map(|t| format!("{t};"))));
+    call(&format!("{pointers} @%leader call __assertfail, (p, p, b, p, p)")).faults(Trap, "`%d;` at %d;:77 failed");
     for (text, why) in [
         ("call forever", "recursion"),
+        ("call __assertfail, (a)", "not those that the driver declares"),
         ("call missing, ()", "does not define it"),
         ("call clamp, (a)", "3 results and parameters, not 1"),
         ("call (b), at_most_20, (%r1)", "not a .param variable"),

@@ -286,6 +286,7 @@ impl Context {
         if !plants.contains(&Plant::Skip) {
             let launched = self.machine.launch(&function.entry, launch, params);
             let report = launched.inspect_err(|error| eprintln!("test driver: `{name}`: {error}"))?;
+            print!("{}", report.printed);
             report.hazards.iter().for_each(|hazard| eprintln!("test driver: `{name}`: {hazard}"));
             require(report.hazards.is_empty(), Status::LaunchFailed)?;
         }
