@@ -25,5 +25,5 @@ pub fn describe(launch: &LaunchProfile) -> String {
         rows.push(row(&format!("  PTX line {}, {}", line.line, line.mnemonic), line.bank_conflicts));
     }
     let title = format!("{kernel}: grid {grid:?}, block {block:?}, {shared_bytes} bytes of dynamic shared memory");
-    format!("{title} (simulated counts)\n{}", table(&[], rows))
+    format!("{title} (simulated counts)\n{}\n{launch}", table(&[], rows))
 }

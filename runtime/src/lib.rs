@@ -37,7 +37,7 @@ pub use cost::{CostModel, Workload};
 pub use device::ptx_header::param_types;
 pub use device::{
     Buffer, Device, DeviceInfo, DeviceSpec, Event, Function, Graph, Hazard, Launch, LaunchProfile, Module, Param,
-    Params, SourceMap, Stream, Swizzle, Tensor, TensorMap, TensorMapSpec, Version,
+    Params, SourceCounts, SourceMap, Stream, Swizzle, Tensor, TensorMap, TensorMapSpec, Version,
 };
 pub use error::{Error, Result};
 #[doc(hidden)]

@@ -24,6 +24,7 @@ mod overflow;
 mod ping_pong;
 mod pipelining;
 mod plans;
+mod profile;
 mod programs;
 mod reductions;
 mod release;

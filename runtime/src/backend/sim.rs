@@ -3,7 +3,8 @@
 //! Work runs when it is queued, so streams are in order by construction and events have nothing to wait for. A capture
 //! keeps the work as a list instead, and a replay runs the list.
 
-use std::collections::HashMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
@@ -13,7 +14,8 @@ use parking_lot::Mutex;
 
 use super::{Backend, Handle, LoadedFunction, Rows};
 use crate::{
-    DeviceInfo, DeviceSpec, Error, Function, Hazard, Launch, LaunchProfile, Result, TensorMap, TensorMapSpec, Version,
+    DeviceInfo, DeviceSpec, Error, Function, Hazard, Launch, LaunchProfile, Result, SourceCounts, TensorMap,
+    TensorMapSpec, Version,
 };
 
 /// The newest PTX whose rules the simulator follows.
@@ -108,7 +110,8 @@ impl Simulator {
             log::info!("`{kernel}`: {}", with_source(function, warning));
         }
         if let (Some(profile), Some(counters)) = (&mut *self.profile.lock(), report.profile) {
-            profile.push(LaunchProfile { kernel: kernel.clone(), grid, block, shared_bytes, counters });
+            let source_lines = by_source(function, &counters);
+            profile.push(LaunchProfile { kernel: kernel.clone(), grid, block, shared_bytes, counters, source_lines });
         }
         let hazards: Vec<_> = report.hazards.iter().map(|hazard| with_source(function, hazard)).collect();
         if hazards.is_empty() { Ok(()) } else { Err(Error::Hazards { kernel, hazards }) }
@@ -117,6 +120,22 @@ impl Simulator {
 
 fn locate(function: &Function, ptx_line: u32) -> Option<String> {
     function.source().locate(ptx_line).map(str::to_owned)
+}
+
+fn by_source(function: &Function, profile: &sim::Profile) -> Vec<SourceCounts> {
+    let mut lines = BTreeMap::new();
+    for line in &profile.lines {
+        let counts = lines
+            .entry(function.source().locate(line.line))
+            .or_insert_with(|| SourceCounts { location: locate(function, line.line), ..SourceCounts::default() });
+        counts.instructions += line.executions;
+        counts.bank_conflicts += line.bank_conflicts;
+        counts.global_bytes += line.global_bytes;
+        counts.global_sectors += line.global_sectors;
+    }
+    let mut lines = Vec::from_iter(lines.into_values());
+    lines.sort_by_key(|line| Reverse(line.instructions));
+    lines
 }
 
 fn with_source(function: &Function, hazard: &sim::Hazard) -> Hazard {

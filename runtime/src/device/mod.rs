@@ -31,7 +31,7 @@ pub use info::{DeviceInfo, Version};
 pub use launch::{Launch, Param, Params};
 pub use module::{Function, Module};
 pub(crate) use queue::Queue;
-pub use report::{Hazard, LaunchProfile};
+pub use report::{Hazard, LaunchProfile, SourceCounts};
 pub use source_map::SourceMap;
 pub use spec::DeviceSpec;
 pub use stream::Stream;
