@@ -22,6 +22,7 @@ mod pins;
 mod pipeline;
 mod plan;
 mod schedule;
+mod snapshot;
 mod summary;
 mod target;
 mod thread;

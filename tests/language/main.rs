@@ -29,6 +29,7 @@ mod programs;
 mod reductions;
 mod release;
 mod shapes;
+mod snapshots;
 mod sorting;
 mod steps;
 mod tuner;
