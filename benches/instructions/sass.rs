@@ -81,3 +81,8 @@ pub fn waits_after_products(ptx: &str) -> Result<usize> {
     let waits = |one: &&Instruction| is(one, &["LDG", "LD"]) || is(one, &["I2F"]) && one.opcode.ends_with(".RP");
     Ok(code[first..last.ok_or("no store follows the products")?].iter().filter(waits).count())
 }
+
+/// Those of the whole kernel, without the padding at its end.
+pub fn instructions(ptx: &str) -> Result<usize> {
+    Ok(Cubin::assemble(ptx)?.sass()?.lines().filter_map(Instruction::parse).filter(|one| one.opcode != "NOP").count())
+}

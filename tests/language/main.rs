@@ -35,3 +35,4 @@ mod steps;
 mod tuner;
 mod turning;
 mod weights;
+mod widths;

@@ -13,6 +13,7 @@ mod sampling;
 mod spills;
 mod traffic;
 mod turning;
+mod widths;
 
 use crate::Result;
 
@@ -32,6 +33,7 @@ const COUNTS: &[(&str, Rows)] = &[
     ("pipelining", pipelining::rows),
     ("turning", turning::rows),
     ("spills", spills::rows),
+    ("widths", widths::rows),
 ];
 
 type Rows = fn() -> Result<Vec<Count>>;

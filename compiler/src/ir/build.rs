@@ -37,6 +37,11 @@ impl Kernel {
         moved
     }
 
+    /// Keeps later nodes from being shared with the present ones, whose meaning a pass is about to change.
+    pub fn stop_sharing(&mut self) {
+        self.shared.clear();
+    }
+
     pub fn region(&mut self, parent: RegionId) -> RegionId {
         self.regions.push(Region { parent: Some(parent), depth: self[parent].depth + 1, ..Region::default() });
         RegionId(self.regions.len() as u32 - 1)

@@ -201,7 +201,7 @@ impl Kernel {
         match access.at {
             [_, Position::Each(_)] => 1,
             [Position::Each(rows), _] if self.may_vary_along(rows, 1) => 1,
-            _ => self.longest_run(access.view).min(1 << shape[1].trailing_zeros()),
+            _ => self.longest_run(access.view).min(1 << access.unpadded.unwrap_or(shape)[1].trailing_zeros()),
         }
     }
 

@@ -119,6 +119,8 @@ pub(crate) struct Access {
     pub first_row: Value,
     pub rows: Value,
     pub at: [Position; 2],
+    /// The rows and columns that count, if the tile has been padded. The rest is as if outside.
+    pub unpadded: Option<super::Shape>,
 }
 
 impl Access {

@@ -113,7 +113,8 @@ fn place(access: &Access) -> String {
         Position::From(start) => format!("{start}.."),
         Position::Each(indices) => format!("each {indices}"),
     });
-    format!("view {} rows({}, {}) [{row}, {col}]", access.view.0, access.first_row, access.rows)
+    let part = access.unpadded.map(|[rows, cols]| format!(" only {rows}x{cols}")).unwrap_or_default();
+    format!("view {} rows({}, {}) [{row}, {col}]{part}", access.view.0, access.first_row, access.rows)
 }
 
 fn packing(layout: &PackedLayout) -> String {

@@ -97,7 +97,7 @@ impl Tracer {
                 Position::Each(self.repeat(index, shape))
             }
         });
-        Access { view: window.view, first_row: window.first_row, rows: window.rows, at }
+        Access { view: window.view, first_row: window.first_row, rows: window.rows, at, unpadded: None }
     }
 
     pub fn load(&mut self, window: Window, at: [Value; 2], shape: Shape) -> Value {

@@ -52,6 +52,8 @@ impl Lowerer<'_> {
             return Err(self.error(message).help("keep its width, its first column and the matrix's width even"));
         }
         let starts = layout.with_registers(layout.registers.iter().copied().step_by(length as usize).collect());
+        let unpadded = self.outside_padding(access, shape, &starts);
+        let shape = access.unpadded.unwrap_or(shape);
         let axes = [self.axis(access, shape, &starts, 0)?, self.axis(access, shape, &starts, 1)?];
         let (base, first_row) = (self.parameter(Parameter::Address(view.address)), self.scalar(access.first_row)?);
         let (stride, element) = (self.scalar(view.stride_bytes)?, self.b.constant(bits.div_ceil(8)));
@@ -80,12 +82,30 @@ impl Lowerer<'_> {
             };
             last = (chains && self.b.value_of(stride).is_none()).then_some((row, address));
             let inside = axes.iter().filter_map(|axis| self.is_inside(axis, index)).collect::<Vec<_>>();
-            let guard = inside.into_iter().chain(first).reduce(|a, b| self.b.integer(Binary::And, a, b));
+            let guard =
+                inside.into_iter().chain(first).chain(unpadded[index]).reduce(|a, b| self.b.integer(Binary::And, a, b));
             let (bytes, offset) = (length * bits / 8, row_bytes.unwrap_or(0) + col * bits / 8);
             let dependent = view.depends_on_previous_kernel();
             Run { global: Global { bytes, offset, guarded: guard.is_some(), dependent }, address, guard }
         };
         Ok((0..starts.registers.len()).map(run).collect())
+    }
+
+    /// For each run, whether it lies before the tile's padding, unless that is so in every thread.
+    fn outside_padding(&mut self, access: &Access, shape: Shape, starts: &Layout) -> Vec<Option<Reg>> {
+        let mut guards = vec![None; starts.registers.len()];
+        let ends = access.unpadded.unwrap_or(shape);
+        for axis in (0..2).filter(|&axis| ends[axis] < shape[axis]) {
+            let farthest: u32 = starts.threads.iter().map(|basis| basis[axis]).sum();
+            let own = self.thread_offset(starts, axis);
+            for (guard, coord) in guards.iter_mut().zip(&starts.registers) {
+                if coord[axis] + farthest >= ends[axis] {
+                    let counts = self.b.compare_with(Compare::Below, own, ends[axis].saturating_sub(coord[axis]));
+                    *guard = Some(guard.map_or(counts, |other| self.b.integer(Binary::And, other, counts)));
+                }
+            }
+        }
+        guards
     }
 
     fn axis(&mut self, access: &Access, shape: Shape, starts: &Layout, axis: usize) -> Result<Axis> {

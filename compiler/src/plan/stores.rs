@@ -63,5 +63,6 @@ fn is_possible(kernel: &Kernel, store: Value) -> bool {
     let is_whole = access.rows == kernel[access.view].rows && kernel.integer(access.first_row) == Some(0);
     let starts_inside = [row, col].into_iter().all(|start| kernel[start].facts.low >= 0);
     let has_box = bits >= 8 && shape[0] <= TMA_SIDE && SharedLayout::swizzled(shape, bits).swizzle > 0;
-    is_whole && starts_inside && has_box && kernel.run(&access, shape) * bits == TMA_ALIGNMENT
+    let is_plain = is_whole && access.unpadded.is_none();
+    is_plain && starts_inside && has_box && kernel.run(&access, shape) * bits == TMA_ALIGNMENT
 }
