@@ -7,7 +7,7 @@ CARGO := scripts/with-llvm.sh cargo
 BITTILE ?= $(CARGO) run --profile $(PROFILE) -p bittile-cli --
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: test-engines check-serving check-release test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist dist-aarch64 check-dist tools
+.PHONY: test-engines check-serving check-torch-ops check-release test-candle check-logits check-installs test-python wheel instructions build demo demo-driver test lint dist dist-aarch64 check-dist tools
 
 # Leaves the command at target/release/bittile.
 build:
@@ -36,6 +36,10 @@ test-python:
 test-engines:
 	$(CARGO) build --workspace --lib --example nf4
 	scripts/test-engines.sh
+
+# Builds a user's crate into torch ops with maturin, and runs it.
+check-torch-ops:
+	scripts/with-llvm.sh scripts/check-torch-ops.sh
 
 # Only the tests of what programs written for the release rely on. `test` and `test-python` include them.
 check-release:

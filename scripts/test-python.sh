@@ -12,6 +12,7 @@ trap 'rm -rf "$work"' EXIT
 
 cp -r python/bittile "$work/"
 ln -s "$built/libbittile_python.so" "$work/bittile/_native.abi3.so"
+ln -s "$built/libtorch_ops.so" "$work/torch_ops.abi3.so"
 export PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH} BITTILE_CACHE_DIR=$work/kernels TORCHINDUCTOR_CACHE_DIR=$work/inductor
 export BITTILE_TEST_DRIVER=$built/libbittile_test_driver.so
 "$python" -m pytest "$@"

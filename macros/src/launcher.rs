@@ -46,6 +46,7 @@ impl Kernel<'_> {
         let (name, visibility) = (&self.function.sig.ident, &self.function.vis);
         let doc = format!("Compiles, tunes and launches the kernel `{}`.", name.unraw());
         let (by_specs, by_arguments, launch) = (self.by_specs(), self.by_arguments(), self.launch());
+        let by_source = self.by_source();
         quote! {
             #[doc = #doc]
             #[allow(dead_code, unused_imports, unused_variables, clippy::too_many_arguments)]
@@ -64,7 +65,7 @@ impl Kernel<'_> {
                     }
                 }
 
-                #by_specs #by_arguments #launch
+                #by_specs #by_arguments #by_source #launch
             }
         }
     }
@@ -120,6 +121,39 @@ impl Kernel<'_> {
                 #device: &::bittile::Device, #tiling: ::bittile::Tiling, #inputs
             ) -> ::bittile::Result<Kernel> {
                 #family.build(#device, #tiling).map(Kernel)
+            }
+        }
+    }
+
+    /// It asks for every parameter, even after one is missing, so that a source can also just list them.
+    fn by_source(&self) -> TokenStream {
+        let (source, (with_specs, _)) = (own("source"), self.inputs(Parameter::spec_type));
+        let (mut types, mut takes) = (Vec::new(), Vec::new());
+        for parameter in &self.signature.parameters {
+            let (ty, role) = match (&parameter.kind, parameter.spec_type()) {
+                (Kind::Memory { writable, element, .. }, Some(ty)) => {
+                    let holds_i64 = element.as_ref().is_some_and(|element| element == "i64");
+                    (ty, quote!(Memory { writable: #writable, holds_i64: #holds_i64 }))
+                }
+                (Kind::Scalar(number), _) => (quote!(#number), quote!(Scalar)),
+                (_, Some(ty)) => (ty, quote!(Value)),
+                (_, None) => continue,
+            };
+            let (name, text) = (&parameter.name, parameter.name.unraw().to_string());
+            takes.push(quote! {
+                let #name = ::bittile::expansion::Source::<#ty>::take(#source, #text, ::bittile::expansion::Role::#role);
+            });
+            if !types.iter().any(|known: &TokenStream| known.to_string() == ty.to_string()) {
+                types.push(ty);
+            }
+        }
+        quote! {
+            #[doc(hidden)]
+            pub fn family_from(
+                #source: &mut (impl ::core::marker::Sized #(+ ::bittile::expansion::Source<#types>)*)
+            ) -> ::core::option::Option<::bittile::Family> {
+                #(#takes)*
+                ::core::option::Option::Some(Kernel::family(#(#with_specs?),*))
             }
         }
     }

@@ -23,6 +23,23 @@ pub fn family(
     Family::new(kernel, slots, space, body)
 }
 
+/// What a kernel does with a parameter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Memory {
+        writable: bool,
+        holds_i64: bool,
+    },
+    Scalar,
+    /// The kernel is specialised on it.
+    Value,
+}
+
+/// Supplies a kernel's `family_from` with one parameter after the other, so that a binding can call any kernel.
+pub trait Source<T> {
+    fn take(&mut self, name: &'static str, role: Role) -> Option<T>;
+}
+
 /// The attribute's `tune(..)`. Fields that it leaves out keep the default tiling's values.
 pub struct Space(Vec<Tiling>);
 
