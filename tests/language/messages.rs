@@ -32,22 +32,26 @@ fn faulty(x: Matrix<f16>, out: MatrixMut<Any>, mistake: String) {
     for k in range(0, x.cols(), 64) {
         if when(k.gt(0)) {
             match mistake.as_str() {
-                "add" => _ = a + a.t(),                             // add
-                "inner" => _ = dot(a, a, sum),                      // inner
-                "sum" => _ = dot(a, x.load((k, 0), [64, 32]), sum), // sum
-                "store" => out.store([0, 0], a.cast_to(DType::I8)), // store
-                "require" => require(false, "this kernel objects"), // require
+                "add" => _ = a + a.t(),                                        // add
+                "inner" => _ = dot(a, a, sum),                                 // inner
+                "sum" => _ = dot(a, x.load((k, 0), [64, 32]), sum),            // sum
+                "row" => _ = dot(a.slice([0, 0], [1, 64]), a.t(), sum.sum(0)), // row
+                "store" => out.store([0, 0], a.cast_to(DType::I8)),            // store
+                "require" => require(false, "this kernel objects"),            // require
                 _ => {}
             }
         }
     }
+    let mut largest = f32::NEG_INFINITY.into_tile();
     #[rustfmt::skip]
     for _ in range(0, 4, 1) { // carried
         if mistake == "carried" {
             sum = sum.sum(1);
+        } else if mistake == "grown" {
+            largest = largest.max(sum.max_along(1));
         }
     };
-    out.store([0, 0], sum.cast_to(out.dtype()));
+    out.store([0, 0], (sum - largest).cast_to(out.dtype()));
 }
 
 #[test]
@@ -57,6 +61,8 @@ fn shapes_and_types_that_do_not_fit() {
     };
     trace("none").unwrap();
     refused_at(trace("add"), "add", &["16x64 and 64x16"]);
+    refused_at(trace("row"), "row", &["1x64 by 64x16", "load larger tiles"]);
+    refused_at(trace("grown"), "carried", &["from f32[1x1] to f32[16x1]", "`.repeat_to([16, 1])`"]);
     refused_at(trace("inner"), "inner", &["16x64 by 16x64", "64 and 16 differ"]);
     refused_at(trace("sum"), "sum", &["16x32", "accumulator is 16x16"]);
     refused_at(trace("store"), "store", &["`out` holds f32", "cast it"]);
@@ -157,4 +163,20 @@ fn a_panic_in_a_body_leaves_no_trace_open() {
     assert!(attempt.is_err());
     let outside = std::panic::catch_unwind(|| block_id(0)).unwrap_err();
     assert!(outside.downcast_ref::<String>().unwrap().contains("only inside a #[quant_kernel]"));
+}
+
+#[quant_kernel(grid = [1])]
+fn nibbles(x: Matrix<Any>, out: MatrixMut<f32>, picks: bool) {
+    let picked = x.load((0, Tile::col_indices(8)), [8, 8]); // picked
+    let shifted = x.load([0, 1], [8, 8]); // shifted
+    out.store([0, 0], if picks { picked } else { shifted }.cast());
+}
+
+#[test]
+fn half_a_byte_is_refused_for_its_own_reason() {
+    let schedule = |picks| {
+        Ok(nibbles::trace(a100(), Tiling::default(), matrix(DType::I4), matrix(DType::F32), picks)?.schedule()?)
+    };
+    refused_at(schedule(true), "picked", &["split a byte", "`Tile::gather`"]);
+    refused_at(schedule(false), "shifted", &["split a byte", "its first column"]);
 }

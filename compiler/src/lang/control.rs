@@ -207,11 +207,19 @@ impl Tracer {
     fn leave(&mut self, yields: Vec<Value>, expected: &[Value], site: Site) {
         self.site = site;
         self.check_visible(&yields);
-        let [before, after] = [expected, &yields]
-            .map(|values| values.iter().map(|&value| self.kernel[value].ty.to_string()).collect::<Vec<_>>().join(", "));
-        if before != after {
-            let message = format!("the tiles that this carries change from ({before}) to ({after})");
-            self.fail(message, "each must keep its type and shape");
+        let mut types =
+            expected.iter().zip(&yields).map(|(&before, &after)| [before, after].map(|x| self.kernel[x].ty));
+        if expected.len() != yields.len() {
+            let message = format!("this starts with {} tiles and ends with {}", expected.len(), yields.len());
+            self.fail(message, "a `Vec` must keep its length, and an `Option` whether it is there");
+        } else if let Some([before, after]) = types.find(|[before, after]| before != after) {
+            let help = match before.dtype == after.dtype
+                && (0..2).all(|axis| [1, after.shape[axis]].contains(&before.shape[axis]))
+            {
+                true => format!("start it with `.repeat_to({:?})`", after.shape),
+                false => "each must keep its type and shape".into(),
+            };
+            self.fail(format!("a tile that this carries changes from {before} to {after}"), &help);
         }
         self.kernel[self.region].yields = yields;
         self.region = self.kernel[self.region].parent.expect("a region is left only after it was entered");

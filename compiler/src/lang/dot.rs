@@ -337,7 +337,10 @@ fn check(t: &Tracer, a: &Scaled, b: &Scaled, acc: Value) -> Result<(), (String, 
     }
     let step = 256 / operand.bits();
     if !m.is_multiple_of(8) || !n.is_multiple_of(16) || !k.is_multiple_of(step) {
-        return Err((format!("{operands} is no whole number of {operand} instructions of 8x{step} by {step}x16"), ""));
+        return Err((
+            format!("{operands} is no whole number of {operand} instructions of 8x{step} by {step}x16"),
+            "load larger tiles: what lies outside a matrix is zero, and is not stored",
+        ));
     }
     if sum.dtype != DType::F32 && (sum.dtype != DType::I32 || operand.is_float()) {
         return Err((format!("products of {operand} cannot add up in {}", sum.dtype), "use an f32 accumulator"));

@@ -49,7 +49,10 @@ impl Lowerer<'_> {
         let bits = view.dtype.bits();
         if length * bits < 8 {
             let message = format!("this access to `{}` may split a byte of {} elements", view.name, view.dtype);
-            return Err(self.error(message).help("keep its width, its first column and the matrix's width even"));
+            return Err(self.error(message).help(match access.at[1] {
+                Position::From(_) => "keep its width, its first column and the matrix's width even",
+                Position::Each(_) => "start it at one even column, and pick columns within the tile by `Tile::gather`",
+            }));
         }
         let starts = layout.with_registers(layout.registers.iter().copied().step_by(length as usize).collect());
         let unpadded = self.outside_padding(access, shape, &starts);
