@@ -1,5 +1,5 @@
-//! The PTX of a dozen small variants, byte for byte. Each must also assemble without spills, so that accepting a new
-//! snapshot cannot hide one.
+//! The PTX of a dozen small variants, in its form for snapshots. Each must also assemble without spills, so that
+//! accepting a new snapshot cannot hide one.
 
 use bittile_kernels::{LinearOptions, LinearPlan, RowRange};
 use bittile_runtime::{Family, Tiling};
@@ -12,13 +12,13 @@ fn plan(gpu: &str, text: &str) -> LinearPlan {
 
 #[track_caller]
 fn check(name: &str, plan: &LinearPlan, family: &Family, tiling: Tiling, instruction: &str) {
-    let compile = || family.trace(plan.arithmetic().target, tiling).unwrap().schedule().unwrap().ptx().unwrap().text;
+    let compile = || family.trace(plan.arithmetic().target, tiling).unwrap().schedule().unwrap().ptx().unwrap();
     let ptx = compile();
     assert!(ptx == compile(), "two compilations differ");
-    assert!(ptx.contains(instruction), "{name} has no {instruction}");
-    assert_eq!(assembly_fault(&ptx), None);
+    assert!(ptx.text.contains(instruction), "{name} has no {instruction}");
+    assert_eq!(assembly_fault(&ptx.text), None);
     insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
-        insta::assert_snapshot!(name, ptx);
+        insta::assert_snapshot!(name, ptx.snapshot());
     });
 }
 
