@@ -109,7 +109,8 @@ class BittileMoEMethod(_Method, FusedMoEMethodBase):
             if factors.size(1) != 1:
                 raise ValueError(f"{self.weights.name}: only a single expert's weight can go on the input")
             x, factors = (x * factors).to(x.dtype), torch.ones_like(factors)
-        if self._config.routed_scaling_factor not in (None, 1):
+        # As in SGLang's own methods. On a CPU, its models scale the output themselves.
+        if x.is_cuda and self._config.routed_scaling_factor not in (None, 1):
             factors = factors * self._config.routed_scaling_factor
         return StandardCombineInput(self.weights.module.forward(x, routing.topk_ids, factors))
 

@@ -26,7 +26,7 @@ def addresses(runner):
     ("kind", "format", "ranks", "flags"),
     [
         ("dense", "gptq", 1, ""),
-        ("moe", "awq", 1, ""),
+        ("scaled", "awq", 1, ""),
         ("moe", "int8", 1, ""),
         ("moe", "fp8-static", 1, "--load-format dummy"),
         ("moe", "modelopt-nvfp4", 1, ""),
@@ -38,7 +38,7 @@ def test_it_serves_and_updates_from_disk(tmp_path, kind, format, ranks, flags):
     first, second = (tiny.write(tmp_path / str(seed), kind, format, seed) for seed in (0, 1))
 
     def test(runner):
-        layers = [own for name, own in runner.model.named_modules() if name.endswith(("_proj", "experts"))]
+        layers = [own for name, own in runner.model.named_modules() if name.endswith(("_proj", ".experts"))]
         assert layers and all(type(own.quant_method).__name__.startswith("Bittile") for own in layers)
         before = addresses(runner)
         if "dummy" not in flags:

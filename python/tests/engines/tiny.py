@@ -156,6 +156,10 @@ MODELS = {
         "qwen2_moe",
         {"num_experts": 4, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
     ),
+    "scaled": (
+        "glm4_moe",
+        {"n_routed_experts": 4, "moe_intermediate_size": 256, "first_k_dense_replace": 0, "routed_scaling_factor": 2.5},
+    ),
     "gpt-oss": ("gpt_oss", {"layer_types": ["full_attention"], "intermediate_size": 96, "num_local_experts": 4}),
 }
 
