@@ -54,6 +54,10 @@ class Format:
         return self.family in ("gptq", "awq")
 
     @property
+    def quantizes_input(self) -> bool:
+        return self._words("a")[0] not in ("f16", "bf16")
+
+    @property
     def block(self) -> list[int] | None:
         """The outputs and inputs that share a scale, if it has blocks."""
         found = re.search(r"w=[^,]*:b(\d+)x(\d+)", self.scheme)

@@ -22,6 +22,9 @@ class BittileLinearMethod(LinearMethodBase):
             raise Declined(f"a {type(layer).__name__} does not say how it is cut")
         declarations = quant_config.declarations_of(layer, prefix)
         format = declarations.of_linear(prefix, quant_config.packed_modules_mapping, layer.params_dtype)
+        if prefix.endswith("kv_b_proj") and format.quantizes_input:
+            # It finds the weights by multiplying an identity, which would be rounded, and may pass in an FP8 cache.
+            raise Declined("latent attention cannot use it through a quantized input")
         k = getattr(layer, "input_size_per_partition", layer.input_size)
         shape = layer.output_partition_sizes, k, layer.input_size
         self.weights = LinearWeights(prefix, format, envs.VLLM_BATCH_INVARIANT, *shape)

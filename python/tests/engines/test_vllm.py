@@ -144,6 +144,19 @@ def test_a_layer_that_cannot_run_goes_to_vllms_own_method(tmp_path, monkeypatch)
     assert lines == ["bittile leaves model.layers.*.self_attn.qkv_proj to the engine's own method: no such kernel"]
 
 
+@pytest.mark.parametrize("format", ["fp8-static", "gptq"])
+def test_latent_attention_reads_no_weights_through_a_quantized_input(tmp_path, format):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.linear import ColumnParallelLinear
+
+    with serving(tiny.write(tmp_path, "dense", format)) as llm, set_current_vllm_config(llm.llm_engine.vllm_config):
+        config = llm.llm_engine.vllm_config.quant_config
+        # GPTQ's config lists the layers that the checkpoint has.
+        vars(config)["modules_in_block_to_quantize"] = ["kv_b_proj"]
+        layer = ColumnParallelLinear(128, 256, params_dtype=torch.float16, quant_config=config, prefix="a.kv_b_proj")
+        assert type(layer.quant_method).__name__.startswith("Bittile") == (format == "gptq")
+
+
 def test_the_config_stays_vllms_own_in_other_processes_and_without_the_flag(tmp_path):
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
