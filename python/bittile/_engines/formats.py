@@ -125,7 +125,7 @@ class Format:
             # f32 holds whichever type the checkpoint has, and so few scales cost nothing.
             if "tensor" in weights:
                 return Stored(name, "scales", (len(parts),), torch.float32, "tensor")
-            return Stored(name, "scales", (n, 1), torch.float32, "channel")
+            return Stored(name, "scales", (n,) if self.family == "modelopt" else (n, 1), torch.float32, "channel")
         if is_cut_along_k and k % columns or any(count % rows for count in parts[:-1]):
             raise Declined("a rank's share, or a fused part, ends inside a group of weights")
         shape = (-(-n // rows), -(-k // columns))

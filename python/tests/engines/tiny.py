@@ -71,6 +71,11 @@ def fp8_static(n, k):
     return {"weight": codes, "weight_scale": scale, "input_scale": scales_near(k / 4096)}, codes.float() * scale
 
 
+def fp8_channels(n, k):
+    codes, scales = torch.randn(n, k).to(FP8), scales_near(k**-0.5, n)
+    return {"weight": codes, "weight_scale": scales}, codes.float() * scales[:, None]
+
+
 def fp4(n, k):
     codes, scales, whole = (
         torch.randint(16, (n, k)),
@@ -136,6 +141,11 @@ FORMATS = {
         {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": UNQUANTIZED},
         modelopt_nvfp4,
         0.35,
+    ),
+    "modelopt-fp8-channel": Format(
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": UNQUANTIZED},
+        fp8_channels,
+        0.1,
     ),
     "auto-round": Format(
         {"quant_method": "auto-round", "bits": 4, "group_size": 64, "packing_format": "auto_round:auto_gptq"}
