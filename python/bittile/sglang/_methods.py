@@ -12,7 +12,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import TopKOutputChecker
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase
-from sglang.srt.runtime_context import get_exec, get_lora, get_schedule
+from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_schedule
 
 from bittile._engines.formats import Declined
 from bittile._engines.weights import ExpertWeights, LinearWeights
@@ -77,6 +77,9 @@ class BittileMoEMethod(_Method, FusedMoEMethodBase):
             raise Declined("another MoE runner, or a backend for all-to-all, was chosen")
         if get_lora().enable_lora or get_lora().lora_paths or config.no_combine or config.no_combine_rows:
             raise Declined("LoRA, or the model, needs each expert's own output")
+        if get_exec().moe.enable_eplb or get_exec().moe.enable_paged_experts or get_parallel().dwdp_size > 1:
+            # Each rank chooses a packing from its own scales.
+            raise Declined("the engine would move its experts between ranks, or to the host")
         if layer.with_bias or getattr(quant_config, "is_fp4_experts", False):
             raise Declined("its experts have a loader of their own")
         projections = ["gate_proj", "up_proj", "down_proj"][0 if config.is_gated else 1 :]

@@ -3,6 +3,8 @@
 # ruff: noqa: I001
 from in_sglang import assert_serves, run  # First, since transformers has to find its torchvision.
 
+from types import SimpleNamespace
+
 import pytest
 import tiny
 from safetensors.torch import load_file
@@ -82,3 +84,16 @@ def test_its_checker_sees_the_packed_weights_and_an_update_brings_whole_layers(t
         assert_serves(runner, model)
 
     run(test, model)
+
+
+def test_experts_that_move_between_ranks_are_declined(tmp_path):
+    def test(runner):
+        from bittile._engines.formats import Declined
+        from bittile.sglang import _methods
+
+        layer = runner.model.model.layers[0].mlp.experts
+        _methods.get_exec = lambda: SimpleNamespace(moe=SimpleNamespace(enable_eplb=True))
+        with pytest.raises(Declined, match="between ranks"):
+            _methods.BittileMoEMethod(layer.quant_config, layer, layer.layer_name)
+
+    run(test, tiny.write(tmp_path, "moe", "awq"))
