@@ -61,7 +61,14 @@ class BittileLinearMethod(_Method, LinearMethodBase):
         old, shape = self.weights, (output_partition_sizes, input_size_per_partition, input_size)
         self.weights = LinearWeights(old.name, old.format, old.batch_invariant, *shape)
         self._updates = Updates(self.weights)
-        self.weights.create(layer, parameter, self._updates.watching(layer, attributes["weight_loader"]))
+        self.weights.create(layer, parameter, attributes["weight_loader"])
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        # Not before: a model may put its own loader in the layer's place, as Qwen3-Next does.
+        for name in () if self.weights.is_packed else self.weights.sources:
+            source = vars(layer.get_parameter(name))
+            source["_weight_loader"] = self._updates.watching(layer, source["_weight_loader"])
+        super().process_weights_after_loading(layer)
 
     def apply(self, layer: LinearBase, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return self.weights.apply(x, bias)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 from safetensors.torch import load_file
 
 import bittile
@@ -97,3 +98,27 @@ def test_experts_that_move_between_ranks_are_declined(tmp_path):
             _methods.BittileMoEMethod(layer.quant_config, layer, layer.layer_name)
 
     run(test, tiny.write(tmp_path, "moe", "awq"))
+
+
+def test_an_update_passes_through_a_models_own_loader(tmp_path):
+    first, second = (tiny.write(tmp_path / str(seed), "dense", "gptq", seed) for seed in (0, 1))
+
+    def test(runner):
+        from sglang.srt.model_loader.loader import DefaultModelLoader
+        from sglang.srt.layers.linear import RowParallelLinear
+
+        old = runner.model.model.layers[0].mlp.down_proj
+        layer = RowParallelLinear(256, 128, False, params_dtype=old.params_dtype, quant_config=old.quant_config)
+        for source in layer.qweight, layer.scales:
+            source._weight_loader = lambda param, loaded_weight: param.data.copy_(loaded_weight)
+        x = torch.randn(3, 256).half()
+        for model in first, second:
+            stored = load_file(f"{model.folder}/model.safetensors")
+            DefaultModelLoader.restore_weights_before_loading(layer, torch.device("cpu"))
+            for name in "qweight", "scales":
+                source = layer.get_parameter(name)
+                source.weight_loader(source, stored[f"model.layers.0.mlp.down_proj.{name}"])
+            layer.quant_method.process_weights_after_loading(layer)
+            assert torch.allclose(layer(x)[0].float(), model.twin.model.layers[0].mlp.down_proj(x.float()), atol=0.01)
+
+    run(test, first)
