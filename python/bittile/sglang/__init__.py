@@ -6,8 +6,9 @@ def register() -> None:
     from sglang.srt.arg_groups.choices import add_quantization_method_choices
     from sglang.srt.layers.linear import WEIGHT_LOADER_V2_SUPPORTED
     from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    from bittile.sglang._config import BittileConfig
+    from bittile.sglang._config import BittileConfig, architecture
 
     if "bittile" not in QUANTIZATION_METHODS:
         # First, since some methods claim their checkpoints whatever the user asked for.
@@ -16,3 +17,4 @@ def register() -> None:
         QUANTIZATION_METHODS.update(methods)
         add_quantization_method_choices(["bittile"])
         WEIGHT_LOADER_V2_SUPPORTED.append("BittileLinearMethod")
+        HookRegistry.register("sglang.srt.model_loader.utils.get_model_architecture", architecture, HookType.AROUND)

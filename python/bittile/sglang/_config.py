@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,18 @@ _FAMILIES: dict[str, Family] = {
 }
 # What SGLang adds to the checkpoint's config.
 _ADDED = ("hf_config", "packed_modules_mapping")
+
+
+def architecture(own: Callable[[Any], object], model_config: Any) -> object:  # noqa: ANN401
+    """For a method that it does not list, SGLang takes a Mixtral that runs every expert on every token."""
+    stored = getattr(model_config.hf_config, "quantization_config", None)
+    if model_config.quantization != "bittile" or not stored or stored.get("quant_method") not in _FAMILIES:
+        return own(model_config)
+    model_config.quantization = "compressed-tensors"
+    try:
+        return own(model_config)
+    finally:
+        model_config.quantization = "bittile"
 
 
 class BittileConfig(QuantizationConfig):

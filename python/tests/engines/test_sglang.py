@@ -122,3 +122,13 @@ def test_an_update_passes_through_a_models_own_loader(tmp_path):
             assert torch.allclose(layer(x)[0].float(), model.twin.model.layers[0].mlp.down_proj(x.float()), atol=0.01)
 
     run(test, first)
+
+
+@pytest.mark.parametrize(("method", "prefix"), [("bittile", ""), ("awq", "Quant")])
+def test_mixtral_keeps_its_routed_experts(method, prefix):
+    from sglang.srt.model_loader.utils import get_model_architecture
+
+    stored = SimpleNamespace(architectures=["MixtralForCausalLM"], quantization_config={"quant_method": "awq"})
+    config = SimpleNamespace(hf_config=stored, quantization=method, model_impl="auto")
+    assert get_model_architecture(config)[1] == f"{prefix}MixtralForCausalLM"
+    assert config.quantization == method
