@@ -63,7 +63,8 @@ def _is_observed() -> bool:
 
 def _expect_no_tangents(tensors: Sequence[torch.Tensor | None]) -> None:
     # torch would take the output for a constant.
-    if any(own is not None and forward_ad.unpack_dual(own).tangent is not None for own in tensors):
+    duals = (forward_ad.unpack_dual(own) for own in tensors if own is not None)  # type: ignore[no-untyped-call]
+    if any(own.tangent is not None for own in duals):
         raise _native.Error("bittile's layers have no forward-mode derivative; use a backward pass")
 
 

@@ -19,9 +19,9 @@ _TRANSPOSED = ("gptq", "gptq_v2", "gptq_p", "awq")
 class CheckpointTensors:
     """One projection's tensors on a device, in a checkpoint's `layout`. For experts, each has a first axis of them.
 
-    `layout` is `compressed-tensors`, `compressed-tensors-padded`, `modelopt`, `gptq`, `gptq_v2`, `gptq_p`, `awq`, `mlx`,
-    `bitsandbytes`, with N rows of uint8 and scales that are not nested, or `gguf`, whose `codes` are the blocks as
-    uint8 and hold the scales too. `group_index` is each column's group, for act-order.
+    `layout` is `compressed-tensors`, `compressed-tensors-padded`, `modelopt`, `gptq`, `gptq_v2`, `gptq_p`, `awq`,
+    `mlx`, `bitsandbytes`, with N rows of uint8 and scales that are not nested, or `gguf`, whose `codes` are the blocks
+    as uint8 and hold the scales too. `group_index` is each column's group, for act-order.
 
     `parts` are the numbers of outputs of the layers that were fused into this one: a vector of as many
     scales, global scales or input values then has one for each. The parts' input values must be equal.
