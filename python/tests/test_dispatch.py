@@ -44,7 +44,7 @@ def test_tracers_subclasses_and_the_profiler_see_the_op(linear):
     x, other = tokens(2, 2, 256)
     for traced in (torch.jit.trace(linear, x), make_fx(linear)(x), torch.func.functionalize(linear)):
         assert torch.equal(traced(other), linear(other))
-    assert torch.equal(linear(TwoTensor(x, other)).b, linear(other))
+    assert torch.equal(linear(TwoTensor(x, other.clone())).b, linear(other))
     with torch.autograd.profiler.profile() as profile:
         linear(x)
     assert "bittile::linear" in [event.name for event in profile.function_events]
