@@ -3,15 +3,17 @@
 mod findings;
 mod peers;
 mod tensor_memory;
+mod tensor_shadow;
 
 pub use findings::Findings;
-pub use tensor_memory::{Progress, Region, Usage};
+use rustc_hash::FxHashMap;
+pub use tensor_shadow::{Progress, Region, Usage};
 
 use crate::HazardKind;
 use crate::context::Context;
 use crate::lanes::{At, first};
 use crate::memory::{Piece, lock};
-use crate::order::{Agent, Cell, Fence, LINE, Line, Order, Probe, Record, Span};
+use crate::order::{Agent, Cell, Event, Fence, LINE, Line, Order, Probe, Record, Span};
 use crate::program::Scope;
 use crate::ptx::Space;
 
@@ -62,8 +64,9 @@ pub struct Checker<'a> {
     pub findings: Findings,
     /// Empty when hazards are not looked for.
     pub shared: SharedShadow,
-    visits: peers::Visits,
-    tensor: tensor_memory::TensorShadow,
+    /// What each block, by rank, must know of before it exits: the value that an event must have reached, and for whom.
+    visits: FxHashMap<(usize, Event), (u32, At)>,
+    tensor: tensor_shadow::TensorShadow,
 }
 
 impl<'a> Checker<'a> {

@@ -1,14 +1,9 @@
 //! Whether a block of the cluster is running when another reaches it: known to have started, and unable to exit before.
 
-use rustc_hash::FxHashMap;
-
 use super::Checker;
 use crate::HazardKind::PeerNotRunning;
 use crate::lanes::{ALL, At};
 use crate::order::{Event, Phases};
-
-/// What each block, by rank, must know of before it exits: the value that an event must have reached, and for whom.
-pub type Visits = FxHashMap<(usize, Event), (u32, At)>;
 
 impl Checker<'_> {
     /// Checks that the block of `rank` has started.

@@ -123,7 +123,7 @@ impl Header {
 
         let limit = whole.get("limit").and_then(Value::as_f64).unwrap_or(0.0) as f32;
         let shared_limit = whole.get("shared").is_some_and(Value::is_string).then_some(limit);
-        let unread = Unread { block, given, has_row, shared_limit };
+        let unread = Unread { block, given: given.map(MoeDescription::fields), has_row, shared_limit };
         let is_read = |key| key == GATING || reads_clamp && key == CLAMP || KEYS.iter().any(|&(_, own)| own == key);
         let prefix = format!("{architecture}.");
         for (name, key) in self.keys.names().filter_map(|name| Some((name, name.strip_prefix(&prefix)?))) {

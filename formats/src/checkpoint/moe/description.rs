@@ -94,6 +94,10 @@ impl MoeDescription {
         base
     }
 
+    pub(in crate::checkpoint) fn fields(&self) -> &Fields {
+        &self.0
+    }
+
     /// What it says of one field.
     pub(in crate::checkpoint) fn get(&self, field: &str) -> Option<&Value> {
         self.0.get(field)
@@ -261,7 +265,7 @@ impl Settings {
             Settings::deserialize(Value::Object(fields)).map_err(|error| Error::Invalid(error.to_string()))?;
 
         let shared_limit = settings.shared.as_ref().map(|_| settings.limit.unwrap_or(0.0));
-        let unread = Unread { block, given, has_row, shared_limit };
+        let unread = Unread { block, given: given.map(MoeDescription::fields), has_row, shared_limit };
         for key in model.keys().filter(|key| !KEYS.iter().any(|(_, keys)| keys.contains(key))) {
             unread.check(key, key, || model.get(key))?;
         }

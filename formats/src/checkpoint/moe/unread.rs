@@ -1,9 +1,8 @@
 //! Settings of a config or a GGUF header that bittile does not read, but that change a block or look as if they did. Each
 //! refuses the block, unless the user's description states what it means or lists it under `ignore`.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::description::MoeDescription;
 use crate::{Error, Result};
 
 /// Keys that are known to change a block, whatever its family.
@@ -25,7 +24,8 @@ const SWITCHES: [&str; 3] = ["norm", "sigmoid", "softmax"];
 /// What is known of one block.
 pub(in crate::checkpoint) struct Unread<'a> {
     pub block: &'a str,
-    pub given: Option<&'a MoeDescription>,
+    /// The fields of the user's description.
+    pub given: Option<&'a Map<String, Value>>,
     /// Whether its own family's row is in force. That was checked against the model's code, which reads no other key.
     pub has_row: bool,
     /// The limit that its shared expert would get, or 0. `None` if it has no such expert.
@@ -35,7 +35,7 @@ pub(in crate::checkpoint) struct Unread<'a> {
 impl Unread<'_> {
     /// Refuses `name`, which is `key` with any prefix, unless it changes nothing or the description settles it.
     pub fn check(&self, name: &str, key: &str, value: impl FnOnce() -> Result<Option<Value>>) -> Result<()> {
-        let given = |field| self.given.and_then(|given| given.get(field));
+        let given = |field: &str| self.given.and_then(|given| given.get(field));
         let has_word = |words: &str| key.split(['_', '.']).any(|own| words.split(' ').any(|word| word == own));
         let is_known = [LIMITS, SHARED_LIMITS, CAPS, OTHER_EXPERTS].as_flattened().contains(&key);
         let is_suspect = has_word(SUSPECT) && !has_word(CLEARING) && !HARMLESS.split(' ').any(|own| own == key);

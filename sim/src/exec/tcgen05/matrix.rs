@@ -1,14 +1,15 @@
 //! Reads a matrix from shared memory for the tensor core.
 
+use super::slab::Slab;
 use crate::bytes::any_set;
 use crate::check::Access;
 use crate::exec::Step;
 use crate::exec::cluster::Cluster;
 use crate::exec::descriptor::Descriptor;
 use crate::exec::transfer::widen_rows;
-use crate::lanes::At;
+use crate::lanes::{At, select, tabulate};
 use crate::order::{Agent, LINE};
-use crate::program::Reg;
+use crate::program::{Element, Reg};
 use crate::shape::in_block;
 use crate::swizzle::Swizzle;
 
@@ -46,6 +47,16 @@ impl Matrix {
         self.row_bytes = other.row_bytes;
         self.data.append(&mut other.data);
         self.undefined.append(&mut other.undefined);
+    }
+}
+
+impl Slab {
+    /// Takes the rows of `matrix` that `row` names. Where it names none, the row is zero.
+    pub fn load_rows(&mut self, element: Element, matrix: &Matrix, row: impl Fn(usize) -> Option<usize>) {
+        let rows: [Option<usize>; 32] = tabulate(row);
+        let words = |index| tabulate(|lane| rows[lane].map_or(0, |row| matrix.word(&matrix.data, row, index)));
+        self.load(element, matrix.row_bytes / 4, words);
+        self.spoiled = select(|lane| rows[lane].is_some_and(|row| matrix.is_spoiled(row)));
     }
 }
 

@@ -1,9 +1,8 @@
 //! 32 rows of an operand, decoded to f32, and the inner loop over two of them. Like that of `mma.sync`, it has an
 //! explicit AVX2 form that gives the same bits.
 
-use super::matrix::Matrix;
 use crate::exec::operands::decode;
-use crate::lanes::{Lanes, select, tabulate};
+use crate::lanes::{Lanes, tabulate};
 use crate::program::Element;
 
 pub type Floats = [f32; 32];
@@ -25,14 +24,6 @@ impl Slab {
             let planes = self.values[index * per_word..].first_chunk_mut().expect("eight more were made room for");
             decode(planes, &words(index), element);
         }
-    }
-
-    /// Takes the rows of `matrix` that `row` names. Where it names none, the row is zero.
-    pub fn load_rows(&mut self, element: Element, matrix: &Matrix, row: impl Fn(usize) -> Option<usize>) {
-        let rows: [Option<usize>; 32] = tabulate(row);
-        let words = |index| tabulate(|lane| rows[lane].map_or(0, |row| matrix.word(&matrix.data, row, index)));
-        self.load(element, matrix.row_bytes / 4, words);
-        self.spoiled = select(|lane| rows[lane].is_some_and(|row| matrix.is_spoiled(row)));
     }
 }
 
