@@ -162,3 +162,30 @@ fn transposes_repeats_indices_and_tables() {
         });
     });
 }
+
+/// `code * scale - offset` and its reverse, with codes under `mask`, and scales of `T`.
+#[quant_kernel(grid = [1])]
+fn decode<T: Float>(codes: Matrix<i32>, scales: Matrix<T>, out: MatrixMut<f32>, mask: i32) {
+    let scales = scales.load([0, 0], [1, 32]).cast::<f32>();
+    let product = |col: i32| ((codes.load([0, col], [32, 1]) & mask) - 8).cast::<f32>().repeat_to([32, 32]) * scales;
+    out.store([0, 0], product(0) - 1000.3);
+    out.store([32, 0], 1000.3 - product(1));
+}
+
+#[test]
+fn only_exact_products_are_fused_with_their_sums() {
+    let (gpu, code) = (Gpu::open("sim:a100"), |row: usize| row as i32 * 2_053 + 7);
+    let codes = gpu.tensor(DType::I32, [SIDE, 2], |row, _| code(row) as f32);
+    for (dtype, mask, is_fused) in [(DType::F16, 0xfff, true), (DType::F16, 0xffff, false), (DType::F32, 15, false)] {
+        let scale = |col: usize| dtype.round(0.37 * col as f32 + 0.11);
+        let scales = gpu.tensor(dtype, [1, SIDE], |_, col| scale(col));
+        let mut out = gpu.poisoned(DType::F32, [2 * SIDE, SIDE]);
+        let kernel = decode::prepare(&gpu.device, &codes, &scales, &out, mask).unwrap();
+        assert_eq!(kernel.ptx().contains("fma."), is_fused);
+        kernel.launch(&gpu.stream, &codes, &scales, &mut out).unwrap();
+        gpu.expect(&out, |row, col| {
+            let product = ((code(row % SIDE) & mask) - 8) as f32 * scale(col);
+            if row < SIDE { product - 1000.3 } else { 1000.3 - product }
+        });
+    }
+}
