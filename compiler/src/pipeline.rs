@@ -26,7 +26,7 @@ pub fn trace(name: &str, target: Target, tiling: Tiling, body: impl FnOnce()) ->
     }
     passes::induction::run(&mut kernel);
     kernel.verify()?;
-    kernel.warnings.extend(crate::plan::unpipelined(&kernel)?);
+    kernel.warnings.extend(crate::plan::unpipelined(&passes::as_copied(&kernel))?);
     Ok(Traced(kernel))
 }
 

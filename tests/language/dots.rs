@@ -226,3 +226,30 @@ fn activations_pass_from_kernel_to_kernel_in_every_scale_layout() {
         }
     });
 }
+
+/// With a scale for each 128 columns, and few enough sums that warps would share K.
+#[quant_kernel(grid = [1])]
+fn deep(x: Matrix<f16>, scales: Matrix<f16>, out: MatrixMut<f32>, depth: i32, by_hand: bool) {
+    let mut sum = Tile::<f32>::zeros([16, 16]);
+    for k in range(0, x.cols(), depth) {
+        let (x, scales) = (x.load((0, k), [16, depth]), scales.load((0, k / 128), [16, depth / 128]));
+        sum = match by_hand {
+            true => dot(x, (x * scales.repeat_to([16, depth])).t(), sum),
+            false => dot_scaled(x, Scaled::new(x, scales).t(), sum),
+        };
+    }
+    out.store([0, 0], sum);
+}
+
+#[test]
+fn groups_keep_their_scales_at_any_depth() {
+    let gpu = Gpu::open("sim:a100");
+    let x = gpu.tensor(DType::F16, [16, 768], |_, _| 1.0);
+    let scales = gpu.tensor(DType::F16, [16, 6], |_, group| (1 << group) as f32);
+    for (depth, by_hand) in [(256, true), (384, true), (384, false)] {
+        let (tiling, mut out) = (Tiling::default().stages(2), gpu.poisoned(DType::F32, [16, 16]));
+        let kernel = deep::prepare_with(&gpu.device, tiling, &x, &scales, &out, depth, by_hand).unwrap();
+        kernel.launch(&gpu.stream, &x, &scales, &mut out).unwrap();
+        gpu.expect(&out, |_, _| 63.0 * 128.0);
+    }
+}

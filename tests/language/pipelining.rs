@@ -55,7 +55,7 @@ fn routed(
 #[test]
 fn indices_run_ahead_of_the_loads_that_they_position() {
     let (n, k, length) = (128, 32, 224);
-    let listed = |at: usize| if at % 3 == 0 { at * 40 % 200 } else { at * 37 % length };
+    let listed = |at: usize| if at.is_multiple_of(3) { at * 40 % 200 } else { at * 37 % length };
     let routes = [Route::Rows, Route::Twice, Route::Columns, Route::AlsoRead];
     for (index, (name, route)) in GPUS.into_iter().flat_map(|name| routes.map(|route| (name, route))).enumerate() {
         for m in if name < "sim:b" || name == "sim:t4" { vec![16] } else { vec![16, 64] } {
@@ -216,4 +216,68 @@ fn bytes_of_blocks_of_any_size_are_copied_as_one_span() {
             (0..32 * count).map(|k| x[row * 32 * count + k] * weights[col * 32 * count + k]).sum()
         });
     }
+}
+
+/// Sums the rows that a table of pages of four rows picks.
+#[quant_kernel(grid = [1])]
+fn pages(x: Matrix<f16>, table: Matrix<i32>, out: MatrixMut<f32>, rows: i32, interleaves: bool) {
+    let mut sum = Tile::<f32>::zeros([rows, 256]);
+    for trip in range(0, table.cols(), 1).pipelined() {
+        let listed = |count: i32| table.load((0, trip), [count, 1]) * 4;
+        let picked = match interleaves {
+            true => listed(rows / 2).interleave(listed(rows / 2) + 1, 0),
+            false => listed(rows / 4).repeat_to([rows, 1]) + Tile::row_indices(rows) % 4,
+        };
+        sum += x.load((picked, 0), [rows, 256]).cast::<f32>();
+    }
+    out.store([0, 0], sum);
+}
+
+#[test]
+fn repeated_indices_position_any_number_of_rows() {
+    let (gpu, page) = (Gpu::open("sim:a100"), |row: usize, trip: usize| (row * 7 + trip * 13) % 25);
+    let x = gpu.tensor(DType::F16, [100, 256], |row, _| row as f32);
+    let table = gpu.tensor(DType::I32, [10, 5], |row, trip| page(row, trip) as f32);
+    for (rows, run) in [(12, 4), (20, 4), (12, 2)] {
+        let mut out = gpu.poisoned(DType::F32, [rows, 256]);
+        let kernel = pages::prepare(&gpu.device, &x, &table, &out, rows as i32, run == 2).unwrap();
+        kernel.launch(&gpu.stream, &x, &table, &mut out).unwrap();
+        gpu.expect(&out, |row, _| (0..5).map(|trip| page(row / run, trip) * 4 + row % run).sum::<usize>() as f32);
+    }
+}
+
+/// Each trip takes three blocks of 18 bytes, and reads each block's last 16 twice.
+#[quant_kernel(grid = [1])]
+fn three_blocks(w: Matrix<u8>, out: MatrixMut<f32>) {
+    let (k, mut sum) = (Tile::col_indices(96), Tile::<f32>::zeros([8, 96]));
+    for start in range(0, w.cols(), 64).pipelined() {
+        sum += w.load((0, start + (k / 32 * 18 + 2 + k % 16)), [8, 96]).cast::<f32>();
+    }
+    out.store([0, 0], sum);
+}
+
+#[test]
+fn a_span_may_have_a_width_that_is_no_power_of_two() {
+    let (gpu, byte) = (Gpu::open("sim:a100"), |row: usize, col: usize| ((row * 89 + col * 7) % 256) as f32);
+    let (w, mut out) = (gpu.tensor(DType::U8, [8, 320], byte), gpu.poisoned(DType::F32, [8, 96]));
+    three_blocks::prepare(&gpu.device, &w, &out).unwrap().launch(&gpu.stream, &w, &mut out).unwrap();
+    gpu.expect(&out, |row, k| (0..5).map(|trip| byte(row, trip * 64 + k / 32 * 18 + 2 + k % 16)).sum());
+}
+
+#[quant_kernel(grid = [1])]
+fn two_rows(x: Matrix<bf16>, y: Matrix<bf16>, out: MatrixMut<f32>) {
+    let mut sum = Tile::<f32>::zeros([1, 2880]);
+    for row in range(0, x.rows(), 1).pipelined() {
+        sum += x.load((row, 0), [1, 2880]).cast::<f32>() * y.load((row, 0), [1, 2880]).cast::<f32>();
+    }
+    out.store([0, 0], sum);
+}
+
+#[test]
+fn the_room_for_slots_counts_their_padding() {
+    let gpu = Gpu::open("sim:a100");
+    let (x, out) = (gpu.poisoned(DType::Bf16, [8, 2880]), gpu.poisoned(DType::F32, [1, 2880]));
+    let prepare = |stages| two_rows::prepare_with(&gpu.device, Tiling::default().warps(8).stages(stages), &x, &x, &out);
+    assert!(!waits_in_loop(prepare(3).unwrap().ptx()));
+    refused(prepare(4), &["not pipelined", "fewer stages"]);
 }

@@ -134,9 +134,10 @@ impl Lowerer<'_> {
                 let first = self.thread_offset(layout, axis);
                 whole(layout.registers.iter().map(|coord| self.b.with(Binary::Add, first, coord[axis])))
             }
-            Op::Reindex(Reindex::Cycle, _) if !layout.shares_no_bits() => {
-                let message = "these joined indices cannot position a pipelined load";
-                return Err(self.error(message).help("make the load's sides powers of two"));
+            Op::Reindex(Reindex::Repeat | Reindex::Cycle | Reindex::Unpair, source)
+                if kernel.shape(source) != [1, 1] && !layout.shares_no_bits() =>
+            {
+                return Err(self.error(format!("internal compiler error: the coordinates of {value} carry")));
             }
             // Both halves are asked for, so that loads stay vectors and the other half finds them made.
             Op::Reindex(how @ Reindex::Alternate { parity, .. }, source) => {

@@ -92,6 +92,11 @@ impl<'a> Sets<'a> {
         let (op, shape) = (&kernel[value].op, kernel.shape(value));
         match *op {
             Op::Constant(_) | Op::Iota(_) | Op::Parameter | Op::Assert(..) | Op::Print(..) | Op::If(..) => {}
+            // Its place inside a wider load is settled.
+            Op::Load(_) if kernel.inside.contains_key(&value) => {
+                self.fixed.extend([(value, 0), (value, 1)]);
+                self.join_all(value, op.operands());
+            }
             Op::Load(_) | Op::LoadPinned(_) | Op::Reduce(..) | Op::Scan(..) | Op::Partner { .. } => {
                 self.join_all(value, op.operands());
             }

@@ -84,7 +84,9 @@ fn warps_along_axes(mut warps: u32, [m, n, k]: [u32; 3], may_share_k: bool) -> [
     };
     let blocks = power_of_two_in(m / MMA_ROWS);
     let panels = power_of_two_in(n / MMA_COLUMNS);
-    let units = if may_share_k && m <= MOST_ROWS_TO_SHARE_K { power_of_two_in(k) / PackedLayout::UNIT } else { 1 };
+    // A warp's first column must share no bit with the columns that follow it.
+    let shares_k = may_share_k && m <= MOST_ROWS_TO_SHARE_K && k.is_power_of_two();
+    let units = if shares_k { k / PackedLayout::UNIT } else { 1 };
     let along_n = take(panels / 2);
     let along_k = take(units);
     let along_m = take(blocks / 4);

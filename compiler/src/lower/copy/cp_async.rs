@@ -1,7 +1,7 @@
 //! Copies by `cp.async`, in which every thread of a role takes part.
 
 use crate::error::Result;
-use crate::ir::{Binary, Compare};
+use crate::ir::{Binary, Compare, Position};
 use crate::layout::Layout;
 use crate::lower::Lowerer;
 use crate::lower::shared::Transfer;
@@ -28,10 +28,11 @@ impl Lowerer<'_> {
     fn copy_runs(&mut self, tile: &StagedTile, length: u32, slot: Reg, offset: u32) -> Result<()> {
         let [rows, cols] = tile.layout.shape;
         if !self.kernel.inside.values().any(|inside| inside.wider == tile.load) {
-            let layout = match tile.layout.swizzle {
-                0 => Layout::by_warps([rows, cols], length, self.thread_bits()),
-                _ => self.copy_layout(tile, length),
-            };
+            // Indices are computed in this layout, and a repeat or a join of them takes its coordinates bit by bit.
+            let has_indices = tile.access.at.iter().any(|at| matches!(at, Position::Each(_)));
+            let layout = Some(Layout::by_warps([rows, cols], length, self.thread_bits()))
+                .filter(|own| tile.layout.swizzle == 0 && (!has_indices || own.shares_no_bits()))
+                .unwrap_or_else(|| self.copy_layout(tile, length));
             return self.copy_in(tile, &layout, length, (slot, offset));
         }
         // A span has an odd number of runs. In pieces of a power of two, neighbouring lanes still read neighbours.
