@@ -9,6 +9,7 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     from bittile.sglang._config import BittileConfig, architecture
+    from bittile.sglang._updates import through_ipc
 
     if "bittile" not in QUANTIZATION_METHODS:
         # First, since some methods claim their checkpoints whatever the user asked for.
@@ -18,3 +19,5 @@ def register() -> None:
         add_quantization_method_choices(["bittile"])
         WEIGHT_LOADER_V2_SUPPORTED.append("BittileLinearMethod")
         HookRegistry.register("sglang.srt.model_loader.utils.get_model_architecture", architecture, HookType.AROUND)
+        updater = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
+        HookRegistry.register(f"{updater}.update_weights_from_ipc", through_ipc, HookType.AROUND)

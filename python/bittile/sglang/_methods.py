@@ -21,13 +21,13 @@ from bittile.sglang._updates import Updates
 
 class _Method:
     weights: LinearWeights | ExpertWeights
-    _updates: Updates
+    updates: Updates
 
     def restore_weights_before_loading(self, layer: torch.nn.Module) -> None:
-        self._updates.begin(layer)
+        self.updates.begin(layer)
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        self._updates.end(layer)
+        self.updates.end(layer)
         chunk = get_schedule().chunked_prefill_size
         self.weights.module.prepare(chunk if chunk and chunk > 0 else get_schedule().max_prefill_tokens)
 
@@ -60,14 +60,14 @@ class BittileLinearMethod(_Method, LinearMethodBase):
     ) -> None:
         old, shape = self.weights, (output_partition_sizes, input_size_per_partition, input_size)
         self.weights = LinearWeights(old.name, old.format, old.batch_invariant, *shape)
-        self._updates = Updates(self.weights)
+        self.updates = Updates(self.weights)
         self.weights.create(layer, parameter, attributes["weight_loader"])
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         # Not before: a model may put its own loader in the layer's place, as Qwen3-Next does.
         for name in () if self.weights.is_packed else self.weights.sources:
             source = vars(layer.get_parameter(name))
-            source["_weight_loader"] = self._updates.watching(layer, source["_weight_loader"])
+            source["_weight_loader"] = self.updates.watching(layer, source["_weight_loader"])
         super().process_weights_after_loading(layer)
 
     def apply(self, layer: LinearBase, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -101,10 +101,10 @@ class BittileMoEMethod(_Method, FusedMoEMethodBase):
             gated=config.is_gated,
             **_activation(config),
         )
-        self._updates = Updates(self.weights)
+        self.updates = Updates(self.weights)
 
     def create_weights(self, layer: FusedMoE, **attributes: Any) -> None:  # noqa: ANN401
-        self.weights.create(layer, self._updates.watching(layer, attributes["weight_loader"]))
+        self.weights.create(layer, self.updates.watching(layer, attributes["weight_loader"]))
 
     def create_moe_runner(self, layer: FusedMoE, moe_runner_config: MoeRunnerConfig) -> None:
         """Without a runner, the dispatcher gives each rank its own ids, and -1 for the experts of the others."""

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from sglang.srt.runtime_context import get_model
@@ -76,3 +77,18 @@ class Updates:
             if stored.field == "scales":
                 source.data.fill_(255 if stored.dtype == torch.uint8 else torch.nan)
             self._brought[id(source)] = set()
+
+
+def through_ipc(own: Callable[..., tuple[bool, str]], updater: Any, request: object) -> tuple[bool, str]:  # noqa: ANN401
+    """SGLang opens no update for the checkpoint engine, and only logs an error from its end."""
+    methods = ((layer, getattr(layer, "quant_method", None)) for layer in updater.get_model().modules())
+    layers = [(layer, one) for layer, method in methods if isinstance(one := getattr(method, "updates", None), Updates)]
+    for layer, updates in layers:
+        updates.begin(layer)
+    outcome = own(updater, request)
+    for layer, updates in layers:
+        try:
+            updates.end(layer)
+        except Error as error:
+            outcome = False, str(error)
+    return outcome

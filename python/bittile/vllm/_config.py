@@ -10,6 +10,7 @@ import torch
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from bittile._engines.config import NOT_QUANTIZED, SAVED_PACKED, Declarations, Takeover
 from bittile._engines.formats import Declined, Family
@@ -53,10 +54,15 @@ class BittileConfig(QuantizationConfig):
             for name in QUANTIZATION_METHODS
         )
         method = next(filter(None, claims), hf_quant_cfg["quant_method"])
+        added = {_OWN_METHOD: method}
+        # vLLM reads this file only under its own name for the method.
+        if method == "modelopt_mixed" and not {"quantized_layers", "quantization"} & hf_quant_cfg.keys():
+            source, revision = (getattr(hf_config, key, None) for key in ("_name_or_path", "_commit_hash"))
+            added |= get_hf_file_to_dict("hf_quant_config.json", source, revision) or {}
         for holder in (hf_config, getattr(hf_config, "text_config", None)):
             for key in ("quantization_config", "compression_config"):
                 if config := getattr(holder, key, None):
-                    config[_OWN_METHOD] = method
+                    config.update(added)
         return "bittile"
 
     @classmethod

@@ -3,6 +3,7 @@
 # ruff: noqa: I001
 from in_sglang import assert_serves, run  # First, since transformers has to find its torchvision.
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -132,3 +133,23 @@ def test_mixtral_keeps_its_routed_experts(method, prefix):
     config = SimpleNamespace(hf_config=stored, quantization=method, model_impl="auto")
     assert get_model_architecture(config)[1] == f"{prefix}MixtralForCausalLM"
     assert config.quantization == method
+
+
+def test_the_checkpoint_engine_updates_whole_layers(tmp_path):
+    first, second = (tiny.write(tmp_path / str(seed), "moe", "awq", seed) for seed in (0, 1))
+    stored = load_file(f"{second.folder}/model.safetensors")
+
+    def test(runner):
+        # Stands in for the transport, which needs a GPU.
+        def worker(runner):
+            return SimpleNamespace(update_weights_from_ipc=lambda sent: runner.model.load_weights(sent.items()))
+
+        module = SimpleNamespace(SGLangCheckpointEngineWorkerExtensionImpl=worker)
+        sys.modules["sglang.srt.checkpoint_engine.checkpoint_engine_worker"] = module
+        part = {name: own for name, own in stored.items() if "k_proj.qweight" not in name}
+        succeeded, message = runner.weight_updater.update_weights_from_ipc(SimpleNamespace(zmq_handles=part))
+        assert not succeeded and "lacks all or some of qweight" in message
+        assert runner.weight_updater.update_weights_from_ipc(SimpleNamespace(zmq_handles=stored))[0]
+        assert_serves(runner, second)
+
+    run(test, first)

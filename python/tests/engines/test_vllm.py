@@ -178,3 +178,16 @@ def test_the_config_stays_vllms_own_in_other_processes_and_without_the_flag(tmp_
         file.write_text(json.dumps(plain | extra))
         with pytest.raises(ValueError, match=cause):
             config(quantization="bittile")
+
+
+def test_mixed_precision_may_list_its_layers_in_modelopts_own_file(tmp_path):
+    model = tiny.write(tmp_path, "dense", "modelopt-nvfp4", quant_algo="MIXED_PRECISION")
+    names = [name.rpartition(".")[0] for name in load_file(tmp_path / "model.safetensors") if "weight_scale_2" in name]
+    layers = {name: {"quant_algo": "NVFP4", "group_size": 16} for name in names}
+    listed = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": None, "quantized_layers": layers}
+    (tmp_path / "hf_quant_config.json").write_text(
+        json.dumps({"producer": {"name": "modelopt"}, "quantization": listed})
+    )
+    with serving(model) as llm:
+        assert set(llm.apply_model(methods)[0].values()) == {"BittileLinearMethod"}
+        assert_serves(llm, model)
