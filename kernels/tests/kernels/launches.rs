@@ -124,10 +124,12 @@ fn a_loaded_layer_holds_one_packed_copy() {
     let (device, [n, k]) = (device("a100"), [512, 2048]);
     let linear = Linear::new(&device, &random_layer(scheme("w=int3:g128,a=f16"), [n, k], 5)).unwrap();
     let packed = n * k * 3 / 8 + n * k / 128 * 2;
-    assert_eq!((linear.weights().bytes(), device.memory_in_use()), (packed, packed));
+    // Beside it lies the record of the form that the weights came in.
+    let held = packed + 68;
+    assert_eq!((linear.weights().bytes(), device.memory_in_use()), (packed, held));
     linear.prepare(1..=8).unwrap();
     linear.reload(&Stream::new(&device).unwrap(), &random_layer(scheme("w=int3:g128,a=f16"), [n, k], 6)).unwrap();
-    assert_eq!(device.memory_in_use(), packed);
+    assert_eq!(device.memory_in_use(), held);
     drop(linear);
     assert_eq!(device.memory_in_use(), 0);
 }
