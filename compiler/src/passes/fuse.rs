@@ -105,8 +105,15 @@ impl Known {
     /// The integer and the other factor of an exact product. With an integer, it cannot underflow.
     fn exact_factors(&self, kernel: &Kernel, product: Value) -> Option<[Value; 2]> {
         let Op::Binary(Binary::Mul, a, b) = kernel[product].op else { return None };
-        let is_integer = |x: Value| matches!(kernel[x].op, Op::Cast(from) if !kernel.dtype(from).is_float());
         let is_exact = self.get(product).digits <= f32::MANTISSA_DIGITS;
-        [[a, b], [b, a]].into_iter().find(|&[code, _]| is_exact && is_integer(code))
+        [[a, b], [b, a]].into_iter().find(|&[code, _]| is_exact && is_integer(kernel, code))
+    }
+}
+
+fn is_integer(kernel: &Kernel, float: Value) -> bool {
+    match kernel[float].op {
+        Op::Reindex(_, source) => is_integer(kernel, source),
+        Op::Cast(source) => !kernel.dtype(source).is_float(),
+        _ => false,
     }
 }
