@@ -1,6 +1,7 @@
 """Installs conda-forge packages on a machine that has no conda: conda_install.py PREFIX PACKAGE..."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -14,3 +15,5 @@ async def create(prefix: Path, packages: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(create(Path(sys.argv[1]), sys.argv[2:]))
+    # rattler's threads can crash an interpreter that is shutting down.
+    os._exit(0)

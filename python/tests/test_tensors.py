@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import re
 
 import pytest
@@ -90,11 +91,13 @@ def test_a_config_alone_gives_each_layers_scheme_or_is_refused():
         checkpoint, config = Checkpoint(file.parent), json.loads(file.read_text())
         for name in checkpoint.layer_names():
             with contextlib.suppress(bittile.Error):
-                declared, stored = bittile.scheme_from_config(config, name)[0], checkpoint.layer(name).scheme
+                declared, layer = bittile.scheme_from_config(config, name)[0], checkpoint.layer(name)
+                # A block of bitsandbytes that runs on into the next row is read as smaller ones.
+                if "bnb" in file.parent.name:
+                    declared = declared.replace("g64", f"g{math.gcd(64, layer.in_features)}")
                 # Only Quark's tensors say in which type its scales are.
-                assert declared == stored or "quark" in file.parent.name and declared == stored.replace(":f32", ""), (
-                    file
-                )
+                stored = [layer.scheme, layer.scheme.replace(":f32", "")][: 1 + ("quark" in file.parent.name)]
+                assert declared in stored, file
                 answers += 1
     assert answers > 30
 
