@@ -95,9 +95,9 @@ def test_a_config_alone_gives_each_layers_scheme_or_is_refused():
                 # A block of bitsandbytes that runs on into the next row is read as smaller ones.
                 if "bnb" in file.parent.name:
                     declared = declared.replace("g64", f"g{math.gcd(64, layer.in_features)}")
-                # Only Quark's tensors say in which type its scales are.
-                stored = [layer.scheme, layer.scheme.replace(":f32", "")][: 1 + ("quark" in file.parent.name)]
-                assert declared in stored, file
+                # Only the tensors of these writers say in which type the scales are.
+                is_untyped = file.parent.name.startswith(("quark", "autoround"))
+                assert declared in (layer.scheme, is_untyped and re.sub(":f(16|32)", "", layer.scheme)), file
                 answers += 1
     assert answers > 30
 
