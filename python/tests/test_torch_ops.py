@@ -74,6 +74,16 @@ def test_published_weights():
     assert error(out, (x.float() @ values.T).relu()) < 4e-3
 
 
+@pytest.mark.parametrize("case", ["llmc-spinquant-r4", "modelopt-int4-awq"])
+def test_published_weights_are_refused_without_their_rotation_or_factors(case):
+    folder = CHECKPOINTS / "../field-checkpoints" / case
+    checkpoint = bittile.Checkpoint(folder)
+    layers = map(checkpoint.layer, checkpoint.layer_names())
+    layer = next(own for own in layers if own.input_rotation is not None or own.input_factors is not None)
+    with pytest.raises(RuntimeError, match="in a kernel's weights"):
+        torch_ops.Weights.from_checkpoint(folder, layer.name, torch.bfloat16)
+
+
 def test_weights_are_saved_with_their_packing():
     (first, _), (second, _) = layer(), layer()
     second.load_state_dict(pickle.loads(pickle.dumps(first)).half().state_dict())

@@ -29,7 +29,11 @@ pub fn quantized(py: Python<'_>, scheme: &str, values: &[u8], n: usize, k: usize
 
 #[pyfunction]
 pub fn published(py: Python<'_>, folder: PathBuf, name: &str, operand: &str) -> PyResult<Packed> {
-    py.detach(|| pack(&[Checkpoint::open(folder).and_then(|own| own.layer(name)).map_err(refusal)?.weights], operand))
+    py.detach(|| {
+        let layer = Checkpoint::open(folder).and_then(|own| own.layer(name)).map_err(refusal)?;
+        layer.expect_untransformed("a kernel's weights").map_err(refusal)?;
+        pack(&[layer.weights], operand)
+    })
 }
 
 /// Every device takes the same packing, so the simulator's memory serves as the host's.
