@@ -17,6 +17,16 @@ pub(crate) struct Inside {
 }
 
 impl Kernel {
+    /// The load that is copied for `load`: that of its span, or itself.
+    pub fn copied_for(&self, load: Value) -> Value {
+        self.inside.get(&load).map_or(load, |inside| inside.wider)
+    }
+
+    /// Whether other loads are read from the copy of `load`.
+    pub fn is_span(&self, load: Value) -> bool {
+        self.inside.values().any(|inside| inside.wider == load)
+    }
+
     /// Each column's value, if all rows are alike and nothing else decides it.
     pub fn by_column(&self, value: Value) -> Option<Vec<i32>> {
         let width = self.shape(value)[1] as usize;

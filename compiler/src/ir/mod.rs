@@ -255,12 +255,16 @@ impl Kernel {
         op.operands().into_iter().chain(op.regions().into_iter().flat_map(|r| self[r].yields.clone())).collect()
     }
 
-    /// How often each node is used by the code that runs.
-    pub fn use_counts(&self) -> Vec<u32> {
+    /// The nodes of the code that runs, in order.
+    pub fn live(&self) -> Vec<Value> {
         let pinned = self.pinned(Self::ROOT);
-        let roots = pinned.iter().flat_map(|&value| self.inputs(value)).chain(pinned.iter().copied());
+        self.reach(pinned.iter().flat_map(|&value| self.inputs(value)).chain(pinned.iter().copied()), |_| true)
+    }
+
+    /// How often each node is used by that code.
+    pub fn use_counts(&self) -> Vec<u32> {
         let mut counts = vec![0; self.nodes.len()];
-        for used in self.reach(roots, |_| true).into_iter().flat_map(|value| self.inputs(value)) {
+        for used in self.live().into_iter().flat_map(|value| self.inputs(value)) {
             counts[used.0 as usize] += 1;
         }
         counts

@@ -249,7 +249,7 @@ impl Lowerer<'_> {
         let (schedule, inside) = (self.schedule, self.kernel.inside.get(&load));
         let copying = self.copying.and_then(|buffer| schedule[buffer].source);
         let ring_of = |load: Value, lead: u32| schedule[schedule.buffer_with_lead(load, lead)?].ring;
-        let ring = ring_of(inside.map_or(load, |inside| inside.wider), 0);
+        let ring = ring_of(self.kernel.copied_for(load), 0);
         if let Some(copy) = copying
             && let Some(own) = ring_of(copy.load, copy.lead).filter(|&own| ring.is_none_or(|ring| ring == own))
         {

@@ -24,8 +24,7 @@ pub(super) fn run(kernel: &mut Kernel) {
     let pinned = kernel.pinned(Kernel::ROOT);
     let parameters =
         pinned.iter().flat_map(|&value| kernel[value].op.regions()).flat_map(|r| kernel[r].parameters.clone());
-    let live = kernel
-        .reach(pinned.iter().flat_map(|&value| kernel.inputs(value)).chain(pinned.clone()).chain(parameters), |_| true);
+    let live = kernel.reach(kernel.live().into_iter().chain(parameters), |_| false);
     let before = Vec::from_iter(kernel.nodes.iter().map(|node| node.ty.shape));
     let mut is_padded = false;
     for set in Sets::of(kernel, &live) {

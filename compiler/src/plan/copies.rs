@@ -74,8 +74,7 @@ fn tile(kernel: &Kernel, owner: Value, load: Value, choices: &Choices) -> Staged
     let Op::Load(access) = kernel[load].op else { unreachable!("only loads are staged") };
     let Type { dtype, shape } = kernel[load].ty;
     let is_packed = kernel[access.view].is_packed();
-    let is_span = kernel.inside.values().any(|inside| inside.wider == load);
-    let layout = SharedLayout::in_ring(shape, dtype.bits(), is_packed || is_span);
+    let layout = SharedLayout::in_ring(shape, dtype.bits(), is_packed || kernel.is_span(load));
     let tested_run = tested_run(kernel, load).filter(|_| choices.engine > Engine::Plain);
     let aligned_bits = kernel.run(&access, shape) * dtype.bits();
 

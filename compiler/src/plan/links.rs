@@ -52,9 +52,8 @@ impl Link {
 }
 
 pub(super) fn find(kernel: &Kernel) -> Vec<Link> {
-    let pinned = kernel.pinned(Kernel::ROOT);
     let (mut tracker, mut links) = (Tracker { kernel, known: FxHashMap::default() }, Vec::new());
-    for value in kernel.reach(pinned.iter().flat_map(|&value| kernel.inputs(value)).chain(pinned.clone()), |_| true) {
+    for value in kernel.live() {
         let mut uses = Vec::new();
         match kernel[value].op {
             Op::Dot(dot) => uses.extend([

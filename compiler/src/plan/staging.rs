@@ -55,7 +55,7 @@ pub(super) fn of_loop(kernel: &Kernel, owner: Value, dots: &[Value]) -> Staging 
     let in_span = |load: Value| staging.spans.iter().flat_map(|span| &span.members).any(|member| member.load == load);
     let has_copies = kernel.target.architecture().best_copy > Engine::Plain;
     let is_copied = |load: Value| has_copies && (in_span(load) || own.longest_copy(load) >= SHORTEST_COPY);
-    let as_copied = |load: Value| kernel.inside.get(&load).map_or(load, |inside| inside.wider);
+    let as_copied = |load: Value| kernel.copied_for(load);
 
     let (mut causes, mut room) = (Vec::new(), MOST_OTHER_BYTES / kernel.tiling.stages as u32);
     let unaligned = |load: Value, outcome: &str| {

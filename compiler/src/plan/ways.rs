@@ -151,7 +151,7 @@ impl Chooser<'_> {
             Op::Codes(_, words) | Op::Decode(_, words, _) => words,
             _ => tile,
         });
-        let load = load.map(|load| self.kernel.inside.get(&load).map_or(load, |inside| inside.wider));
+        let load = load.map(|load| self.kernel.copied_for(load));
         load.is_some_and(|load| self.loops.iter().any(|one| one.loads.contains(&load)))
     }
 

@@ -27,7 +27,7 @@ impl Lowerer<'_> {
 
     fn copy_runs(&mut self, tile: &StagedTile, length: u32, slot: Reg, offset: u32) -> Result<()> {
         let [rows, cols] = tile.layout.shape;
-        if !self.kernel.inside.values().any(|inside| inside.wider == tile.load) {
+        if !self.kernel.is_span(tile.load) {
             // Indices are computed in this layout, and a repeat or a join of them takes its coordinates bit by bit.
             let has_indices = tile.access.at.iter().any(|at| matches!(at, Position::Each(_)));
             let layout = Some(Layout::by_warps([rows, cols], length, self.thread_bits()))
