@@ -243,9 +243,7 @@ const GPUS: &[(u32, Gpu)] = &[
 
 /// The row of the GPU with this capability and product name, unless it is too old.
 pub(crate) fn find(capability: u32, name: &str) -> Option<&'static Gpu> {
-    let architecture = GPUS.iter().map(|(first, _)| *first).rfind(|&first| first <= capability)?;
-    // Whole words, because an H200 is no H20.
-    let is_named = |model: &str| name.split([' ', '-']).any(|word| word == model);
-    let rows = GPUS.iter().filter(|(first, _)| *first == architecture).map(|(_, gpu)| gpu);
-    rows.rev().find(|gpu| gpu.model.is_none_or(is_named))
+    // Whole words, because an H200 is no H20. The cost model asks without a name, for every tiling that it rates.
+    let is_named = |model: &str| !name.is_empty() && name.split([' ', '-']).any(|word| word == model);
+    GPUS.iter().rfind(|(first, gpu)| *first <= capability && gpu.model.is_none_or(is_named)).map(|(_, gpu)| gpu)
 }
