@@ -49,11 +49,7 @@ impl Kernels {
     fn new(py: Python<'_>, device: &Device, ordinal: i64, packing: &str, batch_invariant: bool) -> Result<Self> {
         let packing = parse(packing)?;
         let (absent, runs) = py.detach(|| Module::absent(&device.inner, &packing, batch_invariant))?;
-        let mut arrays = Vec::new();
-        absent.moved(false, &mut |array| {
-            arrays.push((array.name.to_owned(), array.experts, array.memory.len()));
-            Ok(array.memory.clone())
-        })?;
+        let arrays = absent.arrays(|array| (array.name.to_owned(), array.experts, array.memory.len()))?;
         Ok(Self { absent, packing, runs, arrays, ordinal, known: Mutex::default() })
     }
 

@@ -4,17 +4,16 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use bittile_formats::{self as formats, PlainExpert};
-use bittile_kernels::detached::{Array, Host, Module, Packing};
+use bittile_kernels::detached::{Host, Module, Packing};
 use bittile_kernels::moe::Projection;
 use bittile_kernels::{Part, Storage};
 use bittile_runtime::{Buffer, Error};
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::blocks::MoeBlock;
 use crate::device::Queue;
 use crate::fused::FusedLayer;
-use crate::tensors::overwrite;
+use crate::tensors::{address_of, overwrite};
 use crate::weights::Layer;
 use crate::{Result, json, refusal};
 
@@ -78,7 +77,7 @@ pub fn pack(
     let (allocate, in_place) = (allocate.as_unbound(), !device.is_simulated());
     let new_tensor = |py: Python<'_>, bytes: usize| -> PyResult<(Py<PyAny>, u64)> {
         let tensor = allocate.call1(py, (bytes,))?;
-        let address = tensor.bind(py).call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let address = address_of(tensor.bind(py))?;
         Ok((tensor, address))
     };
     // The packer writes on a stream of its own, to memory that torch may just have taken back on this one.
@@ -100,11 +99,7 @@ pub fn pack(
     let (mut module, packing) = made?;
     let names: Vec<String> = module.names_mut().into_iter().map(std::mem::take).collect();
 
-    let mut arrays = Vec::new();
-    module.moved(false, &mut |Array { memory, .. }| {
-        arrays.push(memory.clone());
-        Ok(memory.clone())
-    })?;
+    let arrays = module.arrays(|array| array.memory.clone())?;
     let mut tensors = Vec::new();
     for memory in &arrays {
         if let Some(tensor) = lent.remove(&memory.address()) {

@@ -32,11 +32,7 @@ impl View {
         if !self.stream.device().is_simulated() {
             return Ok(());
         }
-        let mut arrays = Vec::new();
-        self.module.moved(false, &mut |array| {
-            arrays.push(array.memory.clone());
-            Ok(array.memory.clone())
-        })?;
+        let arrays = self.module.arrays(|array| array.memory.clone())?;
         self.tensors.iter().zip(arrays).try_for_each(|(to, from)| overwrite(to.bind(py), &from.to_vec(&self.stream)?))
     }
 

@@ -125,6 +125,16 @@ impl Module {
         })
     }
 
+    /// What `each` makes of every array, in the order of [`moved`](Self::moved).
+    pub fn arrays<T>(&self, each: impl Fn(Array) -> T) -> Result<Vec<T>> {
+        let mut all = Vec::new();
+        self.moved(false, &mut |array| {
+            all.push(each(array));
+            Ok(array.memory.clone())
+        })?;
+        Ok(all)
+    }
+
     /// Every name that the weight checker or a reading back gives.
     pub fn names_mut(&mut self) -> Vec<&mut String> {
         match self {
