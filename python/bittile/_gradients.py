@@ -8,7 +8,7 @@ import torch
 from bittile import _activations, _native, _ops
 from bittile._device import rows_of
 from bittile._sites import site, with_packing
-from bittile._state import PACKED
+from bittile._state import in_block
 
 # The steps of a block that have no gradient here, by their names in its packing.
 _OTHER_STEPS = ("expert_map", "shared", "plain_shared", "weights_input", "input_norm", "latent")
@@ -81,7 +81,7 @@ class _Projection:
         own["outline"] = {"linear": own["outline"]["grouped"]["layer"]}
         self.key, self.layer = with_packing(key, json.dumps(own)), _native.outline(json.dumps(own))
         names = site(self.key, next(iter(arrays.values())).device).shapes
-        self.arrays = [arrays[f"{PACKED}{name}_{array.removeprefix(PACKED)}"] for array in names]
+        self.arrays = [arrays[in_block(name, array)] for array in names]
 
     def _weights(self, expert: int) -> list[torch.Tensor]:
         return [own.clone() if own.data_ptr() % 16 else own for own in (array[expert] for array in self.arrays)]

@@ -74,8 +74,7 @@ class GroupedLinear(PackedModule):
             raise _native.Error("give one of topk_ids, offsets and counts, and topk_weights only with topk_ids")
         kind = "ids" if topk_ids is not None else "offsets" if offsets is not None else "counts"
         shape = (*(x.shape[:-1] if topk_ids is None else topk_ids.shape), self.out_features)
-        if out is not None and _ops.needing_gradient(x, x_scales, topk_weights, out) is not None:
-            raise _native.Error("`out` does not go with a tensor that requires a gradient")
+        _ops.expect_no_gradient(out, x, x_scales, topk_weights)
         y = x.new_zeros(shape, dtype=self.out_dtype) if out is None else out
         taken = self._taken(x) if x_scales is None else x
         factors = None if topk_weights is None else topk_weights.detach()

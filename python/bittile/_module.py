@@ -12,7 +12,7 @@ from bittile._device import DeviceLike, current_queue, resolve
 from bittile._native import FusedLayer, Layer, MoeBlock
 from bittile._sites import Site, key_of, site
 from bittile._sources import CheckpointTensors
-from bittile._state import PACKED, RECORD, Record, packed_tensors
+from bittile._state import PACKED, RECORD, Record, packed_tensors, spelled
 
 _M = TypeVar("_M", bound="PackedModule")
 Host = Layer | FusedLayer | MoeBlock | list[Layer]
@@ -110,8 +110,7 @@ class PackedModule(torch.nn.Module):
         queue = current_queue(*resolve(self._simulator if place.type == "cpu" else place))
         with torch.inference_mode(False):
             packing, names, tensors = _native.pack(queue, host, self._batch_invariant, allocate, blank, unfolded)
-        # In the spelling that a saved record comes back in, so that both find the same kernels.
-        return Record(json.dumps(json.loads(packing), separators=(",", ":")), name, names), tensors
+        return Record(spelled(json.loads(packing)), name, names), tensors
 
     def _adopt(self, record: Record, tensors: Sequence[torch.Tensor]) -> None:
         shapes = self._site_of(record.packing, tensors[0].device).shapes

@@ -14,7 +14,7 @@ from bittile._module import PackedModule, Source
 from bittile._native import Checkpoint, Layer, MoeBlock
 from bittile._sites import site
 from bittile._sources import CheckpointTensors
-from bittile._state import PACKED, Record
+from bittile._state import Record, in_block, projection_of
 
 
 class Moe(PackedModule):
@@ -114,8 +114,7 @@ class Moe(PackedModule):
         if x_scales is not None or counts is not None:
             if workspace is not None:
                 raise _native.Error("a quantized or batched input takes no `workspace`")
-            if out is not None and _ops.needing_gradient(x, x_scales, topk_weights, out) is not None:
-                raise _native.Error("`out` does not go with a tensor that requires a gradient")
+            _ops.expect_no_gradient(out, x, x_scales, topk_weights)
             y = x.new_zeros(x.shape, dtype=self.out_dtype) if out is None else out
             taken, expected = self._taken(x) if x_scales is None else x.detach(), expected_rows
             rest = topk_ids, _detached(topk_weights), counts, _detached(x_scales), -1 if expected is None else expected
@@ -131,8 +130,7 @@ class Moe(PackedModule):
         given = self._taken(x), self._weights(), self._key, topk_ids, _detached(topk_weights)
         if out is None and workspace is None:
             return self._given(_call(*given, self.out_dtype), x, topk_weights)
-        if out is not None and _ops.needing_gradient(x, topk_weights, out) is not None:
-            raise _native.Error("`out` does not go with a tensor that requires a gradient")
+        _ops.expect_no_gradient(out, x, topk_weights)
         y = x.new_empty(x.shape, dtype=self.out_dtype) if out is None else out
         _call_with_out(*given, y, workspace)
         return self._given(y, x, topk_weights) if out is None else out
@@ -153,10 +151,10 @@ class Moe(PackedModule):
 
     def projection(self, name: str) -> GroupedLinear:
         """The `gate`, `up` or `down` projection of the experts that it holds, which shares their memory."""
-        packing = json.dumps(json.loads(_native.projection(self._record.packing, name)), separators=(",", ":"))
+        packing = projection_of(self._record.packing, name)
         grouped = GroupedLinear._empty(self._simulator, self._batch_invariant)
         arrays = grouped._site_of(packing, self.device).shapes
-        tensors = [self.get_parameter(f"{PACKED}{name}_{own.removeprefix(PACKED)}").detach() for own in arrays]
+        tensors = [self.get_parameter(in_block(name, own)).detach() for own in arrays]
         grouped._adopt(Record(packing, "", [str(index) for index in range(len(tensors[0]))]), tensors)
         return grouped
 
@@ -262,10 +260,7 @@ def _moe_out(
     own, routing = site(key, weights[0].device), None
     if ids is not None and factors is not None:
         ids = as_int32("topk_ids", ids)
-        # Rows pair up once flattened, so other leading axes would give a token another's experts.
-        if ids.shape != factors.shape or ids.shape[:-1] not in (x.shape[:-1], (x.shape[:-1].numel(),)):
-            shapes = f"topk_ids is {list(ids.shape)} and topk_weights is {list(factors.shape)}"
-            raise _native.Error(f"{shapes}, but both need one row for each token of the input, {list(x.shape)}")
+        _ops.expect_routing(x, ids, factors)
         routing = rows_of("topk_ids", ids, own.place), rows_of("topk_weights", factors.float(), own.place)
     elif ids is not None or factors is not None:
         raise _native.Error("give both topk_ids and topk_weights, or neither")

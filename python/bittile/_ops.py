@@ -96,6 +96,18 @@ def refusing(y: torch.Tensor, *inputs: torch.Tensor | None) -> torch.Tensor:
     return y if followed is None else without_gradient(y, followed)
 
 
+def expect_no_gradient(out: torch.Tensor | None, *inputs: torch.Tensor | None) -> None:
+    if out is not None and needing_gradient(*inputs, out) is not None:
+        raise _native.Error("`out` does not go with a tensor that requires a gradient")
+
+
+def expect_routing(x: torch.Tensor, ids: torch.Tensor, factors: torch.Tensor) -> None:
+    # Rows pair up once flattened, so other leading axes would give a token another's experts.
+    if ids.shape != factors.shape or ids.shape[:-1] not in (x.shape[:-1], (x.shape[:-1].numel(),)):
+        shapes = f"topk_ids is {list(ids.shape)} and topk_weights is {list(factors.shape)}"
+        raise _native.Error(f"{shapes}, but both need one row for each token of the input, {list(x.shape)}")
+
+
 def expect_output(out: torch.Tensor, shape: Sequence[int], place: torch.device) -> None:
     if out.device != place or list(out.shape) != list(shape) or not out.is_contiguous():
         given = f"{list(out.shape)} with the strides {list(out.stride())} on {out.device}"

@@ -8,7 +8,7 @@ import torch
 from bittile import _activations, _native, _ops
 from bittile._grouped import as_int32, grouped
 from bittile._sites import site, with_packing
-from bittile._state import PACKED
+from bittile._state import PACKED, in_block, projection_of
 
 # The steps that need the tokens themselves, by their names in a packing.
 _OTHER_STEPS = ("shared", "plain_shared", "weights_input", "input_norm", "latent")
@@ -26,9 +26,9 @@ class _Stages:
         self.map = names.index(f"{PACKED}expert_map") if block["expert_map"] else None
         self.projections: list[tuple[str, list[int]]] = []
         for name in ("up", "down") if block["experts"][0][0]["stored_as"] == "Ungated" else ("gate", "up", "down"):
-            packing = _native.projection(own.packing, name)
+            packing = projection_of(own.packing, name)
             arrays = site(with_packing(key, packing), place).shapes
-            positions = [names.index(f"{PACKED}{name}_{array.removeprefix(PACKED)}") for array in arrays]
+            positions = [names.index(in_block(name, array)) for array in arrays]
             self.projections.append((with_packing(key, packing), positions))
         [down, *_] = _native.outline(packing)  # type: ignore[misc]
         self.inner, self.dtype = down.in_features, down.dtype
@@ -53,9 +53,7 @@ def _run(
     if counts is not None and ids is None and factors is None:
         kind, groups, leading = "counts", counts, x.shape[:-1]
     elif counts is None and ids is not None and factors is not None:
-        if ids.shape != factors.shape or ids.shape[:-1] not in (x.shape[:-1], (x.shape[:-1].numel(),)):
-            shapes = f"topk_ids is {list(ids.shape)} and topk_weights is {list(factors.shape)}"
-            raise _native.Error(f"{shapes}, but both need one row for each token of the input, {list(x.shape)}")
+        _ops.expect_routing(x, ids, factors)
         leading = torch.Size((*x.shape[:-1], ids.size(-1)))
         kind, groups, factors = "ids", as_int32("topk_ids", ids).reshape(leading), factors.reshape(leading)
         if stages.map is not None:

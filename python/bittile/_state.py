@@ -12,6 +12,21 @@ RECORD = "packing"
 PACKED = "packed_"
 
 
+def spelled(fields: object) -> str:
+    """A packing's one spelling. Its text is the key of its kernels, so another would prepare them again."""
+    return json.dumps(fields, separators=(",", ":"))
+
+
+def projection_of(packing: str, name: str) -> str:
+    """The packing of a block's `gate`, `up` or `down`."""
+    return spelled(json.loads(_native.projection(packing, name)))
+
+
+def in_block(projection: str, array: str) -> str:
+    """What a block calls an array of one of its projections."""
+    return f"{PACKED}{projection}_{array.removeprefix(PACKED)}"
+
+
 class Record(NamedTuple):
     packing: str
     name: str
@@ -20,7 +35,7 @@ class Record(NamedTuple):
 
     def to_tensor(self) -> torch.Tensor:
         """JSON as bytes, since safetensors holds only tensors."""
-        text = json.dumps(json.loads(self.packing) | {"name": self.name, "names": self.names}, separators=(",", ":"))
+        text = spelled(json.loads(self.packing) | {"name": self.name, "names": self.names})
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()
 
     @classmethod
@@ -32,7 +47,7 @@ class Record(NamedTuple):
             name, names = str(fields.pop("name", "")), [str(own) for own in fields.pop("names", [])]
         except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
             raise _native.Error(f"`{prefix}{RECORD}` is damaged, or was cast: {error}") from None
-        return cls(json.dumps(fields, separators=(",", ":")), name, names)
+        return cls(spelled(fields), name, names)
 
 
 def packed_tensors(

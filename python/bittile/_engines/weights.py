@@ -94,6 +94,10 @@ class LinearWeights(Weights[Linear]):
         super().__init__(name, format, batch_invariant, sources)
         self.parts, self.k = list(parts), k
 
+    def of_share(self, parts: Sequence[int], k: int, whole_k: int) -> "LinearWeights":
+        """The same layer, with the sizes that the engine has settled on."""
+        return LinearWeights(self.name, self.format, self.batch_invariant, parts, k, whole_k)
+
     def create(self, layer: torch.nn.Module, kinds: ModuleType, loader: Loader) -> None:
         """`kinds` has the engine's classes of parameters, which tell its `loader` how to cut and fuse them."""
         outputs = int(self.format.is_transposed)

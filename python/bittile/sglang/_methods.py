@@ -58,8 +58,7 @@ class BittileLinearMethod(_Method, LinearMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,  # noqa: ANN401
     ) -> None:
-        old, shape = self.weights, (output_partition_sizes, input_size_per_partition, input_size)
-        self.weights = LinearWeights(old.name, old.format, old.batch_invariant, *shape)
+        self.weights = self.weights.of_share(output_partition_sizes, input_size_per_partition, input_size)
         self.updates = Updates(self.weights)
         self.weights.create(layer, parameter, attributes["weight_loader"])
 

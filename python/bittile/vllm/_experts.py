@@ -1,7 +1,6 @@
 """bittile's experts behind vLLM's modular interface, through which dispatch between ranks and LoRA reach them."""
 
 import torch
-from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.modular_kernel import (
     ExpertTokensMetadata,
@@ -14,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceNoOP,
 )
 
+from bittile import _activations
 from bittile._engines.weights import ExpertWeights
 
 _Shapes = tuple[tuple[int, ...], ...]
@@ -38,17 +38,9 @@ class _Experts(FusedMoEExpertsModular):
 
     def _activated(self, firsts: list[torch.Tensor]) -> torch.Tensor:
         """Of gate and up, or of up alone. The whole block has this in its kernel."""
-        options, gate = self.weights.options, firsts[0].float()
-        name, limit, up = options["activation"], options.get("limit"), firsts[1] if len(firsts) > 1 else None
-        if limit is not None and up is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-            if name == "clamped_swiglu":
-                return (gate * torch.sigmoid(options["alpha"] * gate) * (up.float() + 1)).to(up.dtype)
-        if name.startswith("gelu"):
-            gate = functional.gelu(gate, approximate="tanh" if name == "gelu_tanh" else "none")
-        else:
-            gate = gate.relu().square() if name == "relu2" else functional.silu(gate)
-        return (gate if up is None else gate * up).to(firsts[0].dtype)
+        options = {name: own for name, own in self.weights.options.items() if name in ("activation", "limit", "alpha")}
+        up = firsts[1].float() if len(firsts) > 1 else None
+        return _activations.applied(firsts[0].float(), up, **options).to(firsts[0].dtype)
 
 
 class BittileExperts(LoRAExpertsMixin, _Experts):
