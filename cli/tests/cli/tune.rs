@@ -161,9 +161,12 @@ fn a_killed_tuner_resumes() {
     let saved = host.json(&[&["tune", "--budget", "0", "--candidates", "1000"], &LAYER]);
     assert!(saved["finished"] == false && !trials(&saved).is_empty() && saved["compiled"] == 0, "{saved:#}");
     let count = trials(&saved).len();
-    let resumed = host.json(&[&["tune", "--candidates", &(count + 1).to_string()], &LAYER]);
-    assert_eq!(&trials(&resumed)[..count], trials(&saved));
-    assert!(resumed["finished"] == true && resumed["compiled"].as_u64() <= Some(1), "{resumed:#}");
+    // The first run adds the winner's refinement. The second adds a candidate, which the killed one may have compiled.
+    for candidates in [count, count + 1] {
+        let resumed = host.json(&[&["tune", "--candidates", &candidates.to_string()], &LAYER]);
+        assert_eq!(&trials(&resumed)[..count], trials(&saved));
+        assert!(resumed["finished"] == true && resumed["compiled"].as_u64() <= Some(1), "{resumed:#}");
+    }
 }
 
 #[test]
