@@ -17,7 +17,15 @@ def scheme_from_config(
     `config` is a model's `config.json`, or only its `quantization_config`. `dtype` replaces the model's type. Ask for
     the parts of a fused layer by their own names. A format that only its tensors can explain raises an error.
     """
-    return _native.scheme_from_config(json.dumps(dict(config), default=str), name, dtype)
+    declared = _native.scheme_from_config(json.dumps(dict(config), default=str), name, dtype)
+    if declared is None:
+        return None
+    scheme, layout = declared
+    if layout.startswith("awq-"):
+        raise _native.Error(
+            "AWQ with signed codes, or with codes in order, apart from its checkpoint, is not supported"
+        )
+    return scheme, layout.removesuffix("-unpacked")
 
 
 def why_unsupported(

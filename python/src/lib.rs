@@ -74,7 +74,7 @@ mod _native {
         kernels::Kernels,
         packing::{are_alike, outline, pack, projection},
         planning::{scheme_from_config, why_unsupported},
-        sources::placeholder,
+        sources::{placeholder, transform_alike, transforms_of, with_transforms_of},
         tune::{runnable_blocks, tune},
         view::View,
         weights::{Checkpoint, Layer, plain_tensor_names},

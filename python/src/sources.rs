@@ -142,3 +142,26 @@ pub fn placeholder(
     layer.input.global = sample.input_global_scale.unwrap_or(layer.input.global);
     Ok(Layer(layer))
 }
+
+/// `layer` with the rotations of `whole`, and with its input's factors from the column `first` on.
+#[pyfunction]
+pub fn with_transforms_of(layer: Layer, whole: &Layer, first: usize) -> Result<Layer> {
+    let (Layer(mut layer), Layer(whole)) = (layer, whole);
+    let own = |factors: &Vec<f32>| factors.iter().skip(first).take(layer.weights.cols()).copied().collect();
+    layer.input_factors = whole.input_factors.as_ref().map(own);
+    Ok(Layer(layer.with_rotations(whole.input_rotation.clone(), whole.output_rotation.clone())?))
+}
+
+/// Whether the two have the same rotations and factors.
+#[pyfunction]
+pub fn transform_alike(first: &Layer, second: &Layer) -> bool {
+    let (Layer(a), Layer(b)) = (first, second);
+    a.input_factors == b.input_factors && a.input_rotation == b.input_rotation && a.output_rotation == b.output_rotation
+}
+
+/// The sizes of the blocks in which a layer rotates its input and its output, and whether its input has factors.
+#[pyfunction]
+pub fn transforms_of(layer: &Layer) -> (Option<usize>, Option<usize>, bool) {
+    let size = |rotation: &Option<formats::Rotation>| rotation.as_ref().map(formats::Rotation::size);
+    (size(&layer.0.input_rotation), size(&layer.0.output_rotation), layer.0.input_factors.is_some())
+}

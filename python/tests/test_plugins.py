@@ -11,13 +11,13 @@ from support import CHECKPOINTS
 
 from bittile import Checkpoint, Linear
 from bittile._engines.config import Declarations
-from bittile._engines.formats import Declined
+from bittile._engines.formats import Declined, Share
 from bittile._engines.weights import LinearWeights
 
 MORE = Path(os.environ.get("BITTILE_SHARED", "absent")) / "checkpoints"
 FOLDERS = {file.parent.name: file.parent for root in (MORE, CHECKPOINTS) for file in root.glob("*/model.safetensors")}
 # Parts of the names of those that are left to the engine, and of those that no engine reads from these two files.
-DECLINED = ("padded", "planar", "actorder", "descact", "ragged", "mxfp6", "ct-w3-asym-g32", "ct-w6-asym")
+DECLINED = ("padded", "actorder", "descact")
 OTHERS = ("vectors", "gptoss", "side-file", "ct-early-w4-asym")
 
 
@@ -28,7 +28,8 @@ def test_the_planned_tensors_are_the_checkpoints_and_pack_to_its_layer(case):
     layer = checkpoint.layer(checkpoint.layer_names()[-1])
     try:
         format = Declarations(config, "", config["quant_method"]).of_linear(layer.name, {}, checkpoint.dtype)
-        weights = LinearWeights(layer.name, format, False, [layer.out_features], layer.in_features, layer.in_features)
+        n, k = layer.out_features, layer.in_features
+        weights = LinearWeights(layer.name, format, False, Share([n], k, n, k))
     except Declined:
         assert any(part in case for part in DECLINED)
         return
@@ -65,6 +66,19 @@ def test_a_config_follows_an_engines_names_and_fusions():
     for name, cause in ("text.model.0.gate_up_proj", "different ways"), ("eye.fc", "does not quantize"):
         with pytest.raises(Declined, match=cause):
             scheme(name)
-    grouped = Declarations({"bits": 4, "group_size": 128, "sym": True}, "", "gptq").of_linear("a", {}, torch.float16)
-    with pytest.raises(Declined, match="ends inside a group"):
-        grouped.tensors([64], 192, is_cut_along_k=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "share", "cause"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, Share([64], 192, 64, 384), "inside a group"),
+        ({"quant_method": "gptq", "bits": 3, "group_size": -1}, Share([64], 48, 64, 96), "inside a word"),
+        # Each rank would find one block of scales for its rows, and the second rank's start in the first block.
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, Share([96], 128, 192, 128), "inside a group"),
+    ],
+)
+def test_a_cut_that_parts_what_belongs_together_is_declined(config, share, cause):
+    format = Declarations(config, "", config["quant_method"]).of_linear("a", {}, torch.float16)
+    assert format.tensors(share._replace(whole_n=share.parts[0], whole_k=share.k))
+    with pytest.raises(Declined, match=cause):
+        format.tensors(share)

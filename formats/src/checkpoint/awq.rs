@@ -8,7 +8,7 @@ use super::json::Object;
 use super::keys::{Keys, account_for};
 use super::module::{Aliases, Module, grouping};
 use super::patterns::Exclusions;
-use super::reader::{Declared, Quantized, Reader, needs_tensors};
+use super::reader::{Declared, Quantized, Reader};
 use super::writers::{AUTO_ROUND, GPTQ_MODEL, UNQUANTIZED_BITS, check_auto_round};
 use crate::error::ensure;
 use crate::matrix::Source;
@@ -84,11 +84,18 @@ pub(super) fn is_interleaved(pack_method: Option<&str>) -> Result<bool> {
     }
 }
 
+/// The name of the layout of such nibbles.
+pub(super) fn layout(signed: bool, interleaved: bool) -> &'static str {
+    match (signed, interleaved) {
+        (false, true) => "awq",
+        (true, true) => "awq-signed",
+        (false, false) => "awq-in-order",
+        (true, false) => "awq-signed-in-order",
+    }
+}
+
 impl Reader for Config {
     fn declared(&self, aliases: &Aliases, dtype: DType) -> Result<Option<Declared>> {
-        if !self.settings.interleaved || self.settings.symmetric && self.settings.is_from_quark {
-            return Err(needs_tensors("AWQ with signed codes, or with codes in order"));
-        }
         Ok((!self.excluded.covers(aliases)).then(|| self.settings.declared(dtype)))
     }
 
@@ -104,10 +111,11 @@ impl Settings {
         Settings { granularity, symmetric: false, interleaved: true, is_from_quark: false }
     }
 
-    /// Of unsigned codes in AWQ's order.
+    /// Only its zero points show for certain whether a symmetric layer from Quark is signed.
     pub fn declared(&self, dtype: DType) -> Declared {
         let weights = WeightScheme::new(Code::Int { bits: 4 }, self.granularity, dtype);
-        Declared { weights: WeightScheme { zero_point: true, ..weights }, input: None, layout: "awq" }
+        let layout = layout(self.symmetric && self.is_from_quark, self.interleaved);
+        Declared { weights: WeightScheme { zero_point: true, ..weights }, input: None, layout }
     }
 
     /// Whether codes and zero points are two's complement. Symmetric layers from Quark are, and their zero points are

@@ -1,5 +1,6 @@
 //! What a quantization config alone says of a layer, for an engine that plans before it has read any tensor.
 
+use super::compressed_tensors::Transforms;
 use super::context::Context;
 use super::description::choose;
 use super::json::Object;
@@ -20,7 +21,8 @@ use crate::{DType, Result, Scheme};
 pub struct DeclaredLayer {
     /// Its scale type is the usual one, since only the tensors show the real one.
     pub scheme: Scheme,
-    /// The name of the layout of its tensors.
+    /// The name of the layout of its tensors. That of compressed-tensors has `-unpacked` after it for one integer to a
+    /// byte. AWQ's may have `-signed` and `-in-order`, for nibbles that are rewritten before a device repacks them.
     pub layout: &'static str,
 }
 
@@ -40,8 +42,8 @@ impl DeclaredLayer {
         if !["quant_method", "method", "quant_algo", "quantization"].into_iter().any(|key| config.is_set(key)) {
             return Err(needs_tensors("a config with no quant_method"));
         }
-        if config.is_set("transform_config") || json.to_ascii_uppercase().contains("NVFP4_AWQ") {
-            return Err(needs_tensors("a config with rotations or input factors"));
+        if json.to_ascii_uppercase().contains("NVFP4_AWQ") {
+            return Err(needs_tensors("a config with input factors"));
         }
         let (store, warnings, renames) =
             (Store::of_parts(Vec::new())?, Warnings::default(), Renames::new(&whole, &model));
@@ -56,6 +58,9 @@ impl DeclaredLayer {
             warnings: &warnings,
         };
         let (reader, dtype) = (open(&config, &context)?, dtype.map_or_else(|| model_type(&model, format), Ok)?);
+        if reader.transforms().is_some_and(Transforms::has_online) {
+            return Err(needs_tensors("a config with rotations at run time"));
+        }
         // These formats leave the head alone without listing it.
         let spares_head = matches!(format, Format::Gptq | Format::Awq | Format::Fp8 | Format::Mxfp8);
         if spares_head && name.rsplit('.').next() == Some("lm_head") && !config.is_set("lm_head") {

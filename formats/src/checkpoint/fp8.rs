@@ -163,11 +163,14 @@ impl Config {
 }
 
 impl Reader for Config {
-    fn declared(&self, aliases: &Aliases, _dtype: DType) -> Result<Option<Declared>> {
+    fn declared(&self, aliases: &Aliases, dtype: DType) -> Result<Option<Declared>> {
         let is_mx = matches!(self.granularity, Granularity::Group(_));
         let is_expert = aliases.stored().split('.').any(|part| part == "experts");
-        if is_expert && self.nvfp4.is_some() {
-            return Err(needs_tensors("an expert in NVFP4 among layers in fp8"));
+        if self.excluded.covers(aliases) {
+            return Ok(None);
+        }
+        if let Some(expert) = self.nvfp4.as_ref().filter(|_| is_expert).and_then(|own| own.declared(aliases, dtype)) {
+            return expert.map(Some);
         }
         let weights = match self.fp4_group.filter(|_| is_expert) {
             Some(size) => WeightScheme::new(Code::E2M1, Granularity::Group(size), DType::E8m0),
@@ -176,8 +179,7 @@ impl Reader for Config {
             }
             None => WeightScheme::new(Code::E4M3, self.granularity, if is_mx { DType::E8m0 } else { DType::F32 }),
         };
-        let declared = Declared { weights, input: self.input, layout: "compressed-tensors" };
-        Ok((!self.excluded.covers(aliases)).then_some(declared))
+        Ok(Some(Declared { weights, input: self.input, layout: "compressed-tensors" }))
     }
 
     fn read(&self, module: &Module) -> Result<Quantized> {

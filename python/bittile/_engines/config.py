@@ -1,39 +1,64 @@
 """Chooses, layer by layer, between bittile and the method that the engine has for the checkpoint."""
 
+import copy
 import functools
 import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from bittile import _native
+from bittile._engines.files import Files, Rename, Transforms
 from bittile._engines.formats import Declined, Family, Format
-from bittile._planning import scheme_from_config, why_unsupported
+from bittile._planning import why_unsupported
 
 NOT_QUANTIZED = "`--quantization bittile` runs quantized checkpoints, and this config.json has no quantization_config"
 SAVED_PACKED = "bittile saved this model packed, which engines cannot cut; serve the checkpoint that it was loaded from"
 
+# A `quant_method`, as bittile's readers spell it.
+Reader = Family | Literal["mxfp8", "auto-round"]
+
 _USUAL_PARTS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
-_LISTS_OF_LAYERS = "ignore targets modules_to_not_convert ignored_layers exclude_modules quantized_layers".split()
+_EXCLUSIONS = ("ignore", "modules_to_not_convert", "ignored_layers", "exclude_modules", "exclude")
+_LISTS_OF_LAYERS = (*_EXCLUSIONS, "targets", "quantized_layers", "layer_quant_config", "extra_config")
 
 
 class Declarations:
-    """What a quantization config says of each layer. The `family` is `None` if the plugin takes none of them."""
+    """What a quantization config says of each layer. The `reader` is `None` if the plugin takes none of them."""
 
-    def __init__(self, config: Mapping[str, Any], method: str, family: Family | None) -> None:
+    def __init__(self, config: Mapping[str, Any], method: str, reader: Reader | None) -> None:
         # Engines put their own names of methods in its place.
-        self._config = json.loads(json.dumps({**config, "quant_method": family}, default=str))
-        self._family, self._refusal = family, f"the plugin does not take {method} checkpoints"
+        self._config = json.loads(json.dumps({**config, "quant_method": reader}, default=str))
+        self._reader, self._refusal = reader, f"the plugin does not take {method} checkpoints"
         self._reported: set[tuple[str, str]] = set()
+        schemes = (self._config.pop("transform_config", None) or {}).get("config_groups", {}).values()
+        # The `type` of each rotation that is left for run time.
+        self.rotations = {
+            scheme["type"] for scheme in schemes for use in scheme["apply"] if use["location"] in ("input", "output")
+        }
+        self.files: Files | None = None
+        if reader == "auto-round":
+            # The engine says which layers are quantized. Without these keys, fewer names can be mistaken for patterns.
+            for key in ("block_name_to_quantize", "to_quant_block_names"):
+                self._config.pop(key, None)
+            extra = self._config.get("extra_config") or {}
+            self._config["extra_config"] = {name: own for name, own in extra.items() if own.get("bits", 0) < 16}
 
-    def rename(self, rename: Callable[[list[str]], list[str]]) -> None:
+    def changed(self, **keys: object) -> "Declarations":
+        other = copy.copy(self)
+        other._config = self._config | keys
+        return other
+
+    def rename(self, rename: Rename, rename_pattern: Callable[[str], str | None] = str) -> None:
         """Follows an engine that has other names for the layers than the checkpoint."""
 
         def renamed(name: str) -> list[str]:
-            return rename([name]) if "." in name and not name.startswith("re:") else [name]
+            if name.startswith("re:"):
+                return [f"re:{pattern}" for pattern in [rename_pattern(name[3:])] if pattern is not None]
+            return rename([name]) if "." in name else [name]
 
         def visit(key: str, value: object) -> object:
             if isinstance(value, dict) and key in _LISTS_OF_LAYERS:
@@ -43,15 +68,35 @@ class Declarations:
             return {name: visit(name, own) for name, own in value.items()} if isinstance(value, dict) else value
 
         self._config = visit("", self._config)
+        if self.files is not None:
+            self.files.rename(rename)
 
     def of_linear(self, prefix: str, fused: Mapping[str, Sequence[str]], dtype: torch.dtype) -> Format:
         """`fused` gives the checkpoint's layers behind each of the engine's."""
-        parent, dot, last = prefix.rpartition(".")
-        parts = fused.get(last) or _USUAL_PARTS.get(last) or [last]
-        return self._format([parent + dot + part for part in parts], prefix, dtype)
+        if self._reader == "torchao":
+            return self._files().torchao_format(self.stored_names(prefix, fused), dtype)
+        return self._format(_parts(prefix, fused), prefix, dtype)
+
+    def stored_names(self, prefix: str, fused: Mapping[str, Sequence[str]]) -> list[str]:
+        return self._files().names(_parts(prefix, fused), prefix)
+
+    def transforms(self, prefix: str, fused: Mapping[str, Sequence[str]]) -> Transforms | None:
+        """Of a linear layer."""
+        if not self.rotations and self._reader != "torchao":
+            return None
+        if not (names := self.stored_names(prefix, fused)):
+            raise Declined("its rotations are unknown, since no quantized layer is stored under its name")
+        return self._files().transforms(names)
 
     def of_experts(self, prefix: str, projections: Sequence[str], dtype: torch.dtype) -> Format:
-        return self._format([f"{prefix}.0.{name}" for name in projections], prefix, dtype)
+        names = [f"{prefix}.0.{name}" for name in projections]
+        # A writer may have left out single experts.
+        lists = (self._config.get(key) or () for key in _EXCLUSIONS)
+        names += [name for listed in lists for name in listed if re.match(rf"{re.escape(prefix)}\.\d", name)][:1]
+        if self.rotations and self._files().transforms(self._files().names(names, prefix)):
+            # No fallback: the engines' own methods would leave the rotation out.
+            raise _native.Error(f"{prefix}: rotating the inputs or outputs of experts at run time is not supported")
+        return self._format(names, prefix, dtype)
 
     def report(self, logger: logging.Logger, prefix: str, reason: Declined) -> None:
         """Logs one line for all the layers that differ only in their numbers."""
@@ -60,12 +105,18 @@ class Declarations:
             self._reported.add((layers, str(reason)))
             logger.warning("bittile leaves %s to the engine's own method: %s", layers, reason)
 
+    def _files(self) -> Files:
+        if self.files is None:
+            raise Declined("only the checkpoint's files describe it, and the engine does not say where they are")
+        return self.files
+
     def _format(self, names: Sequence[str], whole: str, dtype: torch.dtype) -> Format:
-        if self._family is None:
+        if self._reader is None:
             raise Declined(self._refusal)
+        config = json.dumps(self._config)
         try:
-            found = {scheme_from_config(self._config, name, dtype=dtype) for name in names}
-            declared = found.pop() or (None if found else scheme_from_config(self._config, whole, dtype=dtype))
+            found = {_native.scheme_from_config(config, name, dtype) for name in names}
+            declared = found.pop() or (None if found else _native.scheme_from_config(config, whole, dtype))
         except _native.Error as error:
             raise Declined(str(error)) from None
         if found:
@@ -74,23 +125,22 @@ class Declarations:
             raise Declined("the config does not quantize a layer of this name")
         if _has_act_order(self._config):
             raise Declined("the plugin does not take act-order")
-        return Format(self._family, *declared, dtype, self._is_in_words(declared[0]))
+        return Format(_family(self._reader, *declared), *declared, dtype)
 
-    def _is_in_words(self, scheme: str) -> bool:
-        integers = re.match(r"w=int(\d)", scheme)
-        if self._family != "compressed-tensors" or integers is None:
-            return False
-        answers = {
-            (group.get("format") or self._config.get("format")) == "pack-quantized"
-            for group in self._config["config_groups"].values()
-            if isinstance(group, dict)
-            and (group.get("weights") or {}).get("num_bits") == int(integers[1])
-            and group["weights"].get("type", "int") == "int"
-            and (group.get("input_activations") is None) == bool(re.search(r",a=b?f16", scheme))
-        }
-        if len(answers) != 1:
-            raise Declined("the config does not say whether its codes are packed")
-        return True in answers
+
+def _parts(prefix: str, fused: Mapping[str, Sequence[str]]) -> list[str]:
+    parent, dot, last = prefix.rpartition(".")
+    return [parent + dot + part for part in fused.get(last) or _USUAL_PARTS.get(last) or [last]]
+
+
+def _family(reader: Reader, scheme: str, layout: str) -> Family:
+    """AutoRound has no tensors of its own, and NVFP4 experts among FP8 layers have those of their writer."""
+    if reader == "auto-round":
+        floats: Family = "fp8" if re.search(r":b\d+x", scheme) else "compressed-tensors"
+        return "gptq" if layout.startswith("gptq") else "awq" if layout == "awq" else floats
+    if reader == "fp8" or reader == "mxfp8":
+        return "modelopt" if layout == "modelopt" else "compressed-tensors" if ":global" in scheme else "fp8"
+    return reader
 
 
 def _has_act_order(config: Mapping[str, Any]) -> bool:

@@ -5,21 +5,25 @@ registered with no elements, so code that reads it fails and cannot take packed 
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from bittile import _native
+from bittile._engines import conversions, loaders, transformed
 from bittile._engines.config import expect_to_run
-from bittile._engines.formats import Declined, Format, Stored
+from bittile._engines.files import Transforms
+from bittile._engines.formats import Declined, Format, Share, Stored
+from bittile._engines.loaders import Loader
+from bittile._engines.transformed import SideBySide
 from bittile._linear import Linear
+from bittile._module import PackedModule
 from bittile._moe import Moe
 from bittile._sources import CheckpointTensors
 
-_M = TypeVar("_M", Linear, Moe)
-Loader = Callable[..., object]
+_M = TypeVar("_M", Linear | SideBySide, Moe)
 
 
 class Weights(Generic[_M]):
@@ -37,7 +41,11 @@ class Weights(Generic[_M]):
     @property
     def digest(self) -> str:
         """Of the packing, without which the packed bytes mean nothing."""
-        return hashlib.sha256(self.module._record.packing.encode()).hexdigest()[:8]
+        return hashlib.sha256("".join(own._record.packing for own in self.packed).encode()).hexdigest()[:8]
+
+    @property
+    def packed(self) -> list[PackedModule]:
+        return [own for own in self.module.modules() if isinstance(own, PackedModule)]
 
     def pack(self, layer: torch.nn.Module, keep_storage: bool) -> None:
         """Packs what was loaded, if anything. With `keep_storage`, the next load may go to the same memory."""
@@ -59,7 +67,8 @@ class Weights(Generic[_M]):
             emptied = source.detach()[..., :0]
             source.data = emptied if keep_storage else emptied.clone()
         # With the digest in their names, an update by name cannot bring bytes of another packing.
-        for name, tensor in self.module.named_parameters():
+        for path, tensor in self.module.named_parameters():
+            name = "_".join(reversed(path.split(".")))
             if self._is_parameter(name):
                 layer.register_parameter(f"{name}_{self.digest}", tensor)
             else:
@@ -71,32 +80,38 @@ class Weights(Generic[_M]):
     def _build(self, layer: torch.nn.Module, in_place: bool) -> _M:
         raise NotImplementedError
 
-    def _tensors(self, layer: torch.nn.Module, prefix: str, parts: Sequence[int] | None = None) -> CheckpointTensors:
+    def _loaded(self, layer: torch.nn.Module, prefix: str) -> tuple[str, dict[str, torch.Tensor]]:
+        """The layout, and the tensors by their fields. It may rewrite them, so it is called once after a load."""
         own = {name: stored for name, stored in self.sources.items() if name.startswith(prefix)}
-        given: dict[str, Any] = {stored.field: layer.get_parameter(name).data for name, stored in own.items()}
-        # Fused parts share their input. As in the engines' own methods, the scale that clips least serves them all.
-        for field in ("input_scale", "input_global_scale"):
-            if field in given and "input_zero_point" not in given and prefix != "w2_":
-                divides = field == "input_global_scale" and self.format.family == "compressed-tensors"
-                given[field] = given[field].amin(-1) if divides else given[field].amax(-1)
+        given = {stored.field: layer.get_parameter(name).data for name, stored in own.items()}
         if "input_zero_point" in given:
             given["input_zero_point"] = given["input_zero_point"].int()
-        return CheckpointTensors(self.format.layout, parts=parts, **given)
+        return conversions.rewrite(self.format, given), given
+
+    def _fused(self, layout: str, given: dict[str, Any], parts: Sequence[int] | None = None) -> CheckpointTensors:
+        """Fused parts share their input. As in the engines' own methods, the scale that clips least serves them all."""
+        for field in ("input_scale", "input_global_scale"):
+            if field in given and "input_zero_point" not in given:
+                divides = field == "input_global_scale" and self.format.family == "compressed-tensors"
+                given[field] = given[field].amin(-1) if divides else given[field].amax(-1)
+        return CheckpointTensors(layout, parts=parts, **given)
 
 
-class LinearWeights(Weights[Linear]):
+class LinearWeights(Weights[Linear | SideBySide]):
     def __init__(
-        self, name: str, format: Format, batch_invariant: bool, parts: Sequence[int], k: int, whole_k: int
+        self, name: str, format: Format, batch_invariant: bool, share: Share, transforms: Transforms | None = None
     ) -> None:
-        """For one rank's share. Raises `Declined` if it cannot run."""
-        sources = {stored.name: stored for stored in format.tensors(parts, k, k != whole_k)}
-        expect_to_run(format, k, sum(parts), batch_invariant)
+        """Raises `Declined` if it cannot run."""
+        sources = {stored.name: stored for stored in format.tensors(share)}
+        expect_to_run(format, share.k, sum(share.parts), batch_invariant)
+        if transforms is not None:
+            transformed.expect_whole_blocks(transforms, share)
         super().__init__(name, format, batch_invariant, sources)
-        self.parts, self.k = list(parts), k
+        self.share, self.transforms = share, transforms
 
-    def of_share(self, parts: Sequence[int], k: int, whole_k: int) -> "LinearWeights":
+    def of_share(self, share: Share) -> "LinearWeights":
         """The same layer, with the sizes that the engine has settled on."""
-        return LinearWeights(self.name, self.format, self.batch_invariant, parts, k, whole_k)
+        return LinearWeights(self.name, self.format, self.batch_invariant, share, self.transforms)
 
     def create(self, layer: torch.nn.Module, kinds: ModuleType, loader: Loader) -> None:
         """`kinds` has the engine's classes of parameters, which tell its `loader` how to cut and fuse them."""
@@ -115,13 +130,16 @@ class LinearWeights(Weights[Linear]):
                     "channel": kinds.ChannelQuantScaleParameter,
                     "tensor": kinds.PerTensorScaleParameter,
                 }[stored.extent]
-            _register(layer, name, stored, kind(data=_blank(stored), weight_loader=loader, **options))
-        _ignore(layer, self.format.unused)
+            own = loaders.converting(loader, self.name, self.format, self.share, stored)
+            _register(layer, name, stored, kind(data=_blank(stored), weight_loader=own, **options))
+        loaders.add_unused(layer, self.name, self.format, "")
+        if self.transforms is not None:
+            loaders.add_transforms(layer, self.name, self.transforms)
         # What the engines' loaders and models expect their own methods to leave on a layer.
         vars(layer).update(
-            logical_widths=self.parts,
-            input_size_per_partition=self.k,
-            output_size_per_partition=sum(self.parts),
+            logical_widths=list(self.share.parts),
+            input_size_per_partition=self.share.k,
+            output_size_per_partition=sum(self.share.parts),
             weight_block_size=self.format.block,
         )
 
@@ -129,14 +147,25 @@ class LinearWeights(Weights[Linear]):
         y = self.module.forward(x)
         return y if bias is None else y + bias
 
-    def _build(self, layer: torch.nn.Module, in_place: bool) -> Linear:
-        return Linear.from_tensors(
-            self.format.scheme,
-            self._tensors(layer, "", self.parts),
-            in_features=self.k,
-            dtype=self.format.dtype,
-            in_place=in_place,
-            batch_invariant=self.batch_invariant,
+    def _build(self, layer: torch.nn.Module, in_place: bool) -> Linear | SideBySide:
+        (layout, given), format, share = self._loaded(layer, ""), self.format, self.share
+        options = {"in_place": in_place, "batch_invariant": self.batch_invariant}
+        if self.transforms is None:
+            tensors = self._fused(layout, given, share.parts)
+            return Linear.from_tensors(
+                format.scheme,
+                tensors,
+                in_features=share.k,
+                dtype=format.dtype,
+                in_place=in_place,
+                batch_invariant=self.batch_invariant,
+            )
+        layers = self.transforms.layers
+        if transformed.are_alike(self.transforms):
+            return transformed.linear(format, share, self._fused(layout, given, share.parts), layers[0], **options)
+        return SideBySide(
+            transformed.linear(format, share, self._fused(layout, part), whole, **options)
+            for part, whole in zip(transformed.parts_of(format, share, given), layers, strict=True)
         )
 
 
@@ -149,20 +178,25 @@ class ExpertWeights(Weights[Moe]):
         format: Format,
         batch_invariant: bool,
         shape: tuple[int, int, int],
-        is_cut: bool,
+        ranks: int,
         has_bias: bool,
         **options: Any,  # noqa: ANN401
     ) -> None:
-        """`shape` is this rank's experts, hidden and inner size. Raises `Declined` if it cannot run."""
+        """`shape` is this rank's experts, hidden and inner size, which `ranks` share. Raises `Declined`."""
         experts, hidden, inner = shape
+        parts, whole = [inner] * (1 + options["gated"]), ranks * inner
+        self.shares = {
+            "w13_": Share(parts, hidden, len(parts) * whole, hidden),
+            "w2_": Share([hidden], inner, hidden, whole),
+        }
         sources = {}
-        for prefix, parts, k in (("w13_", [inner] * (1 + options["gated"]), hidden), ("w2_", [hidden], inner)):
-            listed = format.tensors(parts, k, is_cut and prefix == "w2_")
-            listed += [Stored("bias", "bias", (sum(parts),), format.dtype, "channel")] if has_bias else []
-            expect_to_run(format, k, parts[0], batch_invariant)
+        for prefix, share in self.shares.items():
+            listed = format.tensors(share, parts_start_blocks=True)
+            listed += [Stored("bias", "bias", (sum(share.parts),), format.dtype, "channel")] if has_bias else []
+            expect_to_run(format, share.k, share.parts[0], batch_invariant)
             for stored in listed:
-                if stored.field == "input_zero_point":
-                    raise Declined("the engine's loader takes no zero points for the inputs of experts")
+                if options.get("interleaved") and (stored.extent == "block" or stored.outputs_per_element != 1):
+                    raise Declined("its gate and up are interleaved within a block of scales or a word of codes")
                 own = () if stored.extent == "tensor" and prefix == "w2_" else stored.shape
                 sources[prefix + stored.name] = stored._replace(shape=(experts, *own))
         super().__init__(name, format, batch_invariant, sources)
@@ -170,33 +204,29 @@ class ExpertWeights(Weights[Moe]):
 
     def create(self, layer: torch.nn.Module, loader: Loader) -> None:
         """Both engines' loaders cut a tensor by its name and its `quant_method`."""
-
-        def load_value(
-            param: torch.Tensor, loaded_weight: torch.Tensor, weight_name: str, *args: object, **kwargs: object
-        ) -> object:
-            # Under its own name, up's input scale would overwrite the gate's.
-            return loader(param, loaded_weight.reshape(()), "weight_scale", *args, **kwargs)
-
-        load_value.supports_moe_loading = True  # type: ignore[attr-defined]
         for name, stored in self.sources.items():
+            share, matrix = self.shares[name.removesuffix(stored.name)], stored._replace(shape=stored.shape[1:])
+            own = loaders.converting(loader, self.name, self.format, share, matrix)
             parameter = torch.nn.Parameter(_blank(stored), requires_grad=False)
             vars(parameter).update(
-                weight_loader=load_value if stored.extent == "tensor" else loader,
+                weight_loader=loaders.of_one_value(own) if stored.extent == "tensor" else own,
                 quant_method=stored.extent,
                 is_transposed=self.format.is_transposed and stored.field != "bias",
             )
             _register(layer, name, stored, parameter)
-        _ignore(layer, [prefix + name for prefix in ("w13_", "w2_") for name in self.format.unused])
+        for prefix in self.shares:
+            loaders.add_unused(layer, self.name, self.format, prefix)
 
     def _is_parameter(self, name: str) -> bool:
         # Rebalancing moves a row of each parameter with its expert.
         return name.startswith(("packed_gate_", "packed_up_", "packed_down_"))
 
     def _build(self, layer: torch.nn.Module, in_place: bool) -> Moe:
+        layout, down = self._loaded(layer, "w2_")
         return Moe.from_tensors(
             self.format.scheme,
-            self._tensors(layer, "w13_"),
-            self._tensors(layer, "w2_"),
+            self._fused(*self._loaded(layer, "w13_")),
+            CheckpointTensors(layout, **down),  # type: ignore[arg-type]
             dtype=self.format.dtype,
             in_place=in_place,
             batch_invariant=self.batch_invariant,
@@ -212,17 +242,3 @@ def _blank(stored: Stored) -> torch.Tensor:
 def _register(layer: torch.nn.Module, name: str, stored: Stored, parameter: torch.nn.Parameter) -> None:
     vars(parameter)["dummy_weight_value"] = stored.dummy_value
     layer.register_parameter(name, parameter)
-
-
-def _ignore(layer: torch.nn.Module, names: Sequence[str]) -> None:
-    for name in names:
-        parameter = torch.nn.Parameter(torch.empty(0, dtype=torch.int32), requires_grad=False)
-        vars(parameter)["weight_loader"] = _drop
-        layer.register_parameter(name, parameter)
-
-
-def _drop(param: torch.Tensor, loaded_weight: torch.Tensor, *args: object, **kwargs: object) -> bool:
-    return True
-
-
-_drop.supports_moe_loading = True  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_back
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase
 from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_schedule
 
-from bittile._engines.formats import Declined
+from bittile._engines.formats import Declined, Share
 from bittile._engines.weights import ExpertWeights, LinearWeights
 from bittile.sglang._updates import Updates
 
@@ -46,7 +46,9 @@ class BittileLinearMethod(_Method, LinearMethodBase):
             parts = [count // get_group_rank_size(layer.tp_group)[1] for count in parts]
         elif isinstance(layer, RowParallelLinear):
             k //= get_group_rank_size(layer.tp_group)[1]
-        self.weights = LinearWeights(prefix, format, _is_deterministic(), parts, k, layer.input_size)
+        self.weights = LinearWeights(
+            prefix, format, _is_deterministic(), Share(parts, k, layer.output_size, layer.input_size)
+        )
 
     def create_weights(
         self,
@@ -58,7 +60,8 @@ class BittileLinearMethod(_Method, LinearMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,  # noqa: ANN401
     ) -> None:
-        self.weights = self.weights.of_share(output_partition_sizes, input_size_per_partition, input_size)
+        share = Share(list(output_partition_sizes), input_size_per_partition, output_size, input_size)
+        self.weights = self.weights.of_share(share)
         self.updates = Updates(self.weights)
         self.weights.create(layer, parameter, attributes["weight_loader"])
 
@@ -94,7 +97,7 @@ class BittileMoEMethod(_Method, FusedMoEMethodBase):
             quant_config.declarations.of_experts(prefix, projections, layer.params_dtype),
             _is_deterministic(),
             (layer.num_local_experts, layer.hidden_size, layer.intermediate_size_per_partition),
-            is_cut=layer.moe_tp_size > 1,
+            ranks=layer.moe_tp_size,
             has_bias=False,
             top_k=min(layer.top_k or 1, layer.num_local_experts),
             gated=config.is_gated,

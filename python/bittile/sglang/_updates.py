@@ -10,7 +10,8 @@ import torch
 from sglang.srt.runtime_context import get_model
 
 from bittile import Error
-from bittile._engines.weights import ExpertWeights, LinearWeights, Loader
+from bittile._engines.loaders import Loader
+from bittile._engines.weights import ExpertWeights, LinearWeights
 
 
 class Updates:

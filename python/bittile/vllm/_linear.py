@@ -8,7 +8,8 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor import parameter
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, register_weight_loader_v2_supported_method
 
-from bittile._engines.formats import Declined
+from bittile._engines.formats import Declined, Share
+from bittile._engines.transformed import rotates_output
 from bittile._engines.weights import LinearWeights
 from bittile.vllm._loading import pack
 
@@ -20,14 +21,24 @@ class BittileLinearMethod(LinearMethodBase):
         self.quant_config, self._config = quant_config, get_current_vllm_config()
         if not hasattr(layer, "output_partition_sizes"):
             raise Declined(f"a {type(layer).__name__} does not say how it is cut")
-        declarations = quant_config.declarations_of(layer, prefix)
-        format = declarations.of_linear(prefix, quant_config.packed_modules_mapping, layer.params_dtype)
+        if prefix.endswith(".wo_a"):
+            raise Declined("DeepSeek-V4's attention reads its tensors directly")
+        format = quant_config.format_of_linear(layer, prefix)
         if prefix.endswith("kv_b_proj") and format.quantizes_input:
             # It finds the weights by multiplying an identity, which would be rounded, and may pass in an FP8 cache.
             raise Declined("latent attention cannot use it through a quantized input")
+        transforms = quant_config.declarations.transforms(prefix, quant_config.packed_modules_mapping)
+        if transforms is not None and layer.has_bias and rotates_output(transforms):
+            raise Declined("vLLM adds its bias after the rotation of its output")
         k = getattr(layer, "input_size_per_partition", layer.input_size)
-        shape = layer.output_partition_sizes, k, layer.input_size
-        self.weights = LinearWeights(prefix, format, envs.VLLM_BATCH_INVARIANT, *shape)
+        self._is_one_part = quant_config.is_one_part(prefix, format)
+        share = self._share(layer, layer.output_partition_sizes, k, layer.output_size, layer.input_size)
+        self.weights = LinearWeights(prefix, format, envs.VLLM_BATCH_INVARIANT, share, transforms)
+
+    def _share(self, layer: LinearBase, parts: list[int], k: int, whole_n: int, whole_k: int) -> Share:
+        if self._is_one_part:
+            return Share([sum(parts)], k, sum(parts), whole_k)
+        return Share(list(parts), k, whole_n, whole_k, 0 if k == whole_k else k * layer.tp_rank)
 
     def create_weights(
         self,
@@ -39,7 +50,8 @@ class BittileLinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,  # noqa: ANN401
     ) -> None:
-        self.weights = self.weights.of_share(output_partition_sizes, input_size_per_partition, input_size)
+        share = self._share(layer, output_partition_sizes, input_size_per_partition, output_size, input_size)
+        self.weights = self.weights.of_share(share)
         self.weights.create(layer, parameter, attributes["weight_loader"])
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:

@@ -15,5 +15,6 @@ def pack(weights: LinearWeights | ExpertWeights, layer: torch.nn.Module, config:
     weights.pack(layer, keep_storage=any(hasattr(own, "_ckpt") for own in layer.parameters(recurse=False)))
     if is_first and isinstance(config.additional_config, dict):
         # A traced graph holds the packings, which depend on the scales. vLLM's cache of graphs is keyed by its config.
-        seen = f"{config.additional_config.get('bittile', __version__)} {weights.module._key}"
+        keys = " ".join(own._key for own in weights.packed)
+        seen = f"{config.additional_config.get('bittile', __version__)} {keys}"
         config.additional_config["bittile"] = hashlib.sha256(seen.encode()).hexdigest()

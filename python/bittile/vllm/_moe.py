@@ -29,15 +29,17 @@ class BittileMoEMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self.quant_config, self._config = quant_config, get_current_vllm_config()
         names = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
-        self._format = quant_config.declarations_of(layer, prefix).of_experts(prefix, list(names), layer.params_dtype)
+        self._format = quant_config.format_of_experts(layer, prefix, list(names))
         activation = _activation(moe)
-        if activation["interleaved"] and self._format.family != "mxfp4":
-            raise Declined("interleaved experts are taken only in MXFP4")
+        # gpt-oss has a loader of its own, which knows these two families and looks for the type of the codes.
+        self._is_mx_of_gpt_oss = activation["interleaved"] and self._format.scheme.startswith("w=e2m1:g32")
+        if activation["interleaved"]:
+            is_fp8 = self._format.scheme.startswith("w=e4m3") and self._format.group is None
+            if self._format.family not in ("mxfp4", "quark") or not (self._is_mx_of_gpt_oss or is_fp8):
+                raise Declined("vLLM loads interleaved experts only as gpt-oss's MXFP4, or as Quark's MXFP4 or FP8")
+            self.weight_dtype = "fp8" if is_fp8 else "gpt_oss_mxfp4"
         if self._config.parallel_config.enable_elastic_ep or moe.moe_parallel_config.use_passthrough_all2all:
             raise Declined("the plugin does not take this kind of expert parallelism")
-        if self._format.family == "mxfp4":
-            # gpt-oss's loader of single experts looks for this.
-            self.weight_dtype = "gpt_oss_mxfp4"
         sizes = self.maybe_roundup_sizes(
             moe.hidden_dim, moe.intermediate_size_per_partition, moe.in_dtype, moe.moe_parallel_config
         )
@@ -46,7 +48,7 @@ class BittileMoEMethod(FusedMoEMethodBase):
             self._format,
             envs.VLLM_BATCH_INVARIANT,
             (moe.num_local_experts, *sizes),
-            is_cut=moe.tp_size > 1,
+            ranks=moe.tp_size,
             has_bias=moe.has_bias,
             top_k=moe.experts_per_token,
             **activation,
@@ -67,7 +69,7 @@ class BittileMoEMethod(FusedMoEMethodBase):
             hidden_size, intermediate_size_per_partition, act_dtype, moe_parallel_config
         )
         # gpt-oss's loader gives each rank whole groups.
-        return hidden, -(-inner // _MX_GROUP) * _MX_GROUP if self._format.family == "mxfp4" else inner
+        return hidden, -(-inner // _MX_GROUP) * _MX_GROUP if self._is_mx_of_gpt_oss else inner
 
     def create_weights(self, layer: RoutedExperts, **attributes: Any) -> None:  # noqa: ANN401
         self.weights.create(layer, attributes["weight_loader"])

@@ -1,36 +1,17 @@
 """Starts SGLang's real model runner on a CPU, as its own benchmark does. Each rank is forked from this process."""
 
-import importlib.abc
-import importlib.machinery
+# ruff: noqa: I001
+import without_torchvision  # noqa: F401
+
 import os
-import sys
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import torch
-
-
-class _WithoutTorchvision(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """SGLang imports it for its models of images. It has no build for this torch, and no test calls it."""
-
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] == "torchvision":
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-
-    def create_module(self, spec):
-        return MagicMock(__path__=[], __spec__=spec, __version__="0.29.2")
-
-    def exec_module(self, module):
-        pass
-
-
-sys.meta_path.append(_WithoutTorchvision())
-
-from sglang.benchmark import model_batch  # noqa: E402
-from sglang.srt.layers.moe.token_dispatcher import standard  # noqa: E402
-from sglang.srt.models import llama, qwen3_moe  # noqa: E402, F401
-from sglang.srt.plugins import load_plugins  # noqa: E402
-from sglang.srt.server_args import prepare_server_args  # noqa: E402
+from sglang.benchmark import model_batch
+from sglang.srt.layers.moe.token_dispatcher import standard
+from sglang.srt.models import llama, qwen3_moe  # noqa: F401
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
 
 PROMPT = [5, 41, 17, 60, 2]
 FLAGS = "--quantization bittile --device cpu --attention-backend torch_native --skip-tokenizer-init --host 127.0.0.1"

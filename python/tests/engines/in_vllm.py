@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import tempfile
 
 import tiny
 import torch
@@ -12,7 +13,13 @@ os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_WORKER_MULTIPROC_MET
 os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
 
 from vllm import LLM, SamplingParams  # noqa: E402
-from vllm.distributed import cleanup_dist_env_and_memory  # noqa: E402
+from vllm.config import VllmConfig, set_current_vllm_config  # noqa: E402
+from vllm.distributed import (  # noqa: E402
+    cleanup_dist_env_and_memory,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
+from vllm.plugins import load_general_plugins  # noqa: E402
 
 # vLLM collects ten times for each model, which takes longer than all the rest.
 gc.collect = lambda *_: 0
@@ -25,12 +32,25 @@ def serving(model, **options):
     small = {"max_model_len": 16, "max_num_batched_tokens": 16, "max_num_seqs": 2, "kv_cache_memory_bytes": 4 << 20}
     on_cpu = {"compilation_config": {"custom_ops": ["none"]}, "kernel_config": {"enable_jit_warmup": False}}
     plain = {"skip_tokenizer_init": True, "enable_prefix_caching": False, "enforce_eager": True, "max_logprobs": -1}
-    llm = LLM(model.folder, quantization="bittile", **small | on_cpu | plain | options)
-    try:
+    with contextlib.ExitStack() as ending:
+        ending.callback(cleanup_dist_env_and_memory)
+        llm = LLM(model.folder, quantization="bittile", **small | on_cpu | plain | options)
+        ending.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
+
+
+@contextlib.contextmanager
+def one_rank(config=None):
+    """What a worker sets up for its layers, with no engine around them."""
+    load_general_plugins()
+    config = config or VllmConfig()
+    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
+        init_distributed_environment(1, 0, f"file://{folder}/rank", 0, "gloo")
+        initialize_model_parallel()
+        try:
+            yield config
+        finally:
+            cleanup_dist_env_and_memory()
 
 
 def generate(llm, prompts=(PROMPT,), **options):

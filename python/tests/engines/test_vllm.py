@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -12,14 +13,17 @@ from safetensors.torch import load_file
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 
+ON_GPU = SimpleNamespace(is_cpu=lambda: False)
+
 
 def experts_of(llm):
     return llm.apply_model(lambda model: model.model.layers[-1].mlp.experts.routed_experts)[0]
 
 
-# On a CPU, vLLM takes AutoRound's experts for unquantized ones.
-@pytest.mark.parametrize(("index", "format"), list(enumerate(own for own in tiny.FORMATS if own != "auto-round")))
+@pytest.mark.parametrize(("index", "format"), list(enumerate(tiny.FORMATS)))
 def test_experts_serve_and_reload(tmp_path, monkeypatch, index, format):
+    # On a CPU, vLLM would take AutoRound's experts for unquantized ones.
+    monkeypatch.setattr("vllm.model_executor.layers.quantization.inc.schemes.inc_wna16_moe.current_platform", ON_GPU)
     monkeypatch.setenv("VLLM_RELOAD_MODE", ("direct", "layerwise")[index % 2])
     assert_serves_and_reloads(tmp_path, "gpt-oss" if format == "mxfp4" else "moe", format)
 
@@ -133,7 +137,7 @@ def test_a_layer_that_cannot_run_goes_to_vllms_own_method(tmp_path, monkeypatch)
     from bittile._engines import config
 
     lines = []
-    monkeypatch.setattr("bittile.vllm._config.logger.warning", lambda text, *values: lines.append(text % values))
+    monkeypatch.setattr("bittile.vllm._takeover.logger.warning", lambda text, *values: lines.append(text % values))
     # As on a GPU that has no kernel for these shapes.
     monkeypatch.setattr(config, "why_unsupported", lambda _, k, n, **__: "no such kernel" if n == 768 else None)
     model = tiny.write(tmp_path, "moe", "fp8-static")

@@ -107,6 +107,9 @@ class Format(NamedTuple):
     make: Callable
     # Of the logits. The twin does not round its inputs, so where the format does, that is most of the error.
     tolerance: float = 0.01
+    dtype: torch.dtype = torch.float16
+    # For routed experts, where they differ.
+    make_expert: Callable | None = None
 
 
 INT4, INT8 = ({"type": "int", "num_bits": bits} for bits in (4, 8))
@@ -160,6 +163,7 @@ SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 128, "
 SIZES |= {"bos_token_id": None, "eos_token_id": None, "num_hidden_layers": 1, "num_experts_per_tok": 2}
 MODELS = {
     "dense": ("llama", {"attention_bias": True}),
+    "unbiased": ("llama", {"num_key_value_heads": 1}),
     "moe": ("qwen3_moe", {"num_experts": 4, "moe_intermediate_size": 256, "norm_topk_prob": True}),
     # vLLM runs this one through transformers' code.
     "shared-expert": (
@@ -219,23 +223,34 @@ def projections(name, tensor):
 
 
 def write(folder, model, format, seed=0, **changes):
-    """`changes` go into the quantization config."""
+    """`format` is one, or its name. `changes` go into the quantization config."""
     torch.manual_seed(seed)
-    (kind, options), (quantization, make, tolerance) = MODELS[model], FORMATS[format]
+    format = FORMATS[format] if isinstance(format, str) else format
+    (kind, options), (quantization, make, tolerance, dtype, make_expert) = MODELS[model], format
     config = transformers.AutoConfig.for_model(kind, **SIZES | options)
     twin = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, experts_implementation="eager")
-    dtype, stored = torch.bfloat16 if model == "gpt-oss" else torch.float16, {}
+    dtype, stored, notes = torch.bfloat16 if model == "gpt-oss" else dtype, {}, {}
 
     for name, tensor in twin.eval().state_dict().items():
         last = name.rpartition(".")[2]
-        if model == "gpt-oss" and last.endswith("_proj"):
+        if model == "gpt-oss" and make_expert is not None and ".experts." in name:
+            # Quark makes a linear layer of each expert's gate and up, and of its down.
+            for index, own in enumerate(tensor):
+                module = f"{name.rpartition('.')[0]}.{index}.{last.removesuffix('_bias')}"
+                bias = (0.3 * torch.randn(len(own))).to(dtype)
+                tensors, values = ({"bias": bias}, bias) if own.dim() == 1 else make_expert(*own.T.shape)
+                stored |= {f"{module}.{key}": own for key, own in tensors.items()}
+                own.copy_(values.t())
+        elif model == "gpt-oss" and last.endswith("_proj"):
             count, k, n = tensor.shape
             codes, exponents = torch.randint(16, (count, n, k // 32, 32)), torch.randint(120, 124, (count, n, k // 32))
             stored |= {f"{name}_blocks": nibbles(codes), f"{name}_scales": exponents.to(torch.uint8)}
             tensor.copy_((E2M1[codes] * 2.0 ** (exponents[..., None] - 127)).flatten(2).mT)
         elif make is not None and (layers := projections(name, tensor)):
             for module, weight in layers:
-                tensors, values = make(*weight.shape)
+                tensors, values = (make_expert if make_expert and ".experts." in module else make)(*weight.shape)
+                if "note" in tensors:
+                    notes[f"{module}.weight"] = json.dumps(tensors.pop("note"))
                 stored |= {f"{module}.{key}": own.contiguous() for key, own in tensors.items()}
                 weight.copy_(values)
         else:
@@ -247,5 +262,7 @@ def write(folder, model, format, seed=0, **changes):
     described = {"architectures": [type(twin).__name__], "dtype": str(dtype).removeprefix("torch.")}
     described["quantization_config"] = quantization | changes
     (folder / "config.json").write_text(json.dumps(config.to_diff_dict() | described))
-    save_file(stored, folder / "model.safetensors")
+    # As transformers saves tied tensors.
+    once = {own.data_ptr(): name for name, own in stored.items()}.values()
+    save_file({name: stored[name] for name in once}, folder / "model.safetensors", notes or None)
     return Tiny(str(folder), twin, tolerance)

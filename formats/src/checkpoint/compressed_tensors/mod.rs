@@ -13,7 +13,7 @@ use super::keys::{Keys, account_for};
 use super::module::{Aliases, Module};
 use super::reader::{Declared, Quantized, Reader};
 use crate::error::ensure;
-use crate::{DType, Error, Result, WeightScheme};
+use crate::{Code, DType, Error, Result, WeightScheme};
 use arguments::{Group, Storage};
 use targets::Targets;
 pub(super) use transforms::Transforms;
@@ -80,9 +80,13 @@ impl Reader for Config {
             (_, true) => DType::E4m3,
             _ => dtype,
         };
-        let is_padded =
-            group.storage == Storage::Words && !self.dense_release && !group.weights.code.bits().is_power_of_two();
-        let layout = if is_padded { "compressed-tensors-padded" } else { "compressed-tensors" };
+        let layout = match (group.storage, group.weights.code) {
+            (Storage::Words, code) if !self.dense_release && !code.bits().is_power_of_two() => {
+                "compressed-tensors-padded"
+            }
+            (Storage::Plain, Code::Int { .. }) => "compressed-tensors-unpacked",
+            _ => "compressed-tensors",
+        };
         Ok(Some(Declared { weights: WeightScheme { scale_type, ..group.weights }, input: group.input, layout }))
     }
 

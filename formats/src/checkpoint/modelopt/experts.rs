@@ -5,10 +5,13 @@ use super::{ALGORITHM_KEYS, Algorithms, KEYS, flat, group_size, mixed};
 use crate::checkpoint::context::Context;
 use crate::checkpoint::json::Object;
 use crate::checkpoint::keys::Keys;
-use crate::checkpoint::module::Module;
-use crate::checkpoint::reader::Quantized;
+use crate::checkpoint::module::{Aliases, Module};
+use crate::checkpoint::patterns::Exclusions;
+use crate::checkpoint::reader::{Declared, Quantized};
 use crate::checkpoint::weights::floats;
-use crate::{Code, Error, GlobalScale, Granularity, Result, Rounding};
+use crate::{
+    Code, DType, Error, GlobalScale, Granularity, InputGranularity, InputScheme, Result, Rounding, WeightScheme,
+};
 
 const OWN_KEYS: Keys = Keys { read: &["moe_quant_algo", "moe_quant_format"], harmless: &[], refused: &[] };
 const PACKED_FORMAT: &str = "nvfp4-pack-quantized";
@@ -18,8 +21,8 @@ const NVFP4_GROUP: u32 = 16;
 enum Storage {
     /// ModelOpt's tensors, in the blocks that the config lists.
     Listed(Algorithms),
-    /// The same, in the blocks that have them. A draft model's experts stay as they were.
-    Found(Algorithm),
+    /// The same, in the blocks that have them. A draft model's experts stay as they were, and are under `ignore`.
+    Found(Algorithm, Exclusions),
     /// compressed-tensors' names and scales, in groups of this size.
     Packed(u32),
 }
@@ -48,8 +51,22 @@ impl Nvfp4Experts {
             Some(PACKED_FORMAT) if name == "NVFP4" => Storage::Packed(group.unwrap_or(NVFP4_GROUP)),
             Some(other) => return Err(Error::Unsupported(format!("the moe_quant_format {other:?} of {name}"))),
             None if config.is_set("quantized_layers") => Storage::Listed(mixed(&config, context.warnings)?),
-            None => Storage::Found(algorithm),
+            None => Storage::Found(algorithm, Exclusions::new(&config, &["exclude_modules", "ignore"])?),
         })))
+    }
+
+    /// `None` for an expert that stayed as it was.
+    pub fn declared(&self, aliases: &Aliases, dtype: DType) -> Option<Result<Declared>> {
+        match &self.0 {
+            Storage::Listed(algorithms) => algorithms.find(aliases).map(|algorithm| algorithm.declared(dtype)),
+            Storage::Found(algorithm, ignored) => (!ignored.covers(aliases)).then(|| algorithm.declared(dtype)),
+            &Storage::Packed(group) => {
+                let weights = WeightScheme::new(Code::E2M1, Granularity::Group(group), DType::E4m3);
+                let input = InputScheme::dynamic(DType::E2m1, InputGranularity::Group(group), Rounding::Nvfp4);
+                let weights = WeightScheme { global_scale: true, ..weights };
+                Some(Ok(Declared { weights, input: Some(input), layout: "compressed-tensors" }))
+            }
+        }
     }
 
     /// `None` for a layer that is not one of them.
@@ -60,7 +77,7 @@ impl Nvfp4Experts {
         let has = |suffix| module.dtype(suffix).is_some();
         match &self.0 {
             Storage::Listed(algorithms) => algorithms.find(&module.aliases()).map(|algorithm| algorithm.read(module)),
-            Storage::Found(algorithm) => has("weight_scale_2").then(|| algorithm.read(module)),
+            Storage::Found(algorithm, _) => has("weight_scale_2").then(|| algorithm.read(module)),
             Storage::Packed(group) => has("weight_packed").then(|| packed(module, *group)),
         }
         .transpose()

@@ -3,6 +3,7 @@
 use safetensors::Dtype;
 
 use super::spec::Spec;
+use crate::checkpoint::awq;
 use crate::checkpoint::module::{Module, grouping};
 use crate::checkpoint::reader::{Declared, needs_tensors};
 use crate::checkpoint::weights::{Codes, Parts, expect_whole_groups, floats};
@@ -66,11 +67,11 @@ impl Weights {
         Ok(Some(Weights { code, is_signed, is_symmetric, granularity, has_e8m0_scales, stage, has_global }))
     }
 
-    /// Only where its tensors lie as in one of the layouts that devices repack.
+    /// Only where its tensors lie as in one of the layouts that devices repack, or as a variant of AWQ's.
     pub fn declared(self, dtype: DType, interleaved: bool) -> Result<Declared> {
         let is_grouped = matches!(self.granularity, Granularity::Group(_));
         let (layout, scale_type) = match self.code {
-            Code::Int { bits: 4 } if is_grouped && interleaved && !self.is_signed => ("awq", dtype),
+            Code::Int { bits: 4 } if is_grouped => (awq::layout(self.is_signed, interleaved), dtype),
             Code::Int { bits: 8 } if !is_grouped && self.is_signed && self.is_symmetric => {
                 ("compressed-tensors", dtype)
             }
@@ -79,7 +80,8 @@ impl Weights {
             _ => ("compressed-tensors", if self.has_e8m0_scales { DType::E8m0 } else { DType::F32 }),
         };
         let weights = WeightScheme::new(self.code, self.whole_rows_as_channels(), scale_type);
-        let weights = WeightScheme { zero_point: !self.is_signed, global_scale: self.has_global, ..weights };
+        let zero_point = matches!(self.code, Code::Int { .. }) && !(self.is_signed && self.is_symmetric);
+        let weights = WeightScheme { zero_point, global_scale: self.has_global, ..weights };
         Ok(Declared { weights, input: None, layout })
     }
 

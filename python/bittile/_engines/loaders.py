@@ -1,0 +1,81 @@
+"""What stands between an engine's loaders and a layer's parameters."""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+
+import torch
+
+from bittile import _native
+from bittile._engines import conversions
+from bittile._engines.files import Transforms, digest
+from bittile._engines.formats import Format, Share, Stored
+
+Loader = Callable[..., object]
+
+
+def converting(loader: Loader, layer: str, format: Format, share: Share, stored: Stored) -> Loader:
+    """The layer's own `loader`, after `conversions.arrived`."""
+
+    def load(own: Loader, param: torch.Tensor, loaded_weight: torch.Tensor, *args: object, **kwargs: object) -> object:
+        return own(param, conversions.arrived(layer, format, share, stored, loaded_weight), *args, **kwargs)
+
+    return _around(loader, load)
+
+
+def of_one_value(loader: Loader) -> Loader:
+    """For experts. Under its own name, up's input scale would overwrite the gate's."""
+
+    def load(
+        own: Loader, param: torch.Tensor, loaded_weight: torch.Tensor, weight_name: str, *args: object, **kwargs: object
+    ) -> object:
+        return own(param, loaded_weight, "weight_scale", *args, **kwargs)
+
+    return _around(loader, load)
+
+
+def _around(loader: Loader, load: Loader) -> Loader:
+    """Engines read a loader's signature and attributes, and free a layer only if its loaders are its methods."""
+    if not isinstance(loader, MethodType):
+        return functools.wraps(loader)(lambda *args, **kwargs: load(loader, *args, **kwargs))
+    function = loader.__func__
+
+    @functools.wraps(function)
+    def method(layer: torch.nn.Module, *args: object, **kwargs: object) -> object:
+        return load(MethodType(function, layer), *args, **kwargs)
+
+    return MethodType(method, loader.__self__)
+
+
+def add_unused(layer: torch.nn.Module, name: str, format: Format, prefix: str) -> None:
+    """Gives the tensors that are not packed a place to go."""
+    for own in format.unused:
+        _add_empty(layer, prefix + own, lambda _: True, "")
+    for own in format.zeroed:
+        fault = f"{name}: its scheme is symmetric, but {own} is not 0"
+        _add_empty(layer, prefix + own, lambda tensor: not tensor.float().any(), fault)
+
+
+def add_transforms(layer: torch.nn.Module, name: str, transforms: Transforms) -> None:
+    for path, digests in transforms.digests.items():
+        child, _, last = path.rpartition(".")
+        if child and not hasattr(layer, child):
+            layer.add_module(child, torch.nn.Module())
+        fault = f"{name}: {path} is not the one that the model started with; start it again from the new checkpoint"
+        _add_empty(layer.get_submodule(child), last, functools.partial(_is_among, digests), fault)
+
+
+def _is_among(digests: set[bytes], tensor: torch.Tensor) -> bool:
+    return digest(tensor) in digests
+
+
+def _add_empty(module: torch.nn.Module, name: str, is_right: Callable[[torch.Tensor], bool], fault: str) -> None:
+    def check(param: torch.Tensor, loaded_weight: torch.Tensor, *args: object, **kwargs: object) -> bool:
+        if not is_right(loaded_weight):
+            raise _native.Error(fault)
+        return True
+
+    check.supports_moe_loading = True  # type: ignore[attr-defined]
+    parameter = torch.nn.Parameter(torch.empty(0, dtype=torch.int32), requires_grad=False)
+    vars(parameter)["weight_loader"] = check
+    module.register_parameter(name, parameter)
