@@ -112,6 +112,9 @@ def test_a_config_says_what_is_left_unquantized_and_a_device_what_it_lacks():
     assert "e4m3:b128x128" in bittile.scheme_from_config(fp8, "model.layers.11.mlp.up_proj")[0]
     with pytest.raises(bittile.Error, match="apart from its checkpoint"):
         bittile.scheme_from_config({"quant_method": "bitnet"}, "up_proj")
+    for case in "quark-awq-int4-signed", "quark-awq-uint4-order", "llmc-spinquant-r4":
+        with pytest.raises(bittile.Error, match="apart from its checkpoint"):
+            bittile.scheme_from_config(config_of(f"../field-checkpoints/{case}"), "model.layers.0.mlp.down_proj")
     assert "bf16" in bittile.why_unsupported("W4A16", 256, 64, dtype=torch.bfloat16, device="sim:t4")
     assert bittile.why_unsupported("W4A16", 256, 64, dtype=torch.float16, device="sim:t4") is None
 

@@ -1,6 +1,7 @@
 """Chooses, layer by layer, between bittile and the method that the engine has for the checkpoint."""
 
 import copy
+import dataclasses
 import functools
 import json
 import logging
@@ -32,7 +33,7 @@ class Declarations:
     def __init__(self, config: Mapping[str, Any], method: str, reader: Reader | None) -> None:
         # Engines put their own names of methods in its place.
         self._config = json.loads(json.dumps({**config, "quant_method": reader}, default=str))
-        self._reader, self._refusal = reader, f"the plugin does not take {method} checkpoints"
+        self.reader, self._refusal = reader, f"the plugin does not take {method} checkpoints"
         self._reported: set[tuple[str, str]] = set()
         schemes = (self._config.pop("transform_config", None) or {}).get("config_groups", {}).values()
         # The `type` of each rotation that is left for run time.
@@ -73,7 +74,7 @@ class Declarations:
 
     def of_linear(self, prefix: str, fused: Mapping[str, Sequence[str]], dtype: torch.dtype) -> Format:
         """`fused` gives the checkpoint's layers behind each of the engine's."""
-        if self._reader == "torchao":
+        if self.reader == "torchao":
             return self._files().torchao_format(self.stored_names(prefix, fused), dtype)
         return self._format(_parts(prefix, fused), prefix, dtype)
 
@@ -82,7 +83,7 @@ class Declarations:
 
     def transforms(self, prefix: str, fused: Mapping[str, Sequence[str]]) -> Transforms | None:
         """Of a linear layer."""
-        if not self.rotations and self._reader != "torchao":
+        if not self.rotations and self.reader != "torchao":
             return None
         if not (names := self.stored_names(prefix, fused)):
             raise Declined("its rotations are unknown, since no quantized layer is stored under its name")
@@ -111,7 +112,7 @@ class Declarations:
         return self.files
 
     def _format(self, names: Sequence[str], whole: str, dtype: torch.dtype) -> Format:
-        if self._reader is None:
+        if self.reader is None:
             raise Declined(self._refusal)
         config = json.dumps(self._config)
         try:
@@ -123,9 +124,12 @@ class Declarations:
             raise Declined("its parts are quantized in different ways")
         if declared is None:
             raise Declined("the config does not quantize a layer of this name")
-        if _has_act_order(self._config):
-            raise Declined("the plugin does not take act-order")
-        return Format(_family(self._reader, *declared), *declared, dtype)
+        format = Format(_family(self.reader, *declared), *declared, dtype)
+        if not _has_act_order(self._config) or format.group is None:
+            return format
+        if format.family != "gptq":
+            raise Declined("the plugin takes act-order only from GPTQ")
+        return dataclasses.replace(format, has_act_order=True)
 
 
 def _parts(prefix: str, fused: Mapping[str, Sequence[str]]) -> list[str]:

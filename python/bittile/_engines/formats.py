@@ -10,6 +10,9 @@ import torch
 
 # Whose names the tensors have.
 Family = Literal["compressed-tensors", "gptq", "awq", "fp8", "modelopt", "mxfp4", "quark", "torchao"]
+# Ranks cut `group` and `block` along both axes, `channel` along N and `column` along K. `tensor` has a value for each
+# fused part.
+Extent = Literal["group", "block", "channel", "column", "tensor"]
 
 _BYTE_TYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "e8m0": torch.uint8}
 _SCALE_TYPES = _BYTE_TYPES | {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -20,7 +23,7 @@ _USUAL_NAMES = {
     "zeros": "weight_zero_point",
     "global_scale": "weight_global_scale",
 }
-_GPTQ_NAMES = {"codes": "qweight", "scales": "scales", "zeros": "qzeros"}
+_GPTQ_NAMES = {"codes": "qweight", "scales": "scales", "zeros": "qzeros", "group_index": "g_idx"}
 # Where a family's differ from the usual ones. The input's usual names are those of their fields.
 _NAMES: dict[Family, dict[str, str]] = {
     "gptq": _GPTQ_NAMES,
@@ -60,15 +63,19 @@ class Stored(NamedTuple):
     field: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    # Ranks cut `group` and `block` along both axes, and `channel` along N. `tensor` has a value for each fused part.
-    extent: Literal["group", "block", "channel", "tensor"]
+    extent: Extent
     # How many outputs an element holds.
     outputs_per_element: Fraction = Fraction(1)
 
     @property
+    def blank_value(self) -> float:
+        """What it holds before a load. Padding is zero, and what has no padding is refused if it stays so."""
+        return {"tensor": torch.nan, "column": -1}.get(self.extent, 0)
+
+    @property
     def dummy_value(self) -> float | None:
         """What a model without a checkpoint gets. It leads to a packing that the real weights can take later."""
-        if self.field in ("codes", "zeros", "bias"):
+        if self.field in ("codes", "zeros", "bias", "group_index"):
             return None
         return 127 if self.dtype == torch.uint8 else 0 if self.field == "input_zero_point" else 3 / 256
 
@@ -89,6 +96,8 @@ class Format:
     # Scales that arrive for blocks of so many rows are kept for each row.
     rows_per_scale: int = 1
     has_swizzled_scales: bool = False
+    # Whether `g_idx` gives each column its group.
+    has_act_order: bool = False
 
     @property
     def is_transposed(self) -> bool:
@@ -118,7 +127,7 @@ class Format:
     def unused(self) -> list[str]:
         """The tensors that a checkpoint may hold too, and that say nothing new."""
         if self.family == "gptq":
-            return ["g_idx"] if "zp" in self._words("w") else ["g_idx", "qzeros"]
+            return ["g_idx"] * (not self.has_act_order) + ["qzeros"] * ("zp" not in self._words("w"))
         if self.family == "modelopt" and not self._inputs(1):
             return ["input_scale"]
         return ["weight_shape"] if self.in_words else []
@@ -156,6 +165,8 @@ class Format:
             listed.append(scales._replace(name=self._name("offsets"), field="offsets"))
         if "global" in weights:
             listed.append(self._stored("global_scale", (len(share.parts),), torch.float32, "tensor"))
+        if self.has_act_order:
+            listed.append(self._stored("group_index", (share.k,), torch.int32, "column"))
         listed += self._inputs(len(share.parts))
         return [own._replace(shape=own.shape[::-1]) for own in listed] if self.is_transposed else listed
 
@@ -180,7 +191,7 @@ class Format:
         field: str,
         shape: tuple[int, ...],
         dtype: torch.dtype,
-        extent: Literal["group", "block", "channel", "tensor"],
+        extent: Extent,
         outputs_per_element: Fraction = Fraction(1),
     ) -> Stored:
         return Stored(self._name(field), field, shape, dtype, extent, outputs_per_element)
@@ -213,13 +224,16 @@ class Format:
                 return self._stored("scales", (len(parts),), torch.float32, "tensor")
             shape = (n,) if self.family in ("modelopt", "quark") else (n, 1)
             return self._stored("scales", shape, torch.float32, "channel")
+        dtype = next((_SCALE_TYPES[word] for word in weights[1:] if word in _SCALE_TYPES), self.dtype)
+        if self.has_act_order:
+            # A rank's columns may lie in any group.
+            return self._stored("scales", (n, -(-share.whole_k // columns)), dtype, "channel")
         followed = parts if n != share.whole_n else [] if parts_start_blocks else parts[:-1]
         if share.k != share.whole_k and share.k % columns or any(count % rows for count in followed):
             raise Declined("a rank's share, or a fused part, ends inside a group of weights")
         shape = (sum(-(-count // rows) for count in parts), -(-share.k // columns))
         if self.block:
             return self._stored("scales", shape, torch.float32, "block")
-        dtype = next((_SCALE_TYPES[word] for word in weights[1:] if word in _SCALE_TYPES), self.dtype)
         return self._stored("scales", shape, dtype, "group")
 
     def _zeros(self, share: Share, scales: Stored) -> Stored:

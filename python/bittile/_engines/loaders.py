@@ -18,7 +18,11 @@ def converting(loader: Loader, layer: str, format: Format, share: Share, stored:
     """The layer's own `loader`, after `conversions.arrived`."""
 
     def load(own: Loader, param: torch.Tensor, loaded_weight: torch.Tensor, *args: object, **kwargs: object) -> object:
-        return own(param, conversions.arrived(layer, format, share, stored, loaded_weight), *args, **kwargs)
+        before = param.data.clone() if stored.extent == "column" else None
+        outcome = own(param, conversions.arrived(layer, format, share, stored, loaded_weight), *args, **kwargs)
+        if before is not None and ((before != stored.blank_value) & (before != param.data)).any():
+            raise _native.Error(f"{layer}: its parts share their input, so their {stored.name} cannot differ")
+        return outcome
 
     return _around(loader, load)
 
@@ -30,6 +34,19 @@ def of_one_value(loader: Loader) -> Loader:
         own: Loader, param: torch.Tensor, loaded_weight: torch.Tensor, weight_name: str, *args: object, **kwargs: object
     ) -> object:
         return own(param, loaded_weight, "weight_scale", *args, **kwargs)
+
+    return _around(loader, load)
+
+
+def of_gate_and_up(loader: Loader, rows: int) -> Loader:
+    """For experts. Llama 4 hands over a stack of all `rows` of scales as if it were the gate's."""
+
+    def load(own: Loader, param: torch.Tensor, loaded_weight: torch.Tensor, *args: object, **kwargs: object) -> object:
+        if loaded_weight.dim() != 3 or loaded_weight.size(1) != rows or kwargs.get("shard_id") != "w1":
+            return own(param, loaded_weight, *args, **kwargs)
+        gate, up = loaded_weight.chunk(2, 1)
+        own(param, gate, *args, **kwargs)
+        return own(param, up, *args, **kwargs | {"shard_id": "w3"})
 
     return _around(loader, load)
 

@@ -84,6 +84,9 @@ class Weights(Generic[_M]):
         """The layout, and the tensors by their fields. It may rewrite them, so it is called once after a load."""
         own = {name: stored for name, stored in self.sources.items() if name.startswith(prefix)}
         given = {stored.field: layer.get_parameter(name).data for name, stored in own.items()}
+        # Some models pass over a tensor whose name they do not find.
+        if not given["scales"].view(torch.uint8).any() and given["codes"].view(torch.uint8).any():
+            raise _native.Error("the checkpoint has brought its codes, but no scales")
         if "input_zero_point" in given:
             given["input_zero_point"] = given["input_zero_point"].int()
         return conversions.rewrite(self.format, given), given
@@ -108,6 +111,7 @@ class LinearWeights(Weights[Linear | SideBySide]):
             transformed.expect_whole_blocks(transforms, share)
         super().__init__(name, format, batch_invariant, sources)
         self.share, self.transforms = share, transforms
+        self._takes_bias = transforms is None or not transformed.rotates_output(transforms)
 
     def of_share(self, share: Share) -> "LinearWeights":
         """The same layer, with the sizes that the engine has settled on."""
@@ -120,7 +124,9 @@ class LinearWeights(Weights[Linear | SideBySide]):
             options: dict[str, object] = {} if stored.extent == "tensor" else {"output_dim": outputs}
             if stored.extent in ("group", "block"):
                 options["input_dim"] = 1 - outputs
-            if stored.outputs_per_element != 1:
+            if stored.extent == "column":
+                options, kind = {"input_dim": 0}, kinds.RowvLLMParameter
+            elif stored.outputs_per_element != 1:
                 options |= {"packed_dim": outputs, "packed_factor": stored.outputs_per_element}
                 kind = kinds.PackedvLLMParameter if stored.extent == "group" else kinds.PackedColumnParameter
             else:
@@ -144,6 +150,8 @@ class LinearWeights(Weights[Linear | SideBySide]):
         )
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if bias is not None and not self._takes_bias:
+            raise _native.Error(f"{self.name}: a bias before the rotation of an output is not supported in an engine")
         y = self.module.forward(x)
         return y if bias is None else y + bias
 
@@ -179,11 +187,13 @@ class ExpertWeights(Weights[Moe]):
         batch_invariant: bool,
         shape: tuple[int, int, int],
         ranks: int,
-        has_bias: bool,
+        bias_name: str | None,
         **options: Any,  # noqa: ANN401
     ) -> None:
         """`shape` is this rank's experts, hidden and inner size, which `ranks` share. Raises `Declined`."""
         experts, hidden, inner = shape
+        if format.has_act_order and ranks > 1:
+            raise Declined("the engine's loader cuts the scales of experts, whose columns lie in any group")
         parts, whole = [inner] * (1 + options["gated"]), ranks * inner
         self.shares = {
             "w13_": Share(parts, hidden, len(parts) * whole, hidden),
@@ -192,7 +202,7 @@ class ExpertWeights(Weights[Moe]):
         sources = {}
         for prefix, share in self.shares.items():
             listed = format.tensors(share, parts_start_blocks=True)
-            listed += [Stored("bias", "bias", (sum(share.parts),), format.dtype, "channel")] if has_bias else []
+            listed += [Stored(bias_name, "bias", (sum(share.parts),), format.dtype, "channel")] if bias_name else []
             expect_to_run(format, share.k, share.parts[0], batch_invariant)
             for stored in listed:
                 if options.get("interleaved") and (stored.extent == "block" or stored.outputs_per_element != 1):
@@ -207,6 +217,8 @@ class ExpertWeights(Weights[Moe]):
         for name, stored in self.sources.items():
             share, matrix = self.shares[name.removesuffix(stored.name)], stored._replace(shape=stored.shape[1:])
             own = loaders.converting(loader, self.name, self.format, share, matrix)
+            if name.startswith("w13_") and stored.field == "scales" and self.format.family == "modelopt":
+                own = loaders.of_gate_and_up(own, share.whole_n) if self.options["gated"] else own
             parameter = torch.nn.Parameter(_blank(stored), requires_grad=False)
             vars(parameter).update(
                 weight_loader=loaders.of_one_value(own) if stored.extent == "tensor" else own,
@@ -235,8 +247,7 @@ class ExpertWeights(Weights[Moe]):
 
 
 def _blank(stored: Stored) -> torch.Tensor:
-    """Padding is zero. A single value that the checkpoint lacks is refused."""
-    return torch.full(stored.shape, torch.nan if stored.extent == "tensor" else 0, dtype=stored.dtype)
+    return torch.full(stored.shape, stored.blank_value, dtype=stored.dtype)
 
 
 def _register(layer: torch.nn.Module, name: str, stored: Stored, parameter: torch.nn.Parameter) -> None:

@@ -1,26 +1,35 @@
 """Claims a checkpoint, and gives each of its layers bittile's method or SGLang's own."""
 
 import contextlib
+import functools
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from sglang.srt.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod, UnquantizedLinearMethod
 
-from bittile._engines.config import NOT_QUANTIZED, SAVED_PACKED, Declarations, Takeover
-from bittile._engines.formats import Declined, Family
+from bittile import Error
+from bittile._engines.config import NOT_QUANTIZED, SAVED_PACKED, Declarations, Reader, Takeover
+from bittile._engines.files import Files
+from bittile._engines.formats import Declined
 
 logger = logging.getLogger("sglang.bittile")
 
-_FAMILIES: dict[str, Family] = {
+_READERS: dict[str, Reader] = {
     "compressed-tensors": "compressed-tensors",
     "gptq": "gptq",
     "awq": "awq",
     "fp8": "fp8",
+    "mxfp8": "mxfp8",
+    "mxfp4": "mxfp4",
+    "auto-round": "auto-round",
+    "quark": "quark",
     "modelopt_fp8": "modelopt",
     "modelopt_fp4": "modelopt",
     "modelopt_mixed": "modelopt",
@@ -32,13 +41,32 @@ _ADDED = ("hf_config", "packed_modules_mapping")
 def architecture(own: Callable[[Any], object], model_config: Any) -> object:  # noqa: ANN401
     """For a method that it does not list, SGLang takes a Mixtral that runs every expert on every token."""
     stored = getattr(model_config.hf_config, "quantization_config", None)
-    if model_config.quantization != "bittile" or not stored or stored.get("quant_method") not in _FAMILIES:
+    if model_config.quantization != "bittile" or not stored or stored.get("quant_method") not in _READERS:
         return own(model_config)
     model_config.quantization = "compressed-tensors"
     try:
         return own(model_config)
     finally:
         model_config.quantization = "bittile"
+
+
+def no_runner(server_args: Any, hf_config: object) -> dict[str, str]:  # noqa: ANN401
+    """For gpt-oss, SGLang would choose one of its own runners of experts, as if the user had."""
+    given = resolving_view(server_args)
+    is_open = given.quantization == "bittile" and given.moe_runner_backend == "auto"
+    return {"moe_runner_backend": "auto"} if is_open else {}
+
+
+def _folder(model: str) -> str:
+    """Layers are made before SGLang fetches the weights, so this fetches them to where SGLang will look."""
+    from sglang.srt.model_loader.weight_utils import download_weights_from_hf
+    from sglang.srt.runtime_context import get_model
+
+    if os.path.isdir(model):
+        return model
+    options = get_model()
+    download_weights_from_hf(model, options.download_dir, ["*.json"], options.revision)
+    return str(download_weights_from_hf(model, options.download_dir, ["*.safetensors"], options.revision))
 
 
 class BittileConfig(QuantizationConfig):
@@ -65,7 +93,9 @@ class BittileConfig(QuantizationConfig):
         # SGLang has no method of that name for NVIDIA's GPUs.
         unclaimed = "gptq_marlin" if method == "gptq" else method
         own = get_quantization_config(next(filter(None, claims), unclaimed)).from_config(config)
-        taken = _Takeover.of(own, Declarations(stored, method, _FAMILIES.get(method)))
+        taken = _Takeover.of(own, Declarations(stored, method, _READERS.get(method)))
+        if "hf_config" in config:
+            taken.declarations.files = Files(functools.partial(_folder, config["hf_config"].name_or_path))
         vars(taken)["fused_layers"] = config.get("packed_modules_mapping") or {}
         return taken
 
@@ -88,6 +118,8 @@ class _Takeover(Takeover):
             try:
                 return kind(self, layer, prefix)
             except Declined as reason:
+                if self.declarations.rotations:
+                    raise Error(f"bittile cannot run {prefix}, and SGLang applies no rotations: {reason}") from None
                 self.declarations.report(logger, prefix, reason)
         return self._own_method(layer, prefix)
 

@@ -1,5 +1,6 @@
 """SGLang's methods for the linear layers and the experts that bittile runs."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_back
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase
 from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_schedule
 
-from bittile._engines.formats import Declined, Share
+from bittile._engines.formats import Declined, Format, Share
 from bittile._engines.weights import ExpertWeights, LinearWeights
 from bittile.sglang._updates import Updates
+
+_MX_GROUP = 32
 
 
 class _Method:
@@ -38,17 +41,17 @@ class BittileLinearMethod(_Method, LinearMethodBase):
     def __init__(self, quant_config: Any, layer: LinearBase, prefix: str) -> None:  # noqa: ANN401
         """Raises `Declined` if the layer cannot run."""
         self.quant_config = quant_config
-        if prefix.endswith("kv_b_proj"):
+        if prefix.endswith(("kv_b_proj", ".wo_a")):
             raise Declined("latent attention reads its tensors directly")
-        format = quant_config.declarations.of_linear(prefix, quant_config.fused_layers, layer.params_dtype)
+        declarations, fused = quant_config.declarations, quant_config.fused_layers
+        format = _with_its_names(declarations.of_linear(prefix, fused, layer.params_dtype))
         parts, k = getattr(layer, "output_sizes", [layer.output_size]), layer.input_size
         if isinstance(layer, ColumnParallelLinear):
             parts = [count // get_group_rank_size(layer.tp_group)[1] for count in parts]
         elif isinstance(layer, RowParallelLinear):
             k //= get_group_rank_size(layer.tp_group)[1]
-        self.weights = LinearWeights(
-            prefix, format, _is_deterministic(), Share(parts, k, layer.output_size, layer.input_size)
-        )
+        share = Share(parts, k, layer.output_size, layer.input_size)
+        self.weights = LinearWeights(prefix, format, _is_deterministic(), share, declarations.transforms(prefix, fused))
 
     def create_weights(
         self,
@@ -89,24 +92,35 @@ class BittileMoEMethod(_Method, FusedMoEMethodBase):
         if get_exec().moe.enable_eplb or get_exec().moe.enable_paged_experts or get_parallel().dwdp_size > 1:
             # Each rank chooses a packing from its own scales.
             raise Declined("the engine would move its experts between ranks, or to the host")
-        if layer.with_bias or getattr(quant_config, "is_fp4_experts", False):
-            raise Declined("its experts have a loader of their own")
         projections = ["gate_proj", "up_proj", "down_proj"][0 if config.is_gated else 1 :]
+        format = _with_its_names(quant_config.declarations.of_experts(prefix, projections, layer.params_dtype))
+        activation, is_gpt_oss = _activation(config), format.family == "mxfp4"
+        if (layer.with_bias or activation.get("interleaved")) and not is_gpt_oss:
+            raise Declined("its experts have a loader of their own")
+        is_narrower = quant_config.declarations.reader in ("fp8", "mxfp8") and format.bits == 4
+        if is_narrower or getattr(quant_config, "is_fp4_experts", False):
+            raise Declined("SGLang may quantize a shared expert again, to join it to these FP4 experts")
+        inner = layer.intermediate_size_per_partition
+        # gpt-oss's loader gives each rank whole groups.
+        padded = -(-inner // _MX_GROUP) * _MX_GROUP if is_gpt_oss else inner
         self.weights = ExpertWeights(
             prefix,
-            quant_config.declarations.of_experts(prefix, projections, layer.params_dtype),
+            format,
             _is_deterministic(),
-            (layer.num_local_experts, layer.hidden_size, layer.intermediate_size_per_partition),
+            (layer.num_local_experts, layer.hidden_size, padded),
             ranks=layer.moe_tp_size,
-            has_bias=False,
+            bias_name="weight_bias" if layer.with_bias else None,
             top_k=min(layer.top_k or 1, layer.num_local_experts),
             gated=config.is_gated,
-            **_activation(config),
+            **activation,
         )
-        self.updates = Updates(self.weights)
+        self.updates = Updates(self.weights, is_padded=padded != inner)
 
     def create_weights(self, layer: FusedMoE, **attributes: Any) -> None:  # noqa: ANN401
-        self.weights.create(layer, self.updates.watching(layer, attributes["weight_loader"]))
+        self.weights.create(layer, attributes["weight_loader"])
+        for name in self.weights.sources:
+            source = vars(layer.get_parameter(name))
+            source["weight_loader"] = self.updates.watching(layer, source["weight_loader"])
 
     def create_moe_runner(self, layer: FusedMoE, moe_runner_config: MoeRunnerConfig) -> None:
         """Without a runner, the dispatcher gives each rank its own ids, and -1 for the experts of the others."""
@@ -127,6 +141,13 @@ class BittileMoEMethod(_Method, FusedMoEMethodBase):
         return StandardCombineInput(self.weights.module.forward(x, routing.topk_ids, factors))
 
 
+def _with_its_names(format: Format) -> Format:
+    """SGLang's method for FP8 serves MXFP8 and Quark's blocks too, and has one name for all their scales."""
+    if format.family == "fp8" and format.group or format.family == "quark" and format.block:
+        return dataclasses.replace(format, scales_name="weight_scale_inv")
+    return format
+
+
 def _is_deterministic() -> bool:
     return bool(get_exec().deterministic.enable_deterministic_inference)
 
@@ -137,4 +158,8 @@ def _activation(config: MoeRunnerConfig) -> dict[str, Any]:
             return {"activation": "clamped_silu", "limit": config.swiglu_limit}
         if config.activation in ("silu", "gelu", "relu2") and config.swiglu_limit is None:
             return {"activation": config.activation}
+    elif config.activation == "silu" and config.is_gated and config.gemm1_beta in (None, 1):
+        if config.gemm1_alpha is not None and config.gemm1_clamp_limit is not None:
+            constants = {"alpha": config.gemm1_alpha, "limit": config.gemm1_clamp_limit}
+            return {"activation": "clamped_swiglu", "interleaved": config.gate_up_interleaved} | constants
     raise Declined(f"bittile has no such activation as its {config.activation}")

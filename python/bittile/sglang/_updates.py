@@ -15,8 +15,8 @@ from bittile._engines.weights import ExpertWeights, LinearWeights
 
 
 class Updates:
-    def __init__(self, weights: LinearWeights | ExpertWeights) -> None:
-        self._weights, self._is_open = weights, False
+    def __init__(self, weights: LinearWeights | ExpertWeights, is_padded: bool = False) -> None:
+        self._weights, self._is_padded, self._is_open = weights, is_padded, False
         # For each source, the shards and experts that this update has brought. Some models load from several threads.
         self._brought: dict[int, set[Hashable]] = {}
         self._lock = threading.Lock()
@@ -47,6 +47,8 @@ class Updates:
             for name, stored in weights.sources.items():
                 if stored.dummy_value is not None:
                     sources[name].data.fill_(stored.dummy_value)
+                elif stored.field == "group_index":
+                    sources[name].data.copy_(torch.arange(stored.shape[-1]) // (weights.format.group or 1))
         # The scales show whether they are whole, so it is enough that the other tensors have the same parts.
         parts = {name: self._brought.get(id(own), set()) for name, own in sources.items()}
         lacking = [
@@ -75,7 +77,10 @@ class Updates:
         for name, stored in self._weights.sources.items():
             source = layer.get_parameter(name)
             source.data = source.data.as_strided(stored.shape, torch.empty(stored.shape, device="meta").stride())
-            if stored.field == "scales":
+            # No load replaces padding. Such experts come as whole stacks, so none can be left out.
+            if self._is_padded or stored.field == "group_index":
+                source.data.fill_(stored.blank_value)
+            elif stored.field == "scales":
                 source.data.fill_(255 if stored.dtype == torch.uint8 else torch.nan)
             self._brought[id(source)] = set()
 

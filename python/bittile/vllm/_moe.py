@@ -49,7 +49,7 @@ class BittileMoEMethod(FusedMoEMethodBase):
             envs.VLLM_BATCH_INVARIANT,
             (moe.num_local_experts, *sizes),
             ranks=moe.tp_size,
-            has_bias=moe.has_bias,
+            bias_name="bias" if moe.has_bias else None,
             top_k=moe.experts_per_token,
             **activation,
         )

@@ -58,6 +58,8 @@ class VllmTakeover(Takeover):
 
     def format_of_linear(self, layer: torch.nn.Module, prefix: str) -> Format:
         own: Any = self
+        if own.get_name() == "quark" and own.input_rotation_sizes:
+            raise Declined("Quark's rotation of inputs at run time is not supported")
         format = self.declarations.of_linear(prefix, self.packed_modules_mapping, layer.params_dtype)  # type: ignore[arg-type]
         # DeepSeek-V4.1 names these scales as MXFP8's, and may reorder the rows that they belong to.
         if own.get_name() == "deepseek_v4_fp8" and format.block == [32, 32] and own.is_scale_e8m0:

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 
 import torch
 from sglang.benchmark import model_batch
+from sglang.srt.configs import update_config
 from sglang.srt.layers.moe.token_dispatcher import standard
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS, Mxfp4Config
 from sglang.srt.models import llama, qwen3_moe  # noqa: F401
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
@@ -21,6 +23,9 @@ load_plugins()
 # SGLang compiles small helpers, each of which would wait for a C++ compiler.
 torch.compiler.set_stance("force_eager")
 standard.get_device = lambda: "cpu"
+# As on a GPU, where it has this method and pads no model.
+QUANTIZATION_METHODS["mxfp4"] = Mxfp4Config
+update_config.get_moe_padding_size = lambda _: 1
 model_batch.get_tokenizer = lambda *_, **__: None
 
 

@@ -5,11 +5,13 @@ from in_sglang import assert_serves, run  # First, since transformers has to fin
 
 import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from writers import WRITERS
 
 import bittile
 
@@ -36,10 +38,16 @@ def addresses(runner):
         ("moe", "modelopt-nvfp4", 1, ""),
         ("moe", "int4", 2, ""),
         ("moe", "fp8-block", 2, "--ep 2"),
+        ("moe", "auto-round", 1, ""),
+        ("moe", "quark-fp8", 1, ""),
+        ("moe", "mxfp8-inv", 1, ""),
+        ("moe", "gptq-act-order", 1, ""),
+        ("dense", "gptq-act-order", 2, ""),
+        ("unbiased", "quip", 1, ""),
     ],
 )
 def test_it_serves_and_updates_from_disk(tmp_path, kind, format, ranks, flags):
-    first, second = (tiny.write(tmp_path / str(seed), kind, format, seed) for seed in (0, 1))
+    first, second = (tiny.write(tmp_path / str(seed), kind, WRITERS.get(format, format), seed) for seed in (0, 1))
 
     def test(runner):
         layers = [own for name, own in runner.model.named_modules() if name.endswith(("_proj", ".experts"))]
@@ -153,3 +161,59 @@ def test_the_checkpoint_engine_updates_whole_layers(tmp_path):
         assert_serves(runner, second)
 
     run(test, first)
+
+
+def test_gpt_osss_experts_are_padded_and_updated(tmp_path):
+    """Its attention needs a GPU or AMX. Its 96 inner columns are three groups, so one rank's share is padded."""
+    first, second = (tiny.write(tmp_path / str(seed), "gpt-oss", "mxfp4", seed) for seed in (0, 1))
+    x = 4 * torch.randn(3, 128).bfloat16()
+
+    def test(runner):
+        block = runner.model.model.layers[0].mlp
+        assert block.experts.quant_method.weights.shape == (4, 128, 64)
+        assert block.experts.intermediate_size_per_partition == 48
+        for model in first, second:
+            if model is second:
+                succeeded, message = runner.weight_updater.update_weights_from_disk(second.folder, "auto")
+                assert succeeded, message
+            twin = model.twin.model.layers[0].mlp
+            share = block.experts(x, block.topk(x, twin.router(x.float())[0])).float()
+            torch.distributed.all_reduce(share)
+            expected = twin(x.float()[None])[0][0]
+            assert (share - expected).norm() < 2 * torch.finfo(x.dtype).eps * expected.norm()
+
+    run(test, first, "--attention-backend intel_amx --disable-hybrid-swa-memory", ranks=2)
+
+
+def test_gpt_oss_gets_no_runner_of_sglangs_unless_the_user_names_one():
+    from sglang.srt.arg_groups.overrides import collect_model_override_declarations
+    from sglang.srt.server_args import ServerArgs
+
+    def runner(**options):
+        on_hopper = MagicMock(is_sm90=True, is_sm100=False, is_sm120=False, is_xpu=False)
+        model = SimpleNamespace(quantization_config={"quant_method": "mxfp4"})
+        with patch("sglang.srt.arg_groups.model_overrides.gpt_oss.get_platform", lambda: on_hopper):
+            found = collect_model_override_declarations(
+                "GptOssForCausalLM", ServerArgs(model_path="dummy", **options), model
+            )
+        return [own["moe_runner_backend"] for _, own in found if "moe_runner_backend" in own][-1:]
+
+    assert (runner(), runner(quantization="bittile")) == (["marlin"], ["auto"])
+    assert runner(quantization="bittile", moe_runner_backend="triton") == []
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "change", "cause"),
+    [
+        ("gptq-act-order", "self_attn.k_proj.g_idx", lambda own: own.flip(0), "their g_idx cannot differ"),
+        ("gptq-act-order", "mlp.down_proj.scales", torch.zeros_like, "its codes, but no scales"),
+        ("quip", "mlp.down_proj.weight_scale", torch.clone, "a bias before the rotation"),
+    ],
+)
+def test_what_would_give_a_wrong_answer_is_an_error(tmp_path, format, name, change, cause):
+    model = tiny.write(tmp_path, "dense", WRITERS[format])
+    stored = {key: own.clone() for key, own in load_file(tmp_path / "model.safetensors").items()}
+    name = f"model.layers.0.{name}"
+    save_file(stored | {name: change(stored[name])}, tmp_path / "model.safetensors")
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match=cause):
+        run(lambda runner: assert_serves(runner, model), model)

@@ -21,6 +21,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.llama4 import Llama4ForCausalLM
 from vllm.model_executor.models.mimo_v2 import MiMoV2ForCausalLM
 from vllm.models.deepseek_v4.nvidia.model import DeepseekV4ForCausalLM
 from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
@@ -185,3 +186,24 @@ def test_mimos_blocks_run_on_from_q_into_k_and_v(tmp_path):
     layers = {"model.layers.0.self_attn.qkv_proj": (tiny.fp8_blocks, 768, HIDDEN)}
     with loaded(tmp_path, "mimo_v2_flash", MiMoV2ForCausalLM, options, layers) as (model, weights):
         assert_holds(model.model.layers[0].self_attn.qkv_proj, *weights.values())
+
+
+def test_llama_4s_stacks_of_scales_hold_gate_and_up(tmp_path):
+    options = {"quantization_config": tiny.FORMATS["modelopt-nvfp4"].config | {"quant_algo": "W4A16_NVFP4"}}
+    options |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": EXPERTS}
+    options |= {"intermediate_size": INNER, "num_experts_per_tok": 1}
+    with loaded(tmp_path, "llama4_text", Llama4ForCausalLM, options, {}) as (model, _):
+        layer, weights = model.model.layers[0].feed_forward.experts.routed_experts, []
+        for name, own, n, k in ("gate_up_proj", "w13", 2 * INNER, HIDDEN), ("down_proj", "w2", HIDDEN, INNER):
+            codes, scales, whole, weight = tiny.fp4(EXPERTS * n, k)
+            # They lie K first. The names and the filling are those of the model of images around this one.
+            stacks = {name: codes, f"{own}_weight_scale": scales}
+            prefix = "model.layers.0.feed_forward.experts"
+            for key, stack in stacks.items():
+                model.load_weights([(f"{prefix}.{key}", stack.view(EXPERTS, n, -1).mT)])
+            layer.get_parameter(f"{own}_weight_scale_2").data.fill_(whole)
+            weights.append(weight[-n:])
+        layer.quant_method.process_weights_after_loading(layer)
+        gate, up, down = (own.dequantize() for own in layer.quant_method.weights.module.read_back(EXPERTS - 1))
+        for packed, weight in zip((torch.cat([gate, up]), down), weights, strict=True):
+            assert torch.allclose(packed, weight, rtol=1e-6, atol=0)

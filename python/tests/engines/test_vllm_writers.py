@@ -55,13 +55,23 @@ def changed(model, folder, suffix, change):
     return model._replace(folder=str(folder))
 
 
-def test_a_rotation_is_traced_and_no_reload_changes_it(tmp_path):
-    model = tiny.write(tmp_path / "model", "dense", WRITERS["spinquant"])
+@pytest.mark.parametrize(("format", "name"), [("spinquant", "R4_input.weight"), ("torchao-int4", "act_pre_scale")])
+def test_a_transform_is_traced_and_no_reload_changes_it(tmp_path, format, name):
+    model = tiny.write(tmp_path / "model", "dense", WRITERS[format])
     compiled = {"mode": "DYNAMO_TRACE_ONCE", "backend": "aot_eager", "custom_ops": ["none"]}
     with serving(model, enforce_eager=False, compilation_config=compiled) as llm:
         assert_serves(llm, model)
-        with pytest.raises(bittile.Error, match="R4_input.weight is not the one that the model started with"):
-            reload(llm, changed(model, tmp_path / "other", "R4_input.weight", torch.neg))
+        with pytest.raises(bittile.Error, match=f"{name} is not the one that the model started with"):
+            reload(llm, changed(model, tmp_path / "other", name, torch.neg))
+
+
+@pytest.mark.parametrize(("kind", "format"), [("moe", "quark-int4"), ("moe", "mxfp8"), ("dense", "torchao-int4")])
+def test_a_dummy_start_takes_real_weights(tmp_path, kind, format):
+    model = tiny.write(tmp_path, kind, WRITERS[format])
+    with serving(model, load_format="dummy") as llm:
+        llm.llm_engine.vllm_config.load_config.load_format = "auto"
+        reload(llm, model)
+        assert_serves(llm, model)
 
 
 def test_torchaos_files_are_found_by_the_models_name(tmp_path):

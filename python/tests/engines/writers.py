@@ -1,4 +1,4 @@
-"""More formats for `tiny.write`: those of Quark, torchao, ModelOpt and AutoRound, the MX family, and rotations."""
+"""More formats for `tiny.write`: Quark's, torchao's, ModelOpt's and AutoRound's, MX, act-order and rotations."""
 
 import functools
 import itertools
@@ -14,6 +14,7 @@ from tiny import (
     fp8_blocks,
     fp8_channels,
     fp8_static,
+    gptq,
     int8_channels,
     integers,
     modelopt_nvfp4,
@@ -67,6 +68,14 @@ def packed_nvfp4(n, k):
 def modelopt_blocks(n, k):
     stored, weight = fp8_blocks(n, k)
     return {"weight": stored["weight"], "weight_scale": stored["weight_scale_inv"][:, None, :, None]}, weight
+
+
+def gptq_act_order(n, k):
+    """Layers with one input have one order."""
+    stored, weight = gptq(n, k)
+    order = torch.randperm(k, generator=torch.Generator().manual_seed(k + torch.initial_seed()))
+    codes = (stored["qweight"][:, None] >> torch.arange(0, 32, 4)[:, None] & 15).flatten(0, 1)
+    return stored | {"qweight": words(codes[order], 0), "g_idx": stored["g_idx"][order]}, weight[:, order]
 
 
 def quark_int4(n, k, symmetric, order):
@@ -165,6 +174,7 @@ MIXED["model.layers.0.mlp.experts"] = {"quant_algo": "FP8_BLOCK_SCALES", "group_
 
 # The tolerances are those of `tiny.FORMATS` for the same inputs, and for gpt-oss's bf16.
 WRITERS = {
+    "gptq-act-order": Format(FORMATS["gptq"].config | {"desc_act": True}, gptq_act_order),
     "quark-int4": Format(
         quark(stage("int4", 32), packing="order"), functools.partial(quark_int4, symmetric=True, order=range(8))
     ),
@@ -197,6 +207,12 @@ WRITERS = {
         make_expert=fp8_blocks,
     ),
     "mxfp8": Format(MXFP8, mxfp8, 0.1, torch.bfloat16),
+    "mxfp8-inv": Format(
+        {"quant_method": "mxfp8", "activation_scheme": "dynamic", "ignored_layers": UNQUANTIZED},
+        renamed(mxfp8, weight_scale="weight_scale_inv"),
+        0.1,
+        torch.bfloat16,
+    ),
     "fp8-with-mxfp4": Format(
         FORMATS["fp8-block"].config | {"store_dtype": "mxfp4"}, fp8_blocks, 0.1, make_expert=mxfp4
     ),
