@@ -36,10 +36,8 @@ class Declarations:
         self.reader, self._refusal = reader, f"the plugin does not take {method} checkpoints"
         self._reported: set[tuple[str, str]] = set()
         schemes = (self._config.pop("transform_config", None) or {}).get("config_groups", {}).values()
-        # The `type` of each rotation that is left for run time.
-        self.rotations = {
-            scheme["type"] for scheme in schemes for use in scheme["apply"] if use["location"] in ("input", "output")
-        }
+        # Whether any is left for run time.
+        self.rotations = any(use["location"] in ("input", "output") for scheme in schemes for use in scheme["apply"])
         self.files: Files | None = None
         if reader == "auto-round":
             # The engine says which layers are quantized. Without these keys, fewer names can be mistaken for patterns.
@@ -89,6 +87,16 @@ class Declarations:
             raise Declined("its rotations are unknown, since no quantized layer is stored under its name")
         return self._files().transforms(names)
 
+    def rotated_plain(self) -> list[str]:
+        """The weights that are rotated at run time and are not quantized."""
+        return self.files.rotated_plain if self.rotations and self.files is not None else []
+
+    def may_rotate(self, prefix: str, fused: Mapping[str, Sequence[str]]) -> bool:
+        try:
+            return bool(self.rotations) and self.transforms(prefix, fused) is not None
+        except Declined:
+            return True
+
     def of_experts(self, prefix: str, projections: Sequence[str], dtype: torch.dtype) -> Format:
         names = [f"{prefix}.0.{name}" for name in projections]
         # A writer may have left out single experts.
@@ -105,6 +113,9 @@ class Declarations:
         if (layers, str(reason)) not in self._reported:
             self._reported.add((layers, str(reason)))
             logger.warning("bittile leaves %s to the engine's own method: %s", layers, reason)
+
+    def report_refusal(self, logger: logging.Logger) -> None:
+        self.report(logger, "", Declined(self._refusal))
 
     def _files(self) -> Files:
         if self.files is None:

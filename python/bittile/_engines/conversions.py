@@ -87,6 +87,18 @@ def rewrite(format: Format, tensors: dict[str, torch.Tensor]) -> str:
     return "awq"
 
 
+def widest_range(format: Format, scales: torch.Tensor, zeros: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The static scale and zero point of an input, which cover those of all the parts along the last axis."""
+    top = (1 << format.input_bits - 1) - 1
+    low, high = (scales * (-top - 1 - zeros)).amin(-1), (scales * (top - zeros)).amax(-1)
+    scale = (high - low) / (2 * top + 1)
+    are_alike = ((scales == scales[..., :1]) & (zeros == zeros[..., :1])).all(-1)
+    return {
+        "input_scale": torch.where(are_alike, scales[..., 0], scale),
+        "input_zero_point": torch.where(are_alike, zeros[..., 0], (-top - 1 - low / scale).round().int()),
+    }
+
+
 def _interleave(tensor: torch.Tensor) -> None:
     for words in torch.split(tensor.view(-1), _WORDS_AT_ONCE):
         in_order = words.clone()

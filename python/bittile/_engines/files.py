@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,13 +49,16 @@ class Files:
 
     def rename(self, rename: Rename) -> None:
         self._renames.append(rename)
-        vars(self).pop("_stored_names", None)
+        for name in ("_stored_names", "rotated_plain"):
+            vars(self).pop(name, None)
 
-    def refusal(self, of_every_layer: bool) -> str | None:
-        """Why bittile cannot read the checkpoint."""
-        if isinstance(self._opened, str):
-            return self._opened
-        return self._first_fault if of_every_layer else None
+    @property
+    def is_readable(self) -> bool:
+        return not isinstance(self._opened, str)
+
+    def layers(self) -> Iterator[tuple[str, _native.Layer]]:
+        """Every quantized one, with its stored name."""
+        return ((name, self._layer(name)) for name in self._checkpoint.layer_names())
 
     def names(self, parts: Sequence[str], whole: str) -> list[str]:
         """The stored names of the quantized layers behind an engine's, which the checkpoint may hold fused."""
@@ -73,6 +76,31 @@ class Files:
             # Layers that share a matrix store it once.
             digests[suffix] = {by_layer[name] for name in names if name in by_layer} or set(by_layer.values())
         return Transforms(layers, digests)
+
+    def shares_matrices(self, scheme: str) -> bool:
+        """Whether a rotation of this name has one matrix for each size."""
+        matrices = {(len(own), digest(own)) for own in self._matrices(scheme)}
+        return len(matrices) == len(dict(matrices))
+
+    def shared_matrix(self, scheme: str, size: int) -> torch.Tensor:
+        for matrix in self._matrices(scheme):
+            if len(matrix) == size:
+                return matrix
+        raise _native.Error(f"no layer has a matrix of size {size} for the rotation {scheme}")
+
+    @functools.cached_property
+    def rotated_plain(self) -> list[str]:
+        """By the engine's names, the weights that the reader refuses to give without their rotations."""
+        if not self.is_readable:
+            return []
+        found, quantized = [], set(self._checkpoint.layer_names())
+        for name in self._checkpoint.tensor_names():
+            if name.rpartition(".")[0] not in quantized and not _TRANSFORM.fullmatch(name):
+                try:
+                    self._checkpoint.tensor(name)
+                except _native.Error as error:
+                    found += [name.removesuffix(".weight")] * ("rotating" in str(error))
+        return list(self._renamed(found))
 
     def torchao_format(self, names: Sequence[str], dtype: torch.dtype) -> Format:
         def format_of(name: str) -> Format:
@@ -110,18 +138,12 @@ class Files:
         return self._opened
 
     @functools.cached_property
-    def _first_fault(self) -> str | None:
-        try:
-            for name in self._checkpoint.layer_names():
-                self._layer(name)
-        except Declined as reason:
-            return str(reason)
-        return None
-
-    @functools.cached_property
     def _stored_names(self) -> dict[str, str]:
+        return self._renamed(self._checkpoint.layer_names())
+
+    def _renamed(self, layers: Sequence[str]) -> dict[str, str]:
         """By the engine's names. Its rules are written for tensors."""
-        names = {f"{name}.weight": name for name in self._checkpoint.layer_names()}
+        names = {f"{name}.weight": name for name in layers}
         for rename in self._renames:
             names = {new: stored for name, stored in names.items() for new in rename([name])}
         return {name.removesuffix(".weight"): stored for name, stored in names.items()}
@@ -129,6 +151,10 @@ class Files:
     def _shards(self) -> list[Any]:
         files = sorted(Path(self._folder).glob("*.safetensors"))
         return [safe_open(file, "pt") for file in files]  # type: ignore[no-untyped-call]
+
+    def _matrices(self, scheme: str) -> Iterator[torch.Tensor]:
+        ends = f".{scheme}_input.weight", f".{scheme}_output.weight"
+        return (shard.get_tensor(name) for shard in self._shards() for name in shard.keys() if name.endswith(ends))
 
     @functools.cached_property
     def _notes(self) -> dict[str, str]:

@@ -114,6 +114,11 @@ class Format:
         return self._words("a")[0] not in ("f16", "bf16")
 
     @property
+    def input_bits(self) -> int:
+        """Of an input that is quantized to integers."""
+        return int(self._words("a")[0].removeprefix("int"))
+
+    @property
     def block(self) -> list[int] | None:
         """The outputs and inputs that share a scale, if it has blocks."""
         found = re.search(r"w=[^,]*:b(\d+)x(\d+)", self.scheme)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import MethodType
+from typing import Any
 
 import torch
 
@@ -18,6 +19,9 @@ def converting(loader: Loader, layer: str, format: Format, share: Share, stored:
     """The layer's own `loader`, after `conversions.arrived`."""
 
     def load(own: Loader, param: torch.Tensor, loaded_weight: torch.Tensor, *args: object, **kwargs: object) -> object:
+        if stored.field == "codes" and param.dtype == loaded_weight.dtype != stored.dtype:
+            # vLLM runs some FP8 layers dequantized, without bittile, and gives their weight the type that arrives.
+            return own(param, loaded_weight, *args, **kwargs)
         before = param.data.clone() if stored.extent == "column" else None
         outcome = own(param, conversions.arrived(layer, format, share, stored, loaded_weight), *args, **kwargs)
         if before is not None and ((before != stored.blank_value) & (before != param.data)).any():
@@ -73,6 +77,10 @@ def add_unused(layer: torch.nn.Module, name: str, format: Format, prefix: str) -
         _add_empty(layer, prefix + own, lambda tensor: not tensor.float().any(), fault)
 
 
+def add_refused(layer: torch.nn.Module, name: str, fault: str) -> None:
+    _add_empty(layer, name, lambda _: False, fault)
+
+
 def add_transforms(layer: torch.nn.Module, name: str, transforms: Transforms) -> None:
     for path, digests in transforms.digests.items():
         child, _, last = path.rpartition(".")
@@ -92,7 +100,13 @@ def _add_empty(module: torch.nn.Module, name: str, is_right: Callable[[torch.Ten
             raise _native.Error(fault)
         return True
 
-    check.supports_moe_loading = True  # type: ignore[attr-defined]
+    # vLLM's layerwise reload drops what comes after a layer's last weight, by a wrapper of this name. It leaves a
+    # loader alone that seems to have that wrapper already.
+    @functools.wraps(check, assigned=())
+    def online_process_loader(*args: Any, **kwargs: Any) -> bool:  # noqa: ANN401
+        return check(*args, **kwargs)
+
+    online_process_loader.supports_moe_loading = True  # type: ignore[attr-defined]
     parameter = torch.nn.Parameter(torch.empty(0, dtype=torch.int32), requires_grad=False)
-    vars(parameter)["weight_loader"] = check
+    vars(parameter)["weight_loader"] = online_process_loader
     module.register_parameter(name, parameter)

@@ -1,5 +1,7 @@
 """An engine's linear layer whose input or output is rotated, or whose input has factors."""
 
+import bisect
+import itertools
 from typing import cast
 
 import torch
@@ -29,6 +31,15 @@ def are_alike(transforms: Transforms) -> bool:
 
 def rotates_output(transforms: Transforms) -> bool:
     return any(_native.transforms_of(layer)[1] for layer in transforms.layers)
+
+
+def for_each_part(transforms: Transforms, share: Share) -> Transforms:
+    """An engine may cut a stored layer into several parts, as it does Qwen3.5's `in_proj_qkv`."""
+    ends = list(itertools.accumulate(layer.out_features for layer in transforms.layers))
+    own = [end * share.whole_n // sum(share.parts) for end in itertools.accumulate(share.parts)]
+    if len(ends) in (1, len(own)) or ends[-1] != own[-1] or not set(ends) <= set(own):
+        return transforms
+    return transforms._replace(layers=[transforms.layers[bisect.bisect_left(ends, end)] for end in own])
 
 
 def expect_whole_blocks(transforms: Transforms, share: Share) -> None:

@@ -93,6 +93,8 @@ class Weights(Generic[_M]):
 
     def _fused(self, layout: str, given: dict[str, Any], parts: Sequence[int] | None = None) -> CheckpointTensors:
         """Fused parts share their input. As in the engines' own methods, the scale that clips least serves them all."""
+        if "input_zero_point" in given:
+            given |= conversions.widest_range(self.format, given["input_scale"], given["input_zero_point"])
         for field in ("input_scale", "input_global_scale"):
             if field in given and "input_zero_point" not in given:
                 divides = field == "input_global_scale" and self.format.family == "compressed-tensors"
@@ -108,6 +110,7 @@ class LinearWeights(Weights[Linear | SideBySide]):
         sources = {stored.name: stored for stored in format.tensors(share)}
         expect_to_run(format, share.k, sum(share.parts), batch_invariant)
         if transforms is not None:
+            transforms = transformed.for_each_part(transforms, share)
             transformed.expect_whole_blocks(transforms, share)
         super().__init__(name, format, batch_invariant, sources)
         self.share, self.transforms = share, transforms

@@ -34,6 +34,7 @@ _READERS: dict[str, Reader] = {
     "modelopt_fp4": "modelopt",
     "modelopt_mixed": "modelopt",
 }
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 # What SGLang adds to the checkpoint's config.
 _ADDED = ("hf_config", "packed_modules_mapping")
 
@@ -111,6 +112,8 @@ class _Takeover(Takeover):
 
         from bittile.sglang._methods import BittileLinearMethod, BittileMoEMethod
 
+        for name in self.declarations.rotated_plain():
+            raise Error(f"{name} is not quantized and is rotated at run time, and SGLang applies no rotations")
         # A bare `LinearBase` is only SGLang asking whether a name is quantized.
         is_layer = isinstance(layer, LinearBase | FusedMoE) and type(layer) is not LinearBase
         if is_layer and self._is_quantized(layer, prefix):
@@ -118,10 +121,15 @@ class _Takeover(Takeover):
             try:
                 return kind(self, layer, prefix)
             except Declined as reason:
-                if self.declarations.rotations:
+                if self._may_rotate(layer, prefix):
                     raise Error(f"bittile cannot run {prefix}, and SGLang applies no rotations: {reason}") from None
                 self.declarations.report(logger, prefix, reason)
         return self._own_method(layer, prefix)
+
+    def _may_rotate(self, layer: torch.nn.Module, prefix: str) -> bool:
+        if isinstance(layer, LinearBase):
+            return self.declarations.may_rotate(prefix, vars(self)["fused_layers"])
+        return any(self.declarations.may_rotate(f"{prefix}.0.{name}", {}) for name in _PROJECTIONS)
 
     def _own_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         return super().get_quant_method(layer, prefix)  # type: ignore[misc]

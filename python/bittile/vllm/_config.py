@@ -7,7 +7,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from bittile._engines.config import NOT_QUANTIZED, SAVED_PACKED, Declarations, Reader, Takeover
-from bittile.vllm._takeover import VllmTakeover
+from bittile.vllm._takeover import VllmTakeover, logger
 from bittile.vllm._torchao import TorchaoTakeover
 
 # Some methods depend on the kind of model, which `from_config` is not told. So the choice travels under this key.
@@ -27,6 +27,8 @@ _READERS: dict[str, Reader] = {
     "inc": "auto-round",
     "quark": "quark",
 }
+# With the other names that a checkpoint may give. A model that bittile has saved is claimed to be refused.
+_CLAIMED = {*_READERS, "gptq", "gptq_marlin", "awq", "awq_marlin", "mxfp8", "torchao", "bittile"}
 
 
 class BittileConfig(QuantizationConfig):
@@ -45,11 +47,16 @@ class BittileConfig(QuantizationConfig):
     ) -> str | None:
         if user_quant != "bittile":
             return None
+        # As in vLLM, Inkling 2 comes first: its config.json also describes it as ModelOpt's.
         claims = (
             get_quantization_config(name).override_quantization_method(hf_quant_cfg, None, hf_config=hf_config)
-            for name in QUANTIZATION_METHODS
+            for name in ("inkling2", *QUANTIZATION_METHODS)
         )
-        method = next(filter(None, claims), hf_quant_cfg["quant_method"])
+        method: str = next(filter(None, claims), hf_quant_cfg["quant_method"])
+        if method not in _CLAIMED:
+            # vLLM and its models go by this name too, so they then do all that they do without the flag.
+            Declarations({}, method, None).report_refusal(logger)
+            return method
         added = {_OWN_METHOD: method}
         # vLLM reads this file only under its own name for the method.
         if method == "modelopt_mixed" and not {"quantized_layers", "quantization"} & hf_quant_cfg.keys():

@@ -24,8 +24,9 @@ class BittileLinearMethod(LinearMethodBase):
         if prefix.endswith(".wo_a"):
             raise Declined("DeepSeek-V4's attention reads its tensors directly")
         format = quant_config.format_of_linear(layer, prefix)
-        if prefix.endswith("kv_b_proj") and format.quantizes_input:
-            # It finds the weights by multiplying an identity, which would be rounded, and may pass in an FP8 cache.
+        # It finds the weights by multiplying an identity, which would be rounded, and may pass in an FP8 cache.
+        # torchao's own method rounds it too, and gets no FP8.
+        if prefix.endswith("kv_b_proj") and format.quantizes_input and format.family != "torchao":
             raise Declined("latent attention cannot use it through a quantized input")
         transforms = quant_config.declarations.transforms(prefix, quant_config.packed_modules_mapping)
         if transforms is not None and layer.has_bias and rotates_output(transforms):

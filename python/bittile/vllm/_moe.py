@@ -20,6 +20,20 @@ from bittile.vllm._loading import pack
 _MX_GROUP = 32
 
 
+class _WrittenDirectly(torch.nn.Parameter):
+    """gpt-oss copies Quark's experts past their loaders. A layerwise reload would lose them, and keep the old ones."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        if self.is_meta:
+            raise Error("vLLM reloads the experts of Quark's gpt-oss only with VLLM_RELOAD_MODE=direct")
+        return super().data
+
+    @data.setter
+    def data(self, tensor: torch.Tensor) -> None:
+        torch.Tensor.data.__set__(self, tensor)  # type: ignore[attr-defined]
+
+
 class BittileMoEMethod(FusedMoEMethodBase):
     moe_kernel: FusedMoEKernel | None
 
@@ -73,6 +87,9 @@ class BittileMoEMethod(FusedMoEMethodBase):
 
     def create_weights(self, layer: RoutedExperts, **attributes: Any) -> None:  # noqa: ANN401
         self.weights.create(layer, attributes["weight_loader"])
+        if self._format.family == "quark" and self.weights.options["interleaved"]:
+            for name in self.weights.sources:
+                layer.get_parameter(name).__class__ = _WrittenDirectly
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
         # Tokens travel between ranks as they are, and bittile quantizes them by the checkpoint's rule.

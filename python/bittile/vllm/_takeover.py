@@ -41,10 +41,13 @@ class VllmTakeover(Takeover):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase
+        from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
         from bittile.vllm._linear import BittileLinearMethod
         from bittile.vllm._moe import BittileMoEMethod
 
+        if isinstance(layer, VocabParallelEmbedding | RoutedExperts):
+            self._expect_no_rotation(layer, prefix)
         if not isinstance(layer, LinearBase | RoutedExperts) or not self._is_quantized(layer, prefix):
             return self._own_method(layer, prefix)
         kind = BittileLinearMethod if isinstance(layer, LinearBase) else BittileMoEMethod
@@ -86,12 +89,21 @@ class VllmTakeover(Takeover):
 
     def _fallback(self, layer: torch.nn.Module, prefix: str, reason: Declined) -> QuantizeMethodBase | None:
         method, files = self._own_method(layer, prefix), self.declarations.files
-        # Layers share a stored matrix, which vLLM's method would never get if it went to one of bittile's.
-        is_shared = self.declarations.rotations - {"hadamard"} and hasattr(method, "input_tfms")
-        if is_shared and files is not None and files.refusal(of_every_layer=False) is None:
-            raise Error(f"{prefix} is rotated by a stored matrix, and bittile cannot run it: {reason}")
+        # Where bittile cannot read the files, it takes no layer.
+        if hasattr(method, "input_tfms") and files is not None and files.is_readable:
+            from bittile.vllm import _rotations
+
+            if fault := _rotations.why_wrong(method, self, layer, prefix, files):
+                raise Error(f"{prefix} is rotated, vLLM's own method {fault}, and bittile cannot run it: {reason}")
+            _rotations.bring_matrices(method, files)
         self.declarations.report(logger, prefix, reason)
         return method
+
+    def _expect_no_rotation(self, layer: torch.nn.Module, prefix: str) -> None:
+        """vLLM rotates only around its linear layers, and would pass over that of a head or of plain experts."""
+        for name in self.declarations.rotated_plain():
+            if f"{name}.".startswith(f"{prefix}."):
+                raise Error(f"{name} is rotated at run time, which is not supported in a {type(layer).__name__}")
 
     def _own_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         return super().get_quant_method(layer, prefix)  # type: ignore[misc]

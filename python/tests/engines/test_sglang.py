@@ -3,6 +3,7 @@
 # ruff: noqa: I001
 from in_sglang import assert_serves, run  # First, since transformers has to find its torchvision.
 
+import itertools
 import sys
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
@@ -11,7 +12,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
-from writers import WRITERS
+from writers import WRITERS, rotated
 
 import bittile
 
@@ -217,3 +218,28 @@ def test_what_would_give_a_wrong_answer_is_an_error(tmp_path, format, name, chan
     save_file(stored | {name: change(stored[name])}, tmp_path / "model.safetensors")
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match=cause):
         run(lambda runner: assert_serves(runner, model), model)
+
+
+def test_a_rotated_weight_that_is_not_quantized_is_an_error(tmp_path):
+    model = tiny.write(tmp_path, "unbiased", rotated({"input": "v"}, 64, ignore=()))
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="lm_head is not quantized and is rotated"):
+        run(lambda runner: None, model)
+
+
+def test_only_a_layer_without_a_rotation_may_stay_with_sglang(tmp_path):
+    spared = "model.layers.0.self_attn.o_proj"
+    format, calls = rotated({"input": "v"}, 64, ignore=("lm_head", spared)), itertools.count(1)
+    format = format._replace(make=lambda n, k, make=format.make: (tiny.packed_int4 if next(calls) == 4 else make)(n, k))
+    model = tiny.write(tmp_path, "unbiased", format)
+
+    def test(runner):
+        assert_serves(runner, model)
+        layer = runner.model.model.layers[0].self_attn.o_proj
+        config = layer.quant_config
+        config._own_method = lambda *_: "its own"
+        with patch("bittile._engines.config.why_unsupported", return_value="no such kernel"):
+            assert config.get_quant_method(layer, spared) == "its own"
+            with pytest.raises(bittile.Error, match="applies no rotations: no such kernel"):
+                config.get_quant_method(layer, "model.layers.0.mlp.down_proj")
+
+    run(test, model)

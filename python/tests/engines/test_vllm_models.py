@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import sys
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -17,15 +18,18 @@ import transformers
 import writers
 from in_vllm import one_rank
 from vllm import ModelRegistry
+from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.layers.linear import ColumnParallelLinear, ReplicatedLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.dequant_linear import bf16_linear
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.llama4 import Llama4ForCausalLM
 from vllm.model_executor.models.mimo_v2 import MiMoV2ForCausalLM
 from vllm.models.deepseek_v4.nvidia.model import DeepseekV4ForCausalLM
 from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 from vllm.models.minimax_m3 import MiniMaxM3SparseForCausalLM
+from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 HIDDEN, INNER, EXPERTS = 256, 128, 4
@@ -207,3 +211,40 @@ def test_llama_4s_stacks_of_scales_hold_gate_and_up(tmp_path):
         gate, up, down = (own.dequantize() for own in layer.quant_method.weights.module.read_back(EXPERTS - 1))
         for packed, weight in zip((torch.cat([gate, up]), down), weights, strict=True):
             assert torch.allclose(packed, weight, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("is_quantized", [True, False])
+def test_an_indexers_keys_which_vllm_runs_in_bf16_load_in_either_type(is_quantized):
+    with one_rank():
+        config = get_quantization_config("bittile").from_config(tiny.FORMATS["fp8-block"].config)
+        build = functools.partial(ReplicatedLinear, 256, 128, False, params_dtype=torch.bfloat16, prefix="indexer.wk")
+        layer, (stored, weight) = bf16_linear(build, config), tiny.fp8_blocks(128, 256)
+        for name, tensor in (stored if is_quantized else {"weight": weight.bfloat16()}).items():
+            parameter = layer.get_parameter(name)
+            parameter.weight_loader(parameter, tensor)
+        layer.quant_method.bf16_method = MagicMock()
+        layer.quant_method.process_weights_after_loading(layer)
+        assert torch.equal(layer.weight, weight.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stored", "method"),
+    [
+        ("Inkling2ForConditionalGeneration", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "inkling2"),
+        # As vLLM has renamed it by then.
+        ("KimiK3ForConditionalGeneration", {"quant_method": "mxfp4", "format": "mxfp4-pack-quantized"}, "mxfp4"),
+        ("LlamaForCausalLM", {"quant_method": "modelopt", "quant_algo": "INT8_PB_WO"}, "modelopt_int8"),
+    ],
+)
+def test_a_format_that_is_not_taken_keeps_vllms_own_name(monkeypatch, architecture, stored, method):
+    lines = []
+    monkeypatch.setattr("bittile.vllm._takeover.logger.warning", lambda text, *values: lines.append(text % values))
+    load_general_plugins()
+    for flag in None, "bittile":
+        config = SimpleNamespace(architectures=[architecture], quantization_config=dict(stored))
+        model = SimpleNamespace(quantization=flag, quantization_config=None, hf_config=config, model_arch_config=config)
+        ModelConfig._verify_quantization(model)
+        assert (model.quantization, config.quantization_config) == (method, stored)
+    assert lines == [
+        f"bittile leaves every layer to the engine's own method: the plugin does not take {method} checkpoints"
+    ]

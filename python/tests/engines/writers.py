@@ -125,6 +125,13 @@ def torchao_int4(n, k, calls):
     return stored, (weight + middles.float().repeat_interleave(32, 1)) * factors
 
 
+def torchao_intx(n, k):
+    codes, scales, zeros, weight = integers(n, k, 32, False)
+    note = tagged("IntxUnpackedToInt8Tensor", {"block_size": [1, 32], "target_dtype": tagged("torch.dtype", "int4")})
+    stored = {"_weight_qdata": (codes - 8).char(), "_weight_scale": scales, "_weight_zero_point": (zeros - 8).char()}
+    return stored | {"note": note}, weight
+
+
 def torchao_nvfp4(n, k):
     codes, scales, whole, weight = fp4(n, k)
     row, group = torch.meshgrid(torch.arange(n), torch.arange(k // 16), indexing="ij")
@@ -142,8 +149,8 @@ def hadamard(size, scheme):
     return (matrix if scheme == "R4" else matrix * signs).double()
 
 
-def rotated(uses, size):
-    """`uses` has a scheme's name for the input, and one for the output, which is inverse."""
+def rotated(uses, size, ignore=("lm_head",), **changes):
+    """`uses` has a scheme's name for the input, and one for the output, which is inverse. `changes` are to them."""
 
     def make(n, k):
         stored, weight = packed_int4(n, k)
@@ -155,10 +162,10 @@ def rotated(uses, size):
         return stored, weight
 
     def scheme(side, name):
-        use = {"targets": ["Linear"], "ignore": ["lm_head"], "location": side, "inverse": side == "output"}
+        use = {"targets": ["Linear"], "ignore": list(ignore), "location": side, "inverse": side == "output"}
         return {"type": "hadamard" if name == "R4" else "random-hadamard", "head_dim": size, "apply": [use]}
 
-    groups = {name: scheme(side, name) for side, name in uses.items()}
+    groups = {name: scheme(side, name) | changes for side, name in uses.items()}
     return Format(FORMATS["int4"].config | {"transform_config": {"config_groups": groups}}, make)
 
 
@@ -193,6 +200,7 @@ WRITERS = {
     "quark-gpt-oss-fp8": Format(quark(FP8_TENSOR, FP8_TENSOR, exclude=ATTENTION), None, 0.1, make_expert=fp8_static),
     "torchao-fp8": Format(TORCHAO, torchao_fp8, 0.1),
     "torchao-int4": Format(TORCHAO, functools.partial(torchao_int4, calls=itertools.count())),
+    "torchao-intx": Format(TORCHAO, torchao_intx),
     "torchao-nvfp4": Format(TORCHAO, torchao_nvfp4),
     "spinquant": rotated({"input": "R4"}, 64),
     "quip": rotated({"input": "v", "output": "u"}, 64),
