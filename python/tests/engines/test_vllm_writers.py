@@ -114,20 +114,26 @@ def test_what_would_give_a_wrong_answer_stops_the_start(tmp_path, kind, format, 
 @pytest.mark.parametrize(
     ("format", "name", "change", "cause"),
     [
-        ("torchao-int4", "v_proj._weight_act_pre_scale", torch.neg, "is not the one"),
-        ("quip", "v_proj.u_output.weight", torch.neg, "is not the one"),
-        ("quark-int4", "v_proj.weight_zero_point", torch.ones_like, "is not 0"),
+        ("torchao-int4", "_weight_act_pre_scale", torch.neg, "is not the one"),
+        ("quip", "u_output.weight", torch.neg, "is not the one"),
+        ("quark-int4", "weight_zero_point", torch.ones_like, "is not 0"),
     ],
 )
 def test_a_layerwise_reload_checks_what_follows_a_layers_last_weight(tmp_path, format, name, change, cause):
     model = tiny.write(tmp_path, "unbiased", WRITERS[format])
-    stored, name = load_file(tmp_path / "model.safetensors"), f"model.layers.0.self_attn.{name}"
-    if name not in stored:
-        # The matrix is shared, and another layer stores it.
-        stored[name.replace("v_proj", "q_proj")] = stored[name] = stored["model.layers.0.mlp.down_proj.u_output.weight"]
-    last = name, change(stored.pop(name))
+    stored = load_file(tmp_path / "model.safetensors")
+    # A shared matrix is stored by the last layer.
+    right = stored.get(f"model.layers.0.self_attn.v_proj.{name}", stored.get(f"model.layers.0.mlp.down_proj.{name}"))
+
+    def weights(llm):
+        # As the many models do that list their parameters before they read any tensor.
+        parameter = llm.apply_model(lambda own: own.get_parameter(f"model.layers.0.self_attn.qkv_proj.{name}"))[0]
+        yield from stored.items()
+        for tensor in right, change(right):
+            parameter.weight_loader(parameter, tensor, "v")
+
     with serving(model) as llm, pytest.raises(bittile.Error, match=cause):
-        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": [*stored.items(), last]})
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights(llm)})
 
 
 def test_quarks_gpt_oss_refuses_the_reload_that_would_keep_its_old_experts(tmp_path):
