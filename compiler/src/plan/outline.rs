@@ -151,7 +151,11 @@ impl Gemm {
         let engines = &engines[engines.len() - loaders as usize..];
         let per_token = PerToken { scales: scales.tokens.is_some(), zero_points: self.sums_weights() };
         let share = |tiling, footprint, need| tensor_roles::share(tiling, engines, &[footprint], need);
+        let whole = (registers::estimate(std::slice::from_ref(&plan)), registers::expected(&plan, extras));
         let needs = |tiling: Tiling| {
+            if !parts::are_possible(&plan) {
+                return whole;
+            }
             let mut alone = [plan.clone()];
             let room = match on_tcgen05 {
                 Some((footprint, _)) => {

@@ -85,10 +85,6 @@ pub(super) const COPIED_BYTES_PER_INSTRUCTION: f64 = 256.0;
 /// A warp's barriers, counters and branches in each trip.
 pub(super) const LOOP_OVERHEAD: f64 = 24.0;
 
-/// How well multiplying, issuing and fetching overlap within a trip, as the power of a norm.
-pub(super) const TRIP_OVERLAP: f64 = 2.5;
-/// The same for working, waiting and memory within a launch.
-pub(super) const LAUNCH_OVERLAP: f64 = 4.0;
 /// How much longer products take that the GPU has to emulate.
 pub(super) const EMULATION_SLOWDOWN: f64 = 2.0;
 

@@ -138,7 +138,7 @@ impl CostModel {
         // A slot is free again only some way into the next trip. A copy through registers is one trip ahead.
         let in_flight = if outline.engine == Engine::Plain { 1.0 } else { f64::from(t.stages) - STAGES_NOT_IN_FLIGHT };
         let waiting = waves * share.trips * latency / in_flight;
-        let main_loop = overlapped([working, waiting, self.memory_cycles(work)], LAUNCH_OVERLAP);
+        let main_loop = overlapped_in_launch([working, waiting, self.memory_cycles(work)]);
 
         // Nothing overlaps the store of a result, nor the wait for a block's first stage. A loader fetches the first
         // stage of any later piece during the store before it.
@@ -199,7 +199,7 @@ impl CostModel {
         let fetching = self.fetching(work, t, outline);
         let cachefuls = instructions / f64::from(t.warps) / CACHED_INSTRUCTIONS;
         let cache_misses = 1.0 + CACHE_MISS_SLOWDOWN * (cachefuls - 1.0).max(0.0);
-        overlapped([multiplying, issuing, fetching], TRIP_OVERLAP) * cache_misses
+        overlapped_in_trip([multiplying, issuing, fetching]) * cache_misses
     }
 
     fn tensor_rate(&self, work: &Workload, outline: &Outline) -> f64 {
@@ -249,8 +249,13 @@ fn promotion_instructions(t: Tiling, outline: &Outline) -> f64 {
     runs * sums * f64::from(outline.promotion_instructions)
 }
 
-/// The time of things that run side by side: that of the slowest, and more when another comes close to it. The higher
-/// the `power`, the better they overlap.
-fn overlapped(cycles: [f64; 3], power: f64) -> f64 {
-    cycles.iter().map(|cycles| cycles.powf(power)).sum::<f64>().powf(power.recip())
+/// The time of multiplying, issuing and fetching side by side: that of the slowest, and more when another comes close
+/// to it. This is their 2.5-norm, with a single `powf`, since every start rates thousands of tilings.
+fn overlapped_in_trip(cycles: [f64; 3]) -> f64 {
+    cycles.iter().map(|cycles| cycles * cycles * cycles.sqrt()).sum::<f64>().powf(0.4)
+}
+
+/// The same for working, waiting and memory, which overlap better: their 4-norm.
+fn overlapped_in_launch(cycles: [f64; 3]) -> f64 {
+    cycles.iter().map(|cycles| (cycles * cycles) * (cycles * cycles)).sum::<f64>().sqrt().sqrt()
 }

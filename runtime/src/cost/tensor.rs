@@ -5,7 +5,7 @@ use bittile_compiler::Tiling;
 use bittile_compiler::planning::{Outline, TensorOutline};
 
 use super::constants::*;
-use super::{CostModel, Workload, overlapped, promotion_instructions};
+use super::{CostModel, Workload, overlapped_in_trip, promotion_instructions};
 
 /// The columns of N in one instruction. A narrower tile takes as long.
 const BAND: f64 = 128.0;
@@ -40,7 +40,7 @@ impl CostModel {
         };
         let issuing = issued(feeding, feeders) + issued(promotion_instructions(t, outline), t.warps as u32);
         let on_chip = multiplying.max(passing).max(ISSUING / together) + passing / 10.0;
-        Some(overlapped([on_chip, issuing, self.fetching(work, t, outline)], TRIP_OVERLAP))
+        Some(overlapped_in_trip([on_chip, issuing, self.fetching(work, t, outline)]))
     }
 }
 

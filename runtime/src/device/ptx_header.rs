@@ -107,16 +107,20 @@ impl<'a> Iterator for Tokens<'a> {
 
     fn next(&mut self) -> Option<&'a str> {
         loop {
-            let text = self.0.trim_start();
-            let skipped = [("//", "\n"), ("/*", "*/"), ("\"", "\"")].into_iter().find_map(|(open, close)| {
-                Some(text.strip_prefix(open)?.split_once(close).map_or("", |(_, rest)| rest))
-            });
-            if let Some(rest) = skipped {
-                self.0 = rest;
+            let text = self.0.trim_ascii_start();
+            let skipped = match text.as_bytes() {
+                [b'/', b'/', ..] => Some(text.split_once('\n')),
+                [b'/', b'*', ..] => Some(text[2..].split_once("*/")),
+                [b'"', ..] => Some(text[1..].split_once('"')),
+                _ => None,
+            };
+            if let Some(parts) = skipped {
+                self.0 = parts.map_or("", |(_, rest)| rest);
                 continue;
             }
             let first = text.chars().next()?;
-            let word = text.find(|c: char| !c.is_ascii_alphanumeric() && !"_$%.".contains(c)).unwrap_or(text.len());
+            let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'$' | b'%' | b'.');
+            let word = text.bytes().take_while(is_in_word).count();
             let (token, rest) = text.split_at(word.max(first.len_utf8()));
             self.0 = rest;
             return Some(token);
