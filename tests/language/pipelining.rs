@@ -281,3 +281,28 @@ fn the_room_for_slots_counts_their_padding() {
     assert!(!waits_in_loop(prepare(3).unwrap().ptx()));
     refused(prepare(4), &["not pipelined", "fewer stages"]);
 }
+
+/// Each round uses what came before twice, so that there are 2^40 paths through the columns' formula.
+#[quant_kernel(grid = [1])]
+fn shuffled(w: Matrix<u8>, out: MatrixMut<f32>, sums_scalars: bool) {
+    let k = (0..40).fold(Tile::col_indices(64), |k, _| k ^ (k >> 1));
+    let mut sum = Tile::<f32>::zeros([8, 64]);
+    for start in range(0, w.cols(), 64).pipelined() {
+        let none = [block_id(0), block_id(1)];
+        let [_, none] = (0..if sums_scalars { 60 } else { 0 }).fold(none, |[a, b], _| [b, a + b]);
+        sum += w.load((0, start + none + k), [8, 64]).cast::<f32>();
+    }
+    out.store([0, 0], sum);
+}
+
+#[test]
+fn columns_may_come_from_a_formula_of_any_depth() {
+    let (gpu, byte) = (Gpu::open("sim:a100"), |row: usize, col: usize| ((row * 89 + col * 7) % 256) as f32);
+    let w = gpu.tensor(DType::U8, [8, 192], byte);
+    for sums_scalars in [false, true] {
+        let mut out = gpu.poisoned(DType::F32, [8, 64]);
+        shuffled::prepare(&gpu.device, &w, &out, sums_scalars).unwrap().launch(&gpu.stream, &w, &mut out).unwrap();
+        let col = |k: usize| (0..40).fold(k, |k, _| k ^ (k >> 1));
+        gpu.expect(&out, |row, k| (0..3).map(|trip| byte(row, trip * 64 + col(k))).sum());
+    }
+}

@@ -1,8 +1,14 @@
 //! Integer tiles that are known while compiling, because they depend on nothing but the column.
 
+use std::iter::zip;
+
 use bittile_formats::DType;
+use rustc_hash::FxHashMap;
 
 use super::{Binary, Compare, Kernel, Op, Reindex, SCALAR, Value};
+
+/// A sum of more scalars than this is not taken apart: one that uses its terms again may have billions.
+const MOST_SCALARS: usize = 64;
 
 /// Where a load's columns lie in a wider load of the same rows.
 #[derive(Clone, Debug)]
@@ -29,37 +35,45 @@ impl Kernel {
 
     /// Each column's value, if all rows are alike and nothing else decides it.
     pub fn by_column(&self, value: Value) -> Option<Vec<i32>> {
+        self.by_column_given(value, &mut FxHashMap::default())
+    }
+
+    /// Values are shared, so a formula may have far more paths than it has values that are `known`.
+    fn by_column_given(&self, value: Value, known: &mut FxHashMap<Value, Vec<i32>>) -> Option<Vec<i32>> {
         let width = self.shape(value)[1] as usize;
         if self.dtype(value) != DType::I32 || self[value].region != Self::ROOT {
             return None;
         }
-        let both = |a, b, apply: &dyn Fn(i32, i32) -> Option<i32>| {
-            self.by_column(a)?.into_iter().zip(self.by_column(b)?).map(|(a, b)| apply(a, b)).collect()
-        };
-        match self[value].op {
-            Op::Constant(bits) => Some(vec![bits as i32; width]),
-            Op::Iota(1) => Some((0..width as i32).collect()),
+        if let Some(columns) = known.get(&value) {
+            return Some(columns.clone());
+        }
+        let mut of = |value| self.by_column_given(value, known);
+        let columns: Vec<i32> = match self[value].op {
+            Op::Constant(bits) => vec![bits as i32; width],
+            Op::Iota(1) => (0..width as i32).collect(),
             Op::Reindex(Reindex::Repeat, x) => {
-                let own = self.by_column(x)?;
-                Some((0..width).map(|col| own[col / (width / own.len())]).collect())
+                let own = of(x)?;
+                (0..width).map(|col| own[col / (width / own.len())]).collect()
             }
-            Op::Binary(op, a, b) => both(a, b, &|a, b| op.on_integers(a, b)),
-            Op::Compare(op, a, b) => both(a, b, &|a, b| {
-                Some(i32::from(match op {
+            Op::Binary(op, a, b) => zip(of(a)?, of(b)?).map(|(a, b)| op.on_integers(a, b)).collect::<Option<_>>()?,
+            Op::Compare(op, a, b) => {
+                let holds = |(a, b): (i32, i32)| match op {
                     Compare::Eq => a == b,
                     Compare::Ne => a != b,
                     Compare::Lt => a < b,
                     Compare::Le => a <= b,
                     Compare::Below => (a as u32) < b as u32,
-                }))
-            }),
-            Op::Select(condition, yes, no) => {
-                let (yes, no) = (self.by_column(yes)?, self.by_column(no)?);
-                let choose = |(col, holds): (usize, i32)| if holds != 0 { yes[col] } else { no[col] };
-                Some(self.by_column(condition)?.into_iter().enumerate().map(choose).collect())
+                };
+                zip(of(a)?, of(b)?).map(holds).map(i32::from).collect()
             }
-            _ => None,
-        }
+            Op::Select(condition, yes, no) => {
+                let choose = |(holds, (yes, no))| if holds != 0 { yes } else { no };
+                zip(of(condition)?, zip(of(yes)?, of(no)?)).map(choose).collect()
+            }
+            _ => return None,
+        };
+        known.insert(value, columns.clone());
+        Some(columns)
     }
 
     /// `value` as a sum of scalars, in the order of their numbers, and of something known for each of `width` columns.
@@ -71,7 +85,7 @@ impl Kernel {
             Op::Reindex(Reindex::Repeat, x) => self.as_scalars_and_columns(x, width),
             Op::Binary(Binary::Add, a, b) => {
                 let (a, b) = (self.as_scalars_and_columns(a, width)?, self.as_scalars_and_columns(b, width)?);
-                let mut scalars = [a.0, b.0].concat();
+                let mut scalars = Some([a.0, b.0].concat()).filter(|all| all.len() <= MOST_SCALARS)?;
                 scalars.sort_unstable();
                 Some((scalars, a.1.into_iter().zip(b.1).map(|(a, b)| a.checked_add(b)).collect::<Option<_>>()?))
             }
