@@ -57,13 +57,15 @@ run_torch() {
         return
     fi
     # The tests use torch's first GPU.
-    local environment=(PYTHONPATH="$here/peers" PYTHONUNBUFFERED=1) visible index
+    local environment=(PYTHONPATH="$here/peers" PYTHONUNBUFFERED=1) visible index files
     if [[ $device =~ ^cuda:([0-9]+)$ ]]; then
         index=${BASH_REMATCH[1]}
         IFS=, read -ra visible <<<"${CUDA_VISIBLE_DEVICES:-}"
         environment+=(CUDA_VISIBLE_DEVICES="${visible[index]:-$index}")
     fi
-    step torch "$(share 25)" env "${environment[@]}" "$python" -m pytest -v -p no:cacheprovider -k on_a_gpu "$here/python/tests"
+    # The other files may import what only a checkout has.
+    mapfile -t files < <(grep -l 'def test_on_a_gpu' "$here"/python/tests/test_*.py)
+    step torch "$(share 25)" env "${environment[@]}" "$python" -m pytest -v -p no:cacheprovider -k on_a_gpu "${files[@]}"
 }
 
 # The sanitizers share what time is left. Having checked only some kernels by then is no failure.
