@@ -49,7 +49,7 @@ class Files:
 
     def rename(self, rename: Rename) -> None:
         self._renames.append(rename)
-        for name in ("_stored_names", "rotated_plain"):
+        for name in ("_stored_names", "_first_steps", "rotated_plain"):
             vars(self).pop(name, None)
 
     @property
@@ -62,6 +62,9 @@ class Files:
 
     def names(self, parts: Sequence[str], whole: str) -> list[str]:
         """The stored names of the quantized layers behind an engine's, which the checkpoint may hold fused."""
+        if whole.partition(".")[0] not in self._first_steps:
+            # A base model's checkpoint lacks the `model.` or `transformer.` that a loader puts before its names.
+            whole, *parts = (name.partition(".")[2] for name in (whole, *parts))
         found = [self._stored_names[name] for name in parts if name in self._stored_names]
         if 0 < len(found) < len(parts):
             raise Declined("its parts are quantized in different ways")
@@ -140,6 +143,12 @@ class Files:
     @functools.cached_property
     def _stored_names(self) -> dict[str, str]:
         return self._renamed(self._checkpoint.layer_names())
+
+    @functools.cached_property
+    def _first_steps(self) -> set[str]:
+        """How the engine's names of all stored modules begin."""
+        modules = {name.rpartition(".")[0] for name in self._checkpoint.tensor_names()}
+        return {name.partition(".")[0] for name in [*self._stored_names, *self._renamed(list(modules))]}
 
     def _renamed(self, layers: Sequence[str]) -> dict[str, str]:
         """By the engine's names. Its rules are written for tensors."""

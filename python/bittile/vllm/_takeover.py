@@ -102,7 +102,8 @@ class VllmTakeover(Takeover):
     def _expect_no_rotation(self, layer: torch.nn.Module, prefix: str) -> None:
         """vLLM rotates only around its linear layers, and would pass over that of a head or of plain experts."""
         for name in self.declarations.rotated_plain():
-            if f"{name}.".startswith(f"{prefix}."):
+            # A base model's names lack the first step.
+            if f"{name}.".startswith((f"{prefix}.", f"{prefix.partition('.')[2]}.")):
                 raise Error(f"{name} is rotated at run time, which is not supported in a {type(layer).__name__}")
 
     def _own_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:

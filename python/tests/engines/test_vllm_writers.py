@@ -251,3 +251,21 @@ def test_a_torchao_layer_that_vllm_knows_by_another_name_is_not_taken_for_a_plai
     with pytest.raises(bittile.Error, match="gate_up_proj is quantized, but under another name"):
         with serving(tiny.write(tmp_path, "unbiased", WRITERS["torchao-fp8"])):
             pass
+
+
+@pytest.mark.parametrize("format", ["torchao-fp8", "torchao-int4"])
+def test_a_model_may_put_its_own_prefix_before_torchaos_names(tmp_path, monkeypatch, format):
+    """As GPT-2, BLOOM and the EAGLE drafts do."""
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    def load_weights(model, weights, load=LlamaForCausalLM.load_weights):
+        return load(model, (("model." * (name != "lm_head.weight") + name, own) for name, own in weights))
+
+    monkeypatch.setattr(LlamaForCausalLM, "load_weights", load_weights)
+    model, file = tiny.write(tmp_path, "dense", WRITERS[format]), tmp_path / "model.safetensors"
+    with safe_open(file, "pt") as stored:
+        notes = {name.removeprefix("model."): own.replace('"model.', '"') for name, own in stored.metadata().items()}
+    save_file({name.removeprefix("model."): own.clone() for name, own in load_file(file).items()}, file, notes)
+    with serving(model) as llm:
+        assert set(llm.apply_model(methods)[0].values()) == {"BittileLinearMethod"}
+        assert_serves(llm, model)
