@@ -77,7 +77,7 @@ mod _native {
         sources::{placeholder, transform_alike, transforms_of, with_transforms_of},
         tune::{runnable_blocks, tune},
         view::View,
-        weights::{Checkpoint, Layer, plain_tensor_names},
+        weights::{Checkpoint, Layer, plain_tensor_names, rotated_plain_names},
     };
 
     #[pyfunction]

@@ -75,6 +75,12 @@ pub fn plain_tensor_names(checkpoint: &Checkpoint) -> Vec<String> {
     checkpoint.0.names().into_iter().filter(is_plain).collect()
 }
 
+/// The weights that are not quantized, and are rotated at run time.
+#[pyfunction]
+pub fn rotated_plain_names(checkpoint: &Checkpoint) -> Vec<String> {
+    checkpoint.0.rotated_plain_names()
+}
+
 #[pyclass(frozen, from_py_object, module = "bittile")]
 #[derive(Clone)]
 pub struct Layer(pub formats::Layer);

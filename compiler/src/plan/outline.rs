@@ -151,9 +151,11 @@ impl Gemm {
         let engines = &engines[engines.len() - loaders as usize..];
         let per_token = PerToken { scales: scales.tokens.is_some(), zero_points: self.sums_weights() };
         let share = |tiling, footprint, need| tensor_roles::share(tiling, engines, &[footprint], need);
-        let whole = (registers::estimate(std::slice::from_ref(&plan)), registers::expected(&plan, extras));
+        let needs_of =
+            |plan: &MmaPlan| (registers::estimate(std::slice::from_ref(plan)), registers::expected(plan, extras));
+        let whole = (!parts::are_possible(&plan)).then(|| needs_of(&plan));
         let needs = |tiling: Tiling| {
-            if !parts::are_possible(&plan) {
+            if let Some(whole) = whole {
                 return whole;
             }
             let mut alone = [plan.clone()];
@@ -164,7 +166,7 @@ impl Gemm {
                 None => Registers::room(target, tiling, engines),
             };
             parts::choose(&mut alone, per_token, room);
-            (registers::estimate(&alone), registers::expected(&alone[0], extras))
+            needs_of(&alone[0])
         };
         let mut tensor = None;
         if let Some((footprint, is_paired)) = on_tcgen05 {

@@ -250,6 +250,12 @@ impl Checkpoint {
         }
     }
 
+    /// The weights that [`tensor`](Self::tensor) refuses for their rotations.
+    #[doc(hidden)]
+    pub fn rotated_plain_names(&self) -> Vec<String> {
+        self.transforms().into_iter().flat_map(|all| all.plain()).cloned().collect()
+    }
+
     /// Whether writing to `path` would replace one of the checkpoint's own files, or make one that is read instead.
     #[doc(hidden)]
     pub fn owns_file(&self, path: impl AsRef<Path>) -> bool {

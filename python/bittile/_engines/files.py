@@ -82,8 +82,10 @@ class Files:
 
     def shares_matrices(self, scheme: str) -> bool:
         """Whether a rotation of this name has one matrix for each size."""
-        matrices = {(len(own), digest(own)) for own in self._matrices(scheme)}
-        return len(matrices) == len(dict(matrices))
+        if scheme not in self._shares:
+            matrices = {(len(own), digest(own)) for own in self._matrices(scheme)}
+            self._shares[scheme] = len(matrices) == len(dict(matrices))
+        return self._shares[scheme]
 
     def shared_matrix(self, scheme: str, size: int) -> torch.Tensor:
         for matrix in self._matrices(scheme):
@@ -96,14 +98,8 @@ class Files:
         """By the engine's names, the weights that the reader refuses to give without their rotations."""
         if not self.is_readable:
             return []
-        found, quantized = [], set(self._checkpoint.layer_names())
-        for name in self._checkpoint.tensor_names():
-            if name.rpartition(".")[0] not in quantized and not _TRANSFORM.fullmatch(name):
-                try:
-                    self._checkpoint.tensor(name)
-                except _native.Error as error:
-                    found += [name.removesuffix(".weight")] * ("rotating" in str(error))
-        return list(self._renamed(found))
+        names = _native.rotated_plain_names(self._checkpoint)
+        return list(self._renamed([name.removesuffix(".weight") for name in names]))
 
     def torchao_format(self, names: Sequence[str], dtype: torch.dtype) -> Format:
         def format_of(name: str) -> Format:
@@ -164,6 +160,11 @@ class Files:
     def _matrices(self, scheme: str) -> Iterator[torch.Tensor]:
         ends = f".{scheme}_input.weight", f".{scheme}_output.weight"
         return (shard.get_tensor(name) for shard in self._shards() for name in shard.keys() if name.endswith(ends))
+
+    @functools.cached_property
+    def _shares(self) -> dict[str, bool]:
+        """The answers of `shares_matrices`, which is asked for each layer and reads those of all."""
+        return {}
 
     @functools.cached_property
     def _notes(self) -> dict[str, str]:

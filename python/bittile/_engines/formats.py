@@ -149,6 +149,10 @@ class Format:
         }
         return [self._name(field) for field, is_zeroed in fields.items() if is_zeroed]
 
+    def in_whole_groups(self, columns: int) -> int:
+        """Rounded up, as gpt-oss's loaders do with each rank's inner size."""
+        return columns + -columns % (self.group or 1)
+
     def in_mx_groups(self) -> "Format":
         """A format with blocks of 32 columns and powers of two for scales, as MXFP8."""
         rows, columns = self.block or (1, 1)

@@ -19,8 +19,6 @@ from bittile._engines.formats import Declined, Format, Share
 from bittile._engines.weights import ExpertWeights, LinearWeights
 from bittile.sglang._updates import Updates
 
-_MX_GROUP = 32
-
 
 class _Method:
     weights: LinearWeights | ExpertWeights
@@ -101,8 +99,7 @@ class BittileMoEMethod(_Method, FusedMoEMethodBase):
         if is_narrower or getattr(quant_config, "is_fp4_experts", False):
             raise Declined("SGLang may quantize a shared expert again, to join it to these FP4 experts")
         inner = layer.intermediate_size_per_partition
-        # gpt-oss's loader gives each rank whole groups.
-        padded = -(-inner // _MX_GROUP) * _MX_GROUP if is_gpt_oss else inner
+        padded = format.in_whole_groups(inner) if is_gpt_oss else inner
         self.weights = ExpertWeights(
             prefix,
             format,

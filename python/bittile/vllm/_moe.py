@@ -17,8 +17,6 @@ from bittile._engines.weights import ExpertWeights
 from bittile.vllm._experts import BittileBatchedExperts, BittileExperts
 from bittile.vllm._loading import pack
 
-_MX_GROUP = 32
-
 
 class _WrittenDirectly(torch.nn.Parameter):
     """gpt-oss copies Quark's experts past their loaders. A layerwise reload would lose them, and keep the old ones."""
@@ -82,8 +80,7 @@ class BittileMoEMethod(FusedMoEMethodBase):
         hidden, inner = super().maybe_roundup_sizes(
             hidden_size, intermediate_size_per_partition, act_dtype, moe_parallel_config
         )
-        # gpt-oss's loader gives each rank whole groups.
-        return hidden, -(-inner // _MX_GROUP) * _MX_GROUP if self._is_mx_of_gpt_oss else inner
+        return hidden, self._format.in_whole_groups(inner) if self._is_mx_of_gpt_oss else inner
 
     def create_weights(self, layer: RoutedExperts, **attributes: Any) -> None:  # noqa: ANN401
         self.weights.create(layer, attributes["weight_loader"])

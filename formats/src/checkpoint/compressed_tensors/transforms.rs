@@ -179,6 +179,11 @@ impl Transforms {
         self.online.iter().any(|online| online.submodule() == last).then_some(module)
     }
 
+    /// The weights that [`check_plain`](Self::check_plain) refuses.
+    pub fn plain(&self) -> impl Iterator<Item = &String> {
+        self.plain.iter()
+    }
+
     /// Refuses a weight that is wrong without a rotation which only a quantized layer can carry.
     pub fn check_plain(&self, tensor: &str) -> Result<()> {
         if self.plain.contains(tensor) {
